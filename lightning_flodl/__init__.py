@@ -1,0 +1,25 @@
+"""A PyTorch Lightning strategy for hardware that does not match."""
+
+from typing import TYPE_CHECKING, Any
+
+from .core.errors import RunAborted
+from .core.options import Averaging, Pacing, Resilience
+from .core.report import WindowReport
+from .core.version import __version__ as __version__
+from .plugin import registry as _registry
+
+if TYPE_CHECKING:
+    from .plugin.for_lightning import ElCheEnvironment, ElCheStrategy
+
+__all__ = ["Averaging", "ElCheEnvironment", "ElCheStrategy", "Pacing", "Resilience", "RunAborted", "WindowReport"]
+
+_registry.install()
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, because the sidecars and the command line must not import torch.
+    if name in ("ElCheEnvironment", "ElCheStrategy"):
+        from .plugin import for_lightning
+
+        return getattr(for_lightning, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

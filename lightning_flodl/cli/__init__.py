@@ -1,0 +1,1 @@
+"""The `flodl-lightning` command. It never imports torch."""

@@ -1,0 +1,51 @@
+"""`demo`: the same training under DDP, on the fast rank alone and under El Che, side by side."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+import tempfile
+from argparse import Namespace
+from pathlib import Path
+
+from ..core.errors import UsageError
+from ..views.record import as_text
+
+SLOWDOWN = 2.5
+RUN_SECONDS = 1800
+_SYSTEMS = {"ddp": "DDP", "solo": "fast rank alone", "elche": "El Che"}
+
+
+def run(options: Namespace) -> int:
+    print(
+        "A small language model learns Python's standard library, on two CPU ranks. Rank 1 is made "
+        f"{SLOWDOWN:g} times slower by sleeping: its slowness is emulated.\nEach system trains on the same "
+        f"{options.batches} batches.\n",
+        flush=True,
+    )
+    results = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for system, name in _SYSTEMS.items():
+            print(f"Training: {name} ...", flush=True)
+            result = Path(folder) / f"{system}.json"
+            command = [
+                sys.executable,
+                "-m",
+                "lightning_flodl.demo",
+                system,
+                str(options.batches),
+                str(SLOWDOWN),
+                str(result),
+            ]
+            done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=RUN_SECONDS)
+            if done.returncode:
+                raise UsageError(f"The demo failed under {name}. Run `flodl-lightning doctor`.\n{done.stderr[-4000:]}")
+            results[system] = json.loads(result.read_text())
+    rows: list[tuple[str, ...]] = [("", "seconds", "speed vs DDP", "validation loss", "accuracy", "batches per rank")]
+    for system, name in _SYSTEMS.items():
+        seconds, loss, accuracy, batches = results[system]
+        measured = (f"{seconds:.1f}", f"{results['ddp'][0] / seconds:.2f}x", f"{loss:.3f}", f"{accuracy:.1%}")
+        rows.append((name, *measured, " + ".join(map(str, batches))))
+    print(f"\n{as_text(rows)}")
+    return 0

@@ -1,0 +1,133 @@
+"""`launch`: the coordinator, this host's agent, and an agent on each listed host."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import time
+from argparse import Namespace
+from contextlib import suppress
+from pathlib import Path
+
+from ..core.commands import Event, StopAsked
+from ..core.errors import UsageError
+from ..core.membership import OWN_HOST, Admission
+from ..sidecar import config
+from ..sidecar.server import Server, say
+from ..wire import secret as secrets
+from . import cluster as clusters
+from . import parsing, ssh
+
+# A listed host is started by us, so it has no reason to wait long for the coordinator.
+LISTED_CONNECT_SECONDS = 20
+EXIT_SECONDS = 45.0
+
+
+def _secret(given: Path | None, folder: Path) -> tuple[str, Path | None]:
+    """The secret, and the file that holds it, if one does."""
+    if given is None and (secret := secrets.from_environment()):
+        return secret, None
+    path = given or folder / "secret"
+    try:
+        if given is None:
+            path.unlink(missing_ok=True)
+        return (secrets.read(path) if path.exists() else secrets.keep(path, secrets.make())), path
+    except OSError as error:
+        raise UsageError(f"Cannot write the secret to {path}: {error.strerror}. Pass another --run-dir.") from error
+
+
+def _resolved(bind: str) -> str:
+    try:
+        return str(socket.getaddrinfo(bind, None, type=socket.SOCK_STREAM)[0][4][0])
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"--bind {bind} is not an address of this host ({error}). Use one, or 0.0.0.0.") from error
+
+
+class _Agents:
+    """The processes that the launcher starts: its own agent, and one ssh per listed host."""
+
+    def __init__(self, server: Server) -> None:
+        self.processes: dict[subprocess.Popen, clusters.RemoteHost | None] = {}
+        self._server = server
+        self._signals: list[int] = []
+
+    def on_signal(self, number: int, _: object) -> None:
+        if number == signal.SIGINT and number in self._signals:
+            raise KeyboardInterrupt
+        self._signals.append(number)
+
+    def watch(self) -> Event | None:
+        if self._signals and not self._server.core.stopping:
+            name = signal.Signals(self._signals[0]).name
+            say(f"{name}: saving and stopping. Ctrl-C again gives up on the save.")
+            return StopAsked(name.lower(), f"The run was stopped by {name}.")
+        for process, host in self.processes.items() if self._server.core.gathering else ():
+            if (code := process.poll()) is not None:
+                return StopAsked("start", ssh.explain(host, code) if host else "This host's agent could not start.")
+        return None
+
+    def stop(self, patience: float) -> None:
+        deadline = time.monotonic() + patience
+        for process in self.processes:
+            if process.stdin is not None:
+                with suppress(OSError):
+                    process.stdin.close()
+        for process in self.processes:
+            with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
+                process.wait(max(0.0, deadline - time.monotonic()))
+            process.kill()
+            process.wait()
+
+
+def run(options: Namespace) -> int:
+    devices = parsing.devices(options.devices)
+    cluster = clusters.read(options.cluster) if options.cluster else clusters.Cluster()
+    command = parsing.script_command(options.script) if devices else []
+    expected = (*([OWN_HOST] if devices else []), *(host.name for host in cluster.hosts))
+    admission = Admission(options.min_ranks, options.target_ranks, options.join_timeout, options.start, expected)
+    name, bind = config.new_run_name(), _resolved(options.bind)
+    folder = (options.run_dir or Path("elche") / name).absolute()
+    secret, secret_file = _secret(options.secret_file, folder)
+    server = Server(secret, admission, name, supervised=True, folder=folder, fixed=options.run_dir is not None)
+    agents, patience = _Agents(server), 0.0
+    try:
+        port = int(server.listen(f"tcp://{parsing.with_port(bind, options.port)}").rpartition(":")[2])
+        private = server.listen(config.new_address())
+        public = parsing.with_port(
+            cluster.coordinator or (socket.gethostname() if bind in ("0.0.0.0", "::") else bind), port
+        )
+        how = ["--secret-file", str(secret_file)] if secret_file else []
+        say(f"run {name}, recorded in {folder}, live at http://{public}/")
+        say(f"to add a host, give it {'a copy of the secret file' if secret_file else secrets.VARIABLE} and run there:")
+        say("  " + shlex.join(["flodl-lightning", "join", public, *how, *options.script]))
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:
+                signal.signal(number, agents.on_signal)
+        if devices:
+            own = config.AgentConfig(
+                private,
+                secret,
+                socket.gethostname(),
+                devices,
+                [command] * len(devices),
+                local=True,
+                owner=os.getpid(),
+                supervised=True,
+                max_restarts=options.max_restarts,
+            )
+            agents.processes[config.start(own)] = None
+        for host in cluster.hosts:
+            words = ["join", ssh.COORDINATOR, "--listed", f"--name={host.name}", "--devices", host.devices]
+            words += ["--max-restarts", options.max_restarts, "--join-timeout", LISTED_CONNECT_SECONDS, *options.script]
+            remote = ssh.command(cluster, host, words, bind, port, os.getcwd())
+            agents.processes[ssh.start(remote, {**host.env, secrets.VARIABLE: secret})] = host
+        finished = server.serve(agents.watch)
+        patience = EXIT_SECONDS
+    finally:
+        server.close()
+        agents.stop(patience)
+    say("the run is done" if finished else f"the run failed: {server.core.verdict}")
+    return 0 if finished else 1

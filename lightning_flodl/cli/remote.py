@@ -1,0 +1,83 @@
+"""`status`, `start` and `stop`: commands to a running coordinator."""
+
+from __future__ import annotations
+
+import http.client
+import json
+import sys
+import time
+from argparse import Namespace
+from contextlib import closing
+from typing import Any
+
+import zmq
+
+from ..core.errors import UsageError
+from ..core.messages import Control
+from ..sidecar import uplink
+from ..views.record import as_text
+from ..wire import secret as secrets
+from . import parsing
+
+ANSWER_SECONDS = 5.0
+WATCH_SECONDS = 1.0
+_MAX_STATE = 2**24
+
+
+def _state(address: str) -> dict[str, Any]:
+    try:
+        with closing(http.client.HTTPConnection(address, timeout=ANSWER_SECONDS)) as connection:
+            connection.request("GET", "/state.json")
+            state = json.loads(connection.getresponse().read(_MAX_STATE))
+        return {"phase": state["phase"], **state}
+    except (OSError, ValueError, TypeError, KeyError, http.client.HTTPException) as error:
+        raise UsageError(
+            f"No coordinator answers at {address} ({error}). Use the address that `launch` printed, while it runs."
+        ) from error
+
+
+def _describe(state: dict[str, Any]) -> str:
+    facts = [state["phase"], *([state["mode"]] if state["mode"] else [])]
+    if state["window"]:
+        facts += [f"epoch {state['epoch']}", f"step {state['global_step']}", f"window {state['window']}"]
+    if state["joining"]:
+        facts.append(f"{state['joining']} rank(s) starting up")
+    hosts = [("host", "devices"), *((host["name"], ",".join(host["devices"])) for host in state["hosts"])]
+    ranks: list[tuple[str, ...]] = [("rank", "host", "device", "steps/s", "share")]
+    for rank in state["ranks"]:
+        speed, share = rank["steps_per_second"], rank["share"]
+        measured = (f"{speed:.1f}" if speed else "-", "-" if share is None else f"{share:.0%}")
+        ranks.append((str(rank["rank"]), rank["host"], rank["device"], *measured))
+    tables = [[(f"run {state['run']}: {', '.join(facts)}",)], hosts, *([ranks] if state["ranks"] else [])]
+    return "\n\n".join(as_text(table) for table in tables)  # type: ignore[arg-type]
+
+
+def status(options: Namespace) -> int:
+    address = parsing.host_and_port(options.address)
+    state = _state(address)
+    while True:
+        clear = "\x1b[H\x1b[2J" if options.watch and not options.json and sys.stdout.isatty() else ""
+        print(clear + (json.dumps(state) if options.json else _describe(state)), flush=True)
+        if not options.watch:
+            return 0
+        time.sleep(WATCH_SECONDS)
+        try:
+            state = _state(address)
+        except UsageError:
+            print("The coordinator no longer answers: the run is over.", file=sys.stderr)
+            return 0
+
+
+def control(options: Namespace) -> int:
+    address, secret = f"tcp://{parsing.host_and_port(options.address)}", secrets.find(options.secret_file)
+    context, deadline = zmq.Context(), time.monotonic() + ANSWER_SECONDS
+    try:
+        endpoint = uplink.dial(context, address, secret, deadline, bool)
+        endpoint.send(Control(options.command))
+        answer = uplink.expect(endpoint, address, deadline)
+    finally:
+        context.destroy()
+    if not answer.ok:
+        raise UsageError(answer.text)
+    print(answer.text)
+    return 0

@@ -1,0 +1,74 @@
+"""Runs one of our commands on a listed host, over the system's ssh."""
+
+from __future__ import annotations
+
+import secrets
+import shlex
+import subprocess
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from ..core.errors import UsageError
+from .cluster import Cluster, RemoteHost
+from .parsing import with_port
+
+COORDINATOR = object()  # Stands in a command for the address at which that host reaches the launcher.
+SSH_FAILED = 255
+
+
+def _path(path: str) -> str:
+    """Quoted, but with a leading `~` that still means the remote user's home."""
+    home = path == "~" or path.startswith("~/")
+    return f'"$HOME"{shlex.quote(path[1:]) if path[1:] else ""}' if home else shlex.quote(path)
+
+
+def command(
+    cluster: Cluster, host: RemoteHost, words: Sequence[object], bind: str, port: int, directory: str
+) -> list[str]:
+    options = ["-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=10", "-o", "ServerAliveInterval=30"]
+    if cluster.ssh_config:
+        options += ["-F", cluster.ssh_config]
+    everywhere = bind in ("0.0.0.0", "::")
+    if host.tunnel:
+        far_port = 20000 + secrets.randbelow(10000)
+        target = with_port("127.0.0.1" if everywhere else bind, port)
+        options += ["-o", "ExitOnForwardFailure=yes", "-R", f"127.0.0.1:{far_port}:{target}"]
+        address = f"127.0.0.1:{far_port}"
+    elif cluster.coordinator or not everywhere:
+        address = shlex.quote(with_port(cluster.coordinator or bind, port))
+    else:
+        address = f'"${{SSH_CLIENT%% *}}:{port}"'  # Where this very connection came from.
+    arguments = " ".join(address if word is COORDINATOR else shlex.quote(str(word)) for word in words)
+    # The variables, the secret among them, come on stdin: any user of a host can read its command lines.
+    script = (
+        f'IFS= read -r variables && eval "$variables" && cd {_path(host.directory or directory)} && '
+        f"exec {_path(host.python)} -m lightning_flodl {arguments}"
+    )
+    return ["ssh", *options, "--", host.address, f"sh -c {shlex.quote(script)}"]
+
+
+def start(words: list[str], variables: Mapping[str, str], *, capture: bool = False) -> subprocess.Popen:
+    """Stdin stays open, so that the far side sees when the launcher is gone."""
+    stream = subprocess.PIPE if capture else None
+    try:
+        process = subprocess.Popen(words, stdin=subprocess.PIPE, stdout=stream, stderr=stream, start_new_session=True)
+    except FileNotFoundError as error:
+        raise UsageError("A cluster file needs the `ssh` command, which is not on PATH. Install OpenSSH.") from error
+    assert process.stdin is not None
+    line = "; ".join([":", *(f"export {name}={shlex.quote(value)}" for name, value in variables.items())])
+    with suppress(BrokenPipeError):  # ssh has failed already, and its exit code will say so.
+        process.stdin.write(f"{line}\n".encode())
+        process.stdin.flush()
+    return process
+
+
+def explain(host: RemoteHost, code: int) -> str:
+    if code == SSH_FAILED:
+        return (
+            f"ssh to {host.address} failed. Check that `ssh {host.address} true` works without a prompt, "
+            "with a key or an agent."
+        )
+    return (
+        f"The command on {host.name} ended with code {code}. Check its `directory`, and that its `python` "
+        f"({host.python}) has lightning-flodl; `flodl-lightning doctor --cluster` tests both."
+    )

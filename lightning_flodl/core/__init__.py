@@ -1,0 +1,1 @@
+"""Decisions, with no I/O and no clock: events and the time come in, commands go out."""

@@ -1,0 +1,110 @@
+"""Where each of a model's tensors lies in the flat buffer, and how it is averaged."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+TRAINED = "trained"  # Weighted by mass, then moved by the outer rule.
+CARRIED = "carried"  # Parameters that no optimizer steps, such as an EMA teacher: weighted by mass.
+BUFFER = "buffer"  # Floating buffers: equal weight for each rank that stepped.
+EXACT = "exact"  # Integers and booleans: one rank's bytes.
+KINDS = (TRAINED, CARRIED, BUFFER, EXACT)
+
+WIDTH = {"float32": 4, "float64": 8, "uint8": 1}
+_ALIGNMENT = 64
+_SAMPLE, _BLOCK = 2**17, 64
+
+
+@dataclass(frozen=True, slots=True)
+class TensorSpec:
+    name: str
+    kind: str
+    dtype: str
+    shape: tuple[int, ...]
+    itemsize: int
+
+
+@dataclass(frozen=True, slots=True)
+class Region:
+    """A run of values that are averaged alike.
+
+    Half-precision tensors are stored as float32, and `grid` names the type to which ranks round them.
+    `momentum` is the byte offset of the outer rule's state for this region, or -1.
+    """
+
+    kind: str
+    dtype: str
+    grid: str
+    offset: int
+    count: int
+    momentum: int = -1
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.count * WIDTH[self.dtype]
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """`offsets` are in bytes, one per tensor. The outer rule's state lies from `model_bytes` to `nbytes`."""
+
+    tensors: tuple[TensorSpec, ...]
+    offsets: tuple[int, ...]
+    regions: tuple[Region, ...]
+    model_bytes: int
+    nbytes: int
+
+
+def sample_stride(layout: Layout) -> int:
+    """Norms are taken over every so-manyth block of the trained values: all of a small model, a sample of a large."""
+    return sum(region.count for region in layout.regions if region.kind == TRAINED) // _SAMPLE | 1
+
+
+def sampled(values: Any, stride: int) -> Any:
+    """`values` is a flat numpy array or torch tensor."""
+    if stride == 1:
+        return values
+    return values[: len(values) // _BLOCK * _BLOCK].reshape(-1, _BLOCK)[::stride].ravel()
+
+
+def storage_of(spec: TensorSpec) -> tuple[str, str]:
+    """The type in which a tensor is stored, and its grid."""
+    if spec.kind == EXACT:
+        return "uint8", ""
+    if spec.dtype == "float64":
+        return "float64", ""
+    return "float32", spec.dtype if spec.dtype in ("bfloat16", "float16") else ""
+
+
+def _aligned(offset: int, to: int = _ALIGNMENT) -> int:
+    return -(-offset // to) * to
+
+
+def lay_out(specs: Iterable[TensorSpec], *, momentum: bool) -> Layout:
+    """Regions of one storage type lie side by side, so that one collective covers them."""
+    tensors = tuple(specs)
+    groups: dict[tuple[str, str, str], list[int]] = {}
+    for index, spec in enumerate(tensors):
+        groups.setdefault((*storage_of(spec), spec.kind), []).append(index)
+    offsets = [0] * len(tensors)
+    spans = []
+    end = 0
+    for (dtype, grid, kind), indices in sorted(groups.items()):
+        start = end
+        for index in indices:
+            spec = tensors[index]
+            offsets[index] = end
+            end = _aligned(end + math.prod(spec.shape) * (spec.itemsize if kind == EXACT else WIDTH[dtype]), 16)
+        end = _aligned(end)
+        spans.append((kind, dtype, grid, start, (end - start) // WIDTH[dtype]))
+    model_bytes = end
+    regions = []
+    for kind, dtype, grid, start, count in spans:
+        has_state = momentum and kind == TRAINED
+        if count:
+            regions.append(Region(kind, dtype, grid, start, count, end if has_state else -1))
+        end += count * WIDTH[dtype] * has_state
+    return Layout(tensors, tuple(offsets), tuple(regions), model_bytes, max(end, _ALIGNMENT))

@@ -1,0 +1,94 @@
+"""The sample ledger: which positions of an epoch's list are committed, leased or free.
+
+A position stands for one optimizer step's batches.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class LedgerState:
+    """Every position below `cursor` is committed, except those in `open`. Streams use `done` alone."""
+
+    done: int = 0
+    cursor: int = 0
+    open: tuple[int, ...] = ()
+
+
+class Ledger:
+    """With `total=None` the data are streams: steps are counted, and there is nothing to lease."""
+
+    def __init__(self, total: int | None, state: LedgerState) -> None:
+        self.total = total
+        self.done = state.done
+        self._cursor = state.cursor
+        self._returned = sorted(state.open)
+        self._leases: dict[int, list[int]] = {}
+
+    def state(self) -> LedgerState:
+        held = [position for lease in self._leases.values() for position in lease]
+        return LedgerState(self.done, self._cursor, tuple(sorted(held + self._returned)))
+
+    def lease(self, member: int) -> tuple[int, ...]:
+        return tuple(self._leases.get(member, ()))
+
+    def deal(self, needs: Mapping[int, int], depth: int) -> None:
+        """Lease each member what it needs, and `depth` more to prefetch while they last.
+
+        A lease changes only at its tail. Prefetch is dealt in turn, so that with one step per rank each rank
+        gets the positions that DDP gives it.
+        """
+        if self.total is None:
+            return
+        for member, need in needs.items():
+            lease = self._leases.setdefault(member, [])
+            lease += self._take(need - len(lease))
+            if len(lease) < need:
+                lease += self._revoke(need - len(lease), needs)
+        for level in range(1, depth + 1):
+            short = [self._leases[member] for member, need in needs.items() if len(self._leases[member]) < need + level]
+            for lease, position in zip(short, self._take(len(short)), strict=False):
+                lease.append(position)
+
+    def commit(self, member: int, steps: int) -> None:
+        self.done += steps
+        if self.total is not None:
+            del self._leases[member][:steps]
+
+    def release(self, member: int) -> None:
+        """Free a member's uncommitted positions, to be dealt again first."""
+        for position in self._leases.pop(member, ()):
+            heapq.heappush(self._returned, position)
+
+    def keep_only(self, members: Iterable[int]) -> None:
+        for member in self._leases.keys() - set(members):
+            self.release(member)
+
+    def check(self) -> None:
+        """Every position is in exactly one place."""
+        if self.total is not None:
+            state = self.state()
+            assert len(set(state.open)) == len(state.open), "a position is held twice"
+            assert state.done + len(state.open) == state.cursor <= self.total, "a position was lost"
+
+    def _take(self, count: int) -> list[int]:
+        assert self.total is not None
+        taken: list[int] = []
+        while self._returned and len(taken) < count:
+            taken.append(heapq.heappop(self._returned))
+        end = min(self.total, self._cursor + max(0, count - len(taken)))
+        taken += range(self._cursor, end)
+        self._cursor = end
+        return taken
+
+    def _revoke(self, count: int, needs: Mapping[int, int]) -> list[int]:
+        taken: list[int] = []
+        for member, lease in self._leases.items():
+            while len(taken) < count and len(lease) > needs.get(member, 0):
+                taken.append(lease.pop())
+        assert len(taken) == count, "the plan asks for more steps than the epoch has left"
+        return taken

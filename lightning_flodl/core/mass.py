@@ -1,0 +1,101 @@
+"""The algebra of an average: mass, weights, the outer rules and divergence.
+
+Everything works on steps, `last average - rank's value`. A value that no rank changed has a step of exactly zero,
+so it keeps its bits.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .layout import BUFFER, EXACT
+from .options import OuterRule
+
+
+def mass_of(steps: int, gamma: float) -> float:
+    return float(steps) ** gamma if steps > 0 else 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Weight:
+    """A rank's part in a round. Each field sums to 1 over the accepted ranks, so relays and the root only add."""
+
+    parameters: float
+    buffers: float
+    exact: int
+
+    def of(self, kind: str) -> float:
+        if kind == EXACT:
+            return self.exact
+        return self.buffers if kind == BUFFER else self.parameters
+
+
+def weigh(masses: Mapping[int, float]) -> dict[int, Weight]:
+    """Divide by the accepted mass. Ranks of mass zero are left out; the first of the heaviest gives the integers."""
+    accepted = {member: mass for member, mass in masses.items() if mass > 0}
+    if not accepted:
+        return {}
+    total = math.fsum(accepted.values())
+    donor = max(accepted, key=accepted.__getitem__)
+    return {m: Weight(mass / total, 1 / len(accepted), int(m == donor)) for m, mass in accepted.items()}
+
+
+@dataclass(frozen=True, slots=True)
+class Products:
+    """Inner products of a rank's step `d` with itself, the mean step `m` and the last average `b`."""
+
+    dd: float
+    dm: float
+    db: float
+
+
+@dataclass(frozen=True, slots=True)
+class MeanProducts:
+    mm: float
+    mb: float
+    bb: float
+
+
+def step_scale(rule: OuterRule, ranks: Mapping[int, Products], mean: MeanProducts) -> float:
+    """The factor on the mean step.
+
+    Steps in different directions have a mean that is shorter than they are, which acts as a lower learning rate.
+    "restore" gives the mean the length of the longest step. The cap keeps steps that cancel from being blown up.
+    """
+    if rule.name != "restore" or len(ranks) < 2 or not mean.mm > 0:
+        return 1.0
+    scale = math.sqrt(max(products.dd for products in ranks.values()) / mean.mm)
+    return min(max(scale, 1.0), float(len(ranks))) if math.isfinite(scale) else 1.0
+
+
+def apply_momentum(rule: OuterRule, step: Any, velocity: Any, new_velocity: Any) -> None:
+    """Turn the mean step into the outer step, in place. The arguments are numpy arrays or torch tensors."""
+    new_velocity[:] = velocity
+    new_velocity *= rule.momentum
+    new_velocity += step
+    if rule.name == "nesterov":
+        step += new_velocity * rule.momentum
+    else:
+        step[:] = new_velocity
+    step *= rule.lr
+
+
+def _root(square: float) -> float:
+    return math.sqrt(square) if 0 < square < math.inf else 0.0
+
+
+def average_norm(mean: MeanProducts) -> float:
+    return _root(mean.bb - 2 * mean.mb + mean.mm)
+
+
+def local_norm(rank: Products, mean: MeanProducts) -> float:
+    return _root(mean.bb - 2 * rank.db + rank.dd)
+
+
+def divergence(rank: Products, mean: MeanProducts) -> float:
+    """`|local - average| / |average|`, for the weighted mean before any outer rule."""
+    norm = average_norm(mean)
+    return _root(rank.dd - 2 * rank.dm + mean.mm) / norm if norm else 0.0

@@ -1,0 +1,52 @@
+"""Meetings, which end when every living rank has come, and the key-value store for those that need not."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from .membership import Roster
+from .messages import Begin, Configure, Gather, Seed, StoreOp
+
+Request = Configure | Gather | Seed | Begin
+
+
+def _tag(request: Request) -> str:
+    return request.tag if isinstance(request, Gather) else type(request).__name__
+
+
+def _doing(request: Request | None) -> str:
+    if isinstance(request, Gather):
+        return f"is in {request.tag}" + (f" at {request.site}" if request.site else "")
+    if request is None:
+        return "has finished its step"
+    return "starts the next Trainer call" if isinstance(request, Configure) else "is back in the training loop"
+
+
+def agree(requests: Collection[Request]) -> bool:
+    return len({_tag(request) for request in requests}) == 1
+
+
+def describe_deadlock(roster: Roster, requests: dict[int, Request]) -> str:
+    places: dict[str, int] = {}
+    for member in roster.active:
+        places.setdefault(_doing(requests.get(member)), member)
+    lines = "".join(f"\n  {roster.name(member)} {doing}" for doing, member in places.items())
+    return (
+        f"The ranks wait for each other in different places:{lines}\n"
+        "Every rank must make the same collective calls in the same order. Look for one under `if is_global_zero`."
+    )
+
+
+class Store:
+    def __init__(self) -> None:
+        self._values: dict[str, bytes] = {}
+
+    def apply(self, op: StoreOp) -> bytes | None:
+        if op.op == "take":
+            return self._values.pop(op.key, None)
+        if op.op == "set":
+            self._values[op.key] = op.value
+            return b""
+        if op.op == "add":
+            self._values[op.key] = b"%d" % (int(self._values.get(op.key, b"0")) + int(op.value))
+        return self._values.get(op.key)

@@ -1,0 +1,137 @@
+"""Who is in the cohort, and the rule that says when it forms."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from .commands import Command, Send
+from .errors import UsageError
+from .messages import Hello, ToRanks, View
+from .options import suggest
+
+START_RULES = ("auto", "manual", "hybrid")
+OWN_HOST = ""  # Stands for the coordinator's host among the expected ones.
+
+
+@dataclass(frozen=True)
+class Admission:
+    """The join window. `expected` hosts, those of a cluster file, are waited for like a target."""
+
+    min_ranks: int = 1
+    target_ranks: int | None = None
+    timeout: float = 300.0
+    start: str = "auto"
+    expected: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.start not in START_RULES:
+            raise UsageError(f"--start {self.start} does not exist. {suggest(self.start, START_RULES)}")
+        if self.min_ranks < 1:
+            raise UsageError(f"--min-ranks {self.min_ranks} is too low: use 1 or more.")
+        if not 0 < self.timeout < float("inf"):
+            raise UsageError(f"--join-timeout {self.timeout:g} is not valid: use a positive number of seconds.")
+        if self.target_ranks is not None and self.start == "manual":
+            raise UsageError(
+                f"--target-ranks {self.target_ranks} conflicts with --start manual, which never starts by itself. "
+                "Leave it out, or use --start hybrid."
+            )
+        if self.target_ranks is not None and self.target_ranks < self.min_ranks:
+            raise UsageError(
+                f"--target-ranks {self.target_ranks} is below --min-ranks {self.min_ranks}: raise it, or leave it out."
+            )
+
+    def phase(self, ranks: int, names: Iterable[str], waited: float, asked: bool) -> str:
+        """One of waiting, staging, forming and failed."""
+        late = waited >= self.timeout
+        if ranks < self.min_ranks:
+            return "failed" if late else "waiting"
+        if asked:
+            return "forming"
+        if self.start == "manual":
+            return "staging"
+        complete = set(self.expected) <= set(names)
+        if self.target_ranks is None:
+            reached = complete and self.start == "auto"
+        else:
+            reached = complete and ranks >= self.target_ranks
+        if reached or late:
+            return "forming"
+        return "staging" if self.start == "hybrid" else "waiting"
+
+
+@dataclass
+class Host:
+    """`vacant` slots wait for a seat: all of a late host's, or one whose rank is to be restarted."""
+
+    id: int
+    name: str
+    hello: Hello
+    heard: float
+    vacant: list[int]
+
+
+@dataclass(frozen=True)
+class Member:
+    id: int
+    host: int
+    slot: int
+
+
+@dataclass
+class Roster:
+    """The hosts and members, and the commands addressed to them. `active` is in rank order.
+
+    A member that joins late is first in no set, then `ready`, then active and `fresh` until it has the model.
+    """
+
+    hosts: dict[int, Host] = field(default_factory=dict)
+    members: dict[int, Member] = field(default_factory=dict)
+    active: list[int] = field(default_factory=list)
+    ready: set[int] = field(default_factory=set)
+    fresh: set[int] = field(default_factory=set)
+    leaving: set[int] = field(default_factory=set)
+    commands: list[Command] = field(default_factory=list)
+    _next_member: int = 0
+
+    def add_host(self, host: int, hello: Hello, now: float) -> Host:
+        taken = {known.name for known in self.hosts.values()}
+        name = f"{hello.name}-{host}" if hello.name in taken else hello.name
+        self.hosts[host] = Host(host, name, hello, now, list(range(len(hello.devices))))
+        return self.hosts[host]
+
+    def add_member(self, host: int, slot: int) -> Member:
+        member = self.members[self._next_member] = Member(self._next_member, host, slot)
+        self._next_member += 1
+        return member
+
+    def remove(self, member: int) -> None:
+        del self.members[member]
+        for group in (self.ready, self.fresh, self.leaving):
+            group.discard(member)
+        if member in self.active:
+            self.active.remove(member)
+
+    def host_of(self, member: int) -> Host:
+        return self.hosts[self.members[member].host]
+
+    def by_host(self, members: Iterable[int]) -> dict[int, list[int]]:
+        grouped: dict[int, list[int]] = {}
+        for member in members:
+            grouped.setdefault(self.members[member].host, []).append(member)
+        return grouped
+
+    def view(self, joining: Iterable[int] = ()) -> View:
+        members = (*self.active, *joining)
+        nodes = {host: node for node, host in enumerate(self.by_host(members))}
+        hosts = [self.host_of(member) for member in members]
+        return View(members, tuple(host.name for host in hosts), tuple(nodes[host.id] for host in hosts))
+
+    def name(self, member: int) -> str:
+        who = f"rank {self.active.index(member)}" if member in self.active else "a joining rank"
+        return f"{who} on {self.host_of(member).name}"
+
+    def tell(self, members: Iterable[int], item: Any) -> None:
+        for host, group in self.by_host(members).items():
+            self.commands.append(Send(host, ToRanks(tuple(group), item)))

@@ -1,0 +1,43 @@
+"""What a window did, as callbacks and `windows.jsonl` get it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class WindowReport:
+    """One window and its average. Every tuple has one entry per rank, in rank order."""
+
+    window: int
+    """Counts the windows of this `fit`, from 1."""
+    epoch: int
+    global_step: int
+    time: float
+    """Seconds from the start of this `fit` to the average."""
+    seconds: float
+    """From the plan to the average."""
+    reduce_seconds: float
+    window_size: int
+    """The steps that the tuner wants for the slowest rank."""
+    members: tuple[int, ...]
+    """A number that stays with a process when ranks are renumbered."""
+    hosts: tuple[str, ...]
+    steps: tuple[int, ...]
+    """Optimizer steps that went into the average."""
+    mass: tuple[float, ...]
+    compute_seconds: tuple[float, ...]
+    """Time in steps, data loading included."""
+    wait_seconds: tuple[float, ...]
+    step_seconds: tuple[float, ...]
+    """The smoothed cost of a step; 0 until it has been measured."""
+    divergence: tuple[float, ...]
+    """`|local - average| / |average|` over the trained parameters; 0 for a rank that took no step."""
+    norm_before: tuple[float, ...]
+    norm_after: float
+    outer_scale: float
+    """The factor that the "restore" rule put on the mean step."""
+    loss: float | None
+    """The mean over ranks, by steps, of each one's last training loss."""
+    rejected: tuple[int, ...]
+    """Ranks whose parameters were not finite."""

@@ -1,0 +1,170 @@
+"""The simulated hosts, network and time, and the checks."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+import random
+from collections import Counter, deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from .. import commands as c
+from .. import messages as m
+from ..coordinator import Coordinator
+from ..membership import Admission
+from ..report import WindowReport
+from .rank import NO_PRODUCTS, Place, Rank
+from .scenario import Scenario
+
+_BEAT_SECONDS = 1.0
+
+
+class Simulation:
+    """After `run`, `fired` counts the faults that found a victim, and `saved` is where a resume would begin."""
+
+    def __init__(self, scenario: Scenario, seed: int = 0) -> None:
+        self.scenario, self.rng, self.now = scenario, random.Random(seed), 0.0
+        self.nominal = sum(map(len, scenario.costs))
+        self.core = Coordinator(Admission(self.nominal), "simulated", 0.0)
+        self.reports: list[WindowReport] = []
+        self.fired: Counter[str] = Counter()
+        self.place = Place()
+        self.saved: Place | None = None
+        self.ranks: dict[int, Rank] = {}
+        self._models: dict[int, Counter[int]] = {epoch: Counter() for epoch in range(scenario.epochs)}
+        self._costs = dict(enumerate(scenario.costs))
+        self._silent: set[int] = set()
+        self._rounds: dict[int, dict[int, list[int]]] = {}
+        self._weight: Counter[int] = Counter()
+        self._queue: list[tuple[float, int, Callable[[], Any]]] = []
+        self._order = itertools.count()
+        self._history: deque[Any] = deque(maxlen=30)
+
+    def after(self, seconds: float, action: Callable[[], Any]) -> None:
+        heapq.heappush(self._queue, (self.now + seconds, next(self._order), action))
+
+    def run(self) -> Simulation:
+        for host in self._costs:
+            self._arrive(host)
+        for time, fault in self.scenario.faults:
+            self.after(time, partial(self._inject, fault))
+        self._beat()
+        try:
+            while not self.core.over:
+                self.now, _, action = heapq.heappop(self._queue)
+                assert self.now < 300 and len(self.reports) < 20000, "the run hangs"
+                action()
+            self._check_end()
+        except AssertionError as error:
+            raise AssertionError("\n".join([f"{error}, after:", *map(repr, self._history)])) from error
+        return self
+
+    def from_host(self, host: int, message: Any) -> None:
+        if host not in self._silent:
+            self.after(self.scenario.latency, partial(self._handle, c.Received(host, message)))
+
+    def end(self, rank: Rank, code: int) -> None:
+        rank.alive = False
+        self.from_host(rank.host, m.Exited(rank.member, "simulated", code))
+
+    def _arrive(self, host: int) -> None:
+        self._handle(c.Arrived(host, m.Hello(f"host{host}", ("cpu",) * len(self._costs[host]), local=host == 0)))
+
+    def _beat(self) -> None:
+        for host in self.core.roster.hosts:
+            stalled = [r for r in self.ranks.values() if r.host == host and r.alive and r.stalled_at < self.now]
+            self.from_host(host, m.Beat(pulses={r.member: (m.STEPPING, self.now - r.stalled_at) for r in stalled}))
+        self._handle(c.Tick())
+        self.after(_BEAT_SECONDS, self._beat)
+
+    def _handle(self, event: c.Event) -> None:
+        self._history.append(event)
+        for command in self.core.handle(event, self.now):
+            if isinstance(command, c.Send):
+                self._note_weights(command.message)
+                self.after(self.scenario.latency, partial(self._on_host, command.host, command.message))
+            elif isinstance(command, c.OpenJob):
+                self.core.roster.tell(command.members, m.Configured(self.core.roster.view(), ""))
+                self.after(0.0, partial(self._handle, c.Tick()))
+            elif isinstance(command, c.Committed) and command.commit.outcome is not None:
+                self._commit(command.commit.round, command.commit.outcome)
+            elif isinstance(command, c.Recover):
+                self.saved = self.place
+                for member in command.members:
+                    self.after(0.0, partial(self.ranks[member].receive, m.Released(None)))
+        job, roster = self.core.job, self.core.roster
+        assert len(set(roster.active)) == len(roster.active) and roster.members.keys() >= set(roster.active)
+        if job is not None and job.segment is not None:
+            job.segment.ledger.check()
+
+    def _note_weights(self, message: Any) -> None:
+        reduce = message.item if isinstance(message, m.ToRanks) else message
+        if isinstance(reduce, m.Reduce) and not reduce.seed:
+            contributions = self._rounds.setdefault(reduce.round, {})
+            for member in reduce.weights.keys() - contributions.keys():
+                contributions[member] = list(self.ranks[member].snapshot)
+                self._weight[reduce.round] += reduce.weights[member].parameters  # type: ignore[assignment]
+
+    def _on_host(self, host: int, message: Any) -> None:
+        if host in self._silent:
+            return
+        match message:
+            case m.Seat(member, slot):
+                self.ranks[member] = Rank(self, message, host, self._costs[host][slot])
+            case m.ToRanks(members, item):
+                for member in members:
+                    self.ranks[member].receive(item)
+            case m.Commit():
+                for member in message.plans:
+                    self.ranks[member].receive(message)
+            case m.Evict(member):
+                self.ranks[member].alive = False
+            case m.Reduce(number, weights):
+                spoiled = tuple(member for member in weights if self.ranks[member].poisoned and not message.seed)
+                answer = m.Spoiled(number, spoiled) if spoiled else m.Staged(number, {}, NO_PRODUCTS)
+                self.after(self.scenario.reduce_seconds, partial(self.from_host, host, answer))
+
+    def _commit(self, number: int, outcome: m.Outcome) -> None:
+        self.reports.append(outcome.report)
+        model, ledger = self._models[outcome.report.epoch], outcome.ledger
+        if number:
+            assert math.isclose(self._weight[number], 1.0), "the accepted weights do not sum to one"
+            assert self._rounds[number].keys() <= set(outcome.report.members), "a lost rank is in the average"
+            model.update(itertools.chain.from_iterable(self._rounds[number].values()))
+        assert model.total() == len(model) == ledger.done, "a position is in the model twice, or not at all"
+        assert not model.keys() & set(ledger.open) and max(model, default=-1) < ledger.cursor, "the ledger is wrong"
+
+    def _check_end(self) -> None:
+        if self.core.phase == "done":
+            everything = Counter(range(self.scenario.steps))
+            assert all(model == everything for model in self._models.values()), "the run finished with work undone"
+        else:
+            assert self.fired and self.saved is not None, "the run failed without a fault, or without a save"
+
+    def _inject(self, fault: str) -> None:
+        living = [rank for rank in self.ranks.values() if rank.alive and rank.host not in self._silent]
+        if not living:
+            return
+        rank = self.rng.choice(living)
+        self.fired[fault] += 1
+        if fault == "kill":
+            self.end(rank, -9)
+            if self.rng.random() < 0.5:
+                self.from_host(rank.host, m.Vacancy(0))
+        elif fault in ("host", "silence"):
+            self._silent.add(rank.host)
+            if fault == "host":
+                self.after(2 * self.scenario.latency, partial(self._handle, c.Lost(rank.host, "simulated")))
+        elif fault == "join":
+            self._costs[host := len(self._costs)] = [0.01] * self.rng.randint(1, 2)
+            self._arrive(host)
+        elif fault == "leave":
+            self.from_host(rank.host, m.Leave())
+        elif fault == "stop":
+            self._handle(c.StopAsked("stop", "simulated"))
+        else:
+            changes = {"nan": ("poisoned", True), "slow": ("cost", 4 * rank.cost), "pause": ("wants_pause", True)}
+            setattr(rank, *changes.get(fault, ("stalled_at", self.now)))

@@ -1,0 +1,58 @@
+"""The length of a window: as short as the cost of averaging allows."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from statistics import median_low
+
+from .options import Pacing
+
+# Shares of `overhead_target`. Aiming below it leaves room for noise, so the run as a whole stays under it.
+GROW_ABOVE, AIM, SHRINK_BELOW = 0.7, 0.5, 0.25
+# A rank on its own averages only to have something to recover from.
+ALONE = 0.1
+
+
+class DivergenceGuard:
+    """Holds the window's growth while the ranks keep drifting further apart."""
+
+    THRESHOLD = 0.05
+    RISES = 3
+
+    def __init__(self) -> None:
+        self._last = math.inf
+        self._rises = 0
+
+    def observe(self, divergence: float) -> None:
+        self._rises = self._rises + 1 if divergence > max(self._last, self.THRESHOLD) else 0
+        self._last = divergence
+
+    @property
+    def holding(self) -> bool:
+        return self._rises >= self.RISES
+
+
+class Tuner:
+    def __init__(self, pacing: Pacing, window: int = 0) -> None:
+        self._pacing = pacing
+        self.window = pacing.window or min(max(window, pacing.min_window), pacing.max_window)
+        self.guard = DivergenceGuard()
+        self._overheads: deque[float] = deque(maxlen=5)
+
+    def observe(self, overhead: float, anchor_cost: float, divergence: float, *, full: bool, alone: bool) -> None:
+        """`overhead` is the seconds that the window's end cost. A window cut short by a stop is not `full`."""
+        pacing = self._pacing
+        if pacing.window is not None:
+            return
+        self._overheads.append(overhead)
+        if full:
+            self.guard.observe(divergence)
+        target = pacing.overhead_target * (ALONE if alone else 1.0)
+        cost = median_low(self._overheads)
+        share = cost / (cost + self.window * anchor_cost)
+        wanted = math.ceil(cost / anchor_cost * (1 / (AIM * target) - 1))
+        if share > GROW_ABOVE * target and full and not self.guard.holding:
+            self.window = min(wanted, 2 * self.window, pacing.max_window)
+        elif share < SHRINK_BELOW * target:
+            self.window = max(wanted, self.window // 2, pacing.min_window)

@@ -1,0 +1,21 @@
+"""The release, and the version of each format that is stored or sent."""
+
+__version__ = "0.1.0"
+
+PROTOCOL = 1
+CHECKPOINT_FORMAT = 1
+METADATA_FORMAT = 1
+RECOVERY_FORMAT = 1
+RECORD_FORMAT = 1
+CLUSTER_FORMAT = 1
+
+
+def check_format(found: object, known: int, what: str) -> None:
+    """Refuse a stored format that this release cannot read."""
+    if not isinstance(found, int) or isinstance(found, bool) or found < 1:
+        raise ValueError(f"{what} has no valid format version (found {found!r}): it is damaged. Use an earlier copy.")
+    if found > known:
+        raise ValueError(
+            f"{what} has format version {found}, and lightning-flodl {__version__} reads up to {known}. "
+            "Upgrade lightning-flodl."
+        )

@@ -1,0 +1,1 @@
+"""The training run behind `flodl-lightning demo`."""

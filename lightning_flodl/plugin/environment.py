@@ -1,0 +1,104 @@
+"""The ClusterEnvironment: who this rank is, before the cohort has formed and as it changes."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Any, ClassVar
+
+from lightning_utilities.core.rank_zero import rank_zero_only
+
+from ..sidecar import config
+from . import session as sessions
+from .internals.flavor import Flavor
+
+_DETECTED = ("TorchElasticEnvironment", "SLURMEnvironment", "LSFEnvironment", "MPIEnvironment", "LightningEnvironment")
+
+
+def _started_by_agent() -> bool:
+    return config.SLOT in os.environ
+
+
+def _slurm_tasks_here(node: int) -> int | None:
+    """SLURM writes tasks per node as "2(x3),1"."""
+    listed = os.environ.get("SLURM_STEP_TASKS_PER_NODE") or os.environ.get("SLURM_TASKS_PER_NODE", "")
+    counts = [
+        int(count) for count, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", listed) for _ in range(int(times or 1))
+    ]
+    return counts[node] if node < len(counts) else None
+
+
+class EnvironmentBase:
+    """Wraps the environment that Lightning would have used, which says where the process was started."""
+
+    flavor: ClassVar[Flavor]
+    under_slurm: ClassVar[type]
+
+    def __new__(cls, outer: Any = None) -> Any:
+        slurm = cls.flavor.get("plugins.environments:SLURMEnvironment")
+        in_job = isinstance(outer, slurm) if outer is not None else slurm.detect()
+        # Lightning requeues only for an instance of SLURMEnvironment.
+        return object.__new__(cls.under_slurm if in_job and not _started_by_agent() else cls)
+
+    def __init__(self, outer: Any = None) -> None:
+        if outer is None:
+            kinds = (self.flavor.get(f"plugins.environments:{name}") for name in _DETECTED)
+            outer = next(kind for kind in kinds if kind.detect())()
+        self._outer = outer
+        self.auto_requeue = getattr(outer, "auto_requeue", False)
+        self.requeue_signal = getattr(outer, "requeue_signal", None)
+
+    @staticmethod
+    def detect() -> bool:
+        return _started_by_agent()
+
+    @property
+    def creates_processes_externally(self) -> bool:
+        return self._outer.creates_processes_externally
+
+    @property
+    def main_address(self) -> str:
+        return self._outer.main_address
+
+    @property
+    def main_port(self) -> int:
+        return self._outer.main_port
+
+    def world_size(self) -> int:
+        if session := sessions.current():
+            return session.cohort.size
+        return int(os.environ["WORLD_SIZE"]) if _started_by_agent() else self._outer.world_size()
+
+    def global_rank(self) -> int:
+        if session := sessions.current():
+            return session.cohort.rank
+        return int(os.environ["RANK"]) if _started_by_agent() else self._outer.global_rank()
+
+    def local_rank(self) -> int:
+        return int(os.environ[config.SLOT]) if _started_by_agent() else self._outer.local_rank()
+
+    def node_rank(self) -> int:
+        if session := sessions.current():
+            return session.cohort.view.nodes[session.cohort.rank]
+        return int(os.environ["NODE_RANK"]) if _started_by_agent() else self._outer.node_rank()
+
+    def set_world_size(self, size: int) -> None:
+        self._outer.set_world_size(size)
+
+    def set_global_rank(self, rank: int) -> None:
+        self._outer.set_global_rank(rank)
+        rank_zero_only.rank = self.global_rank()  # type: ignore[attr-defined]
+
+    def validate_settings(self, num_devices: int, num_nodes: int) -> None:
+        """Hosts may differ in their number of devices."""
+
+    def teardown(self) -> None:
+        """The cohort outlasts a Trainer call."""
+
+    def placement(self, devices: int, nodes: int) -> tuple[int, int, int]:
+        """The ranks on this host, the hosts (at least), and all ranks, when no launcher of ours has said so."""
+        if not self.creates_processes_externally:
+            return devices, nodes, devices * nodes
+        ranks = self._outer.world_size()
+        here = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or _slurm_tasks_here(self.node_rank()) or min(devices, ranks)
+        return here, -(-ranks // here), ranks

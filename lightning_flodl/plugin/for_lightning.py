@@ -1,0 +1,28 @@
+"""The public classes, for `lightning.pytorch`."""
+
+from lightning.pytorch.plugins.environments import ClusterEnvironment, SLURMEnvironment
+from lightning.pytorch.strategies import DDPStrategy
+
+from .environment import EnvironmentBase
+from .internals.flavor import Flavor
+from .strategy import StrategyBase
+
+
+class ElCheEnvironment(EnvironmentBase, ClusterEnvironment):
+    """Tells a rank who it is, under `launch`, torchrun, SLURM or a plain `python train.py`."""
+
+    flavor = Flavor("lightning.pytorch")
+
+
+class _UnderSlurm(ElCheEnvironment, SLURMEnvironment):
+    pass
+
+
+class ElCheStrategy(StrategyBase, DDPStrategy):
+    """Data-parallel training for ranks of different speeds, which goes on when one is lost."""
+
+    flavor = ElCheEnvironment.flavor
+    environment_class = ElCheEnvironment
+
+
+ElCheEnvironment.under_slurm = _UnderSlurm

@@ -1,0 +1,97 @@
+"""What must be alike on all ranks, in words, and the check that it is."""
+
+from __future__ import annotations
+
+import hashlib
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.data import Subset, TensorDataset
+
+from ..core import handshake
+from ..core.handshake import SOFT
+from ..core.options import Settings
+from ..core.version import __version__
+from ..rank.cohort import Cohort
+from ..rank.tensors import describe
+from .internals.loaders import sized_len
+from .sampler import sampler_of
+
+_TRAINER_OPTIONS = (
+    *("max_epochs", "min_epochs", "max_steps", "min_steps", "val_check_interval", "check_val_every_n_epoch"),
+    *("limit_train_batches", "limit_val_batches", "num_sanity_val_steps", "reload_dataloaders_every_n_epochs"),
+)
+SUBSET = SOFT + "the Subset"
+
+
+def _hash(data: bytes) -> str:
+    return hashlib.blake2b(data, digest_size=4).hexdigest()
+
+
+def of_setup(trainer: Any, settings: Settings, job: int) -> dict[str, str]:
+    module = trainer.lightning_module
+    signature = {"the Trainer call": f"{trainer.state.fn.value} (call {job})", "mode": settings.mode}
+    for group in (settings.pacing, settings.averaging, settings.resilience):
+        options = {name: value for name, value in asdict(group).items() if name != "save_path"}
+        signature |= {f"{type(group).__name__}({name})": repr(value) for name, value in options.items()}
+    signature |= {f"Trainer({name})": repr(getattr(trainer, name)) for name in _TRAINER_OPTIONS}
+    signature |= {f"tensor {spec.name}": f"{spec.dtype}{list(spec.shape)}" for spec in describe(module, None)}
+    signature[SOFT + "lightning-flodl"] = __version__
+    with suppress(OSError, AttributeError, TypeError):
+        script = Path(sys.modules["__main__"].__file__).read_bytes()  # type: ignore[arg-type]
+        signature[SOFT + "the script"] = "hash " + _hash(script.replace(b"\r\n", b"\n"))
+    simple = (bool, int, float, str, type(None))
+    return signature | {
+        f"{SOFT}hyperparameter {k}": repr(v) for k, v in module.hparams.items() if isinstance(v, simple)
+    }
+
+
+def _describe_dataset(dataset: Any) -> str:
+    text = f"{type(dataset).__name__} of {sized_len(dataset)} samples"
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    if isinstance(dataset, TensorDataset):
+        text += " shaped " + ", ".join(str(list(tensor.shape[1:])) for tensor in dataset.tensors)
+    return text
+
+
+def of_data(loaders: Sequence[Any], accumulate: int) -> dict[str, str]:
+    signature = {"accumulate_grad_batches": str(accumulate)}
+    for number, loader in enumerate(loaders):
+        which = f" of loader {number}" if len(loaders) > 1 else ""
+        size = getattr(loader, "batch_size", None) or getattr(
+            getattr(loader, "batch_sampler", None), "batch_size", None
+        )
+        signature["batch size" + which] = str(size)
+        if (sampler := sampler_of(loader)) is not None:
+            signature["dataset" + which] = _describe_dataset(loader.dataset)
+            signature["samples per epoch" + which] = str(len(sampler.dataset))  # type: ignore[arg-type]
+            if isinstance(loader.dataset, Subset):
+                indices = torch.as_tensor(loader.dataset.indices).numpy()
+                signature[SUBSET + which] = "indices with hash " + _hash(indices.tobytes())
+    return signature
+
+
+def compare(cohort: Cohort, what: str, signature: Mapping[str, str]) -> None:
+    """Every rank raises the same error if one of them differs."""
+    digest = hashlib.blake2b(repr(signature).encode()).digest()
+    if len(set(cohort.exchange(f"a check of {what}", digest).values())) == 1:
+        return
+    (first, ours), *others = cohort.exchange(f"a comparison of {what}", signature).items()
+    for member, theirs in others:
+        sides = (ours, theirs, cohort.name(first), cohort.name(member))
+        if error := handshake.mismatch(*sides):
+            raise ValueError(error)
+        if cohort.leads and (warning := handshake.differences(*sides, soft=True)):
+            if SUBSET.removeprefix(SOFT) in warning:
+                warning += (
+                    "\nTHE RANKS HOLD DIFFERENT SUBSETS, so samples are repeated or left out, and validation data may "
+                    "be trained on. Give random_split a seeded generator, or call seed_everything first."
+                )
+            warnings.warn(warning, stacklevel=2)

@@ -1,0 +1,116 @@
+"""Where a rank's batches come from: positions that are dealt to it, or a stream of its own."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from .batch_list import Step
+from .internals import loaders
+
+
+class Dealt:
+    """Also the fetcher that Lightning's `advance` reads. Its `done` becomes `trainer.is_last_batch`."""
+
+    dry = False
+
+    def __init__(self, combined: Any, profiler: Any) -> None:
+        self.fetcher = self
+        self.done = False
+        self.fetch_seconds = 0.0
+        self.position = -1
+        self.steps: list[Step] = []
+        self._combined = combined
+        self._profiler = profiler
+        self._loaders = [loaders.FedLoader(loader) for loader in combined.flattened]
+        self.depth = max(loader.depth for loader in self._loaders)
+        self._lease: deque[int] = deque()
+        self._batches: deque[tuple[Any, ...]] = deque()
+        self._last = False
+
+    def lease(self, positions: Sequence[int]) -> None:
+        self._lease = deque(positions)
+        for slot, loader in enumerate(self._loaders):
+            batches = (((p, k), batch[slot]) for p in positions for k, batch in enumerate(self.steps[p]))
+            loader.want([(key, indices) for key, indices in batches if indices is not None])
+
+    def begin_step(self, *, last: bool) -> None:
+        self.position, self._last = self._lease.popleft(), last
+        self._batches = deque(self.steps[self.position])
+
+    def begin_batch(self) -> None:
+        pass
+
+    def accumulating(self) -> bool:
+        return bool(self._batches)
+
+    def __next__(self) -> tuple[Any, int, int]:
+        started = time.perf_counter()
+        wanted = self._batches.popleft()
+        with self._profiler.profile("[_TrainingEpochLoop].train_dataloader_next"):
+            parts = [None if i is None else loader.take() for loader, i in zip(self._loaders, wanted, strict=True)]
+        self.done = self._last and not self._batches
+        self.fetch_seconds += time.perf_counter() - started
+        return loaders.unflatten(self._combined, parts), 0, 0
+
+    def end_epoch(self) -> None:
+        self.steps = []
+        for loader in self._loaders:
+            loader.end_epoch()
+
+    def close(self) -> None:
+        for loader in self._loaders:
+            loader.close()
+
+
+class Stream:
+    """Lightning's own fetcher, of which the coordinator only counts the steps."""
+
+    depth = 0
+    position = -1
+    fetch_seconds = 0.0
+
+    def __init__(self, fetcher: Any, *, started: bool) -> None:
+        """`started`: the iteration that `setup_data` has begun is good for the first epoch."""
+        self.fetcher = fetcher
+        self.consumed = 0
+        self._started = started
+        self._accumulate = 1
+        self._step_ends_at = 0
+        self._idle = False
+
+    @property
+    def dry(self) -> bool:
+        return self._idle or self.fetcher.done
+
+    def begin_epoch(self, accumulate: int, *, length: int | None, skip: int, idle: bool) -> None:
+        """`length` is the stream's own. The Trainer's limit is the cohort's, so a fast rank may go beyond it."""
+        if not self._started:
+            iter(self.fetcher)
+        self._started, self._accumulate, self._idle, self.consumed = False, accumulate, idle, 0
+        loaders.set_length(self.fetcher, length)
+        with suppress(StopIteration):
+            while self.consumed < skip:
+                next(self.fetcher)
+                self.consumed += 1
+
+    def lease(self, positions: Sequence[int]) -> None:
+        pass
+
+    def begin_step(self, *, last: bool) -> None:
+        self._step_ends_at = self.consumed + self._accumulate
+
+    def begin_batch(self) -> None:
+        self.consumed += 1
+
+    def accumulating(self) -> bool:
+        return self.consumed < self._step_ends_at and not self.fetcher.done
+
+    def end_epoch(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,139 @@
+"""The nccl modes: the ranks sum their weighted steps themselves, on a copy, and each keeps the average."""
+
+from __future__ import annotations
+
+from itertools import groupby
+from operator import methodcaller
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..core import mass
+from ..core.layout import TRAINED, Layout, Region, sample_stride, sampled
+from ..core.messages import Broken, Commit, Reduce, Staged
+from .cohort import Cohort
+from .peer_group import PeerGroup, Superseded
+from .reducer import Reducer, same_bits
+from .tensors import on_grid, region_of, views_of
+
+
+class GroupReducer(Reducer):
+    """`flat` holds this rank's step, `average - model`, and after the collective the mean step."""
+
+    def __init__(self, cohort: Cohort, device: torch.device, group: PeerGroup) -> None:
+        super().__init__(cohort, device)
+        self._group = group
+        self._spent = False
+        self._staged: Reduce | None = None
+
+    def snapshot(self) -> None:
+        self._copy_out()
+        self._spent, self.finite = False, True
+        regions = self.layout.regions
+        for region in regions:
+            values = region_of(self.flat, region)
+            torch.sub(self._start(region), values, out=values)
+        sums = [region_of(self.flat, region).sum() for region in regions if region.dtype != "uint8"]
+        if not sums or torch.stack([total.isfinite() for total in sums]).all():
+            return
+        self._copy_out()  # A constant infinity fails that test too, so look again, value by value.
+        for region in regions:
+            values, start = region_of(self.flat, region), self._start(region)
+            values.copy_(torch.where(same_bits(start, values), 0, start - values))
+            self.finite &= bool(values.isfinite().all())
+
+    def ready(self, *, block: bool) -> bool:
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+        return True
+
+    def wait(self) -> Commit:
+        link = self.cohort.link
+        message: Commit | Reduce = link.wait(Commit, Reduce)
+        while isinstance(message, Reduce):
+            try:
+                link.send(self._take_part(message))
+            except Superseded as newer:
+                message = newer.reduce
+                continue
+            except torch.OutOfMemoryError:
+                raise
+            except (RuntimeError, OSError) as error:
+                link.send(Broken(message.round, str(error).partition("\n")[0]))
+            message = link.wait(Commit, Reduce)
+        return message
+
+    def accept(self, commit: Commit) -> None:
+        reduce = self._staged
+        if reduce is None or reduce.round != commit.round:
+            return
+        if reduce.seed:
+            self.average.copy_(self.flat)
+            return
+        for region in self.layout.regions:
+            step = region_of(self.flat, region)
+            if region.momentum >= 0:
+                velocity = region_of(self.average, region, region.momentum)
+                if reduce.rule.name in ("nesterov", "slowmo"):
+                    mass.apply_momentum(reduce.rule, step, velocity, velocity)
+                else:
+                    velocity.zero_()
+            if region.kind == TRAINED and commit.scale != 1.0:
+                step.mul_(commit.scale)  # Not fused with the subtraction, which devices would round differently.
+            region_of(self.average, region).sub_(step)
+
+    def load(self) -> None:
+        self.tensors.copy(self.average_views, out=False)
+
+    def close(self) -> None:
+        self._group.close()
+
+    def _allocate(self, layout: Layout) -> None:
+        self.average = torch.zeros(layout.nbytes, dtype=torch.uint8, device=self.device)
+        self.average_views = views_of(self.average, layout)
+        self._new_flat(layout)
+
+    def _new_flat(self, layout: Layout) -> None:
+        self.flat = torch.zeros_like(self.average)
+        self.views = views_of(self.flat, layout)
+
+    def _offer_seed(self) -> None:
+        self._spent = False
+
+    def _start(self, region: Region) -> Tensor:
+        return on_grid(region_of(self.average, region), region)
+
+    def _sample(self, flat: Tensor) -> Tensor:
+        stride = sample_stride(self.layout)
+        parts = [sampled(region_of(flat, region), stride) for region in self.layout.regions if region.kind == TRAINED]
+        return torch.cat([flat.new_zeros(0, dtype=torch.float32), *parts])
+
+    def _take_part(self, reduce: Reduce) -> Staged:
+        if self._spent:  # An abandoned collective may still write to the old buffer.
+            self._new_flat(self.layout)
+            (self._copy_out if reduce.seed else self.snapshot)()
+        self._spent, self._staged = True, None
+        if reduce.seed:
+            options = dist.BroadcastOptions()
+            options.rootRank = reduce.group.index(next(iter(reduce.weights)))
+            self._group.run(reduce, "broadcast", methodcaller("broadcast", [self.flat], options))
+            self._staged = reduce
+            return Staged(reduce.round, {}, mass.MeanProducts(0.0, 0.0, 0.0))
+        weight = reduce.weights.get(self.cohort.member)
+        own = self._sample(self.flat)
+        for region in self.layout.regions:
+            if weight is None:
+                region_of(self.flat, region).zero_()
+            else:
+                region_of(self.flat, region).mul_(weight.of(region.kind))
+        for dtype, alike in groupby(self.layout.regions, lambda region: region.dtype):
+            regions = list(alike)
+            span = self.flat[regions[0].offset : regions[-1].end].view(getattr(torch, dtype))
+            self._group.run(reduce, f"all_reduce of {dtype}", methodcaller("allreduce", [span]))
+        vectors = torch.stack([own, self._sample(self.flat), self._sample(self.average)]).nan_to_num_(0.0, 0.0, 0.0)
+        gram = (vectors.unsqueeze(0) * vectors.unsqueeze(1)).sum(-1) * sample_stride(self.layout)
+        (dd, dm, db), (_, mm, mb), (_, _, bb) = gram.tolist()
+        self._staged = reduce
+        ranks = {self.cohort.member: mass.Products(dd, dm, db)} if weight else {}
+        return Staged(reduce.round, ranks, mass.MeanProducts(mm, mb, bb))

@@ -1,0 +1,145 @@
+"""The cpu modes: the snapshot goes to shared memory, where the relay folds it."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..core.layout import CARRIED, TRAINED, Layout
+from ..core.messages import Abort, Commit, Share
+from ..wire.shared import Memory
+from . import torch_internals
+from .cohort import Cohort
+from .link import Halt
+from .reducer import Reducer
+from .tensors import region_of, views_of
+
+
+@dataclass
+class _Mapped:
+    memory: Memory
+    bytes: Tensor
+    views: list[Tensor]
+    pinned: bool
+
+
+class SharedReducer(Reducer):
+    """On CUDA the tensors are gathered on the device first, so that the bus carries one transfer, not hundreds."""
+
+    def __init__(self, cohort: Cohort, device: torch.device) -> None:
+        super().__init__(cohort, device)
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._slot: _Mapped | None = None
+        self._sides: dict[int, _Mapped] = {}
+        self._pinning = self._stream is not None
+        self._has_infinity = False
+
+    def snapshot(self) -> None:
+        self._copy_out()
+        self._to_slot()
+
+    def ready(self, *, block: bool) -> bool:
+        if self._stream is not None and block:
+            self._stream.synchronize()
+        return self._stream is None or self._stream.query()
+
+    def wait(self) -> Commit:
+        return self.cohort.link.wait(Commit)
+
+    def accept(self, commit: Commit) -> None:
+        handle = commit.average
+        assert handle is not None
+        if handle.inode not in self._sides:
+            try:
+                memory = Memory.open(handle)
+            except OSError as error:
+                text = f"This host's agent is lost: its memory is gone ({error})."
+                raise Halt(Abort("agent", text, alone=True, save=self.cohort.link.saves_if_orphaned)) from None
+            if len(self._sides) == 2:
+                self._release(self._sides.pop(next(iter(self._sides))))
+            self._sides[handle.inode] = self._map(memory, self.layout)
+        side = self._sides[handle.inode]
+        self.average, self.average_views = side.bytes, side.views
+
+    def load(self) -> None:
+        if self._stream is None:
+            self.tensors.copy(self.average_views, out=False)
+        else:
+            self._from_host(self.flat)
+            self.tensors.copy(self.views, out=False)
+
+    @torch.no_grad()
+    def merge(self, alpha: float | None) -> None:
+        """Move the parameters by `average - snapshot`, which keeps the steps taken since, or blend by `alpha`.
+
+        Buffers stay as they are: they are running values, and the next round averages them again.
+        """
+        average = self.average
+        if self._stream is not None:
+            average = self._from_host(torch.empty_like(self.flat))
+        if alpha is not None:
+            self._copy_out()
+        for region in self.layout.regions:
+            if region.kind in (TRAINED, CARRIED):
+                excess = region_of(self.flat, region).sub_(region_of(average, region))
+                if alpha is not None:
+                    excess.mul_(alpha)
+                if region.kind == CARRIED or self._has_infinity:
+                    excess.nan_to_num_(0.0)
+        for tensors, excesses in self.tensors.each_group(self.views, (TRAINED, CARRIED)):
+            torch_internals.subtract_all(tensors, excesses)
+
+    def close(self) -> None:
+        for mapped in (self._slot, *self._sides.values()):
+            if mapped is not None:
+                self._release(mapped)
+        self._slot, self._sides = None, {}
+
+    def _allocate(self, layout: Layout) -> None:
+        self.close()
+        self._slot = self._map(Memory.create(layout.nbytes), layout)
+        self.flat, self.views = self._slot.bytes, self._slot.views
+        if self._stream is not None:
+            self.flat = torch.zeros(layout.nbytes, dtype=torch.uint8, device=self.device)
+            self.views = views_of(self.flat, layout)
+
+    def _offer_seed(self) -> None:
+        assert self._slot is not None
+        self._to_slot()
+        self.ready(block=True)
+        trained = [region_of(self.flat, region) for region in self.layout.regions if region.kind == TRAINED]
+        self._has_infinity = not all(values.sum().isfinite() for values in trained)
+        self.cohort.link.send(Share(self.layout, self._slot.memory.handle))
+
+    def _to_slot(self) -> None:
+        if self._stream is not None and self._slot is not None:
+            self._stream.wait_stream(torch.cuda.current_stream(self.device))
+            with torch.cuda.stream(self._stream):
+                self._slot.bytes.copy_(self.flat, non_blocking=True)
+
+    def _from_host(self, target: Tensor) -> Tensor:
+        assert self._stream is not None
+        size, main = self.layout.model_bytes, torch.cuda.current_stream(self.device)
+        self._stream.wait_stream(main)
+        with torch.cuda.stream(self._stream):
+            target[:size].copy_(self.average[:size], non_blocking=True)
+        main.wait_stream(self._stream)
+        return target
+
+    def _map(self, memory: Memory, layout: Layout) -> _Mapped:
+        tensor = torch.from_numpy(memory.bytes)
+        if self._pinning and (error := torch_internals.pin(tensor)):
+            self._pinning = False
+            warnings.warn(
+                f"Shared memory could not be pinned (CUDA error {error}), so averaging is slower. "
+                "Raising `ulimit -l` may help.",
+                stacklevel=2,
+            )
+        return _Mapped(memory, tensor, views_of(tensor, layout), self._pinning)
+
+    def _release(self, mapped: _Mapped) -> None:
+        if mapped.pinned:
+            torch_internals.unpin(mapped.bytes, self.device)

@@ -1,0 +1,181 @@
+"""A module's parameters and buffers, bound by name to their places in a flat buffer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from ..core.layout import BUFFER, CARRIED, EXACT, TRAINED, WIDTH, Layout, Region, TensorSpec, storage_of
+from . import torch_internals
+
+_FLOATING = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+
+
+def _real(tensor: Tensor) -> Tensor:
+    """The tensor as one that can be written to: complex as pairs, and an expanded one without its repeats."""
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.detach())
+    for dim, stride in enumerate(tensor.stride()):
+        if stride == 0 and tensor.shape[dim] > 1:
+            tensor = tensor.narrow(dim, 0, 1)
+    return tensor
+
+
+def _exists(entry: Any) -> bool:
+    return entry is not None and not is_lazy(entry)
+
+
+def _walk(root: nn.Module) -> Iterator[tuple[str, Tensor, bool, bool]]:
+    """Each tensor once, with its name and whether it is a parameter, and whether it is persistent."""
+    seen: set[int] = set()
+    ignored = torch_internals.ignored_by_ddp(root)
+    for prefix, module in root.named_modules():
+        parameters, buffers, _ = torch_internals.tables_of(module)
+        for key, tensor in (*parameters.items(), *buffers.items()):
+            name = f"{prefix}.{key}" if prefix else key
+            if not _exists(tensor) or id(tensor) in seen or name in ignored:
+                continue
+            seen.add(id(tensor))
+            if tensor.layout == torch.strided and not tensor.is_meta:
+                yield name, tensor, key in parameters, torch_internals.is_persistent(module, key)
+            elif tensor.requires_grad:
+                raise TypeError(
+                    f"The parameter {name} is sparse or has no data, and cannot be averaged. Make it dense."
+                )
+
+
+def describe(root: nn.Module, stepped: Collection[int] | None, leave_out: Collection[str] = ()) -> list[TensorSpec]:
+    """`stepped` holds the ids of the parameters that an optimizer has, once that is known."""
+    specs = []
+    for name, tensor, is_parameter, _ in _walk(root):
+        real = _real(tensor)
+        if real.dtype not in _FLOATING:
+            kind = EXACT
+        elif not is_parameter:
+            kind = BUFFER
+        else:
+            kind = TRAINED if tensor.requires_grad and (stepped is None or id(tensor) in stepped) else CARRIED
+        if name not in leave_out:
+            specs.append(TensorSpec(name, kind, _dtype_name(real), tuple(real.shape), real.element_size()))
+    return specs
+
+
+def transient_names(root: nn.Module) -> set[str]:
+    return {name for name, _, _, persistent in _walk(root) if not persistent}
+
+
+def _dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def region_of(flat: Tensor, region: Region, offset: int | None = None) -> Tensor:
+    start = region.offset if offset is None else offset
+    return flat[start : start + region.count * WIDTH[region.dtype]].view(getattr(torch, region.dtype))
+
+
+def on_grid(values: Tensor, region: Region) -> Tensor:
+    return values.to(getattr(torch, region.grid)).float() if region.grid else values
+
+
+def views_of(flat: Tensor, layout: Layout) -> list[Tensor]:
+    views = []
+    for spec, offset in zip(layout.tensors, layout.offsets, strict=True):
+        dtype = getattr(torch, spec.dtype if spec.kind == EXACT else storage_of(spec)[0])
+        views.append(flat[offset : offset + math.prod(spec.shape) * dtype.itemsize].view(dtype).view(spec.shape))
+    return views
+
+
+def _bind(root: nn.Module, spec: TensorSpec, device: torch.device) -> tuple[dict[str, Any], str]:
+    """Find a tensor. If another rank has made it and this one has not yet, make room for it."""
+    path, _, key = spec.name.rpartition(".")
+    problem = (
+        f"Another rank has a tensor {spec.name} of shape {spec.shape} that this rank lacks. "
+        "Add or reshape parameters in `configure_model` or in an epoch hook, which every rank runs."
+    )
+    try:
+        module = root.get_submodule(path)
+    except AttributeError as error:
+        raise RuntimeError(problem) from error
+    parameters, buffers, _ = torch_internals.tables_of(module)
+    table = parameters if key in parameters else buffers
+    tensor = table.get(key)
+    if tensor is not None and is_lazy(tensor):
+        tensor.materialize(spec.shape)
+    elif tensor is None or tuple(_real(tensor).shape) != spec.shape:
+        if table is parameters or spec.kind in (TRAINED, CARRIED):
+            raise RuntimeError(problem)
+        vars(module).pop(key, None)
+        buffers[key] = torch.zeros(spec.shape, dtype=getattr(torch, spec.dtype), device=device)
+    return table, key
+
+
+class Tensors:
+    """Tensors are looked up at each use, because modules replace buffers, and `.to()` replaces their storage.
+
+    One that no longer fits its place is left as it is, and `outgrown` asks for a new layout.
+    """
+
+    def __init__(self, root: nn.Module, layout: Layout, device: torch.device) -> None:
+        self.layout = layout
+        self.outgrown = False
+        self.misfits: set[int] = set()
+        self._places = [_bind(root, spec, device) for spec in layout.tensors]
+        self._transient = transient_names(root)
+        self._tables = [table for module in root.modules() for table in torch_internals.tables_of(module)]
+        self._unborn = [(table, key) for table in self._tables for key in table if not _exists(table[key])]
+        self._entries = sum(map(len, self._tables))
+        self._bound: list[tuple[Any, Any]] = []
+        self._groups: list[tuple[list[int], list[Tensor]]] = []
+
+    def each_group(
+        self, views: Sequence[Tensor], kinds: Collection[str] | None = None
+    ) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+        """The module's tensors and their views, in groups that one fused kernel can handle."""
+        self._refresh()
+        for indices, tensors in self._groups:
+            if kinds is None or self.layout.tensors[indices[0]].kind in kinds:
+                yield tensors, [views[index] for index in indices]
+
+    def copy(self, views: Sequence[Tensor], *, out: bool) -> None:
+        with torch.no_grad():
+            for tensors, places in self.each_group(views):
+                torch_internals.copy_all(*((places, tensors) if out else (tensors, places)))
+
+    def set_aside(self, test: Callable[[int, Tensor], bool], among: Collection[int]) -> None:
+        """Treat the tensors that pass `test` as ones that no longer fit."""
+        for index in among:
+            table, key = self._places[index]
+            if index not in self.misfits and key in table and test(index, table[key]):
+                self.misfits.add(index)
+                self.outgrown, self._bound = True, []
+
+    def _refresh(self) -> None:
+        current = [table.get(key) for table, key in self._places]
+        if sum(map(len, self._tables)) != self._entries or any(_exists(table.get(key)) for table, key in self._unborn):
+            self.outgrown = True
+        if len(self._bound) == len(current) and all(
+            tensor is known and (tensor is None or tensor.shape == shape)
+            for tensor, (known, shape) in zip(current, self._bound, strict=True)
+        ):
+            return
+        groups: dict[tuple, tuple[list[int], list[Tensor]]] = {}
+        self._bound = [(tensor, getattr(tensor, "shape", None)) for tensor in current]
+        for index, (tensor, spec) in enumerate(zip(current, self.layout.tensors, strict=True)):
+            real = None if tensor is None else _real(tensor)
+            if real is None or tuple(real.shape) != spec.shape:
+                self.misfits.add(index)
+                self.outgrown |= spec.name not in self._transient
+            if real is not None and index not in self.misfits:
+                if real is not tensor:
+                    self._bound[index] = (None, None)  # A derived view must be made anew each time.
+                indices, tensors = groups.setdefault(
+                    (spec.kind, real.dtype, real.device, real.is_contiguous()), ([], [])
+                )
+                indices.append(index)
+                tensors.append(real.data if real.is_inference() else real)
+        self._groups = list(groups.values())

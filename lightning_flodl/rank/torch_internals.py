@@ -1,0 +1,77 @@
+"""Every use of torch's private names, but for the DataLoader's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def subtract_all(targets: Sequence[Tensor], terms: Sequence[Tensor]) -> None:
+    torch._foreach_sub_(list(targets), list(terms))
+
+
+def pin(tensor: Tensor) -> int:
+    """Register host memory with CUDA. Returns its error code, 0 for success."""
+    error = int(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0))
+    if error:
+        # CUDA keeps the error for the next kernel launch to report, so let a launch of no consequence take it.
+        with suppress(RuntimeError):
+            torch.zeros(1, device="cuda").add_(1)
+    return error
+
+
+def unpin(tensor: Tensor, device: torch.device) -> None:
+    with suppress(RuntimeError):  # The device may be what failed.
+        torch.cuda.synchronize(device)
+        torch.cuda.cudart().cudaHostUnregister(tensor.data_ptr())
+
+
+def finished_work(result: Any) -> dist.Work:
+    future: torch.futures.Future = torch.futures.Future()
+    future.set_result(result)
+    return _create_work_from_future(future)
+
+
+def resize_default_group(size: int) -> None:
+    ranks = dist.distributed_c10d._world.pg_group_ranks
+    if dist.group.WORLD in ranks:
+        ranks[dist.group.WORLD] = {rank: rank for rank in range(size)}
+
+
+def gloo_group(store: dist.Store, rank: int, size: int, timeout: Any, address: str | None) -> Any:
+    gloo: Any = dist.ProcessGroupGloo
+    if address is None:
+        return gloo(store, rank, size, timeout)
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(hostname=address)], timeout
+    return gloo(store, rank, size, options)
+
+
+def nccl_group(store: dist.Store, rank: int, size: int, timeout: Any) -> Any:
+    nccl: Any = dist.ProcessGroupNCCL
+    options = nccl.Options()
+    options._timeout = timeout
+    return nccl(store, rank, size, options)
+
+
+def tables_of(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """A module's own parameters, buffers and children, live."""
+    return module._parameters, module._buffers, module._modules
+
+
+def is_persistent(module: nn.Module, name: str) -> bool:
+    return name not in module._non_persistent_buffers_set
+
+
+def ignored_by_ddp(module: nn.Module) -> set[str]:
+    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))

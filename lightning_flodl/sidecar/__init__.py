@@ -1,0 +1,1 @@
+"""The coordinator and agent processes. They never import torch."""

@@ -1,0 +1,109 @@
+"""The committed average and the next one, staged beside it, as a relay and the root both keep them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..core import mass
+from ..core.layout import CARRIED, EXACT, TRAINED, Layout, Region
+from ..core.messages import Reduce
+from ..wire.shared import Memory
+
+# Small enough to stay in a core's cache through a fold, and to keep a slow link's pipeline short.
+CHUNK_BYTES = 2**18
+_STAMP_BYTES = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """A chunk's worth of one region, in bytes."""
+
+    region: Region
+    start: int
+    stop: int
+
+    def of(self, memory: np.ndarray, shift: int = 0) -> np.ndarray:
+        return memory[self.start + shift : self.stop + shift].view(self.region.dtype)
+
+
+def cut(regions: tuple[Region, ...]) -> list[Piece]:
+    pieces = []
+    for region in regions:
+        end = region.end
+        pieces += [Piece(region, at, min(at + CHUNK_BYTES, end)) for at in range(region.offset, end, CHUNK_BYTES)]
+    return pieces
+
+
+def round_to_bfloat16(values: np.ndarray) -> np.ndarray:
+    """Round float32 values to nearest even, and return their bits as uint32."""
+    bits = values.view(np.uint32)
+    rounded = bits >> 16
+    rounded &= 1
+    rounded += 0x7FFF
+    rounded += bits
+    rounded &= 0xFFFF0000
+    return rounded
+
+
+def _narrowed(piece: Piece, reduce: Reduce) -> bool:
+    # Buffers stay wide: a rounded step could take a running variance below zero.
+    narrow = reduce.wire_dtype == "bfloat16" and not reduce.seed
+    return narrow and piece.region.dtype == "float32" and piece.region.kind in (TRAINED, CARRIED)
+
+
+def pack(values: np.ndarray, piece: Piece, reduce: Reduce) -> bytes:
+    if not values.view(np.uint8).any():
+        return b""
+    if _narrowed(piece, reduce):
+        return (round_to_bfloat16(values) >> 16).astype(np.uint16).tobytes()
+    return values.tobytes()
+
+
+def unpack(data: bytes, piece: Piece, reduce: Reduce) -> np.ndarray:
+    if _narrowed(piece, reduce):
+        return (np.frombuffer(data, np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return np.frombuffer(data, piece.region.dtype)
+
+
+def stamp_of(memory: Memory) -> int:
+    """The round whose average this memory holds, or 0 while it is being written."""
+    return int(memory.bytes[-8:].view(np.int64)[0])
+
+
+class Average:
+    """A round writes only to the staged side, so the committed one is whole whenever a process dies."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.committed, self.staged = (Memory.create(layout.nbytes + _STAMP_BYTES) for _ in range(2))
+        self._steps = cut(layout.regions)
+        self._raw = cut((Region(EXACT, "uint8", "", 0, layout.nbytes),))
+
+    def open(self, reduce: Reduce) -> list[Piece]:
+        self.staged.bytes[-8:] = 0
+        return self._raw if reduce.seed else self._steps
+
+    def stage(self, piece: Piece, data: bytes, reduce: Reduce) -> None:
+        piece.of(self.staged.bytes)[:] = unpack(data, piece, reduce) if data else 0
+
+    def take_step(self, piece: Piece, reduce: Reduce, scale: float) -> None:
+        """Turn a staged piece of the mean step into that piece of the next average."""
+        if reduce.seed:
+            return
+        region, step = piece.region, piece.of(self.staged.bytes)
+        if region.momentum >= 0:
+            shift = region.momentum - region.offset
+            new_velocity = piece.of(self.staged.bytes, shift)
+            if reduce.rule.name in ("nesterov", "slowmo"):
+                mass.apply_momentum(reduce.rule, step, piece.of(self.committed.bytes, shift), new_velocity)
+            else:
+                new_velocity[:] = 0
+        if region.kind == TRAINED and scale != 1.0:
+            step *= scale
+        np.subtract(piece.of(self.committed.bytes), step, out=step)
+
+    def commit(self, number: int) -> None:
+        self.staged.bytes[-8:].view(np.int64)[0] = number
+        self.committed, self.staged = self.staged, self.committed

@@ -1,0 +1,74 @@
+"""What a sidecar is told when it starts, and how it is started."""
+
+from __future__ import annotations
+
+import json
+import secrets
+import subprocess
+import sys
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from ..wire import linux
+from ..wire import secret as secrets_
+
+# How an agent tells the ranks that it starts who they are.
+AGENT, AGENT_KEY, SLOT, DEVICES = "FLODL_AGENT", "FLODL_AGENT_KEY", "FLODL_SLOT", "FLODL_DEVICES"
+DEFAULT_PORT = 1337
+_BOOT = "import sys; sys.path[0] = sys.argv[1]; from lightning_flodl.sidecar.main import main; main(sys.argv[2])"
+
+
+def new_run_name() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
+def new_address() -> str:
+    return linux.private_address(secrets.token_hex(12))
+
+
+@dataclass(frozen=True)
+class AgentConfig:
+    """`commands` has one entry per device; a rank with none is started by someone else and attaches itself.
+
+    `owner` is the process that started the agent. With `vital` it is also the rank in slot 0.
+    """
+
+    coordinator: str
+    secret: str = field(repr=False)
+    name: str
+    devices: list[str]
+    commands: list[list[str] | None]
+    address: str = field(default_factory=new_address)
+    key: str = field(default_factory=secrets_.make, repr=False)
+    cwd: str | None = None
+    local: bool = False
+    order: int = 0
+    owner: int | None = None
+    vital: bool = False
+    supervised: bool = False
+    max_restarts: int = 0
+    connect_timeout: float = 300.0
+
+
+@dataclass(frozen=True)
+class CoordinatorConfig:
+    """For a coordinator that a script starts. It forms the cohort as soon as it has `ranks`."""
+
+    addresses: list[str]
+    secret: str = field(repr=False)
+    run: str
+    ranks: int
+    owner: int
+    timeout: float
+
+
+def start(config: AgentConfig | CoordinatorConfig) -> subprocess.Popen:
+    """The sidecar gets a session of its own, so that Ctrl-C reaches only the script, and its secret on stdin."""
+    role = "flodl-agent" if isinstance(config, AgentConfig) else "flodl-coordinator"
+    command = [sys.executable, "-c", _BOOT, str(Path(__file__).parents[2]), role]
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+    assert process.stdin is not None
+    with process.stdin:
+        process.stdin.write(json.dumps(asdict(config)).encode())
+    return process

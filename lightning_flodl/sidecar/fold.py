@@ -1,0 +1,89 @@
+"""Folds a host's snapshots into one weighted step, and measures them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ..core.layout import TRAINED, Layout, Region, sample_stride, sampled
+from ..core.mass import MeanProducts, Products, Weight
+from .average import Piece, round_to_bfloat16
+
+
+class NotFinite(Exception):
+    def __init__(self, member: int) -> None:
+        self.member = member
+
+
+def _on_grid(average: np.ndarray, region: Region) -> np.ndarray:
+    """What a rank started from. The rest of the average's precision is kept, so that small steps add up."""
+    if region.grid == "bfloat16":
+        return round_to_bfloat16(average).view(np.float32)
+    return average.astype(np.float16).astype(np.float32) if region.grid else average
+
+
+def _careful_step(start: np.ndarray, values: np.ndarray, member: int) -> np.ndarray:
+    bits = f"u{values.itemsize}"
+    step = np.where(start.view(bits) == values.view(bits), 0, start - values)
+    if not np.isfinite(step).all():
+        raise NotFinite(member)
+    return step
+
+
+def fold(
+    piece: Piece,
+    average: np.ndarray,
+    slots: Mapping[int, np.ndarray],
+    weights: Mapping[int, Weight],
+    out: np.ndarray,
+    scratch: np.ndarray,
+) -> None:
+    """Write the sum of `weight * (average - snapshot)` to `out`. Integers wrap around, which is exact."""
+    region = piece.region
+    start = _on_grid(piece.of(average), region)
+    shares = [(member, share) for member, weight in weights.items() if (share := weight.of(region.kind))]
+    if not shares:
+        out[:] = 0
+        return
+    term = scratch[: out.nbytes].view(out.dtype)
+    for order, (member, share) in enumerate(shares):
+        target = term if order else out
+        np.subtract(start, piece.of(slots[member]), out=target)
+        if share != 1:
+            target *= share
+        if order:
+            out += term
+    # One pass in cache proves the usual case. A constant infinity fails it too, and is sorted out below.
+    if region.dtype != "uint8" and not np.isfinite(np.dot(out, out)):
+        out[:] = 0
+        for member, share in shares:
+            out += share * _careful_step(start, piece.of(slots[member]), member)
+
+
+class Sample:
+    """The same spread of trained values in every snapshot."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._regions = [region for region in layout.regions if region.kind == TRAINED]
+        self._stride = sample_stride(layout)
+
+    def of(self, memory: np.ndarray, *, on_grid: bool = False) -> np.ndarray:
+        parts = [np.zeros(0, np.float32)]
+        for region in self._regions:
+            values = sampled(memory[region.offset : region.end].view(region.dtype), self._stride)
+            parts.append(_on_grid(values, region) if on_grid else values)
+        return parts[1] if len(parts) == 2 else np.concatenate(parts)
+
+    def products(
+        self, start: np.ndarray, steps: Mapping[int, np.ndarray], mean: np.ndarray
+    ) -> tuple[dict[int, Products], MeanProducts]:
+        if not np.isfinite(np.dot(start, start)):
+            start, mean = (np.nan_to_num(values, posinf=0, neginf=0) for values in (start, mean))
+            steps = {member: np.nan_to_num(step) for member, step in steps.items()}
+
+        def dot(left: np.ndarray, right: np.ndarray) -> float:
+            return float(np.dot(left, right)) * self._stride
+
+        ranks = {member: Products(dot(d, d), dot(d, mean), dot(d, start)) for member, d in steps.items()}
+        return ranks, MeanProducts(dot(mean, mean), dot(mean, start), dot(start, start))

@@ -1,0 +1,158 @@
+"""A host's part in a round: fold its ranks, trade the sum with the root, and keep the average."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from ..core import mass
+from ..core.layout import Layout
+from ..core.messages import Chunk, Commit, Handle, Reduce, Share, Spoiled, Staged
+from ..wire import linux
+from ..wire.shared import Memory
+from .average import CHUNK_BYTES, Average, Piece, pack
+from .fold import NotFinite, Sample, fold
+
+# Chunks on their way, over all hosts together. This bounds the root's memory, however many hosts there are.
+IN_FLIGHT = 64
+MAX_THREADS = 8
+PIECES_PER_THREAD = 8
+
+
+class Relay:
+    def __init__(self, tell: Callable[[Any], None], stream: Callable[[Chunk], None]) -> None:
+        self._tell = tell
+        self._stream = stream
+        self._slots: dict[int, np.ndarray] = {}
+        self._layout: Layout | None = None
+        self._average: Average | None = None
+        self._next: Average | None = None
+        self._reduce: Reduce | None = None
+        self._staged: Reduce | None = None
+        self._pieces: list[Piece] = []
+        self._sent = self._received = 0
+        self._scratch = [np.empty(CHUNK_BYTES, np.uint8) for _ in range(MAX_THREADS + 1)]
+        self._pool = ThreadPoolExecutor(MAX_THREADS)
+
+    def share(self, member: int, share: Share) -> None:
+        self._slots[member] = Memory.open(share.slot).bytes
+        self._layout = share.layout
+
+    def forget(self, member: int) -> None:
+        if self._reduce is not None and member in self._reduce.weights:
+            self._reduce = None
+        self._slots.pop(member, None)
+
+    def reduce(self, reduce: Reduce) -> None:
+        self._reduce = None
+        if self._layout is None or not reduce.weights.keys() <= self._slots.keys():
+            return  # A contributor has just died, and the coordinator is about to repeat the round.
+        if self._average is None or (reduce.seed and self._average.layout != self._layout):
+            self._next = Average(self._layout)
+        else:
+            self._next = self._average
+        self._reduce, self._pieces = reduce, self._next.open(reduce)
+        self._sent = self._received = 0
+        self._guarded(self._send_more if reduce.hosts else self._reduce_alone)
+
+    def chunk(self, chunk: Chunk) -> None:
+        reduce, average = self._reduce, self._next
+        if reduce is None or average is None or chunk.round != reduce.round:
+            return
+        piece = self._pieces[chunk.index]
+        if reduce.seed and reduce.weights:
+            self._fold(piece, reduce, average, piece.of(average.staged.bytes), self._scratch[0])
+        else:
+            average.stage(piece, chunk.data, reduce)
+        self._received += 1
+        self._guarded(self._send_more)
+
+    def commit(self, commit: Commit) -> Handle | None:
+        """Returns the memory in which ranks find the average."""
+        reduce, average = self._staged, self._next
+        if reduce is not None and average is not None and commit.round == reduce.round:
+            if reduce.hosts:
+                self._in_parallel(reduce, lambda piece, _: average.take_step(piece, reduce, commit.scale))
+            average.commit(commit.round)
+            self._average, self._reduce, self._staged = average, None, None
+        return self._average.committed.handle if self._average else None
+
+    def _guarded(self, work: Callable[[Reduce, Average], None]) -> None:
+        assert self._reduce is not None and self._next is not None
+        try:
+            with np.errstate(all="ignore"):
+                work(self._reduce, self._next)
+        except NotFinite as error:
+            self._tell(Spoiled(self._reduce.round, (error.member,)))
+            self._reduce = None
+
+    def _fold(self, piece: Piece, reduce: Reduce, average: Average, out: np.ndarray, scratch: np.ndarray) -> None:
+        if reduce.seed:
+            out[:] = piece.of(self._slots[next(iter(reduce.weights))]) if reduce.weights else 0
+        else:
+            fold(piece, average.committed.bytes, self._slots, reduce.weights, out, scratch)
+
+    def _reduce_alone(self, reduce: Reduce, average: Average) -> None:
+        """With no other host the outer scale is known beforehand, so one pass over memory does everything."""
+        staged = self._measure(reduce, average)
+        scale = mass.step_scale(reduce.rule, staged.ranks, staged.mean)
+
+        def work(piece: Piece, scratch: np.ndarray) -> None:
+            self._fold(piece, reduce, average, piece.of(average.staged.bytes), scratch)
+            average.take_step(piece, reduce, scale)
+
+        self._in_parallel(reduce, work)
+        self._staged = reduce
+        self._tell(staged)
+
+    def _send_more(self, reduce: Reduce, average: Average) -> None:
+        limit = min(len(self._pieces), self._received + max(2, IN_FLIGHT // reduce.hosts))
+        while self._sent < limit:
+            piece, data = self._pieces[self._sent], b""
+            if reduce.weights:
+                out = self._scratch[-1][: piece.stop - piece.start].view(piece.region.dtype)
+                self._fold(piece, reduce, average, out, self._scratch[0])
+                data = pack(out, piece, reduce)
+            self._stream(Chunk(reduce.round, self._sent, data))
+            self._sent += 1
+        if self._received == len(self._pieces):
+            self._staged = reduce
+            self._tell(self._measure(reduce, average))
+
+    def _measure(self, reduce: Reduce, average: Average) -> Staged:
+        if reduce.seed:
+            return Staged(reduce.round, {}, mass.MeanProducts(0.0, 0.0, 0.0), average.staged.handle)
+        sample = Sample(average.layout)
+        start = sample.of(average.committed.bytes, on_grid=True)
+        steps = {member: start - sample.of(self._slots[member]) for member in reduce.weights}
+        if reduce.hosts:
+            mean = sample.of(average.staged.bytes)
+        else:
+            mean = np.zeros_like(start)
+            for member, step in steps.items():
+                mean += reduce.weights[member].parameters * step
+        return Staged(reduce.round, *sample.products(start, steps, mean), average.staged.handle)
+
+    def _in_parallel(self, reduce: Reduce, work: Callable[[Piece, np.ndarray], None]) -> None:
+        pieces = self._pieces
+        # Ranks that wait for the average leave their cores free.
+        cores = linux.usable_cores() - (len(self._slots) if reduce.overlapped else 0)
+        threads = max(1, min(MAX_THREADS, cores, len(pieces) // PIECES_PER_THREAD))
+
+        def run(part: Sequence[Piece], scratch: np.ndarray) -> None:
+            with np.errstate(all="ignore"):
+                for piece in part:
+                    work(piece, scratch)
+
+        parts = [pieces[len(pieces) * i // threads : len(pieces) * (i + 1) // threads] for i in range(threads)]
+        others = [self._pool.submit(run, parts[i], self._scratch[i]) for i in range(1, threads)]
+        try:
+            run(parts[0], self._scratch[0])
+        finally:
+            errors = [other.exception() for other in others]
+        for error in errors:
+            if error is not None:
+                raise error

@@ -1,0 +1,87 @@
+"""The root of the reduce: adds the hosts' chunks as they come, and keeps the last average for a recovery file."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from ..core.commands import Committed, OpenRoot
+from ..core.layout import Layout
+from ..core.messages import Chunk, Handle
+from ..wire.shared import Memory
+from .average import Average, Piece, pack, stamp_of, unpack
+
+
+class Root:
+    def __init__(self, send: Callable[[int, Chunk], None]) -> None:
+        self._send = send
+        self._open: OpenRoot | None = None
+        self._average: Average | None = None
+        self._pieces: list[Piece] = []
+        self._waiting: dict[int, dict[int, bytes]] = {}
+        self._borrowed: dict[int, Memory] = {}
+        self._commits: deque[Committed] = deque(maxlen=2)
+
+    def open(self, order: OpenRoot) -> None:
+        if self._average is None or self._average.layout != order.layout:
+            if self._average is not None:
+                self._keep(self._average.committed)
+            self._average = Average(order.layout)
+        self._open, self._pieces, self._waiting = order, self._average.open(order.reduce), {}
+
+    def chunk(self, host: int, chunk: Chunk) -> None:
+        order, average = self._open, self._average
+        if order is None or average is None or chunk.round != order.reduce.round:
+            return
+        parts = self._waiting.setdefault(chunk.index, {})
+        parts[host] = chunk.data
+        if len(parts) < len(order.hosts):
+            return
+        del self._waiting[chunk.index]
+        piece, reduce = self._pieces[chunk.index], order.reduce
+        total = piece.of(average.staged.bytes)
+        total[:] = 0
+        for each in order.hosts:  # A fixed order, so that a run can be repeated bit for bit.
+            if parts[each]:
+                total += unpack(parts[each], piece, reduce)
+        result = Chunk(chunk.round, chunk.index, pack(total, piece, reduce))
+        average.stage(piece, result.data, reduce)
+        for each in order.hosts:
+            # The host that a seed comes from has it already.
+            self._send(each, Chunk(chunk.round, chunk.index, b"") if reduce.seed and parts[each] else result)
+
+    def borrow(self, handle: Handle) -> None:
+        """Map the average of the relay on this host, which outlives the relay that way."""
+        if handle.inode not in self._borrowed:
+            with suppress(OSError):
+                self._keep(Memory.open(handle))
+
+    def commit(self, committed: Committed) -> None:
+        commit, order, average = committed.commit, self._open, self._average
+        if commit.round:
+            self._commits.append(committed)
+        if order is not None and average is not None and order.reduce.round == commit.round:
+            with np.errstate(all="ignore"):
+                for piece in self._pieces:
+                    average.take_step(piece, order.reduce, commit.scale)
+            average.commit(commit.round)
+            self._open = None
+
+    def forget(self) -> None:
+        """A new job has begun, and the last one's model is not its to recover."""
+        self._commits.clear()
+
+    def last_average(self) -> tuple[Layout, dict[str, Any], np.ndarray] | None:
+        memories = [*self._borrowed.values(), *([self._average.committed] if self._average else [])]
+        for committed in reversed(self._commits):
+            for memory in memories:
+                if committed.progress is not None and stamp_of(memory) == committed.commit.round:
+                    return committed.layout, committed.progress, memory.bytes
+        return None
+
+    def _keep(self, memory: Memory) -> None:
+        self._borrowed = dict([*self._borrowed.items(), (memory.handle.inode, memory)][-2:])

@@ -1,0 +1,90 @@
+"""Read-only HTTP on the coordinator's port: the state as JSON, and the live page."""
+
+from __future__ import annotations
+
+import json
+import time
+from typing import Any
+
+from ..core.coordinator import Coordinator
+from ..core.version import RECORD_FORMAT, __version__
+from ..views import page
+from .records import Records
+
+# However many ask, a page is built at most this often.
+FRESH_SECONDS = 1.0
+_STATE_SECONDS = 0.2
+_SHARE_WINDOWS = 20
+
+
+def _response(status: str, kind: str, body: bytes) -> bytes:
+    head = (
+        f"HTTP/1.1 {status}\r\nContent-Type: {kind}; charset=utf-8\r\nContent-Length: {len(body)}\r\n"
+        f"Content-Security-Policy: {page.POLICY}\r\nX-Content-Type-Options: nosniff\r\n"
+        "Cache-Control: no-store\r\nConnection: close\r\n\r\n"
+    )
+    return head.encode() + body
+
+
+class Status:
+    def __init__(self, core: Coordinator, records: Records, run: str) -> None:
+        self._core = core
+        self._records = records
+        self._run = run
+        self._cache: dict[bytes, tuple[float, bytes]] = {}
+
+    def respond(self, request: bytes) -> bytes:
+        words = request.split(None, 2)
+        if len(words) < 2 or words[0] != b"GET":
+            return _response("405 Method Not Allowed", "text/plain", b"Only GET is served here.\n")
+        path = words[1].partition(b"?")[0]
+        if path not in (b"/", b"/state.json"):
+            return _response("404 Not Found", "text/plain", b"Try / or /state.json.\n")
+        until, response = self._cache.get(path, (0.0, b""))
+        started = time.monotonic()
+        if started >= until:
+            if path == b"/":
+                # Tracebacks can quote the user's data, and this port asks for no secret.
+                events = [row | {"text": row["text"].partition("\n")[0]} for row in self._records.events]
+                html = page.render(self._run, list(self._records.windows), events, phase=self._core.phase)
+                response, keep = _response("200 OK", "text/html", html.encode()), FRESH_SECONDS
+            else:
+                response = _response("200 OK", "application/json", json.dumps(self.state()).encode())
+                keep = _STATE_SECONDS
+            self._cache[path] = (started + max(keep, 50 * (time.monotonic() - started)), response)
+        return response
+
+    def state(self) -> dict[str, Any]:
+        core, roster = self._core, self._core.roster
+        recent = list(self._records.windows)[-_SHARE_WINDOWS:]
+        steps: dict[int, int] = {}
+        for row in recent:
+            for member, count in zip(row["members"], row["steps"], strict=True):
+                steps[member] = steps.get(member, 0) + count
+        last = recent[-1] if recent else {}
+        costs = dict(zip(last.get("members", ()), last.get("step_seconds", ()), strict=True))
+        total = sum(steps.get(member, 0) for member in roster.active)
+        ranks = [
+            {
+                "rank": rank,
+                "host": roster.host_of(member).name,
+                "device": roster.host_of(member).hello.devices[roster.members[member].slot],
+                "steps_per_second": 1 / costs[member] if costs.get(member) else None,
+                "share": steps.get(member, 0) / total if total else None,
+            }
+            for rank, member in enumerate(roster.active)
+        ]
+        return {
+            "version": RECORD_FORMAT,
+            "release": __version__,
+            "run": self._run,
+            "phase": core.phase,
+            "mode": core.settings.mode if core.job else None,
+            "hosts": [{"name": host.name, "devices": host.hello.devices} for host in roster.hosts.values()],
+            "ranks": ranks,
+            "joining": len(roster.members) - len(roster.active),
+            **{
+                key: last.get(key)
+                for key in ("window", "epoch", "global_step", "window_size", "reduce_seconds", "loss")
+            },
+        }

@@ -1,0 +1,1 @@
+"""A run record as advice and as a page."""

@@ -1,0 +1,1 @@
+"""Bytes on sockets, in shared memory and on disk."""

@@ -1,0 +1,178 @@
+"""Channels on a ZeroMQ STREAM socket.
+
+STREAM hands over raw bytes. So one port also serves HTTP, a closed connection is seen at once, and a stranger can
+make us hold no more than a greeting. A ROUTER would buffer a whole multipart message before we could check it.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import zmq
+
+from .channel import Channel, Denied, OtherVersion
+from .codec import Encoder, ProtocolError, decode
+
+MAX_STRANGERS = 256
+STRANGER_SECONDS = 10.0
+MAX_REQUEST = 8192
+_READS_PER_CALL = 512
+_EVENTS, _POLLIN, _DONTWAIT, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.DONTWAIT), int(zmq.SNDMORE)
+# pyzmq's own `send` spends most of its time on enum flags.
+_Raw: Any = zmq.backend.Socket
+_send, _recv, _get = _Raw.send, _Raw.recv, _Raw.get
+
+
+@dataclass(frozen=True)
+class Opened:
+    pass
+
+
+@dataclass(frozen=True)
+class Closed:
+    cause: str
+    refused: bool = False
+
+
+class Endpoint:
+    """Listens, or dials one address until it answers. `http` turns the head of a request into a response."""
+
+    def __init__(self, context: zmq.Context, secret: str, http: Callable[[bytes], bytes] | None = None) -> None:
+        self.socket = context.socket(zmq.STREAM)
+        # Flow control is the protocol's own, so a send neither blocks nor drops.
+        self.socket.setsockopt(zmq.SNDHWM, 0)
+        self.socket.setsockopt(zmq.RCVHWM, 128)
+        self.socket.setsockopt(zmq.LINGER, 1000)
+        self.socket.setsockopt(zmq.RECONNECT_IVL, 10)
+        self.socket.setsockopt(zmq.RECONNECT_IVL_MAX, 500)
+        self.socket.setsockopt(zmq.CONNECT_TIMEOUT, 3000)
+        self.peer: bytes | None = None
+        self._secret = secret
+        self._http = http
+        self._dialer = False
+        self._encoder = Encoder()
+        self._channels: dict[bytes, Channel] = {}
+        self._strangers: dict[bytes, float] = {}
+        self._requests: dict[bytes, bytes] = {}
+        self._ignored: set[bytes] = set()
+        self._ready: deque[tuple[bytes, Any]] = deque()
+
+    def bind(self, address: str) -> str:
+        self.socket.setsockopt(zmq.IPV6, address.startswith("tcp://["))
+        self.socket.bind(address)
+        return self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
+
+    def dial(self, address: str) -> Endpoint:
+        self._dialer = True
+        self.socket.setsockopt(zmq.IPV6, address.startswith("tcp://["))
+        self.socket.connect(address)
+        return self
+
+    def close(self) -> None:
+        self.socket.close()
+
+    def send(self, message: Any, peer: bytes | None = None) -> None:
+        """Send to `peer`, or to the dialed one. A peer that is gone is skipped: its `Closed` tells of that."""
+        peer = peer or self.peer
+        channel = self._channels.get(peer) if peer else None
+        if peer and channel and channel.open:
+            for record in channel.seal(self._encoder.encode(message)):
+                self._write(peer, record)
+
+    def hang_up(self, peer: bytes) -> None:
+        self._write(peer, b"")
+        self._forget(peer)
+
+    def events(self) -> Iterator[tuple[bytes, Any]]:
+        """What has arrived: `Opened`, messages and `Closed`, only ever for authenticated peers or a failed dial."""
+        socket, ready = self.socket, self._ready
+        for _ in range(_READS_PER_CALL):
+            while ready:
+                yield ready.popleft()
+            if not _get(socket, _EVENTS) & _POLLIN:
+                break
+            peer, data = _recv(socket, _DONTWAIT), _recv(socket, _DONTWAIT)
+            ready += [(peer, event) for event in (self._on_data(peer, data) if data else self._on_notice(peer))]
+        while ready:
+            yield ready.popleft()
+        if self._strangers:
+            self._turn_away_strangers()
+
+    def next_event(self, timeout: float = 0.0) -> Any:
+        """For a dialer: one event, or None if there is none within `timeout` seconds."""
+        if timeout and not self._ready:
+            zmq.zmq_poll([(self.socket, _POLLIN)], int(timeout * 1000))
+        return next(self.events(), (None, None))[1]
+
+    def _write(self, peer: bytes, data: bytes) -> None:
+        with suppress(zmq.ZMQError):
+            _send(self.socket, peer, _MORE | _DONTWAIT)
+            _send(self.socket, data, _DONTWAIT)
+
+    def _forget(self, peer: bytes) -> None:
+        for table in (self._channels, self._strangers, self._requests):
+            table.pop(peer, None)
+        self._ignored.discard(peer)
+
+    def _on_notice(self, peer: bytes) -> list[Any]:
+        """An empty frame marks both ends of a connection's life."""
+        channel = self._channels.get(peer)
+        if channel is not None:
+            self._forget(peer)
+            return [Closed("the connection closed")] if channel.open else []
+        self._channels[peer] = channel = Channel(self._secret, dialer=self._dialer)
+        if self._dialer:
+            self._write(peer, channel.reply())
+        else:
+            self._strangers[peer] = time.monotonic()
+        return []
+
+    def _on_data(self, peer: bytes, data: bytes) -> list[Any]:
+        channel = self._channels.get(peer)
+        if channel is None or peer in self._ignored:
+            return []
+        was_open = channel.open
+        if not was_open and self._http and (peer in self._requests or (channel.silent and data[:1].isalpha())):
+            self._on_request(peer, data)
+            return []
+        try:
+            events = [decode(payload) for payload in channel.feed(data)]
+        except ProtocolError as error:
+            told = isinstance(error, (Denied, OtherVersion)) and not self._dialer
+            if told and (reply := channel.reply()):
+                self._write(peer, reply)
+                self._ignored.add(peer)  # Hanging up now could cut the answer off.
+            else:
+                self.hang_up(peer)
+            return [Closed(str(error), refused=not was_open)] if was_open or self._dialer else []
+        if was_open:
+            return events
+        if reply := channel.reply():
+            self._write(peer, reply)
+        if not channel.open:
+            return []
+        self._strangers.pop(peer, None)
+        if self._dialer:
+            self.peer = peer
+        return [Opened(), *events]
+
+    def _on_request(self, peer: bytes, data: bytes) -> None:
+        assert self._http is not None
+        request = self._requests[peer] = self._requests.get(peer, b"") + data
+        if len(request) > MAX_REQUEST:
+            self.hang_up(peer)
+        elif b"\r\n\r\n" in request or b"\n\n" in request:
+            self._write(peer, self._http(request))
+            self._ignored.add(peer)  # The client hangs up once it has read Content-Length bytes.
+
+    def _turn_away_strangers(self) -> None:
+        now = time.monotonic()
+        for peer, since in list(self._strangers.items()):
+            if len(self._strangers) <= MAX_STRANGERS and now - since < STRANGER_SECONDS:
+                return
+            self.hang_up(peer)

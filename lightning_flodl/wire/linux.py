@@ -1,0 +1,66 @@
+"""Every call that only Linux has."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from ..core.errors import UsageError
+
+_PR_SET_PDEATHSIG = 1
+
+
+def require() -> None:
+    if not sys.platform.startswith("linux"):
+        raise UsageError(f"lightning-flodl runs on Linux, and this is {sys.platform}. On Windows, use WSL 2.")
+
+
+def anonymous_memory(nbytes: int) -> int:
+    """A descriptor of memory that has no name, so it ends with the last process that maps it."""
+    fd = os.memfd_create("lightning-flodl", os.MFD_CLOEXEC)
+    try:
+        # Reserve it now: a shortage found at first touch is a SIGBUS, not an exception.
+        os.posix_fallocate(fd, 0, nbytes)
+    except OSError:
+        os.close(fd)
+        raise
+    return fd
+
+
+def open_descriptor_of(pid: int, fd: int) -> int:
+    return os.open(f"/proc/{pid}/fd/{fd}", os.O_RDWR | os.O_CLOEXEC)
+
+
+def private_address(name: str) -> str:
+    """A ZeroMQ address in the abstract namespace, which leaves no file behind."""
+    return f"ipc://@lightning-flodl-{name}"
+
+
+def process_state(pid: int) -> str:
+    """One of running, stopped and gone."""
+    try:
+        letter = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+    except (OSError, IndexError):
+        return "gone"
+    return {"Z": "gone", "X": "gone", "T": "stopped"}.get(letter, "running")
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def dying_with_parent() -> Callable[[], None]:
+    """A `preexec_fn` that has the child killed when this process ends, however it ends."""
+    prctl = ctypes.CDLL(None, use_errno=True).prctl
+    parent = os.getpid()
+
+    def arm() -> None:
+        prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+        if os.getppid() != parent:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    return arm

@@ -1,0 +1,49 @@
+"""The recovery file: an average and its ledger, written without torch when no rank is left to save."""
+
+from __future__ import annotations
+
+import json
+import os
+import struct
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from ..core.layout import Layout, Region, TensorSpec
+from ..core.version import RECOVERY_FORMAT, check_format
+from .files import atomic
+
+_MAGIC = b"flodl-recovery\n\0"
+_SIZE = struct.Struct("<Q")
+
+
+def write(path: str | os.PathLike, layout: Layout, progress: dict[str, Any], average: np.ndarray) -> None:
+    header = json.dumps({"version": RECOVERY_FORMAT, "layout": asdict(layout), "progress": progress}).encode()
+    with atomic(path) as file:
+        file.write(_MAGIC + _SIZE.pack(len(header)) + header)
+        file.write(average[: layout.nbytes].data)
+
+
+def is_recovery(path: str | os.PathLike) -> bool:
+    with open(path, "rb") as file:
+        return file.read(len(_MAGIC)) == _MAGIC
+
+
+def read(path: str | os.PathLike) -> tuple[Layout, dict[str, Any], np.ndarray]:
+    damaged = f"The recovery file {path} is truncated or damaged. Resume from an earlier checkpoint."
+    with open(path, "rb") as file:
+        try:
+            (size,) = _SIZE.unpack(file.read(len(_MAGIC) + _SIZE.size)[len(_MAGIC) :])
+            header = json.loads(file.read(min(size, os.fstat(file.fileno()).st_size)))
+        except (struct.error, ValueError) as error:
+            raise ValueError(damaged) from error
+        check_format(header.get("version"), RECOVERY_FORMAT, f"The recovery file {path}")
+        average = np.fromfile(file, np.uint8)
+    stored = header["layout"]
+    tensors = tuple(TensorSpec(**{**spec, "shape": tuple(spec["shape"])}) for spec in stored["tensors"])
+    regions = tuple(Region(**region) for region in stored["regions"])
+    layout = Layout(tensors, tuple(stored["offsets"]), regions, stored["model_bytes"], stored["nbytes"])
+    if len(average) != layout.nbytes:
+        raise ValueError(damaged)
+    return layout, header["progress"], average
