@@ -115,7 +115,8 @@ class TrainingData:
             generator.set_state(torch.tensor(state, dtype=torch.uint8))
         for _, sampler in self._pairs:
             sampler.set_epoch(progress.epoch)
-        limit = batches if batches < (loaders.own_length(combined) or 0) else None
+        length = loaders.own_length(combined) or 0
+        batches, limit = min(batches, length), batches if batches < length else None
         steps = batch_list.draw(
             self._pairs,
             loaders.combination(combined),

@@ -40,7 +40,7 @@ def of_setup(trainer: Any, settings: Settings, job: int) -> dict[str, str]:
     for group in (settings.pacing, settings.averaging, settings.resilience):
         options = {name: value for name, value in asdict(group).items() if name != "save_path"}
         signature |= {f"{type(group).__name__}({name})": repr(value) for name, value in options.items()}
-    signature |= {f"Trainer({name})": repr(getattr(trainer, name)) for name in _TRAINER_OPTIONS}
+    signature |= {f"Trainer({name})": repr(getattr(trainer, name, "a time")) for name in _TRAINER_OPTIONS}
     signature |= {f"tensor {spec.name}": f"{spec.dtype}{list(spec.shape)}" for spec in describe(module, None)}
     signature[SOFT + "lightning-flodl"] = __version__
     with suppress(OSError, AttributeError, TypeError):

@@ -16,6 +16,7 @@ class Dealt:
     """Also the fetcher that Lightning's `advance` reads. Its `done` becomes `trainer.is_last_batch`."""
 
     dry = False
+    sized = True
 
     def __init__(self, combined: Any, profiler: Any) -> None:
         self.fetcher = self
@@ -80,7 +81,7 @@ class Stream:
         self._started = started
         self._accumulate = 1
         self._step_ends_at = 0
-        self._idle = False
+        self._idle = self.sized = False
 
     @property
     def dry(self) -> bool:
@@ -91,6 +92,7 @@ class Stream:
         if not self._started:
             iter(self.fetcher)
         self._started, self._accumulate, self._idle, self.consumed = False, accumulate, idle, 0
+        self.sized = length is not None
         loaders.set_length(self.fetcher, length)
         with suppress(StopIteration):
             while self.consumed < skip:

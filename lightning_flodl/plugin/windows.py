@@ -125,9 +125,13 @@ class Windows:
         """Where the cohort will be when this step is done, if all ranks keep their pace."""
         plan, begin = self._plan, self._begin
         done = self._offset + self._steps + 1
-        if plan.final and done >= plan.steps:
+        if not (self._source.sized or plan.lockstep):
+            # The other streams may end at any moment, and the clock could not take back what they never stepped.
+            tick = (plan.start + done) // begin.nominal
+        elif plan.final and done >= plan.steps:
             return int(begin.stop)
-        tick = (plan.start + plan.total * done // max(1, plan.steps)) // begin.nominal
+        else:
+            tick = (plan.start + plan.total * done // max(1, plan.steps)) // begin.nominal
         # An aligned step shows once: as the last of its segment, and never again in the next.
         return int(min(max(tick, begin.tick + begin.aligned), begin.stop - 1))
 

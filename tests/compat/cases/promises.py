@@ -1,0 +1,166 @@
+"""Promises 1 to 4, and errors at start-up."""
+
+import json
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Subset
+
+from lightning_flodl import RunAborted
+from tests.compat.kit import Counting, Net, case, dataset, everyone, loader, sgd
+
+
+def rank():
+    return torch.distributed.get_rank()
+
+
+@case
+def every_sample_once(kit):
+    trace = kit.fit(Counting(211, 2), train=loader(211, shuffle=True))
+    kit.assert_once(kit.model.counts)
+    return trace
+
+
+@case
+def fewer_batches_than_ranks(kit):
+    trace = kit.fit(Counting(1, 2), train=loader(1), val=loader(1))
+    kit.assert_once(kit.model.counts)
+    return trace + kit.fit(Net(), train=loader(kit.ranks + 1))  # BatchNorm refuses a batch of one.
+
+
+@case
+def sync_is_ddp(kit):
+    model = Net(lambda module: sgd(module, 0.05, momentum=0.9), norm=False)
+    model.net.insert(1, nn.Dropout(0.2))
+    kit.fit(model, accumulate_grad_batches=2)
+    return {"sync": torch.cat([parameter.flatten() for parameter in model.parameters()]).tolist()}
+
+
+@case(ddp=False)
+def weighted_by_work(kit):
+    class Constant(Net):
+        def training_step(self, batch):
+            return self.net[0].bias.sum() * (self.global_rank + 1)
+
+    for gamma in (0.0, 1.0):
+        model = Constant(lambda module: sgd(module, 1.0))
+        before = model.net[0].bias.detach().clone()
+        kit.fit(model, train=loader(80), elche={**kit.uneven(), "averaging": {"gamma": gamma, "outer": "mean"}})
+        moved = 0.0
+        for report in kit.trace.reports:
+            assert report.mass == tuple(steps**gamma if steps else 0 for steps in report.steps)
+            steps = zip(report.mass, report.steps, range(1, 9), strict=False)
+            moved += sum(mass * count * slope for mass, count, slope in steps) / sum(report.mass)
+        assert torch.allclose(everyone(before)[0] - model.net[0].bias, torch.tensor(moved), rtol=1e-5)
+
+
+@case(ddp=False)
+def window_reports(kit):
+    class Listening(Net):
+        def on_window_end(self, report):
+            self.heard.append(everyone(report.window))  # Collectives work here.
+            self.log("window", float(report.window))
+
+    model = Listening()
+    model.heard = []
+    kit.fit(model, max_epochs=1, elche={**kit.uneven(), "run_dir": kit.folder / "run"})
+    reports = kit.trace.reports
+    assert model.heard == [[report.window] * kit.ranks for report in reports]
+    rows = [json.loads(line) for line in (kit.folder / "run" / "windows.jsonl").read_text().splitlines()]
+    assert [(row["version"], tuple(row["steps"])) for row in rows] == [(1, report.steps) for report in reports]
+    assert reports[0].steps[:2] == ((6, 2) if kit.windowed else (1, 1))
+    assert min(reports[0].divergence) > 0 and reports[0].norm_after > 0 and reports[0].loss > 0
+    assert reports[-1].global_step == kit.last.global_step
+
+
+@case(ddp=False)
+def differences_are_named(kit):
+    kit.fit(max_epochs=1)
+    wider = Net()
+    wider.net[2] = nn.Linear(8, 1 + rank())
+    for options, text in (
+        ({"model": wider}, r"tensor net.2.weight: float32\[1, 8\] for rank 0 .*float32\[2, 8\] for rank 1"),
+        ({"train": loader(batch_size=4 + rank())}, "batch size: 4 for rank 0 .* 5 for rank 1"),
+        ({"train": loader(83 + rank())}, "TensorDataset of 83 samples.* of 84 samples"),
+        ({"elche": {"averaging": {"gamma": rank()}}}, r"Averaging\(gamma\): 0.0 for rank 0 .* 1.0 for rank 1"),
+    ):
+        with pytest.raises(ValueError, match=text):
+            kit.fit(**options)
+
+
+@case(ddp=False)
+def different_subsets_warn(kit):
+    kit.fit(max_epochs=1)
+    train = DataLoader(Subset(dataset(), range(rank(), rank() + 40)), 4)
+    if rank() == 0:
+        with pytest.warns(UserWarning, match="DIFFERENT SUBSETS"):
+            kit.fit(train=train)
+    else:
+        kit.fit(train=train)
+
+
+@case(ddp=False)
+def an_exception_ends_the_run_with_a_save(kit):
+    class Buggy(Counting):
+        def training_step(self, batch, batch_idx):
+            if self.global_rank == 1 and self.global_step >= 12:
+                raise ZeroDivisionError("on purpose")
+            return super().training_step(batch, batch_idx)
+
+    path, train = kit.folder / "saved.ckpt", loader(360)
+    with pytest.raises((RunAborted, ZeroDivisionError), match="on purpose") as caught:
+        kit.fit(Buggy(360), train=train, max_epochs=1, elche={**kit.uneven(), "resilience": {"save_path": path}})
+    assert isinstance(caught.value, RunAborted) == ("in training_step" in str(caught.value))
+    assert json.loads(path.with_name("saved.ckpt.meta.json").read_text())["reason"] == "exception"
+    kit.fit(Counting(360), train=train, max_epochs=1, ckpt_path=path)
+    assert kit.model.counts == [1] * 360
+
+
+@case(ddp=False)
+def a_nan_is_rejected_and_dealt_again(kit):
+    class Spoiling(Counting):
+        spoiled = 0
+
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            if self.global_rank == 1 and self.global_step >= 5 and not self.spoiled:
+                self.spoiled += 1
+                return loss * torch.nan
+            return loss
+
+    model = Spoiling(240)
+    model.register_buffer("mask", torch.tensor([0.0, -0.0, -torch.inf]))
+    kit.fit(model, train=loader(240), max_epochs=1, elche=kit.uneven())
+    assert [report.rejected for report in kit.trace.reports if report.rejected] == [(1,)]
+    assert model.counts == [1] * 240
+    assert model.mask.signbit().tolist() == [False, True, True] and model.mask[2] == -torch.inf
+
+
+@case(ddp=False)
+def a_second_nan_ends_the_run(kit):
+    class Poisoned(Net):
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch) * (torch.nan if 50 in batch[2] else 1)
+
+    with pytest.raises(RunAborted, match=r"NaN or infinite a second time.* positions \d+") as caught:
+        kit.fit(Poisoned(), train=loader())
+    saved = torch.load(caught.value.checkpoint, weights_only=True)["state_dict"]
+    assert all(tensor.isfinite().all() for tensor in saved.values())
+
+
+@case(ddp=False)
+def outer_rules_keep_their_state(kit):
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    for outer in ("nesterov", "slowmo"):
+        elche = {
+            **kit.uneven(**({"max_overshoot": 0} if kit.system == "cpu_async" else {})),
+            "averaging": {"outer": outer},
+        }
+        saver = ModelCheckpoint(kit.folder / outer, "{epoch}", save_top_k=-1)
+        kit.fit(Net(), saver, elche=elche, train=loader(96))
+        whole, path = kit.model.net[0].weight, kit.folder / outer / "epoch=0.ckpt"
+        assert torch.load(path, weights_only=True)["elche"]["momentum"].any()
+        kit.fit(elche=elche, train=loader(96), ckpt_path=path)
+        assert torch.allclose(kit.model.net[0].weight, whole, atol=1e-6)

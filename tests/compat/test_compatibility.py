@@ -1,0 +1,87 @@
+"""Every case in every mode, against DDP. Each mode's cases share one cohort."""
+
+import json
+import os
+import re
+
+import pytest
+import torch
+
+from lightning_flodl.core.options import MODES
+from tests.compat.cases import CASES
+from tests.support.processes import ROOT, Processes
+
+ON_GPU = os.environ.get("FLODL_TEST_DEVICE") == "cuda"
+WITH_THREE = [
+    *("every_sample_once", "fewer_batches_than_ranks", "sync_is_ddp", "weighted_by_work", "val_check_interval"),
+    *("one_cycle", "align_every", "accumulation", "checkpoint_by_steps", "streams_of_unequal_length", "epoch_values"),
+    "torchmetrics_equal_one_process",
+]
+ON_THE_GPU = [
+    *("every_sample_once", "sync_is_ddp", "weighted_by_work", "a_nan_is_rejected_and_dealt_again", "precision"),
+    *("half_precision_keeps_small_averages", "an_exception_ends_the_run_with_a_save", "outer_rules_keep_their_state"),
+    *("ema_teacher", "manual_optimization", "sync_batchnorm", "torchmetrics_equal_one_process", "one_cycle", "resume"),
+    *("weight_averaging", "tensors_that_appear_late", "evaluation_is_shared_by_speed"),
+]
+NAMES = {2: ON_THE_GPU if ON_GPU else list(CASES), 3: [] if ON_GPU else WITH_THREE}
+RUNS = [(mode, ranks, name) for ranks in NAMES for mode in MODES for name in NAMES[ranks]]
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    root, logs = tmp_path_factory.mktemp("compat"), {}
+
+    def get(system, ranks, name):
+        folder = root / f"{system}-{ranks}"
+        if folder not in logs:
+            folder.mkdir()
+            processes = Processes(folder)
+            logs[folder] = processes.python("-m", "tests.compat.runner", system, ranks, folder, *NAMES[ranks])
+            try:
+                logs[folder].succeeds(500)
+            finally:
+                processes.close()
+        files = [folder / f"{name}.{rank}.json" for rank in range(ranks)]
+        assert all(file.exists() for file in files), logs[folder].output[-4000:]
+        outcomes = [json.loads(file.read_text()) for file in files]
+        errors = [outcome["error"] for outcome in outcomes if "error" in outcome]
+        assert not errors, "\n".join(errors)
+        return [outcome["value"] for outcome in outcomes]
+
+    get.root = root
+    return get
+
+
+@pytest.mark.parametrize(
+    ("mode", "ranks", "name"), [pytest.param(*run, marks=[pytest.mark.gpu] * ON_GPU) for run in RUNS]
+)
+def test_case(results, mode, ranks, name):
+    expected = results("ddp", ranks, name) if CASES[name].ddp else [None] * ranks
+    for ours, ddp in zip(results(mode, ranks, name), expected, strict=True):
+        if not (isinstance(ddp, dict) and "sync" in ddp):
+            assert ours == ddp
+            continue
+        assert ours.get("all") == ddp.get("all")
+        if mode.endswith("_sync"):
+            torch.testing.assert_close(ours["sync"], ddp["sync"], atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.skipif(ON_GPU, reason="covered on the CPU")
+def test_ddp_resumes_our_checkpoints(results, processes):
+    name = "resume_across_strategies"
+    expected = results("ddp", 2, name)
+    results("cpu_cadence", 2, name)
+    folder = processes.folder / "again"
+    (processes.folder / "ddp-2").symlink_to(results.root / "cpu_cadence-2")
+    folder.mkdir()
+    processes.python("-m", "tests.compat.runner", "ddp", 2, folder, name).succeeds()
+    assert json.loads((folder / f"{name}.0.json").read_text())["value"] == expected[0]
+
+
+def test_every_row_of_the_table_has_a_test():
+    rows = [line for line in (ROOT / "docs" / "compatibility.md").read_text().splitlines() if line.startswith("| ")][2:]
+    sources = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    known = set(CASES) | set(re.findall(r"def (test_\w+)", sources))
+    named = [set(re.findall(r"`(\w+)`", row.split("|")[-2])) for row in rows]
+    assert rows and all(names and names <= known for names in named), [names - known for names in named]
+    assert set(CASES) <= set().union(*named)

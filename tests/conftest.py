@@ -1,0 +1,13 @@
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.processes import Processes  # noqa: E402
+
+
+@pytest.fixture
+def processes(tmp_path):
+    """Fails the test if a process that it started, or any descendant, is left at its end."""
+    started = Processes(tmp_path)
+    yield started
+    started.close()

@@ -1,0 +1,76 @@
+"""The coordinator under seeded faults, and its pacing under known speeds."""
+
+from collections import Counter
+
+import pytest
+
+from lightning_flodl import Pacing
+from lightning_flodl.core.ledger import Ledger
+from lightning_flodl.core.options import Settings
+from lightning_flodl.core.simulator.scenario import FAULTS, Scenario
+from lightning_flodl.core.simulator.world import Simulation
+
+
+def test_fault_schedules():
+    fired, endings = Counter(), Counter()
+    for seed in range(400):
+        done = Simulation(Scenario.drawn(seed), seed).run()
+        fired += done.fired
+        endings[done.core.shutdown.reason if done.core.shutdown else "done"] += 1
+    assert set(fired) == set(FAULTS)
+    assert {"done", "min_ranks", "max_failures", "stall", "stop", "all_lost"} <= set(endings)
+
+
+def test_the_simulator_notices_a_lost_lease(monkeypatch):
+    monkeypatch.setattr(Ledger, "release", lambda self, member: self._leases.pop(member, None))
+    with pytest.raises(AssertionError, match="a position was lost"):
+        Simulation(Scenario([[0.01, 0.01]], 500, faults=[(0.5, "kill")])).run()
+
+
+def simulate(costs, steps=3000, mode="cpu_cadence", **options):
+    pacing = Pacing(**options.pop("pacing", {}))
+    return Simulation(Scenario([costs], steps, Settings(mode, pacing), **options)).run()
+
+
+@pytest.mark.parametrize("costs", [[0.01, 0.025], [0.01, 0.023], [0.01, 0.01], [0.01, 0.1], [0.01, 0.01, 0.025, 0.025]])
+def test_ranks_are_kept_busy(costs):
+    done = simulate(costs, noise=0.05, depth=4)
+    assert 3000 / done.now > 0.95 * sum(1 / cost for cost in costs)
+
+
+def test_hundreds_of_ranks():
+    done = Simulation(Scenario([[0.01, 0.02] * 4] * 32, 20_000, faults=[(0.3, "host")])).run()
+    assert done.core.phase == "done" and len(done.reports[-1].steps) == 248
+
+
+def test_windows_start_short_and_at_most_double():
+    totals = [sum(report.steps) for report in simulate([0.01, 0.04], reduce_seconds=0.2).reports]
+    assert totals[0] == 2 and max(totals) > 200
+    assert all(later <= 2 * earlier + 2 for earlier, later in zip(totals, totals[1:-1], strict=False))
+
+
+def test_a_rank_that_slows_is_adapted_to_within_three_windows():
+    reports = simulate([0.01, 0.01], reduce_seconds=0.01, faults=[(6.0, "slow")]).reports
+    first = next(index for index, report in enumerate(reports) if report.time > 6.0)
+    assert all(3.5 < max(report.steps) / min(report.steps) < 4.5 for report in reports[first + 3 : -2])
+    assert reports[first + 1].seconds < 1.5 * reports[first - 1].seconds, "the slow rank held its window"
+
+
+def test_fractions_are_carried_over():
+    reports = simulate([0.01, 0.01], 3500, pacing={"window": 1, "ratios": [2.5, 1]}).reports
+    assert {report.steps for report in reports} == {(2, 1), (3, 1)}
+    assert sum(report.steps[0] for report in reports) == 2500
+
+
+def test_limits_on_a_window():
+    reports = simulate([0.01, 0.1], 500, pacing={"max_batch_diff": 3, "max_window": 4}, reduce_seconds=0.5).reports
+    assert max(report.steps[0] - report.steps[1] for report in reports) == 3
+    assert max(report.window_size for report in reports) == 4
+
+
+def test_async_hides_the_reduce():
+    times = [
+        simulate([0.01, 0.025], mode=mode, pacing={"window": 6}, reduce_seconds=0.05).now
+        for mode in ("cpu_async", "cpu_cadence")
+    ]
+    assert times[0] < 1.03 * 3000 / 140 < 0.8 * times[1]

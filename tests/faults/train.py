@@ -1,0 +1,156 @@
+"""A training script with scripted faults: `python -m tests.faults.train JSON`.
+
+A fault is {"at": where, "rank": first rank, "step": from which global_step, "do": what}. Each fires once over all
+processes, and leaves a file in `fired/` when it does.
+"""
+
+import errno
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import lightning as L
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+from torchmetrics import CatMetric
+
+from lightning_flodl import ElCheStrategy
+from lightning_flodl.rank.reducer import Reducer
+from tests.compat.kit import Counting, loader, scheduled
+from tests.support.counting import fingerprint
+
+SPEC = json.loads(sys.argv[1])
+OUT = Path(SPEC.get("out", ".")).absolute()
+FIRST_RANK = int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or 0)
+SAMPLES, EPOCHS, VALIDATION = SPEC.get("samples", 1200), SPEC.get("epochs", 1), 60
+
+
+def note(**facts):
+    with (OUT / "notes.jsonl").open("a") as file:
+        file.write(json.dumps({"pid": os.getpid(), "time": time.time(), **facts}) + "\n")
+
+
+def fire(at, step=0):
+    for number, fault in enumerate(SPEC.get("faults", [])):
+        if fault["at"] == at and fault.get("rank", FIRST_RANK) == FIRST_RANK and step >= fault.get("step", 0):
+            (OUT / "fired").mkdir(exist_ok=True)
+            try:
+                (OUT / "fired" / str(number)).touch(exist_ok=False)
+            except FileExistsError:
+                continue
+            note(fault=number)
+            act(fault["do"])
+
+
+def act(what):
+    if what == "hang":
+        time.sleep(600)
+    elif what == "pause":
+        time.sleep(4)
+    elif what.startswith("SIG"):
+        os.kill(os.getpid(), getattr(signal, what))
+    else:
+        errors = {"oom": torch.OutOfMemoryError("CUDA out of memory"), "bug": ZeroDivisionError("on purpose")}
+        raise errors.get(what, OSError(errno.EIO, "Input/output error"))
+
+
+class DiesWhenSaved:
+    """Sits in the middle of a checkpoint, so that a fault comes while the file is half written."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def __reduce__(self):
+        fire("checkpoint", self.step)
+        return bytearray, ()
+
+
+class Model(Counting):
+    def __init__(self):
+        super().__init__(
+            SAMPLES, EPOCHS, scheduled(lambda opt, _: torch.optim.lr_scheduler.StepLR(opt, 1, 0.999), interval="step")
+        )
+        self.validated, self.outputs, self.steps = CatMetric(), [], 0
+        if "ballast" in SPEC:
+            self.ballast = torch.nn.Parameter(torch.rand(SPEC["ballast"]))
+
+    def setup(self, stage):
+        fire("setup")
+
+    def training_step(self, batch, batch_idx):
+        fire("step", self.global_step)
+        if SPEC.get("deadly") in batch[2].tolist():
+            note(fault="deadly")
+            act("oom")
+        if self.steps == 0 or time.time() - self.noted > 0.05:
+            self.noted = time.time()
+            note(step=self.global_step, ranks=self.trainer.world_size, rank=self.global_rank)
+        self.steps += 1
+        # Until the test lets go, training crawls, so that it is still going when a slow start-up has ended.
+        time.sleep(0.25 if SPEC.get("hold") and not (OUT / "go").exists() else SPEC.get("sleep", 0.005))
+        self.log("loss", loss := self.loss(batch))
+        return loss + self.visits(batch[2], self.current_epoch)
+
+    def validation_step(self, batch):
+        if not self.trainer.sanity_checking:
+            fire("validation", self.global_step)
+        self.validated.update(batch[2])
+        self.outputs += batch[2].tolist()
+        self.log("val", batch[2].float().mean(), sync_dist=True)
+
+    def on_validation_epoch_end(self):
+        indices = sorted(self.validated.compute().flatten().long().tolist())
+        if not self.trainer.sanity_checking:
+            note(validated=indices, step=self.global_step, model=fingerprint(self), own=len(self.outputs))
+        self.validated.reset()
+        self.outputs.clear()
+
+    def on_train_epoch_end(self):
+        if SPEC.get("gather"):
+            fire("collective")
+            self.all_gather(torch.ones(1))
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["fuse"] = DiesWhenSaved(self.global_step)
+
+    def on_train_end(self):
+        rate = self.trainer.optimizers[0].param_groups[0]["lr"]
+        note(end=self.global_step, counts=self.counts, model=fingerprint(self), steps=self.steps, lr=rate)
+
+
+def die_in_a_reduce(model, trainer):
+    """Once the snapshot is handed in, and before the average has come."""
+    for kind in Reducer.__subclasses__():
+
+        def wait(self, stock=kind.wait):
+            if self.seeded:
+                fire("reduce", model.global_step)
+                if trainer.is_last_batch:
+                    fire("last reduce")
+            return stock(self)
+
+        kind.wait = wait
+
+
+def main():
+    L.seed_everything(0, verbose=False)
+    OUT.mkdir(exist_ok=True)
+    strategy = ElCheStrategy(SPEC.get("mode", "cpu_cadence"), **SPEC.get("strategy", {}))
+    saver = ModelCheckpoint(Path("checkpoints").absolute(), "{step}", every_n_train_steps=25, save_top_k=-1)
+    options = {"accelerator": "cpu", "max_epochs": EPOCHS, "val_check_interval": 40, "log_every_n_steps": 5}
+    trainer = L.Trainer(
+        strategy=strategy, callbacks=[saver], logger=CSVLogger(".", "logs"), **options | SPEC.get("trainer", {})
+    )
+    model = Model()
+    die_in_a_reduce(model, trainer)
+    note(arguments=sys.argv[2:], variable=os.environ.get("A_VARIABLE"))
+    train = loader(SAMPLES, shuffle=True, num_workers=SPEC.get("workers", 0))
+    trainer.fit(model, train, loader(VALIDATION), ckpt_path=SPEC.get("resume"))
+
+
+if __name__ == "__main__":
+    main()
