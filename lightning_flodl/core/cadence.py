@@ -55,7 +55,8 @@ class Cadence:
         self._carry: dict[int, float] = {}
         self._idle: dict[int, float] = {}
         self._last_total = 0
-        self._reduce_seconds = 0.0
+        self._stalled = 0.0
+        self._reduce_seconds = self._anchor = 0.0
 
     def cost(self, member: int) -> float:
         return self._speeds[member].cost if member in self._speeds else 0.0
@@ -68,7 +69,7 @@ class Cadence:
         """
         costs = self._planning_costs(members)
         unmeasured = {m for m in members if not self._ratios and not self.cost(m)}
-        steps = self._by_speed(costs, unmeasured)
+        steps = self._by_speed(costs, unmeasured, max((firm.get(m, 0) * costs[m] for m in members), default=0.0))
         for member in members:
             steps[member] = max(steps[member], firm.get(member, 0))
         total = self._last_total = sum(steps.values())
@@ -89,7 +90,8 @@ class Cadence:
         if self._pacing.max_overshoot is not None:
             return self._pacing.max_overshoot
         cost = self.cost(member)
-        return min(steps, math.ceil(2 * self._reduce_seconds / cost) + 2) if cost else 0
+        # Enough for the slowest rank to finish a step, and for a slow reduce.
+        return min(steps, math.ceil((self._anchor + 2 * self._reduce_seconds) / cost)) if cost else 0
 
     def observe(
         self,
@@ -111,7 +113,7 @@ class Cadence:
         if not samples:
             return
         costs = {member: self.cost(member) for member in samples}
-        anchor = max(costs.values())
+        anchor = self._anchor = max(costs.values())
         rate = sum(1 / cost for cost in costs.values())
         longest = max(timings[member].busy for member in samples)
         fill = slack = stalled = 0.0
@@ -122,6 +124,8 @@ class Cadence:
             stalled += share * (timing.blocked + timing.copy)
         # Whole steps cannot end together. A longer window cures up to a step of that slack, and no more.
         overhead = fill + (stalled if overlapped else max(0.0, seconds - longest) + min(slack, anchor / 2))
+        if overlapped:  # Its waits come in bursts, which the tuner's median would not see.
+            overhead = self._stalled = 0.8 * self._stalled + 0.2 * overhead
         self.tuner.observe(overhead, anchor, divergence, full=full, alone=len(steps) == 1)
 
     def _planning_costs(self, members: Sequence[int]) -> dict[int, float]:
@@ -132,9 +136,11 @@ class Cadence:
         slowest = max(costs.values()) or 1.0
         return {member: cost or slowest for member, cost in costs.items()}
 
-    def _by_speed(self, costs: Mapping[int, float], unmeasured: set[int]) -> dict[int, int]:
+    def _by_speed(self, costs: Mapping[int, float], unmeasured: set[int], firm_seconds: float) -> dict[int, int]:
         anchor = max(costs.values())
-        wanted = {member: self.tuner.window * min(anchor / cost, MAX_RATIO) for member, cost in costs.items()}
+        # Steps that one rank may have taken ahead set the window's length for all.
+        window = max(self.tuner.window, 0.0 if self._ratios else firm_seconds / anchor)
+        wanted = {member: window * min(anchor / cost, MAX_RATIO) for member, cost in costs.items()}
         tuned = self._pacing.window is None and not self._ratios
         if tuned and self._last_total:
             shrink = min(1.0, 2 * self._last_total / sum(wanted.values()))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .layout import BUFFER, EXACT
@@ -40,7 +40,9 @@ def weigh(masses: Mapping[int, float]) -> dict[int, Weight]:
         return {}
     total = math.fsum(accepted.values())
     donor = max(accepted, key=accepted.__getitem__)
-    return {m: Weight(mass / total, 1 / len(accepted), int(m == donor)) for m, mass in accepted.items()}
+    by_mass = {mass: Weight(mass / total, 1 / len(accepted), 0) for mass in set(accepted.values())}
+    weights = {member: by_mass[mass] for member, mass in accepted.items()}
+    return weights | {donor: replace(weights[donor], exact=1)}
 
 
 @dataclass(frozen=True, slots=True)

@@ -103,7 +103,7 @@ class Run:
             timeouts = (max(20.0, 1.5 * settings.resilience.heartbeat_timeout), settings.stall_timeout)
             self.reducer = GroupReducer(cohort, device, PeerGroup(cohort, device, self.session.far_address, timeouts))
         else:
-            self.reducer = SharedReducer(cohort, device)
+            self.reducer = SharedReducer(cohort, device, in_place=not settings.asynchronous)
         fits = self.trainer.state.fn == "fit"
         momentum = fits and settings.outer.name in ("nesterov", "slowmo")
         self.model = OneModel(self.trainer.lightning_module, self.reducer, momentum=momentum)

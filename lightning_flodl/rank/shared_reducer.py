@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from ..core.layout import CARRIED, TRAINED, Layout
 from ..core.messages import Abort, Commit, Share
@@ -15,7 +16,10 @@ from . import torch_internals
 from .cohort import Cohort
 from .link import Halt
 from .reducer import Reducer
-from .tensors import region_of, views_of
+from .tensors import on_grid, region_of, views_of
+
+
+_WORTH_HOUSING = 2**16
 
 
 @dataclass
@@ -29,8 +33,11 @@ class _Mapped:
 class SharedReducer(Reducer):
     """On CUDA the tensors are gathered on the device first, so that the bus carries one transfer, not hundreds."""
 
-    def __init__(self, cohort: Cohort, device: torch.device) -> None:
+    def __init__(self, cohort: Cohort, device: torch.device, *, in_place: bool) -> None:
+        """With `in_place` the rank never steps while its snapshot is read, so on the CPU the two can be one."""
         super().__init__(cohort, device)
+        self._in_place = in_place and device.type == "cpu"
+        self._housed: list[tuple[Tensor, int]] = []
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._slot: _Mapped | None = None
         self._sides: dict[int, _Mapped] = {}
@@ -84,7 +91,7 @@ class SharedReducer(Reducer):
             self._copy_out()
         for region in self.layout.regions:
             if region.kind in (TRAINED, CARRIED):
-                excess = region_of(self.flat, region).sub_(region_of(average, region))
+                excess = region_of(self.flat, region).sub_(on_grid(region_of(average, region), region))
                 if alpha is not None:
                     excess.mul_(alpha)
                 if region.kind == CARRIED or self._has_infinity:
@@ -93,6 +100,10 @@ class SharedReducer(Reducer):
             torch_internals.subtract_all(tensors, excesses)
 
     def close(self) -> None:
+        for parameter, address in self._housed:
+            if parameter.data_ptr() == address:  # A later fork must not share it with its parent.
+                parameter.data = parameter.data.clone()
+        self._housed = []
         for mapped in (self._slot, *self._sides.values()):
             if mapped is not None:
                 self._release(mapped)
@@ -110,9 +121,24 @@ class SharedReducer(Reducer):
         assert self._slot is not None
         self._to_slot()
         self.ready(block=True)
+        if self._in_place and self.cohort.size > 1:
+            self._house_parameters()
         trained = [region_of(self.flat, region) for region in self.layout.regions if region.kind == TRAINED]
         self._has_infinity = not all(values.sum().isfinite() for values in trained)
         self.cohort.link.send(Share(self.layout, self._slot.memory.handle))
+
+    def _house_parameters(self) -> None:
+        """Move large parameters into the slot, so that copying them there costs nothing.
+
+        Each gets a storage of its own, as a checkpoint expects. One that has aliases stays, or they would go stale.
+        """
+        for tensors, views in self.tensors.each_group(self.views, (TRAINED, CARRIED)):
+            for tensor, view in zip(tensors, views, strict=True):
+                fits = isinstance(tensor, Parameter) and tensor.dtype == view.dtype and tensor.is_contiguous()
+                fits = fits and tensor.data_ptr() != view.data_ptr()
+                if fits and tensor.nbytes >= _WORTH_HOUSING and not torch_internals.has_aliases(tensor):
+                    tensor.data = torch.from_numpy(view.numpy())
+                    self._housed.append((tensor, view.data_ptr()))
 
     def _to_slot(self) -> None:
         if self._stream is not None and self._slot is not None:

@@ -13,7 +13,12 @@ from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    torch._foreach_copy_(list(targets), list(sources))
+    if targets[0].is_cpu:  # There is no fused kernel to lose here, and a tensor may be its own target.
+        for target, source in zip(targets, sources, strict=True):
+            if target.data_ptr() != source.data_ptr():
+                target.copy_(source)
+    else:
+        torch._foreach_copy_(list(targets), list(sources))
 
 
 def subtract_all(targets: Sequence[Tensor], terms: Sequence[Tensor]) -> None:
@@ -34,6 +39,12 @@ def unpin(tensor: Tensor, device: torch.device) -> None:
     with suppress(RuntimeError):  # The device may be what failed.
         torch.cuda.synchronize(device)
         torch.cuda.cudart().cudaHostUnregister(tensor.data_ptr())
+
+
+def has_aliases(tensor: Tensor) -> bool:
+    """Whether another tensor shares its storage. The tensor and the storage object made here are two users."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2
 
 
 def finished_work(result: Any) -> dist.Work:

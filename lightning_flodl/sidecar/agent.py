@@ -81,12 +81,15 @@ class Agent:
     def _serve(self) -> None:
         due = 0.0
         while self._ranks or (self._verdict is None and (self._vacancies or self._stays())):
-            outputs = {output.fd: (rank, output) for rank in self._ranks.values() for output in rank.outputs}
+            outputs = {
+                each.fd: (rank, each) for rank in self._ranks.values() for each in rank.outputs if not each.ended
+            }
             sockets = [self._local, *([self._control, self._data] if self._verdict is None else [])]
             waited = [(each, zmq.POLLIN) for each in (*(endpoint.socket for endpoint in sockets), *outputs)]
             for ready, _ in zmq.zmq_poll(waited, int(TICK_SECONDS * 1000)):
-                if ready in outputs and not outputs[ready][1].pump(self._prefix(outputs[ready][0])):
-                    outputs[ready][0].outputs.remove(outputs[ready][1])
+                if ready in outputs:
+                    rank, output = outputs[ready]
+                    output.pump(self._prefix(rank))
             for peer, message in self._local.events():
                 self._on_rank(peer, message)
             for endpoint in sockets[1:]:

@@ -11,8 +11,9 @@ from ..core.layout import CARRIED, EXACT, TRAINED, Layout, Region
 from ..core.messages import Reduce
 from ..wire.shared import Memory
 
-# Small enough to stay in a core's cache through a fold, and to keep a slow link's pipeline short.
-CHUNK_BYTES = 2**18
+# A chunk on the wire is small, to keep a slow link's pipeline short. Within a host, pieces still fit the cache,
+# and are large enough that folding threads rarely meet at the GIL.
+CHUNK_BYTES, LOCAL_BYTES = 2**18, 2**20
 _STAMP_BYTES = 64
 
 
@@ -28,11 +29,11 @@ class Piece:
         return memory[self.start + shift : self.stop + shift].view(self.region.dtype)
 
 
-def cut(regions: tuple[Region, ...]) -> list[Piece]:
+def cut(regions: tuple[Region, ...], size: int) -> list[Piece]:
     pieces = []
     for region in regions:
         end = region.end
-        pieces += [Piece(region, at, min(at + CHUNK_BYTES, end)) for at in range(region.offset, end, CHUNK_BYTES)]
+        pieces += [Piece(region, at, min(at + size, end)) for at in range(region.offset, end, size)]
     return pieces
 
 
@@ -78,12 +79,14 @@ class Average:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self.committed, self.staged = (Memory.create(layout.nbytes + _STAMP_BYTES) for _ in range(2))
-        self._steps = cut(layout.regions)
-        self._raw = cut((Region(EXACT, "uint8", "", 0, layout.nbytes),))
+        self._chunks = cut(layout.regions, CHUNK_BYTES)
+        self.pieces = cut(layout.regions, LOCAL_BYTES)
 
     def open(self, reduce: Reduce) -> list[Piece]:
         self.staged.bytes[-8:] = 0
-        return self._raw if reduce.seed else self._steps
+        if reduce.seed:
+            return cut((Region(EXACT, "uint8", "", 0, self.layout.nbytes),), CHUNK_BYTES)
+        return self._chunks if reduce.hosts else self.pieces
 
     def stage(self, piece: Piece, data: bytes, reduce: Reduce) -> None:
         piece.of(self.staged.bytes)[:] = unpack(data, piece, reduce) if data else 0

@@ -38,22 +38,25 @@ def fold(
     weights: Mapping[int, Weight],
     out: np.ndarray,
     scratch: np.ndarray,
+    scale: float = 1.0,
 ) -> None:
-    """Write the sum of `weight * (average - snapshot)` to `out`. Integers wrap around, which is exact."""
+    """Write the sum of `scale * weight * (average - snapshot)` to `out`. Integers wrap around, which is exact."""
     region = piece.region
     start = _on_grid(piece.of(average), region)
-    shares = [(member, share) for member, weight in weights.items() if (share := weight.of(region.kind))]
+    factor = scale if region.kind == TRAINED else 1
+    shares = [(member, share * factor) for member, weight in weights.items() if (share := weight.of(region.kind))]
     if not shares:
         out[:] = 0
         return
     term = scratch[: out.nbytes].view(out.dtype)
+    # Horner's scheme, which needs one multiplication for a run of equal shares.
     for order, (member, share) in enumerate(shares):
-        target = term if order else out
-        np.subtract(start, piece.of(slots[member]), out=target)
-        if share != 1:
-            target *= share
+        np.subtract(start, piece.of(slots[member]), out=term if order else out)
         if order:
             out += term
+        following = shares[order + 1][1] if order + 1 < len(shares) else 1
+        if share != following:
+            out *= share / following
     # One pass in cache proves the usual case. A constant infinity fails it too, and is sorted out below.
     if region.dtype != "uint8" and not np.isfinite(np.dot(out, out)):
         out[:] = 0

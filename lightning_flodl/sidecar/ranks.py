@@ -32,15 +32,16 @@ class Output:
         os.set_blocking(fd, False)
         self.fd = fd
         self.tail = b""
+        self.ended = False
         self._target = target
         self._rest = b""
 
-    def pump(self, prefix: bytes) -> bool:
-        """Returns False at the end of the stream."""
+    def pump(self, prefix: bytes) -> None:
         try:
             data = os.read(self.fd, 2**16)
         except BlockingIOError:
-            return True
+            return
+        self.ended = not data
         self.tail = (self.tail + data)[-_TAIL_BYTES:]
         text = self._rest + data
         end = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
@@ -50,7 +51,6 @@ class Output:
         # A closed terminal must not end the run.
         with suppress(OSError), open(self._target, "wb", closefd=False) as target:
             target.write(b"".join(prefix + line if line.strip() else line for line in lines))
-        return bool(data)
 
 
 class Rank:

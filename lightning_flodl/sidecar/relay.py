@@ -13,13 +13,13 @@ from ..core.layout import Layout
 from ..core.messages import Chunk, Commit, Handle, Reduce, Share, Spoiled, Staged
 from ..wire import linux
 from ..wire.shared import Memory
-from .average import CHUNK_BYTES, Average, Piece, pack
+from .average import LOCAL_BYTES, Average, Piece, pack
 from .fold import NotFinite, Sample, fold
 
 # Chunks on their way, over all hosts together. This bounds the root's memory, however many hosts there are.
 IN_FLIGHT = 64
 MAX_THREADS = 8
-PIECES_PER_THREAD = 8
+PIECES_PER_THREAD = 4
 
 
 class Relay:
@@ -34,7 +34,7 @@ class Relay:
         self._staged: Reduce | None = None
         self._pieces: list[Piece] = []
         self._sent = self._received = 0
-        self._scratch = [np.empty(CHUNK_BYTES, np.uint8) for _ in range(MAX_THREADS + 1)]
+        self._scratch = [np.empty(LOCAL_BYTES, np.uint8) for _ in range(MAX_THREADS + 1)]
         self._pool = ThreadPoolExecutor(MAX_THREADS)
 
     def share(self, member: int, share: Share) -> None:
@@ -75,6 +75,7 @@ class Relay:
         reduce, average = self._staged, self._next
         if reduce is not None and average is not None and commit.round == reduce.round:
             if reduce.hosts:
+                self._pieces = average.pieces
                 self._in_parallel(reduce, lambda piece, _: average.take_step(piece, reduce, commit.scale))
             average.commit(commit.round)
             self._average, self._reduce, self._staged = average, None, None
@@ -89,11 +90,13 @@ class Relay:
             self._tell(Spoiled(self._reduce.round, (error.member,)))
             self._reduce = None
 
-    def _fold(self, piece: Piece, reduce: Reduce, average: Average, out: np.ndarray, scratch: np.ndarray) -> None:
+    def _fold(
+        self, piece: Piece, reduce: Reduce, average: Average, out: np.ndarray, scratch: np.ndarray, scale: float = 1.0
+    ) -> None:
         if reduce.seed:
             out[:] = piece.of(self._slots[next(iter(reduce.weights))]) if reduce.weights else 0
         else:
-            fold(piece, average.committed.bytes, self._slots, reduce.weights, out, scratch)
+            fold(piece, average.committed.bytes, self._slots, reduce.weights, out, scratch, scale)
 
     def _reduce_alone(self, reduce: Reduce, average: Average) -> None:
         """With no other host the outer scale is known beforehand, so one pass over memory does everything."""
@@ -101,8 +104,8 @@ class Relay:
         scale = mass.step_scale(reduce.rule, staged.ranks, staged.mean)
 
         def work(piece: Piece, scratch: np.ndarray) -> None:
-            self._fold(piece, reduce, average, piece.of(average.staged.bytes), scratch)
-            average.take_step(piece, reduce, scale)
+            self._fold(piece, reduce, average, piece.of(average.staged.bytes), scratch, scale)
+            average.take_step(piece, reduce, 1.0)
 
         self._in_parallel(reduce, work)
         self._staged = reduce

@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch.callbacks import BasePredictionWriter
 from torchmetrics import CatMetric, MeanMetric, SumMetric
 from torchmetrics.classification import BinaryAUROC
+from torchmetrics.functional.classification import binary_auroc
 
 from tests.compat.kit import Net, case, dataset, everyone, loader
 
@@ -87,7 +88,8 @@ def torchmetrics_equal_one_process(kit):
         x, y, _ = dataset(val).tensors
         assert kit.model.indices == list(range(train))
         assert kit.last.callback_metrics["mean"] == (train - 1) / 2
-        assert kit.last.callback_metrics["auroc"].cpu() == BinaryAUROC()(x[:, 0].sigmoid(), (y[:, 0] > 0).long())
+        x, y = x.to(kit.last.strategy.root_device), y.to(kit.last.strategy.root_device)
+        assert kit.last.callback_metrics["auroc"].item() == binary_auroc(x[:, 0].sigmoid(), (y[:, 0] > 0).long()).item()
 
 
 class Evaluating(Net):

@@ -215,3 +215,20 @@ def sync_batchnorm(kit):
     warned = any("BatchNorm is not synchronized" in str(warning.message) for warning in caught)
     assert warned == (kit.last.is_global_zero and (kit.windowed or not ON_GPU))
     assert kit.model.net[1].running_mean.abs().sum() > 0
+
+
+@case
+def large_parameters_and_their_aliases(kit):
+    class Wide(Net):
+        def __init__(self):
+            super().__init__(norm=False)
+            self.net.insert(1, nn.Sequential(nn.Linear(8, 2048), nn.Linear(2048, 8)))
+
+        def on_train_end(self):
+            self.sizes = [tensor.untyped_storage().nbytes() == tensor.nbytes for tensor in self.state_dict().values()]
+
+    model = Wide()
+    alias = model.net[1][0].weight.detach()
+    trace = kit.fit(model)
+    assert alias.equal(model.net[1][0].weight) and all(model.sizes)
+    return {"all": trace, "sync": model.net[1][1].weight[0, :50].tolist()}

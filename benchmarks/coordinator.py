@@ -1,0 +1,106 @@
+"""The coordinator's CPU time per window, with simulated hosts that speak the real protocol over TCP."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import random
+import tempfile
+import time
+from typing import Any
+
+import psutil
+import zmq
+
+from lightning_flodl.core import messages as m
+from lightning_flodl.core.layout import TensorSpec, lay_out
+from lightning_flodl.core.ledger import LedgerState
+from lightning_flodl.core.mass import MeanProducts, Products
+from lightning_flodl.core.options import Pacing, Settings
+from lightning_flodl.core.speed import Timing
+from lightning_flodl.sidecar import config, uplink
+from tests.support.processes import SECRET, free_port
+
+LAYOUT = lay_out([TensorSpec("weight", "trained", "float32", (16,), 4)], momentum=False)
+
+
+class Host:
+    """Answers at once for all its ranks. The model is one tiny chunk, so what is measured is control."""
+
+    def __init__(self, context: zmq.Context, address: str, number: int, ranks: int, folder: str) -> None:
+        hello = m.Hello(f"host{number}", ("cpu",) * ranks)
+        self.control, self.data, _ = uplink.connect(context, address, SECRET, hello, 30, bool)
+        self.folder, self.ranks, self.windows = folder, ranks, 0
+        self.members: list[int] = []
+        self.plans: dict[int, m.Plan] = {}
+
+    def _all(self, item: Any) -> None:
+        self.control.send(m.FromRanks(tuple((member, item) for member in self.members)))
+
+    def _report(self) -> None:
+        reports = []
+        for member, plan in self.plans.items():
+            cost = (0.01, 0.025)[member % 2] * random.uniform(0.98, 1.02)
+            timing = Timing(cost * plan.steps, cost)
+            reports.append((member, m.Report(plan.window, plan.steps, float(plan.steps), timing, loss=random.random())))
+        self.control.send(m.FromRanks(tuple(reports)))
+        self.plans = {}
+
+    def on(self, message: Any) -> None:
+        match message:
+            case m.Seat(member, view=view):
+                self.members.append(member)
+                self.size = len(view.members)
+                if len(self.members) == self.ranks:
+                    self._all(m.Configure(Settings(pacing=Pacing(window=10)), self.folder))
+            case m.ToRanks(item=m.Configured()):
+                self._all(m.Seed(LAYOUT, 0))
+            case m.ToRanks((member,), m.Plan() as plan):
+                self.plans[member] = plan
+            case m.Reduce():
+                self.reduce = message
+                self.data.send(m.Chunk(message.round, 0, bytes(64)))
+            case m.Chunk():
+                products = {member: Products(1 + random.random(), 0.5, 0.1) for member in self.reduce.weights}
+                self.control.send(m.Staged(message.round, products, MeanProducts(0.5, 0.1, 100.0)))
+            case m.Commit(outcome=None):
+                self._all(m.Begin(0, 10**9, LedgerState(), 10**9, math.inf, self.size, depth=4))
+            case m.Commit():
+                self.plans, self.windows = message.plans, self.windows + 1
+        if len(self.plans) == self.ranks:
+            self._report()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--hosts", type=int, default=32)
+    parser.add_argument("--ranks", type=int, default=8, help="per host")
+    parser.add_argument("--windows", type=int, default=300)
+    options = parser.parse_args()
+    address, size = f"tcp://127.0.0.1:{free_port()}", options.hosts * options.ranks
+    coordinator = config.start(config.CoordinatorConfig([address], SECRET, "benchmark", size, os.getpid(), 60))
+    context = zmq.Context()
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            hosts = [Host(context, address, number, options.ranks, folder) for number in range(options.hosts)]
+            endpoints = [(host, endpoint) for host in hosts for endpoint in (host.control, host.data)]
+            marks, deadline = [], time.monotonic() + 300
+            for goal in (20, 20 + options.windows):
+                while hosts[-1].windows < goal:
+                    assert time.monotonic() < deadline, "the coordinator has stopped answering"
+                    zmq.zmq_poll([(endpoint.socket, zmq.POLLIN) for _, endpoint in endpoints], 100)
+                    for host, endpoint in endpoints:
+                        for _, message in endpoint.events():
+                            host.on(message)
+                marks.append(sum(psutil.Process(coordinator.pid).cpu_times()[:2]))
+    finally:
+        coordinator.kill()
+        coordinator.wait()
+        context.destroy(0)
+    each = 1000 * (marks[1] - marks[0]) / options.windows
+    print(f"{size} ranks on {options.hosts} hosts: {each:.2f} ms of the coordinator's CPU per window, all threads")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,114 @@
+"""Runs a function on a cohort of real processes, and builds the Trainers that benchmarks compare."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import logging
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+from tests.support.processes import ROOT, free_port
+
+RUN_SECONDS = 3600
+
+
+def on_ranks(function: str, ranks: int, *arguments: Any, network: Any = None) -> Any:
+    """Call "module:name" on every rank, and return rank 0's result. On a `network` each rank is a host."""
+    with tempfile.TemporaryDirectory() as folder:
+        result = Path(folder) / "result.json"
+        shared = {"MASTER_PORT": str(free_port()), "FLODL_SECRET": secrets.token_hex(16), "BENCHMARK_RANKS": str(ranks)}
+        shared |= {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
+        processes = []
+        try:
+            for rank in range(ranks):
+                place = {"LOCAL_RANK": str(rank), "MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+                if network is not None:
+                    place = {"LOCAL_RANK": "0", "NODE_RANK": str(rank), "MASTER_ADDR": network.address(0)}
+                    place["GLOO_SOCKET_IFNAME"] = "eth0"
+                command = [sys.executable, "-m", __name__, function, json.dumps(arguments), str(result)]
+                command = [*network.on(rank), *command] if network is not None else command
+                env = os.environ | shared | place | {"RANK": str(rank)}
+                processes.append(subprocess.Popen(command, cwd=folder, env=env))
+            deadline = time.monotonic() + RUN_SECONDS
+            while None in (codes := [process.poll() for process in processes]) and not any(codes):
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"{function} took more than {RUN_SECONDS} s")
+                time.sleep(0.1)
+            if any(codes):
+                raise RuntimeError(f"{function}{arguments} failed with exit codes {codes}")
+        finally:
+            for process in processes:
+                process.kill()
+                process.wait()
+        return json.loads(result.read_text())
+
+
+def rank() -> int:
+    return int(os.environ["RANK"])
+
+
+def ranks() -> int:
+    return int(os.environ["BENCHMARK_RANKS"])
+
+
+def everyone(value: Any) -> list[Any]:
+    import torch.distributed as dist
+
+    values = [value] * ranks()
+    if dist.is_initialized():
+        dist.all_gather_object(values, value)
+    return values
+
+
+def trainer(system: str, device: str, *callbacks: Any, elche: dict[str, Any] | None = None, **options: Any) -> Any:
+    """`system` is solo, ddp, unwrapped (DDP's processes with no gradient sync) or one of our modes.
+
+    All ranks share one card. Our group replaces gloo's for good, so a script runs our modes last.
+    """
+    import lightning as L
+    import torch
+    from lightning.pytorch.strategies import DDPStrategy
+
+    from lightning_flodl import ElCheStrategy
+
+    class Unwrapped(DDPStrategy):
+        def configure_ddp(self) -> None:
+            pass
+
+    nodes = ranks() if "NODE_RANK" in os.environ and system != "solo" else 1
+    devices = [torch.device("cuda:0" if device == "cuda" else "cpu")] * (ranks() // nodes)
+    strategy: Any = "auto"
+    if system in ("ddp", "unwrapped"):
+        strategy = (DDPStrategy if system == "ddp" else Unwrapped)(
+            parallel_devices=devices, process_group_backend="gloo"
+        )
+    elif system != "solo":
+        strategy = ElCheStrategy(system, parallel_devices=devices, **elche or {})
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    return L.Trainer(
+        accelerator=device, devices=1, num_nodes=nodes, strategy=strategy, callbacks=list(callbacks), **quiet | options
+    )
+
+
+def hush() -> None:
+    import lightning  # noqa: F401  (it sets its loggers' levels on import)
+
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    warnings.simplefilter("ignore")
+
+
+if __name__ == "__main__":
+    hush()
+    module, name = sys.argv[1].split(":")
+    value = getattr(importlib.import_module(module), name)(*json.loads(sys.argv[2]))
+    if rank() == 0:
+        Path(sys.argv[3]).write_text(json.dumps(value))

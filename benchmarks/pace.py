@@ -1,0 +1,51 @@
+"""Emulates a device's speed by sleeping in each step, and times the training."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import lightning as L
+import torch
+
+
+class Pace(L.Callback):
+    """`sleep` gives the seconds for a step from the share of the run that is done.
+
+    It comes before the backward pass, where DDP's all-reduce cannot hide behind it.
+    """
+
+    def __init__(self, sleep: Callable[[float], float]) -> None:
+        self.sleep, self.seconds, self.steps = sleep, 0.0, 0
+        self.reports: list[Any] = []
+
+    def _now(self, trainer: L.Trainer) -> float:
+        if trainer.strategy.root_device.type == "cuda":
+            torch.cuda.synchronize()
+        trainer.strategy.barrier()
+        return time.perf_counter()
+
+    def on_train_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
+        self.seconds = -self._now(trainer)
+
+    def on_train_batch_start(self, trainer: L.Trainer, *_: Any) -> None:
+        self.steps += 1
+        if seconds := self.sleep(trainer.global_step / trainer.max_steps):
+            time.sleep(seconds)
+
+    def on_window_end(self, trainer: L.Trainer, module: L.LightningModule, report: Any) -> None:
+        self.reports.append(report)
+
+    def on_train_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
+        self.seconds += self._now(trainer)
+
+
+def calibrate(solo: Callable[[float], Pace], sleep: float, slowdown: float) -> tuple[float, float, float]:
+    """This rank's sleep at that slowdown, its steps per second alone with it, and the seconds of an unslowed step."""
+    solo(0.0)  # Warm-up.
+    fast = solo(sleep)
+    step = fast.seconds / fast.steps
+    own = sleep + (slowdown - 1) * step
+    alone = fast if slowdown == 1 else solo(own)
+    return own, alone.steps / alone.seconds, step

@@ -1,0 +1,102 @@
+"""Steps per second as a share of the ranks' summed solo throughput, and the cost of our loop with one rank."""
+
+from __future__ import annotations
+
+import argparse
+from statistics import median
+from typing import Any
+
+import lightning as L
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from . import harness
+from .pace import Pace, calibrate
+
+SYSTEMS = ("ddp", "cpu_sync", "nccl_sync", "cpu_cadence", "nccl_cadence", "cpu_async")
+
+
+class Model(L.LightningModule):
+    def __init__(self, resnet: bool = False) -> None:
+        super().__init__()
+        if resnet:
+            from torchvision.models import resnet50
+        self.net = resnet50() if resnet else nn.Sequential(nn.Linear(64, 512), nn.ReLU(), nn.Linear(512, 64))
+        self.shape = (64, 3, 224, 224) if resnet else (8, 64)
+
+    def training_step(self, batch: Any) -> torch.Tensor:
+        return self.net(torch.randn(self.shape, device=self.device)).square().mean()
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.SGD(self.parameters(), 1e-3)
+
+
+def fit(system: str, device: str, steps: int, sleep: Any, resnet: bool = False) -> Pace:
+    pace = Pace(sleep)
+    harness.trainer(system, device, pace, max_steps=steps).fit(Model(resnet), DataLoader(range(2 * steps)))
+    return pace
+
+
+def cohort(device: str, slowdown: float, steps: int) -> list[str]:
+    """The fast rank's step lasts about 10 ms."""
+
+    def solo(sleep: float) -> Pace:
+        return fit("solo", device, 150, lambda _: sleep)
+
+    sleep, alone, _ = calibrate(solo, 0.0085, slowdown if harness.rank() else 1)
+    lines, ddp = [], 0.0
+    for system in SYSTEMS:
+        count = steps if "cadence" in system or "async" in system else steps // 4
+        rate = 2 * count / fit(system, device, count, lambda _: sleep).seconds
+        ddp, speeds = ddp or rate, harness.everyone(alone)
+        lines.append(f"{system:13} {rate / sum(speeds):6.1%} of summed solo, {rate / ddp:.2f} x DDP")
+    return [f"steps of {' and '.join(f'{1000 / speed:.1f}' for speed in speeds)} ms", *lines]
+
+
+def adaptation(device: str) -> list[str]:
+    """Rank 1 turns four times slower halfway."""
+    reports = fit("cpu_cadence", device, 500, lambda done: 0.0385 if harness.rank() and done > 0.5 else 0.0085).reports
+    slow = next(i for i, r in enumerate(reports) if r.global_step > 250 and r.compute_seconds[1] > 0.015 * r.steps[1])
+    return [
+        "steps per window, from the one in which rank 1 slows fourfold:",
+        str([r.steps for r in reports[slow : slow + 6]]),
+    ]
+
+
+def one_rank(device: str, resnet: bool) -> list[str]:
+    steps, sleep = (150, 0.0) if resnet else (300, 0.0085)
+    fit("solo", device, 20, lambda _: sleep, resnet)
+    pairs = [
+        [fit(system, device, steps, lambda _: sleep, resnet).seconds for system in ("solo", "cpu_cadence")]
+        for _ in range(3)
+    ]
+    bare = [
+        [fit(system, device, 2000, lambda _: 0).seconds / 2 for system in ("solo", "cpu_cadence")] for _ in range(3)
+    ]
+    plain, ours = (min(column) for column in zip(*bare, strict=True))
+    return [
+        f"one rank, {'ResNet-50' if resnet else '10 ms steps'}: {median(a / b for a, b in pairs):.1%} of a plain Trainer",
+        f"a step with no work to speak of: {plain:.3f} ms plain, {ours:.3f} ms under El Che",
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
+    parser.add_argument("--steps", type=int, default=600, help="per rank; a quarter of that in lockstep")
+    parser.add_argument("--parts", nargs="*", default=["uneven", "equal", "adaptation", "one"])
+    options = parser.parse_args()
+    parts = {
+        "uneven": ("cohort", 2, options.device, 2.5, options.steps),
+        "equal": ("cohort", 2, options.device, 1, options.steps),
+        "adaptation": ("adaptation", 2, options.device),
+        "one": ("one_rank", 1, options.device, options.device == "cuda"),
+    }
+    print("Slowness is emulated, by sleeping.")
+    for name, *arguments in (parts[part] for part in options.parts):
+        print("\n".join(harness.on_ranks(f"benchmarks.throughput:{name}", *arguments)), flush=True)
+
+
+if __name__ == "__main__":
+    main()

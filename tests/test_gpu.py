@@ -1,0 +1,53 @@
+"""What only a GPU can show. `FLODL_TEST_DEVICE=cuda pytest -m gpu` runs these, and compatibility cases in every mode."""
+
+import pytest
+import torch
+
+from tests.faults.runs import Run
+from tests.faults.test_going_on import kill
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+AUTO = {"accelerator": "auto"}
+
+
+@pytest.mark.parametrize("mode", ["cpu_sync", "cpu_cadence", "cpu_async"])
+def test_gpu_and_cpu_ranks_in_one_cohort(processes, mode):
+    run = Run(processes, mode=mode, trainer=AUTO)
+    run.launch("cuda:0,cpu").succeeds()
+    run.assert_finished(ranks=2, nominal=2)
+
+
+def test_a_mixed_cohort_from_plain_python(processes):
+    run = Run(processes, trainer={**AUTO, "devices": 1}, strategy={"parallel_devices": ["cuda:0", "cpu"]})
+    run.plain(1).succeeds()
+    run.assert_finished(ranks=2, nominal=2)
+
+
+def test_nccl_refuses_a_mixed_cohort(processes):
+    Run(processes, mode="nccl_cadence", trainer=AUTO).launch("cuda:0,cpu").fails('Use mode="cpu_cadence"')
+
+
+@pytest.mark.parametrize("mode", ["nccl_sync", "nccl_cadence"])
+def test_nccl_forms_again_after_deaths(processes, mode):
+    run = Run(processes, mode=mode, trainer=AUTO, faults=[kill("step", 0, 12), kill("reduce", 2, 45)])
+    run.launch("cuda:0,cuda:0,cuda:0").succeeds()
+    run.assert_fired()
+    run.assert_finished(ranks=1, nominal=3)
+
+
+UNPINNED = """
+import torch
+from lightning_flodl.rank import torch_internals
+from tests.faults import train
+
+stock = torch_internals.pin
+torch_internals.pin = lambda tensor: stock(tensor) or stock(tensor)  # CUDA refuses the second.
+train.main()
+"""
+
+
+def test_a_failure_to_pin_is_a_warning(processes):
+    run = Run(processes, trainer={**AUTO, "devices": 1}, samples=400)
+    (run.folder / "unpinned.py").write_text(UNPINNED)
+    assert "could not be pinned" in processes.python("unpinned.py", run.script[1]).succeeds()
+    run.assert_finished(ranks=1, nominal=1)
