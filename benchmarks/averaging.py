@@ -96,7 +96,8 @@ def main() -> None:
     for mib in options.mib:
         ours, fold, gloo, memory = harness.on_ranks("benchmarks.averaging:on_cpu", 2, mib, 30 if mib < 500 else 9)
         print(
-            f"{mib} MiB, 2 ranks: {ours:.1f} ms (fold {fold:.1f}), gloo {gloo:.1f} ms, ratio {ours / gloo:.2f}; the relay maps {memory:.0f} MiB"
+            f"{mib} MiB, 2 ranks: {ours:.1f} ms (fold {fold:.1f}), gloo {gloo:.1f} ms, "
+            f"ratio {ours / gloo:.2f}; the relay maps {memory:.0f} MiB"
         )
     if options.gpu:
         out, back = harness.on_ranks("benchmarks.averaging:on_gpu", 1)

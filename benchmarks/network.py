@@ -90,7 +90,8 @@ def async_waiting() -> None:
         steps = sum(sum(row["compute_seconds"]) for row in rows) / 2
         reduce = sum(row["reduce_seconds"] for row in rows)
         print(
-            f"{mode}: a reduce is {reduce / steps:.0%} of a window's steps; ranks are not stepping {1 - steps / seconds:.1%} of the time"
+            f"{mode}: a reduce is {reduce / steps:.0%} of a window's steps; "
+            f"ranks are not stepping {1 - steps / seconds:.1%} of the time"
         )
 
 

@@ -58,12 +58,14 @@ def main() -> None:
         for when, _ in kills
     ]
     print(
-        f"{options.mode}, steps emulated by sleeping: {events.count('is lost')} deaths, {events.count('joined the')} rejoins"
+        f"{options.mode}, steps emulated by sleeping: "
+        f"{events.count('is lost')} deaths, {events.count('joined the')} rejoins"
     )
     print(f"committed {committed * cost / alive:.1%} of the steps that the living ranks could take")
     print(f"that is {committed * cost / RANKS / (ended - started):.1%} of what {RANKS} ranks that never die could take")
     print(
-        f"longest pause of a survivor after a kill: {max(pauses):.2f} s; a window lasts {median(row['seconds'] for row in rows):.2f} s"
+        f"longest pause of a survivor after a kill: {max(pauses):.2f} s; "
+        f"a window lasts {median(row['seconds'] for row in rows):.2f} s"
     )
     print(
         "MiB of the sidecars, and of the largest rank, before each kill:", [(round(a), round(b)) for a, b in memories]

@@ -76,7 +76,8 @@ def one_rank(device: str, resnet: bool) -> list[str]:
     ]
     plain, ours = (min(column) for column in zip(*bare, strict=True))
     return [
-        f"one rank, {'ResNet-50' if resnet else '10 ms steps'}: {median(a / b for a, b in pairs):.1%} of a plain Trainer",
+        f"one rank, {'ResNet-50' if resnet else '10 ms steps'}: "
+        f"{median(a / b for a, b in pairs):.1%} of a plain Trainer",
         f"a step with no work to speak of: {plain:.3f} ms plain, {ours:.3f} ms under El Che",
     ]
 

@@ -1,4 +1,4 @@
-"""What only a GPU can show. `FLODL_TEST_DEVICE=cuda pytest -m gpu` runs these, and compatibility cases in every mode."""
+"""What only a GPU can show. `FLODL_TEST_DEVICE=cuda pytest -m gpu` runs these and compatibility cases."""
 
 import pytest
 import torch

@@ -137,6 +137,8 @@ class Cadence:
         return {member: cost or slowest for member, cost in costs.items()}
 
     def _by_speed(self, costs: Mapping[int, float], unmeasured: set[int], firm_seconds: float) -> dict[int, int]:
+        if len(costs) == 1:
+            return dict.fromkeys(costs, self.tuner.alone)
         anchor = max(costs.values())
         # Steps that one rank may have taken ahead set the window's length for all.
         window = max(self.tuner.window, 0.0 if self._ratios else firm_seconds / anchor)

@@ -1,4 +1,4 @@
-"""The coordinator's state machine: it forms the cohort, holds its meetings, and decides what a loss means."""
+"""The coordinator's state machine: it forms the cohort, routes its messages and holds its meetings."""
 
 from __future__ import annotations
 
@@ -9,37 +9,27 @@ from . import commands as c
 from . import handshake, meetings
 from . import messages as m
 from .job import CannotGoOn, Job
-from .membership import OWN_HOST, Admission, Roster
-from .options import Settings
+from .membership import OWN_HOST, Admission
 from .shutdown import Shutdown
+from .survival import Survival
 
-# First steps may compile, and outside the batch loop one rank may work alone: both get this many stall timeouts.
-PATIENCE = 10
 # How long a stop waits for the ranks to hand in their window.
 HAND_IN_SECONDS = 10.0
 
 
-class Coordinator:
+class Coordinator(Survival):
     def __init__(self, admission: Admission, run: str, now: float, *, supervised: bool = True) -> None:
-        self.roster = Roster()
+        super().__init__(supervised=supervised)
         self.phase = "waiting"
         self.verdict = ""
-        self.settings = Settings()
-        self.job: Job | None = None
-        self.shutdown: Shutdown | None = None
         self.admission = admission
         self._run = run
-        self._supervised = supervised
         self._now = self._opened = self._beaten = now
         self._asked = False
         self._numbers = itertools.count(1)
-        self._requests: dict[int, meetings.Request] = {}
         self._store = meetings.Store()
-        self._busy: set[int] = set()
         self._description: m.Describe | None = None
         self._stopping: tuple[c.StopAsked, float] | None = None
-        self._first_size = 0
-        self._finished = self._script_ended = False
 
     @property
     def over(self) -> bool:
@@ -69,9 +59,6 @@ class Coordinator:
         if host in self.roster.hosts:
             self.roster.hosts[host].heard = now
 
-    def _emit(self, command: c.Command) -> None:
-        self.roster.commands.append(command)
-
     def _on_event(self, event: c.Event) -> None:
         match event:
             case c.Received(host, message) if host in self.roster.hosts:
@@ -82,7 +69,7 @@ class Coordinator:
             case c.Arrived(host, hello):
                 self._on_arrival(host, hello)
             case c.Lost(host, cause) if host in self.roster.hosts:
-                self._lose_host(host, cause)
+                self.lose_host(host, cause)
             case c.StartAsked():
                 self._asked = True
             case c.StopAsked():
@@ -90,19 +77,19 @@ class Coordinator:
 
     def _on_arrival(self, host: int, hello: m.Hello) -> None:
         name = self.roster.add_host(host, hello, self._now).name
-        self._emit(c.Send(host, m.Admitted(host, name, self._run)))
-        self._emit(c.Note("host", f"{name} joined with {len(hello.devices)} rank(s)"))
+        self.emit(c.Send(host, m.Admitted(host, name, self._run)))
+        self.emit(c.Note("host", f"{name} joined with {len(hello.devices)} rank(s)"))
 
     def _on_tick(self) -> None:
         timeout = self.settings.resilience.heartbeat_timeout
         for host in list(self.roster.hosts.values()):
             if self._now - host.heard > timeout:
-                self._lose_host(host.id, f"its host sent no heartbeat for {timeout:g} s")
+                self.lose_host(host.id, f"its host sent no heartbeat for {timeout:g} s")
         if self._now - self._beaten >= min(1.0, timeout / 5):
             self._beaten = self._now
             self.roster.commands += [c.Send(host, m.Beat(timeout)) for host in self.roster.hosts]
         for member in self.shutdown.stuck(self._now) if self.shutdown else ():
-            self._evict(member)
+            self.evict(member)
 
     def _on_host_message(self, host: int, message: Any) -> None:
         members, job = self.roster.members, self.job
@@ -117,9 +104,9 @@ class Coordinator:
                 job.reject(spoiled)
             case m.Beat(pulses=pulses):
                 for member, (activity, seconds) in pulses.items():
-                    self._check_stall(member, activity, seconds)
+                    self.check_stall(member, activity, seconds)
             case m.Exited() if message.member in members:
-                self._on_exit(message)
+                self.on_exit(message)
             case m.Vacancy(slot) if not self.shutdown:
                 self.roster.hosts[host].vacant.append(slot)
             case m.Fail(text=text, reason=reason):
@@ -138,9 +125,9 @@ class Coordinator:
             case _ if member not in self.roster.active:
                 self._on_joiner_message(member, item)
             case m.Gather() | m.Seed() | m.Begin() if not shutdown:
-                self._requests[member] = item
+                self.requests[member] = item
             case m.Configure() if not shutdown or shutdown.released:
-                self._requests[member] = item
+                self.requests[member] = item
             case m.Staged() if job and job.round:
                 job.round.staged(member, item)
             case m.Broken() if job:
@@ -148,13 +135,13 @@ class Coordinator:
             case m.Describe():
                 self._description = item
             case m.JobDone():
-                self._busy.discard(member)
+                self.busy.discard(member)
             case m.Stop(reason, text):
                 self._on_event(c.StopAsked(reason, text))
             case m.Leave():
                 self.roster.leaving.add(member)
             case m.Fail():
-                self._on_failure(member, item)
+                self.on_failure(member, item)
             case m.Halted(can_save) if shutdown:
                 shutdown.halted(member, can_save)
             case m.Saved(path) if shutdown:
@@ -164,115 +151,22 @@ class Coordinator:
         if isinstance(item, m.Describe) and self._description is not None:
             sides = (self._description.signature, item.signature, "the cohort", self.roster.name(member))
             if warning := handshake.differences(*sides, soft=True):
-                self._emit(c.Note("warning", warning))
+                self.emit(c.Note("warning", warning))
             if error := handshake.mismatch(*sides):
-                self._dismiss(member, "mismatch", error)
+                self.dismiss(member, "mismatch", error)
             else:
                 self.roster.ready.add(member)
         elif isinstance(item, m.Fail):
-            self._dismiss(member, "exception", f"{self.roster.name(member)} could not start: {item.text}")
+            self.dismiss(member, "exception", f"{self.roster.name(member)} could not start: {item.text}")
         elif isinstance(item, m.Leave):
-            self._dismiss(member, "left", f"{self.roster.name(member)} left before it had joined")
-
-    def _on_failure(self, member: int, fail: m.Fail) -> None:
-        if not fail.machine:
-            raise CannotGoOn(fail.reason, f"{self.roster.name(member)} ended the run:\n{fail.text}")
-        self.roster.tell([member], m.Abort("failure", fail.text, alone=True))
-        self._bury(member, fail.text, fail.position)
-
-    def _on_exit(self, exited: m.Exited) -> None:
-        member, who = exited.member, self.roster.name(exited.member)
-        crashed = exited.code is not None and exited.code > 0
-        if member not in self.roster.active or self.shutdown:
-            self._remove(member)
-        elif not exited.attached and exited.code is not None and exited.code >= 0:
-            self._remove(member)
-            advice = "" if crashed else " The script must call fit on a Trainer with strategy=ElCheStrategy(...)."
-            raise CannotGoOn("exception", f"{who} ended before it reached the Trainer: {exited.cause}.{advice}")
-        elif member not in self._busy and exited.attached and not exited.code:
-            self._finished = True
-            self._script_ended |= exited.vital
-            self._remove(member)
-        elif exited.vital:
-            self._remove(member)
-            raise CannotGoOn("script", f"{who}, which the run cannot do without, is gone: {exited.cause}.")
-        else:
-            self._bury(member, exited.cause, exited.position)
-
-    def _check_stall(self, member: int, activity: int, seconds: float) -> None:
-        limit = self.settings.stall_timeout * (1 if activity == m.STEPPING else PATIENCE)
-        if activity == m.WAITING or seconds <= limit or member not in self.roster.members:
-            return
-        awaited = bool(self._requests) or (member in self._busy and (self._supervised or self._first_size > 1))
-        if member not in self.roster.active or (self.shutdown and member == self.shutdown.saver):
-            self._evict(member)
-        elif awaited and not self.shutdown:
-            who = self.roster.name(member)
-            self._evict(member)
-            raise CannotGoOn(
-                "stall",
-                f"Waited {seconds:.0f} s for {who}, which is alive and made no progress. "
-                "If its work takes this long, raise Resilience(stall_timeout=...).",
-            )
-
-    def _lose_host(self, host: int, cause: str) -> None:
-        roster = self.roster
-        verdicts = []
-        for member in [each.id for each in roster.members.values() if each.host == host][::-1]:
-            try:
-                self._bury(member, cause, -1)
-            except CannotGoOn as error:
-                verdicts.append(error)
-        self._emit(c.Note("host", f"{roster.hosts.pop(host).name} is gone"))
-        self._emit(c.Disconnect(host))
-        if verdicts:
-            raise verdicts[0]
-
-    def _remove(self, member: int, position: int = -1) -> None:
-        was_active = member in self.roster.active
-        self.roster.remove(member)
-        self._requests.pop(member, None)
-        self._busy.discard(member)
-        if self.job and was_active:
-            self.job.lose(member, position)
-
-    def _evict(self, member: int) -> None:
-        self._emit(c.Send(self.roster.members[member].host, m.Evict(member)))
-        self._remove(member)
-
-    def _dismiss(self, member: int, reason: str, text: str) -> None:
-        self._emit(c.Note("left" if reason == "left" else "refused", text))
-        self.roster.tell([member], m.Abort(reason, text, alone=True))
-        self._remove(member)
-
-    def _bury(self, member: int, cause: str, position: int) -> None:
-        roster, resilience = self.roster, self.settings.resilience
-        if member not in roster.active or self.shutdown:
-            self._remove(member)
-            return
-        text = f"{roster.name(member)} is lost: {cause}"
-        self._emit(c.Note("death", text, roster.active.index(member)))
-        self._remove(member, position)
-        if self.job is not None:
-            self.job.failures += 1
-            if resilience.max_failures is not None and self.job.failures > resilience.max_failures:
-                raise CannotGoOn("max_failures", f"More than max_failures={resilience.max_failures}: {text}")
-        if self._busy or not self._finished:
-            self._check_quorum(text)
-
-    def _check_quorum(self, text: str, without: int = 0) -> None:
-        left = len(self.roster.active) - len(self.roster.fresh) - without
-        least = self.settings.resilience.min_ranks
-        if left < least:
-            reason = "min_ranks" if left + without else "all_lost"
-            raise CannotGoOn(reason, f"{left} rank(s) left, fewer than min_ranks={least}: {text}")
+            self.dismiss(member, "left", f"{self.roster.name(member)} left before it had joined")
 
     def _abort(self, reason: str, text: str) -> None:
         if self.shutdown is None:
             self.job, self._stopping = None, None
-            self._requests.clear()
+            self.requests.clear()
             for member in [each for each in self.roster.members if each not in self.roster.active]:
-                self._evict(member)
+                self.evict(member)
             self.shutdown = Shutdown(reason, text, self.roster, self._now)
 
     def _advance(self) -> None:
@@ -288,7 +182,7 @@ class Coordinator:
             stop, since = self._stopping
             if not (job and job.segment) or self._now - since > HAND_IN_SECONDS:
                 raise CannotGoOn(stop.reason, stop.text)
-        if self._requests:
+        if self.requests:
             self._meet()
         if self.job:
             self.job.advance(self._now)
@@ -312,10 +206,10 @@ class Coordinator:
             for host in hosts:
                 roster.active += [roster.add_member(host.id, slot).id for slot in host.vacant]
                 host.vacant = []
-            self._first_size, view = ranks, roster.view()
+            self.first_size, view = ranks, roster.view()
             for member in roster.members.values():
-                self._emit(c.Send(member.host, m.Seat(member.id, member.slot, view)))
-            self._emit(c.Note("start", f"starting {ranks} rank(s) on {len(hosts)} host(s)"))
+                self.emit(c.Send(member.host, m.Seat(member.id, member.slot, view)))
+            self.emit(c.Note("start", f"starting {ranks} rank(s) on {len(hosts)} host(s)"))
 
     def _seat_late_hosts(self) -> None:
         if self._description is None or self.job is None:
@@ -324,10 +218,10 @@ class Coordinator:
             while host.vacant:
                 member = self.roster.add_member(host.id, host.vacant.pop(0))
                 view = self.roster.view([member.id])
-                self._emit(c.Send(host.id, m.Seat(member.id, member.slot, view, True, self._description.broadcasts)))
+                self.emit(c.Send(host.id, m.Seat(member.id, member.slot, view, True, self._description.broadcasts)))
 
     def _meet(self) -> None:
-        roster, job, requests = self.roster, self.job, self._requests
+        roster, job, requests = self.roster, self.job, self.requests
         reported = job.segment.reports.keys() if job and job.segment else set()
         if len(requests) < len(roster.active):
             if len(requests.keys() | reported) == len(roster.active):
@@ -336,17 +230,17 @@ class Coordinator:
         if not meetings.agree(requests.values()):
             raise CannotGoOn("deadlock", meetings.describe_deadlock(roster, requests))
         ordered: dict[int, Any] = {member: requests[member] for member in roster.active}
-        self._requests = {}
+        self.requests = {}
         first = ordered[roster.active[0]]
         if isinstance(first, m.Gather):
             self._gather(ordered, first)
         elif isinstance(first, m.Configure):
-            if self._script_ended:
+            if self.script_ended:
                 raise CannotGoOn("script", "The script's own process has ended, and the other ranks cannot go on.")
             self.settings, self.shutdown, self.phase = first.settings, None, "training"
             self.job = Job(first.settings, roster, self._numbers, self._now)
-            self._busy, self._description = set(roster.active), None
-            self._emit(c.OpenJob(first, roster.host_of(roster.active[0]).hello.local, tuple(roster.active)))
+            self.busy, self._description = set(roster.active), None
+            self.emit(c.OpenJob(first, roster.host_of(roster.active[0]).hello.local, tuple(roster.active)))
         elif job and isinstance(first, m.Seed):
             job.seed(ordered)
         elif job:
@@ -358,16 +252,16 @@ class Coordinator:
         if first.admit:
             leaving = [member for member in roster.active if member in roster.leaving]
             if leaving:
-                self._check_quorum(f"{roster.name(leaving[0])} was told to leave", without=len(leaving))
+                self.check_quorum(f"{roster.name(leaving[0])} was told to leave", without=len(leaving))
             for member in leaving:
-                self._dismiss(member, "left", f"{roster.name(member)} handed in its work and left")
+                self.dismiss(member, "left", f"{roster.name(member)} handed in its work and left")
             fresh = sorted(roster.ready)
             roster.fresh.update(fresh)
             roster.ready.clear()
             for member in fresh:
                 roster.active.append(member)
-                self._busy.add(member)
-                self._emit(c.Note("join", f"{roster.name(member)} joined the cohort", len(roster.active) - 1))
+                self.busy.add(member)
+                self.emit(c.Note("join", f"{roster.name(member)} joined the cohort", len(roster.active) - 1))
         parts = {member: gather.data for member, gather in gathers.items()}
         roster.tell(roster.active, m.Gathered(parts, roster.view() if first.regroup else None, tuple(fresh)))
 

@@ -10,8 +10,8 @@ from .options import Pacing
 
 # Shares of `overhead_target`. Aiming below it leaves room for noise, so the run as a whole stays under it.
 GROW_ABOVE, AIM, SHRINK_BELOW = 0.7, 0.5, 0.25
-# A rank on its own averages only to have something to recover from.
-ALONE = 0.1
+# A rank on its own averages only to have something to recover from, so it goes straight to this much smaller share.
+ALONE = 0.05
 
 
 class DivergenceGuard:
@@ -37,6 +37,7 @@ class Tuner:
     def __init__(self, pacing: Pacing, window: int = 0) -> None:
         self._pacing = pacing
         self.window = pacing.window or min(max(window, pacing.min_window), pacing.max_window)
+        self.alone = self.window
         self.guard = DivergenceGuard()
         self._overheads: deque[float] = deque(maxlen=5)
 
@@ -46,10 +47,14 @@ class Tuner:
         if pacing.window is not None:
             return
         self._overheads.append(overhead)
+        target, cost = pacing.overhead_target, median_low(self._overheads)
+        if alone:
+            self.alone = min(
+                max(math.ceil(cost / anchor_cost / (ALONE * target)), pacing.min_window), pacing.max_window
+            )
+            return
         if full:
             self.guard.observe(divergence)
-        target = pacing.overhead_target * (ALONE if alone else 1.0)
-        cost = median_low(self._overheads)
         share = cost / (cost + self.window * anchor_cost)
         wanted = math.ceil(cost / anchor_cost * (1 / (AIM * target) - 1))
         if share > GROW_ABOVE * target and full and not self.guard.holding:

@@ -85,8 +85,6 @@ class Launcher:
     def launch(self, function: Callable, *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
         strategy = self._strategy
         linux.require()
-        if not isinstance(trainer, strategy.flavor.get(":Trainer")):
-            raise TypeError(strategy.flavor.wrong_tree())
         strategy.flavor.check(trainer)
         session = sessions.current()
         if session is None:

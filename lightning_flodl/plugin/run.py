@@ -107,7 +107,7 @@ class Run:
         fits = self.trainer.state.fn == "fit"
         momentum = fits and settings.outer.name in ("nesterov", "slowmo")
         self.model = OneModel(self.trainer.lightning_module, self.reducer, momentum=momentum)
-        if not cohort.joining and cohort.size > 1:
+        if not cohort.joining and (fits or cohort.size > 1):
             self.model.unify(None)
 
     def finish(self) -> None:

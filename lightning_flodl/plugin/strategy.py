@@ -76,6 +76,13 @@ class StrategyBase(_Base):
             start_method=start_method,  # type: ignore[arg-type]
         )
 
+    def __repr__(self) -> str:
+        # A Trainer of the other tree refuses the strategy before it calls any of it, and prints it in its error.
+        module = caller(1)[0]
+        if module.endswith(".accelerator_connector") and not module.startswith(f"{self.flavor.package}."):
+            raise TypeError(self.flavor.wrong_tree())
+        return f"ElCheStrategy(mode={self.mode!r})"
+
     @property
     def mode(self) -> str:
         return self.settings.mode

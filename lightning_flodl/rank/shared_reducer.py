@@ -18,7 +18,6 @@ from .link import Halt
 from .reducer import Reducer
 from .tensors import on_grid, region_of, views_of
 
-
 _WORTH_HOUSING = 2**16
 
 

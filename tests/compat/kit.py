@@ -44,7 +44,7 @@ class Net(L.LightningModule):
     def __init__(self, optimizers=None, norm=True):
         super().__init__()
         self.net = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8) if norm else nn.Tanh(), nn.Linear(8, 1))
-        self.make_optimizers = optimizers or (lambda module: sgd(module))
+        self.make_optimizers = optimizers or sgd
 
     def loss(self, batch):
         return nn.functional.mse_loss(self.net(batch[0]), batch[1])

@@ -1,6 +1,7 @@
 """The coordinator under seeded faults, and its pacing under known speeds."""
 
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 
@@ -46,7 +47,7 @@ def test_hundreds_of_ranks():
 def test_windows_start_short_and_at_most_double():
     totals = [sum(report.steps) for report in simulate([0.01, 0.04], reduce_seconds=0.2).reports]
     assert totals[0] == 2 and max(totals) > 200
-    assert all(later <= 2 * earlier + 2 for earlier, later in zip(totals, totals[1:-1], strict=False))
+    assert all(later <= 2 * earlier + 2 for earlier, later in pairwise(totals[:-1]))
 
 
 def test_a_rank_that_slows_is_adapted_to_within_three_windows():
@@ -54,6 +55,12 @@ def test_a_rank_that_slows_is_adapted_to_within_three_windows():
     first = next(index for index, report in enumerate(reports) if report.time > 6.0)
     assert all(3.5 < max(report.steps) / min(report.steps) < 4.5 for report in reports[first + 3 : -2])
     assert reports[first + 1].seconds < 1.5 * reports[first - 1].seconds, "the slow rank held its window"
+
+
+def test_a_rank_alone_averages_rarely_until_another_joins():
+    reports = simulate([0.01], 4000, faults=[(15.0, "join")]).reports
+    alone, together = ([report for report in reports if (len(report.steps) > 1) == many] for many in (False, True))
+    assert len(alone) < 30 and sum(together[1].steps) < 12
 
 
 def test_fractions_are_carried_over():

@@ -42,7 +42,8 @@ def cluster(network, processes):
     (folder / "ssh_config").write_text(
         f"Host one\n  HostName {network.address(1)}\nHost two\n  HostName {network.address(2)}\n"
         f"Host closed\n  HostName {network.address(1)}\n  Port 2222\n"
-        f"Host *\n  IdentityFile {folder}/user_key\n  StrictHostKeyChecking no\n  UserKnownHostsFile /dev/null\n  LogLevel ERROR\n"
+        f"Host *\n  IdentityFile {folder}/user_key\n  StrictHostKeyChecking no\n"
+        "  UserKnownHostsFile /dev/null\n  LogLevel ERROR\n"
     )
     for host in (1, 2):
         servers.append(processes.start(*network.on(host), SSHD, "-D", "-e", "-f", folder / "sshd_config"))

@@ -167,7 +167,7 @@ def pruning(kit):
 def tensors_that_appear_late(kit):
     class Late(Net):
         def __init__(self):
-            super().__init__(norm=False)
+            super().__init__(lambda module: sgd(module, 0.05), norm=False)
             self.net[0] = nn.LazyLinear(8)
             self.register_buffer("lowest", torch.tensor(torch.inf))
             self.register_buffer("positions", torch.arange(4).expand(3, -1))
@@ -180,7 +180,7 @@ def tensors_that_appear_late(kit):
             return super().training_step(batch, batch_idx)
 
     kit.fit(Late(), max_epochs=3)
-    assert kit.model.lowest < 0 and kit.last.callback_metrics["val"] < 2.5
+    assert kit.model.lowest < 0 and kit.last.callback_metrics["val"] < 1
 
 
 @case(ddp=False)
@@ -199,7 +199,11 @@ def a_cache_stays_with_its_rank(kit):
 
 @case
 def compiled_and_channels_last(kit):
-    model = Net(norm=False)
+    class Quiet(Net):
+        def training_step(self, batch):
+            return self.loss(batch)
+
+    model = Quiet(norm=False)
     image = nn.Sequential(nn.Unflatten(1, (2, 2, 1)), nn.Conv2d(2, 8, (2, 1)), nn.Flatten())
     model.net[0] = image.to(memory_format=torch.channels_last)
     trace = kit.fit(torch.compile(model, backend="eager"), train=loader(48), val=None)

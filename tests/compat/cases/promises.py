@@ -1,6 +1,8 @@
 """Promises 1 to 4, and errors at start-up."""
 
 import json
+import logging
+from logging.handlers import BufferingHandler
 
 import pytest
 import torch
@@ -164,3 +166,27 @@ def outer_rules_keep_their_state(kit):
         assert torch.load(path, weights_only=True)["elche"]["momentum"].any()
         kit.fit(elche=elche, train=loader(96), ckpt_path=path)
         assert torch.allclose(kit.model.net[0].weight, whole, atol=1e-6)
+
+
+@case(ddp=False)
+def what_each_mode_adds(kit):
+    """cpu_async keeps the steps that it takes ahead, or blends; the nccl modes log their collectives."""
+    if kit.system == "cpu_async":
+        for alpha in (None, 1.0):
+            elche = {**kit.uneven(max_overshoot=2), "averaging": {"easgd_alpha": alpha}}
+            kit.fit(Counting(400), train=loader(400), max_epochs=1, elche=elche)
+            # A blend of 1 takes the average as it is, and so forgets the steps ahead.
+            assert set(kit.model.counts) == ({1} if alpha is None else {0, 1})
+    elif kit.system.startswith("nccl"):
+        log, handler = logging.getLogger("lightning_flodl.collectives"), BufferingHandler(10**6)
+        log.addHandler(handler)
+        log.setLevel(logging.DEBUG)
+        kit.fit(max_epochs=1)
+        log.removeHandler(handler)
+        lines = [record.getMessage() for record in handler.buffer if "float32" in record.getMessage()]
+        assert [line.split()[:3] for line in lines] == [
+            ["rank", str(rank()), verb] for verb in ("enters", "leaves")
+        ] * len(kit.trace.reports)
+    else:
+        with pytest.raises(ValueError, match='use mode="cpu_async"'):
+            kit.strategy(averaging={"easgd_alpha": 0.5})
