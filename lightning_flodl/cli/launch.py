@@ -125,7 +125,7 @@ def run(options: Namespace) -> int:
             remote = ssh.command(cluster, host, words, bind, port, os.getcwd())
             agents.processes[ssh.start(remote, {**host.env, secrets.VARIABLE: secret})] = host
         finished = server.serve(agents.watch)
-        patience = EXIT_SECONDS
+        patience = EXIT_SECONDS if server.core.first_size else 1.0  # Before the start, no rank has anything to save.
     finally:
         server.close()
         agents.stop(patience)
