@@ -40,7 +40,7 @@ def plan(options: argparse.Namespace) -> list[dict[str, Any]]:
     both = ("convnet", "gpt")
     studies = [
         *((workload, "2.5:1", [*PEERS, *MODES, "cpu_cadence+mean"], [1]) for workload in both),
-        *((workload, "2.5:1", [*PEERS, "cpu_cadence"], SWEEP) for workload in both),
+        *((workload, "2.5:1", [*PEERS[:2], "cpu_cadence"], SWEEP) for workload in both),  # torchft's loss is the same.
         *((workload, "alone", ["solo"], factors) for workload in both for factors in (SWEEP, [1])),
         *((workload, cohort, ["ddp", "cpu_cadence"], [1]) for workload in both for cohort in list(COHORTS)[1:-1]),
         ("perceptron", "2.5:1", ["ddp", "cpu_cadence", "cpu_cadence+mean"], [1]),
