@@ -237,6 +237,8 @@ class Coordinator(Survival):
         elif isinstance(first, m.Configure):
             if self.script_ended:
                 raise CannotGoOn("script", "The script's own process has ended, and the other ranks cannot go on.")
+            for member in [each for each in roster.members if each not in roster.active]:
+                self.dismiss(member, "late", f"the cohort finished its `fit` before {roster.name(member)} was ready")
             self.settings, self.shutdown, self.phase = first.settings, None, "training"
             self.job = Job(first.settings, roster, self._numbers, self._now)
             self.busy, self._description = set(roster.active), None

@@ -17,6 +17,7 @@ from ..rank.cohort import Cohort
 from ..rank.link import Halt, Link
 from .sidecars import JOIN_SECONDS, Access, Sidecars
 
+_ORPHANED_SECONDS = 10.0
 _current: Session | None = None
 
 
@@ -72,8 +73,10 @@ class Session:
             link.send(Bye("" if error is None or self.cohort.size == 1 else f"its script raised {error!r}"))
         group.uninstall()
         link.close()
-        if self._sidecars is not None:
-            self._sidecars.stop(self._patience)
+        reason = self.ended.reason if self.ended else ""
+        # A rank that failed alone leaves its sidecars to the others. One that lost a sidecar has nobody to wait for.
+        if self._sidecars is not None and reason != "failure":
+            self._sidecars.stop(_ORPHANED_SECONDS if reason in ("agent", "coordinator") else self._patience)
 
     def _on_new_view(self) -> None:
         rank_zero_only.rank = self.cohort.rank  # type: ignore[attr-defined]

@@ -6,7 +6,11 @@ from itertools import pairwise
 import pytest
 
 from lightning_flodl import Pacing
+from lightning_flodl.core import messages as m
+from lightning_flodl.core.commands import Arrived, Received
+from lightning_flodl.core.coordinator import Coordinator
 from lightning_flodl.core.ledger import Ledger
+from lightning_flodl.core.membership import Admission
 from lightning_flodl.core.options import Settings
 from lightning_flodl.core.simulator.scenario import FAULTS, Scenario
 from lightning_flodl.core.simulator.world import Simulation
@@ -26,6 +30,22 @@ def test_the_simulator_notices_a_lost_lease(monkeypatch):
     monkeypatch.setattr(Ledger, "release", lambda self, member: self._leases.pop(member, None))
     with pytest.raises(AssertionError, match="a position was lost"):
         Simulation(Scenario([[0.01, 0.01]], 500, faults=[(0.5, "kill")])).run()
+
+
+def test_a_rank_that_misses_its_fit_is_not_admitted_to_the_next():
+    core = Coordinator(Admission(), "run", 0.0)
+
+    def send(host, item):
+        return core.handle(Received(host, m.FromRanks(((host, item),))), 0.0)
+
+    core.handle(Arrived(0, m.Hello("first", ("cpu",))), 0.0)
+    send(0, m.Configure(Settings(), ""))
+    send(0, m.Describe({}))
+    core.handle(Arrived(1, m.Hello("late", ("cpu",))), 0.0)
+    send(1, m.Describe({}))
+    assert core.roster.ready == {1}
+    assert "finished its `fit` before a joining rank on late was ready" in repr(send(0, m.Configure(Settings(), "")))
+    assert not core.roster.ready
 
 
 def simulate(costs, steps=3000, mode="cpu_cadence", **options):

@@ -93,6 +93,15 @@ def test_a_killed_sidecar_and_a_resume_on_fewer_ranks(processes, role, reason):
     run.resume(devices=1, nominal=2)
 
 
+def test_a_frozen_coordinator(processes):
+    run = Run(processes, hold=True, strategy={"resilience": {"heartbeat_timeout": 3}})
+    script = run.plain(2)
+    run.trains(script)
+    script.sidecar("flodl-coordinator").suspend()
+    script.fails("it sent no heartbeat for 3 s")
+    run.assert_saved("coordinator")
+
+
 @pytest.mark.parametrize("where", ["on the launcher's host", "on another host"])
 def test_losing_every_rank_leaves_a_recovery_file(processes, where):
     run = Run(processes, hold=True, strategy={"averaging": {"outer": "nesterov"}})

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .flavor import Flavor
+from .flavor import Flavor, is_lightning
 from .patches import Patches
 
 _UNSAVED = ("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation")
@@ -57,7 +57,9 @@ class Callbacks:
         now = time.monotonic()
         if now >= self.due_at():
             self._tried = now
-        self.end_batch(self.of("Timer", "ModelCheckpoint", "ProgressBar"), outputs, batch_idx)
+        # A bar of the user's own may look at the batch, and here there is none.
+        bars = [bar for bar in self.of("ProgressBar") if is_lightning(type(bar).on_train_batch_end.__module__)]
+        self.end_batch([*bars, *self.of("Timer", "ModelCheckpoint")], outputs, batch_idx)
 
     def step_periods(self) -> list[int]:
         return [
