@@ -53,7 +53,8 @@ def main() -> None:
     committed = sum(sum(row["steps"]) for row in rows)
     pauses = [
         max(
-            (b - a for each in times for a, b in pairwise(each) if when < b and a < when + options.every / 8), default=0
+            (b - a for each in times for a, b in pairwise(each) if each[0] < when < b and a < when + options.every / 8),
+            default=0,
         )
         for when, _ in kills
     ]

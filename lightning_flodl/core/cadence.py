@@ -144,7 +144,9 @@ class Cadence:
         window = max(self.tuner.window, 0.0 if self._ratios else firm_seconds / anchor)
         wanted = {member: window * min(anchor / cost, MAX_RATIO) for member, cost in costs.items()}
         tuned = self._pacing.window is None and not self._ratios
-        if tuned and self._last_total:
+        if tuned and unmeasured:  # A long window on a guess would leave a new rank idle, or hold up the others.
+            wanted = {member: share * self._pacing.min_window / window for member, share in wanted.items()}
+        elif tuned and self._last_total:
             shrink = min(1.0, 2 * self._last_total / sum(wanted.values()))
             wanted = {member: share * shrink for member, share in wanted.items()}
         steps = {}
@@ -152,8 +154,6 @@ class Cadence:
             owed = share + self._carry.get(member, 0.0)
             steps[member] = max(self._pacing.min_window, round(owed))
             self._carry[member] = max(-0.5, owed - steps[member])
-        if tuned:
-            steps.update(dict.fromkeys(unmeasured, self._pacing.min_window))
         return steps
 
     def _least(self, members: Sequence[int], total: int, firm: Mapping[int, int], everyone: bool) -> dict[int, int]:

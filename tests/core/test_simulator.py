@@ -83,6 +83,12 @@ def test_a_rank_alone_averages_rarely_until_another_joins():
     assert len(alone) < 30 and sum(together[1].steps) < 12
 
 
+def test_a_new_rank_is_measured_in_a_short_window():
+    reports = simulate([0.01, 0.01], 6000, reduce_seconds=0.02, faults=[(15.0, "join")]).reports
+    first = next(index for index, report in enumerate(reports) if len(report.steps) > 2)
+    assert max(reports[first].steps) == 1 and reports[first - 2].seconds > 0.5
+
+
 def test_fractions_are_carried_over():
     reports = simulate([0.01, 0.01], 3500, pacing={"window": 1, "ratios": [2.5, 1]}).reports
     assert {report.steps for report in reports} == {(2, 1), (3, 1)}
