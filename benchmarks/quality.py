@@ -155,7 +155,11 @@ def plot(out: Path, path: Path) -> None:
             axis.plot(times, [place] * len(times), "k.")
             if len(times) < len(seeds):
                 axis.text(
-                    0.02, place, f"{len(seeds) - len(times)} of {len(seeds)} seeds not reached", va="center", fontsize=8
+                    max(times, default=0) + 0.05,
+                    place,
+                    f"{len(seeds) - len(times)} of {len(seeds)} seeds not reached",
+                    va="center",
+                    fontsize=8,
                 )
         axis.set(title=workload, xlabel="time to DDP's final loss, as a share of DDP's")
         axis.set_yticks(range(len(systems)), list(systems))

@@ -55,7 +55,7 @@ def _narrowed(piece: Piece, reduce: Reduce) -> bool:
 
 
 def pack(values: np.ndarray, piece: Piece, reduce: Reduce) -> bytes:
-    if not values.view(np.uint8).any():
+    if not values[0] and not values.view(np.uint8).max():
         return b""
     if _narrowed(piece, reduce):
         return (round_to_bfloat16(values) >> 16).astype(np.uint16).tobytes()

@@ -17,7 +17,7 @@ from .average import LOCAL_BYTES, Average, Piece, pack
 from .fold import NotFinite, Sample, fold
 
 # Chunks on their way, over all hosts together. This bounds the root's memory, however many hosts there are.
-IN_FLIGHT = 64
+IN_FLIGHT = 32
 MAX_THREADS = 8
 PIECES_PER_THREAD = 4
 

@@ -49,7 +49,8 @@ class Root:
             if parts[each]:
                 total += unpack(parts[each], piece, reduce)
         result = Chunk(chunk.round, chunk.index, pack(total, piece, reduce))
-        average.stage(piece, result.data, reduce)
+        if len(result.data) != total.nbytes:  # Keep what the hosts will get, rounded as it is for them.
+            average.stage(piece, result.data, reduce)
         for each in order.hosts:
             # The host that a seed comes from has it already.
             self._send(each, Chunk(chunk.round, chunk.index, b"") if reduce.seed and parts[each] else result)

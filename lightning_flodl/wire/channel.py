@@ -131,14 +131,15 @@ class Channel:
 
     def _unseal(self, end: int) -> bytes:
         assert self._ciphers is not None
-        record = memoryview(self._buffer[:end])
-        del self._buffer[:end]
         nonce = self._received.to_bytes(12, "big")
         self._received += 1
         try:
-            return self._ciphers[1].decrypt(nonce, record[_HEADER.size :], record[: _HEADER.size])
+            with memoryview(self._buffer) as whole, whole[_HEADER.size : end] as body:
+                plain = self._ciphers[1].decrypt(nonce, body, bytes(whole[: _HEADER.size]))
         except InvalidTag:
             if self.open:
                 raise ProtocolError("a record failed authentication") from None
             self._reply += DENIED
             raise Denied("the secret was refused") from None
+        del self._buffer[:end]
+        return plain

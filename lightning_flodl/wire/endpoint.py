@@ -21,7 +21,7 @@ from .codec import Encoder, ProtocolError, decode
 MAX_STRANGERS = 256
 STRANGER_SECONDS = 10.0
 MAX_REQUEST = 8192
-_READS_PER_CALL = 512
+_READS_PER_CALL = 128
 _EVENTS, _POLLIN, _DONTWAIT, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.DONTWAIT), int(zmq.SNDMORE)
 # pyzmq's own `send` spends most of its time on enum flags.
 _Raw: Any = zmq.backend.Socket
@@ -90,14 +90,12 @@ class Endpoint:
 
     def events(self) -> Iterator[tuple[bytes, Any]]:
         """What has arrived: `Opened`, messages and `Closed`, only ever for authenticated peers or a failed dial."""
-        socket, ready = self.socket, self._ready
-        for _ in range(_READS_PER_CALL):
-            while ready:
-                yield ready.popleft()
-            if not _get(socket, _EVENTS) & _POLLIN:
-                break
-            peer, data = _recv(socket, _DONTWAIT), _recv(socket, _DONTWAIT)
-            ready += [(peer, event) for event in (self._on_data(peer, data) if data else self._on_notice(peer))]
+        ready = self._ready
+        while ready:
+            yield ready.popleft()
+        for peer, pieces in self._read():
+            events = self._on_data(peer, b"".join(pieces)) if pieces else self._on_notice(peer)
+            ready += [(peer, event) for event in events]
         while ready:
             yield ready.popleft()
         if self._strangers:
@@ -108,6 +106,24 @@ class Endpoint:
         if timeout and not self._ready:
             zmq.zmq_poll([(self.socket, _POLLIN)], int(timeout * 1000))
         return next(self.events(), (None, None))[1]
+
+    def _read(self) -> list[tuple[bytes, list[bytes]]]:
+        """ZeroMQ reads 8 KiB at a time, so each peer's pieces are taken together. No pieces stand for a notice."""
+        socket, runs = self.socket, []
+        latest: dict[bytes, list[bytes]] = {}
+        for _ in range(_READS_PER_CALL):
+            if not _get(socket, _EVENTS) & _POLLIN:
+                break
+            peer, data = _recv(socket, _DONTWAIT), _recv(socket, _DONTWAIT)
+            if not data:
+                latest.pop(peer, None)
+                runs.append((peer, list[bytes]()))
+            elif peer in latest:
+                latest[peer].append(data)
+            else:
+                latest[peer] = [data]
+                runs.append((peer, latest[peer]))
+        return runs
 
     def _write(self, peer: bytes, data: bytes) -> None:
         with suppress(zmq.ZMQError):

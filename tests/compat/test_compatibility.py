@@ -79,7 +79,7 @@ def test_ddp_resumes_our_checkpoints(results, processes):
 
 
 def test_every_row_of_the_table_has_a_test():
-    rows = [line for line in (ROOT / "docs" / "compatibility.md").read_text().splitlines() if line.startswith("| ")][2:]
+    rows = [line for line in (ROOT / "docs" / "compatibility.md").read_text().splitlines() if line.startswith("| ")][1:]
     sources = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
     known = set(CASES) | set(re.findall(r"def (test_\w+)", sources))
     named = [set(re.findall(r"`(\w+)`", row.split("|")[-2])) for row in rows]
