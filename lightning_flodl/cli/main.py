@@ -75,7 +75,7 @@ _ARGUMENTS: dict[str, dict] = {
     "--json": {"action": "store_true", "help": "print the state as JSON"},
     "--watch": {"action": "store_true", "help": "print it every second until the run ends"},
     "--output": {"type": Path, "metavar": "FILE", "help": "the page to write (default: RUN_DIR/report.html)"},
-    "--batches": {"type": _number(int, 2), "default": 2000, "help": "how many to train on (default: %(default)s)"},
+    "--batches": {"type": _number(int, 2), "default": 1000, "help": "how many to train on (default: %(default)s)"},
     # These two are how `launch` and `doctor` call themselves on a listed host.
     "--listed": {"action": "store_true", "help": argparse.SUPPRESS},
     "--reach": {"help": argparse.SUPPRESS},
