@@ -112,7 +112,7 @@ class Coordinator(Survival):
             case m.Fail(text=text, reason=reason):
                 raise CannotGoOn(reason, f"The agent on {self.roster.hosts[host].name} failed: {text}")
             case m.Leave():
-                for member in [each.id for each in members.values() if each.host == host]:
+                for member in self.roster.on_host(host):
                     self._on_rank_message(member, message)
 
     def _on_rank_message(self, member: int, item: Any) -> None:
@@ -165,7 +165,7 @@ class Coordinator(Survival):
         if self.shutdown is None:
             self.job, self._stopping = None, None
             self.requests.clear()
-            for member in [each for each in self.roster.members if each not in self.roster.active]:
+            for member in self.roster.joining():
                 self.evict(member)
             self.shutdown = Shutdown(reason, text, self.roster, self._now)
 
@@ -237,7 +237,7 @@ class Coordinator(Survival):
         elif isinstance(first, m.Configure):
             if self.script_ended:
                 raise CannotGoOn("script", "The script's own process has ended, and the other ranks cannot go on.")
-            for member in [each for each in roster.members if each not in roster.active]:
+            for member in roster.joining():
                 self.dismiss(member, "late", f"the cohort finished its `fit` before {roster.name(member)} was ready")
             self.settings, self.shutdown, self.phase = first.settings, None, "training"
             self.job = Job(first.settings, roster, self._numbers, self._now)

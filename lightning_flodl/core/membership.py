@@ -116,6 +116,13 @@ class Roster:
     def host_of(self, member: int) -> Host:
         return self.hosts[self.members[member].host]
 
+    def joining(self) -> list[int]:
+        """The members that have a seat, and are not yet in the cohort."""
+        return [member for member in self.members if member not in self.active]
+
+    def on_host(self, host: int) -> list[int]:
+        return [member.id for member in self.members.values() if member.host == host]
+
     def by_host(self, members: Iterable[int]) -> dict[int, list[int]]:
         grouped: dict[int, list[int]] = {}
         for member in members:

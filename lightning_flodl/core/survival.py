@@ -76,7 +76,7 @@ class Survival:
     def lose_host(self, host: int, cause: str) -> None:
         roster = self.roster
         verdicts = []
-        for member in [each.id for each in roster.members.values() if each.host == host][::-1]:
+        for member in reversed(roster.on_host(host)):
             try:
                 self._bury(member, cause, -1)
             except CannotGoOn as error:

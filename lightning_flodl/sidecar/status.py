@@ -82,7 +82,7 @@ class Status:
             "mode": core.settings.mode if core.job else None,
             "hosts": [{"name": host.name, "devices": host.hello.devices} for host in roster.hosts.values()],
             "ranks": ranks,
-            "joining": len(roster.members) - len(roster.active),
+            "joining": len(roster.joining()),
             **{
                 key: last.get(key)
                 for key in ("window", "epoch", "global_step", "window_size", "reduce_seconds", "loss")
