@@ -72,12 +72,13 @@ def one_rank(device: str, resnet: bool) -> list[str]:
         for _ in range(3)
     ]
     bare = [
-        [fit(system, device, 2000, lambda _: 0).seconds / 2 for system in ("solo", "cpu_cadence")] for _ in range(3)
+        [fit(system, device, 1000, lambda _: 0).seconds for system in ("solo", "cpu_cadence")] for _ in range(3)
     ]
     plain, ours = (min(column) for column in zip(*bare, strict=True))
     return [
         f"one rank, {'ResNet-50' if resnet else '10 ms steps'}: "
-        f"{median(a / b for a, b in pairs):.1%} of a plain Trainer",
+        f"{median(a / b for a, b in pairs):.1%} of a plain Trainer; {steps} steps took "
+        + ", ".join(f"{b:.2f} s against {a:.2f}" for a, b in pairs),
         f"a step with no work to speak of: {plain:.3f} ms plain, {ours:.3f} ms under El Che",
     ]
 
