@@ -26,12 +26,12 @@ LAYOUT = lay_out([TensorSpec("weight", "trained", "float32", (16,), 4)], momentu
 
 
 class Host:
-    """Answers at once for all its ranks. The model is one tiny chunk, so what is measured is control."""
+    """Answers at once for all its ranks. Without `chunks` it sends no tensor, so what is measured is control."""
 
-    def __init__(self, context: zmq.Context, address: str, number: int, ranks: int, folder: str) -> None:
+    def __init__(self, context: zmq.Context, address: str, number: int, ranks: int, folder: str, chunks: bool) -> None:
         hello = m.Hello(f"host{number}", ("cpu",) * ranks)
         self.control, self.data, _ = uplink.connect(context, address, SECRET, hello, 30, bool)
-        self.folder, self.ranks, self.windows = folder, ranks, 0
+        self.folder, self.ranks, self.chunks, self.windows = folder, ranks, chunks, 0
         self.members: list[int] = []
         self.plans: dict[int, m.Plan] = {}
 
@@ -55,14 +55,14 @@ class Host:
                 if len(self.members) == self.ranks:
                     self._all(m.Configure(Settings(pacing=Pacing(window=10)), self.folder))
             case m.ToRanks(item=m.Configured()):
+                self._all(m.Describe({}))
                 self._all(m.Seed(LAYOUT, 0))
             case m.ToRanks((member,), m.Plan() as plan):
                 self.plans[member] = plan
-            case m.Reduce():
-                self.reduce = message
+            case m.Reduce() if self.chunks:
                 self.data.send(m.Chunk(message.round, 0, bytes(64)))
-            case m.Chunk():
-                products = {member: Products(1 + random.random(), 0.5, 0.1) for member in self.reduce.weights}
+            case m.Reduce() | m.Chunk():
+                products = {member: Products(1 + random.random(), 0.5, 0.1) for member in self.members}
                 self.control.send(m.Staged(message.round, products, MeanProducts(0.5, 0.1, 100.0)))
             case m.Commit(outcome=None):
                 self._all(m.Begin(0, 10**9, LedgerState(), 10**9, math.inf, self.size, depth=4))
@@ -77,13 +77,14 @@ def main() -> None:
     parser.add_argument("--hosts", type=int, default=32)
     parser.add_argument("--ranks", type=int, default=8, help="per host")
     parser.add_argument("--windows", type=int, default=300)
+    parser.add_argument("--chunks", action="store_true", help="also reduce a model of one tiny chunk")
     options = parser.parse_args()
     address, size = f"tcp://127.0.0.1:{free_port()}", options.hosts * options.ranks
     coordinator = config.start(config.CoordinatorConfig([address], SECRET, "benchmark", size, os.getpid(), 60))
     context = zmq.Context()
     try:
         with tempfile.TemporaryDirectory() as folder:
-            hosts = [Host(context, address, number, options.ranks, folder) for number in range(options.hosts)]
+            hosts = [Host(context, address, n, options.ranks, folder, options.chunks) for n in range(options.hosts)]
             endpoints = [(host, endpoint) for host in hosts for endpoint in (host.control, host.data)]
             marks, deadline = [], time.monotonic() + 300
             for goal in (20, 20 + options.windows):

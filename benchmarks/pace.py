@@ -17,8 +17,15 @@ class Pace(L.Callback):
     """
 
     def __init__(self, sleep: Callable[[float], float]) -> None:
-        self.sleep, self.seconds, self.steps = sleep, 0.0, 0
+        self.sleep, self.seconds = sleep, 0.0
+        self.starts: list[float] = []
         self.reports: list[Any] = []
+
+    @property
+    def step(self) -> float:
+        """The mean seconds of a step, without the first quarter of them."""
+        settled = self.starts[len(self.starts) // 4 :]
+        return (settled[-1] - settled[0]) / (len(settled) - 1)
 
     def _now(self, trainer: L.Trainer) -> float:
         if trainer.strategy.root_device.type == "cuda":
@@ -30,7 +37,7 @@ class Pace(L.Callback):
         self.seconds = -self._now(trainer)
 
     def on_train_batch_start(self, trainer: L.Trainer, *_: Any) -> None:
-        self.steps += 1
+        self.starts.append(time.perf_counter())
         if seconds := self.sleep(trainer.global_step / trainer.max_steps):
             time.sleep(seconds)
 
@@ -44,8 +51,6 @@ class Pace(L.Callback):
 def calibrate(solo: Callable[[float], Pace], sleep: float, slowdown: float) -> tuple[float, float, float]:
     """This rank's sleep at that slowdown, its steps per second alone with it, and the seconds of an unslowed step."""
     solo(0.0)  # Warm-up.
-    fast = solo(sleep)
-    step = fast.seconds / fast.steps
+    step = solo(sleep).step
     own = sleep + (slowdown - 1) * step
-    alone = fast if slowdown == 1 else solo(own)
-    return own, alone.steps / alone.seconds, step
+    return own, 1 / (step if slowdown == 1 else solo(own).step), step

@@ -7,20 +7,16 @@ from __future__ import annotations
 
 import argparse
 import json
-import math
 import threading
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
-from itertools import pairwise
 from pathlib import Path
-from statistics import mean
 from typing import Any
 
-from lightning_flodl.core.options import MODES
 from tests.support.network import Network
 
 from .harness import on_ranks
+from .quality_tables import plot, summarise, table
 
 # Each rank's slowdown in the first and in the second half of the run.
 COHORTS = {
@@ -32,41 +28,51 @@ COHORTS = {
     "alone": [(1, 1)],
 }
 LINK = "100 Mbit/s, 20 ms"
-PEERS = ["ddp", "post_local_sgd", "torchft"]
 SWEEP = [0.5, 1, 2]
+TUNED_ON = ("convnet", "gpt")
+# The rule that "auto" does not pick for each workload's optimizer.
+OTHER_RULE = {"convnet": "restore", "digits": "restore", "gpt": "mean", "perceptron": "mean"}
 
 
-def plan(options: argparse.Namespace) -> list[dict[str, Any]]:
-    both = ("convnet", "gpt")
-    studies = [
-        *((workload, "2.5:1", [*PEERS, *MODES, "cpu_cadence+mean"], [1]) for workload in both),
-        *((workload, "2.5:1", [*PEERS[:2], "cpu_cadence"], SWEEP) for workload in both),  # torchft's loss is the same.
-        *((workload, "alone", ["solo"], factors) for workload in both for factors in (SWEEP, [1])),
-        *((workload, cohort, ["ddp", "cpu_cadence"], [1]) for workload in both for cohort in list(COHORTS)[1:-1]),
-        ("perceptron", "2.5:1", ["ddp", "cpu_cadence", "cpu_cadence+mean"], [1]),
-        ("large_gpt", "2.5:1", ["ddp", "cpu_cadence"], [1]),
-        *((workload, "alone", ["solo"], [1]) for workload in ("perceptron", "large_gpt")),
-    ]
-    common = {"device": options.device, "batches": options.batches, "sleep": options.sleep}
+def studies(workload: str) -> list[tuple[str, list[str], list[float]]]:
+    """Each is one job per seed: a cohort, its systems and the factors on the learning rate. The longest come first."""
+    other = [f"cpu_cadence+{OTHER_RULE[workload]}"] if workload in OTHER_RULE else []
+    if workload not in TUNED_ON:
+        return [("2.5:1", ["ddp", "cpu_cadence", *other], [1]), ("alone", ["solo"], [1])]
     return [
-        {"workload": workload, "cohort": cohort, "systems": systems, "factors": factors, "seed": seed, **common}
-        for workload, cohort, systems, factors in studies
-        for seed in range(1 if workload == "large_gpt" else options.seeds)
-        if workload in options.workloads and cohort in options.cohorts
+        ("2.5:1", ["ddp", "post_local_sgd", "cpu_cadence"], SWEEP),  # torchft's losses are PostLocalSGD's.
+        ("alone", ["solo"], SWEEP),
+        ("2.5:1", ["ddp", "cpu_sync", "nccl_sync"], [1]),
+        ("2.5:1", ["ddp", "torchft", "cpu_async", "nccl_cadence", *other], [1]),
+        *((cohort, ["ddp", "cpu_cadence"], [1]) for cohort in ("1:1:0.4:0.4", "slows 4x midway", "equal")),
+        (LINK, ["ddp", "cpu_cadence", "cpu_async"], [1]),
     ]
 
 
-def run_all(jobs: list[dict[str, Any]], out: Path, processes: int) -> None:
-    slots, turn = threading.Semaphore(max(processes, 4)), threading.Lock()
+def plan(options: argparse.Namespace) -> dict[str, dict[str, Any]]:
+    common = {"device": options.device, "batches": options.batches, "sleep": options.sleep}
+    return {
+        f"{workload}-{number}-{seed}": dict(
+            common, workload=workload, cohort=cohort, systems=systems, factors=factors, seed=seed
+        )
+        for workload in options.workloads
+        for number, (cohort, systems, factors) in enumerate(studies(workload))
+        for seed in range(options.seeds)
+        if cohort in options.cohorts
+    }
 
-    def run(job: dict[str, Any]) -> None:
-        cohort = job["cohort"]
-        path = out / f"{job['workload']}-{list(COHORTS).index(cohort)}-{len(job['factors'])}-{job['seed']}.json"
+
+def run_all(jobs: dict[str, dict[str, Any]], out: Path, processes: int) -> None:
+    slots, turn = threading.Semaphore(processes), threading.Lock()
+
+    def run(name: str, job: dict[str, Any]) -> None:
+        cohort, path = job["cohort"], out / f"{name}.json"
         if path.exists():
             return
         ranks = len(COHORTS[cohort])
+        needed = min(ranks, processes)
         with turn:
-            for _ in range(ranks):
+            for _ in range(needed):
                 slots.acquire()
         try:
             with closing(Network(2, delay_ms=20)) if cohort == LINK else nullcontext() as network:
@@ -77,104 +83,20 @@ def run_all(jobs: list[dict[str, Any]], out: Path, processes: int) -> None:
                 )
             path.write_text(json.dumps({"job": job, "rows": rows}))
         finally:
-            slots.release(ranks)
+            slots.release(needed)
 
     with ThreadPoolExecutor(processes) as pool:
-        list(pool.map(run, jobs))
-
-
-def time_to(target: float, rows: list[dict[str, Any]]) -> float:
-    """Interpolated in log time between the two budgets around the target; infinite if none reaches it."""
-    points = sorted((row["seconds"], row["loss"]) for row in rows)
-    if points[0][1] <= target:
-        return points[0][0]
-    for (before, above), (after, below) in pairwise(points):
-        if below <= target:
-            return before * (after / before) ** ((above - target) / (above - below))
-    return math.inf
-
-
-def _chosen(rows: list[dict[str, Any]], system: str) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    own = [row for row in rows if row["system"] == system]
-    full = min((row for row in own if row["budget"] == 1), key=lambda row: row["loss"])
-    return full, [row for row in own if row["factor"] == full["factor"]]
-
-
-def summarise(out: Path) -> dict[tuple[str, str, str, str], list[dict[str, float]]]:
-    """For each workload, cohort, choice of learning rate and system: one result per seed."""
-    done = [json.loads(path.read_text()) for path in sorted(out.glob("*.json"))]
-
-    def key(job: dict[str, Any]) -> tuple[Any, ...]:
-        return job["workload"], job["seed"], len(job["factors"])
-
-    alone = {key(each["job"]): each["rows"] for each in done if each["job"]["cohort"] == "alone"}
-    results = defaultdict(list)
-    for job, rows in ((each["job"], each["rows"]) for each in done if each["job"]["cohort"] != "alone"):
-        ddp, rows = _chosen(rows, "ddp")[0], rows + alone.get(key(job), [])
-        for system in dict.fromkeys(row["system"] for row in rows):
-            full, curve = _chosen(rows, system)
-            rate = "swept" if len(job["factors"]) > 1 else "unchanged"
-            ratio = time_to(ddp["loss"], curve) / ddp["seconds"]
-            results[job["workload"], job["cohort"], rate, system].append({"time": ratio, **full})
-    return results
-
-
-def _spread(values: list[float], digits: int) -> str:
-    reached = [value for value in values if math.isfinite(value)]
-    if not reached:
-        return "not reached"
-    text = f"{mean(reached):.{digits}f}" + f" ({min(reached):.{digits}f} to {max(reached):.{digits}f})" * (
-        len(reached) > 1
-    )
-    return text + f", {len(reached)} of {len(values)} seeds" * (len(reached) < len(values))
-
-
-def table(results: dict[tuple[str, str, str, str], list[dict[str, float]]]) -> str:
-    lines = [
-        "| workload | cohort | rate | system | time to DDP's loss | loss at equal samples | throughput |",
-        "|---" * 7 + "|",
-    ]
-    for names, seeds in results.items():
-        share = "" if names[3] == "solo" or "midway" in names[1] else f"{mean(seed['share'] for seed in seeds):.0%}"
-        figures = (_spread([seed["time"] for seed in seeds], 2), _spread([seed["loss"] for seed in seeds], 3), share)
-        lines.append(f"| {' | '.join((*names, *figures))} |")
-    return "\n".join(lines)
-
-
-def plot(out: Path, path: Path) -> None:
-    from matplotlib import pyplot
-
-    results = summarise(out)
-    figure, axes = pyplot.subplots(1, 2, figsize=(9, 3.4), sharey=True, layout="constrained")
-    for axis, workload in zip(axes, ("convnet", "gpt"), strict=True):
-        systems = {names[3]: seeds for names, seeds in results.items() if names[:3] == (workload, "2.5:1", "unchanged")}
-        for place, seeds in enumerate(systems.values()):
-            times = [seed["time"] for seed in seeds if math.isfinite(seed["time"])]
-            ours = list(systems)[place].startswith(("cpu", "nccl"))
-            axis.barh(place, mean(times) if times else 0, color="#2f6fb5" if ours else "#aab3bf")
-            axis.plot(times, [place] * len(times), "k.")
-            if len(times) < len(seeds):
-                axis.text(
-                    max(times, default=0) + 0.05,
-                    place,
-                    f"{len(seeds) - len(times)} of {len(seeds)} seeds not reached",
-                    va="center",
-                    fontsize=8,
-                )
-        axis.set(title=workload, xlabel="time to DDP's final loss, as a share of DDP's")
-        axis.set_yticks(range(len(systems)), list(systems))
-    axes[0].invert_yaxis()
-    figure.savefig(path, dpi=110)
+        list(pool.map(run, jobs, jobs.values()))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
-    parser.add_argument("--batches", type=int, default=800, help="the full budget, over all ranks")
-    parser.add_argument("--sleep", type=float, default=0.01, help="seconds added to each step of a fast rank")
+    parser.add_argument("--batches", type=int, default=2000, help="the full budget, over all ranks")
+    parser.add_argument("--sleep", type=float, default=0.013, help="seconds added to each step of a fast rank")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--processes", type=int, default=4, help="how many ranks may run at once")
-    parser.add_argument("--workloads", nargs="*", default=["convnet", "gpt", "perceptron"], help="also: large_gpt")
+    parser.add_argument("--processes", type=int, default=2, help="how many ranks may run at once")
+    parser.add_argument("--workloads", nargs="*", default=list(OTHER_RULE), choices=[*OTHER_RULE, "large_gpt"])
     parser.add_argument("--cohorts", nargs="*", default=list(COHORTS), choices=COHORTS)
     parser.add_argument("--out", type=Path, default=Path("benchmarks/out/quality"))
     parser.add_argument("--plot", type=Path)

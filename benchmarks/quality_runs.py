@@ -14,7 +14,7 @@ from .pace import Pace, calibrate
 from .peers import PEERS, PERIOD
 from .workloads import WORKLOADS
 
-BUDGETS = (0.25, 0.35, 0.5, 0.7, 1.0, 1.4)
+BUDGETS = (0.25, 0.35, 0.5, 0.7, 1.0, 1.4, 2.0)
 HELD_OUT_TOKENS = 2**17
 
 
@@ -26,7 +26,7 @@ class Bench:
         self.held_out = held_out[:rows]
         first, self.later = job["slowdowns"][harness.rank()]
         self.sleep, self.alone, self.step = calibrate(
-            lambda sleep: self._fit("solo", 1, 48, lambda _: sleep)[0], job["sleep"], first
+            lambda sleep: self._fit("solo", 1, 80, lambda _: sleep)[0], job["sleep"], first
         )
         self.later -= first
         self.rows: list[dict[str, Any]] = []
@@ -44,6 +44,9 @@ class Bench:
         return pace, model
 
     def run(self, system: str, factor: float, budget: float) -> float:
+        for row in self.rows:
+            if (row["system"], row["factor"], row["budget"]) == (system, factor, budget):
+                return row["loss"]
         ranks = harness.ranks()
         steps = round(self.job["batches"] * budget / ranks / PERIOD) * PERIOD
         pace, model = self._fit(system, factor, steps, lambda done: self.sleep + (done >= 0.5) * self.later * self.step)
@@ -52,22 +55,32 @@ class Bench:
             loss = self.workload.loss(model.to(device).eval(), [each.to(device) for each in self.held_out]).item()
         loss, alone = harness.everyone(loss)[0], sum(harness.everyone(self.alone))
         facts = {"system": system, "factor": factor, "budget": budget, "seconds": pace.seconds, "loss": loss}
-        self.rows.append(facts | {"share": steps * ranks / pace.seconds / alone, "windows": len(pace.reports)})
+        facts |= {"share": steps * ranks / pace.seconds / alone, "windows": len(pace.reports), "step": self.step}
+        self.rows.append(facts)
         return loss
+
+    def bracket(self, system: str, factor: float, loss: float, target: float | None) -> None:
+        """Run other budgets until one ends on each side of the target. `loss` is that of the full budget."""
+        full = BUDGETS.index(1.0)
+        if target is None:
+            budgets = BUDGETS[:-1]
+        else:
+            budgets = BUDGETS[full + 1 :] if loss > target else BUDGETS[full - 1 :: -1]
+        for budget in budgets:
+            other = self.run(system, factor, budget)
+            if target is not None and (other > target) != (loss > target):
+                return
 
 
 def run(job: dict[str, Any]) -> list[dict[str, Any]]:
-    """The learning rate is chosen at the full budget. The fast rank alone has no target, and runs every budget."""
-    bench, target = Bench(job), None
+    """A sweep's learning rate is chosen at the full budget. The fast rank alone has no target to bracket."""
+    bench, unchanged, swept = Bench(job), None, None
     for system in job["systems"]:
-        loss, factor = min((bench.run(system, factor, 1.0), factor) for factor in job["factors"])
+        losses = {factor: bench.run(system, factor, 1.0) for factor in job["factors"]}
+        best = min(losses, key=losses.__getitem__)
         if system == "ddp":
-            target = loss
+            unchanged, swept = losses[1], losses[best]
             continue
-        place = BUDGETS.index(1.0)
-        if target is not None and loss > target:
-            bench.run(system, factor, BUDGETS[place + 1])
-        while place and (target is None or loss <= target):
-            place -= 1
-            loss = bench.run(system, factor, BUDGETS[place])
+        for factor, target in dict.fromkeys([(1, unchanged), (best, swept)]):
+            bench.bracket(system, factor, losses[factor], target)
     return bench.rows

@@ -71,9 +71,7 @@ def one_rank(device: str, resnet: bool) -> list[str]:
         [fit(system, device, steps, lambda _: sleep, resnet).seconds for system in ("solo", "cpu_cadence")]
         for _ in range(3)
     ]
-    bare = [
-        [fit(system, device, 1000, lambda _: 0).seconds for system in ("solo", "cpu_cadence")] for _ in range(3)
-    ]
+    bare = [[fit(system, device, 1000, lambda _: 0).seconds for system in ("solo", "cpu_cadence")] for _ in range(3)]
     plain, ours = (min(column) for column in zip(*bare, strict=True))
     return [
         f"one rank, {'ResNet-50' if resnet else '10 ms steps'}: "

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from .options import Pacing
@@ -50,7 +51,7 @@ class Cadence:
         self._pacing = pacing
         self.tuner = Tuner(pacing, window)
         known = costs if len(costs) == len(members) else [0.0] * len(members)
-        self._speeds = {member: Speed(cost) for member, cost in zip(members, known, strict=True)}
+        self._speeds = defaultdict(Speed, zip(members, map(Speed, known), strict=True))
         self._ratios = dict(zip(members, pacing.ratios or (), strict=False))
         self._carry: dict[int, float] = {}
         self._idle: dict[int, float] = {}
@@ -58,8 +59,10 @@ class Cadence:
         self._stalled = 0.0
         self._reduce_seconds = self._anchor = 0.0
 
-    def cost(self, member: int) -> float:
-        return self._speeds[member].cost if member in self._speeds else 0.0
+    def costs(self, members: Iterable[int]) -> dict[int, float]:
+        """Seconds per step; 0 for a member that has not been measured."""
+        speeds = self._speeds
+        return {member: speeds[member].cost for member in members}
 
     def plan(self, members: Sequence[int], remaining: float, firm: Mapping[int, int], *, everyone: bool) -> Shares:
         """Share out the next window, of at most `remaining` steps.
@@ -67,11 +70,11 @@ class Cadence:
         `firm` are look-ahead steps that a rank may have taken already. With `everyone`, no rank is idle in the
         window that uses up `remaining`.
         """
-        costs = self._planning_costs(members)
-        unmeasured = {m for m in members if not self._ratios and not self.cost(m)}
-        steps = self._by_speed(costs, unmeasured, max((firm.get(m, 0) * costs[m] for m in members), default=0.0))
-        for member in members:
-            steps[member] = max(steps[member], firm.get(member, 0))
+        costs, unmeasured = self._planning_costs(members)
+        firm = {member: count for member, count in firm.items() if member in costs}
+        steps = self._by_speed(costs, unmeasured, max((count * costs[m] for m, count in firm.items()), default=0.0))
+        for member, count in firm.items():
+            steps[member] = max(steps[member], count)
         total = self._last_total = sum(steps.values())
         stretch = 1.0 if self._pacing.window or unmeasured else STRETCH
         reserve = len(members) if everyone else 0
@@ -82,14 +85,14 @@ class Cadence:
             most = max(1, min(steps.values()) + self._pacing.max_batch_diff)
             steps = {member: max(min(count, most), firm.get(member, 0)) for member, count in steps.items()}
         timed = not self._ratios and not unmeasured and len(members) > 1
-        expected = max(count * costs[member] for member, count in steps.items())
+        expected = max([count * costs[member] for member, count in steps.items()])
         return Shares(steps, DEADLINE * expected if timed else 0.0, sum(steps.values()) >= total)
 
     def look_ahead(self, member: int, steps: int) -> int:
         """Steps that a rank may take while its snapshot is being averaged."""
         if self._pacing.max_overshoot is not None:
             return self._pacing.max_overshoot
-        cost = self.cost(member)
+        cost = self._speeds[member].cost
         # Enough for the slowest rank to finish a step, and for a slow reduce.
         return min(steps, math.ceil((self._anchor + 2 * self._reduce_seconds) / cost)) if cost else 0
 
@@ -103,64 +106,74 @@ class Cadence:
         divergence: float,
         full: bool,
         overlapped: bool,
+        done: float,
     ) -> None:
-        """Learn from a window that took `seconds`. It is `overlapped` if ranks went on during its reduce."""
+        """Learn from a window that took `seconds`, and after which the share `done` of the fit is over.
+
+        It is `overlapped` if ranks went on during its reduce.
+        """
         samples = cost_samples(steps, timings)
         for member, sample in samples.items():
-            self._speeds.setdefault(member, Speed()).observe(sample)
+            self._speeds[member].observe(sample)
         self._idle = {m: self._idle.get(m, 0.0) + seconds for m in steps if m not in samples}
         self._reduce_seconds = max(reduce_seconds, (self._reduce_seconds + reduce_seconds) / 2)
         if not samples:
             return
-        costs = {member: self.cost(member) for member in samples}
+        costs = self.costs(samples)
         anchor = self._anchor = max(costs.values())
-        rate = sum(1 / cost for cost in costs.values())
-        longest = max(timings[member].busy for member in samples)
-        fill = slack = stalled = 0.0
+        longest = max([timings[member].busy for member in samples])
+        # Each is first the steps that the cohort lost to it, and then the seconds that it needs for those steps.
+        rate = fill = slack = stalled = 0.0
         for member, cost in costs.items():
-            timing, share = timings[member], 1 / cost / rate
-            fill += share * max(0.0, timing.first - cost)
-            slack += share * (longest - timing.busy)
-            stalled += share * (timing.blocked + timing.copy)
+            timing = timings[member]
+            rate += 1 / cost
+            fill += timing.first / cost - 1 if timing.first > cost else 0.0
+            slack += (longest - timing.busy) / cost
+            stalled += (timing.blocked + timing.copy) / cost
+        fill, slack, stalled = fill / rate, slack / rate, stalled / rate
         # Whole steps cannot end together. A longer window cures up to a step of that slack, and no more.
         overhead = fill + (stalled if overlapped else max(0.0, seconds - longest) + min(slack, anchor / 2))
         if overlapped:  # Its waits come in bursts, which the tuner's median would not see.
             overhead = self._stalled = 0.8 * self._stalled + 0.2 * overhead
-        self.tuner.observe(overhead, anchor, divergence, full=full, alone=len(steps) == 1)
+        self.tuner.observe(overhead, anchor, divergence, full=full, alone=len(steps) == 1, done=done)
 
-    def _planning_costs(self, members: Sequence[int]) -> dict[int, float]:
+    def _planning_costs(self, members: Sequence[int]) -> tuple[dict[int, float], bool]:
+        """The costs, and whether any is a guess."""
         if self._ratios:
             usual = sum(self._ratios.values()) / len(self._ratios)
-            return {member: 1 / self._ratios.get(member, usual) for member in members}
-        costs = {member: self.cost(member) for member in members}
+            return {member: 1 / self._ratios.get(member, usual) for member in members}, False
+        costs = self.costs(members)
+        if all(costs.values()):
+            return costs, False
         slowest = max(costs.values()) or 1.0
-        return {member: cost or slowest for member, cost in costs.items()}
+        return {member: cost or slowest for member, cost in costs.items()}, True
 
-    def _by_speed(self, costs: Mapping[int, float], unmeasured: set[int], firm_seconds: float) -> dict[int, int]:
+    def _by_speed(self, costs: Mapping[int, float], unmeasured: bool, firm_seconds: float) -> dict[int, int]:
         if len(costs) == 1:
             return dict.fromkeys(costs, self.tuner.alone)
         anchor = max(costs.values())
         # Steps that one rank may have taken ahead set the window's length for all.
         window = max(self.tuner.window, 0.0 if self._ratios else firm_seconds / anchor)
-        wanted = {member: window * min(anchor / cost, MAX_RATIO) for member, cost in costs.items()}
-        tuned = self._pacing.window is None and not self._ratios
+        ratios = [anchor / cost if anchor < MAX_RATIO * cost else MAX_RATIO for cost in costs.values()]
+        tuned, least = self._pacing.window is None and not self._ratios, self._pacing.min_window
         if tuned and unmeasured:  # A long window on a guess would leave a new rank idle, or hold up the others.
-            wanted = {member: share * self._pacing.min_window / window for member, share in wanted.items()}
+            window = least
         elif tuned and self._last_total:
-            shrink = min(1.0, 2 * self._last_total / sum(wanted.values()))
-            wanted = {member: share * shrink for member, share in wanted.items()}
-        steps = {}
-        for member, share in wanted.items():
-            owed = share + self._carry.get(member, 0.0)
-            steps[member] = max(self._pacing.min_window, round(owed))
-            self._carry[member] = max(-0.5, owed - steps[member])
+            window = min(window, 2 * self._last_total / sum(ratios))
+        steps, carry = {}, self._carry
+        for member, ratio in zip(costs, ratios, strict=True):
+            owed = window * ratio + carry.get(member, 0.0)
+            count = round(owed)
+            if count < least:
+                count, owed = least, max(owed, least - 0.5)
+            steps[member], carry[member] = count, owed - count
         return steps
 
     def _least(self, members: Sequence[int], total: int, firm: Mapping[int, int], everyone: bool) -> dict[int, int]:
         least = {member: firm.get(member, 0) for member in members}
         spare = total - sum(least.values())
         for member in members:
-            speed = self._speeds.get(member, Speed())
+            speed = self._speeds[member]
             doubtful = speed.seen < 2 or self._idle.get(member, 0.0) > PROBE_AFTER * speed.cost
             if spare and (everyone or (doubtful and not self._ratios and not least[member])):
                 least[member] += 1

@@ -10,35 +10,35 @@ from .messages import Commit, Configure, Hello, Reduce
 from .report import WindowReport
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Arrived:
     host: int
     hello: Hello
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Received:
     host: int
     message: Any
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Lost:
     host: int
     cause: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Tick:
     pass
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class StartAsked:
     pass
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class StopAsked:
     reason: str
     text: str
@@ -47,18 +47,18 @@ class StopAsked:
 Event = Arrived | Received | Lost | Tick | StartAsked | StopAsked
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Send:
     host: int
     message: Any
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Disconnect:
     host: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class OpenJob:
     """Choose the run folder, and tell these members. `local`: rank 0 is on the coordinator's host."""
 
@@ -67,14 +67,14 @@ class OpenJob:
     members: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class OpenRoot:
     reduce: Reduce
     layout: Layout
     hosts: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Committed:
     """`progress` is what a recovery file needs beside this round's average; None if there is nothing to recover."""
 
@@ -83,12 +83,12 @@ class Committed:
     progress: dict[str, Any] | None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Record:
     report: WindowReport
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Note:
     """Something that happened to the cohort, for the log and the run record."""
 
@@ -97,7 +97,7 @@ class Note:
     rank: int = -1
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Recover:
     """No rank could save: write the last average, and tell these members where it is."""
 

@@ -10,6 +10,7 @@ from . import handshake, meetings
 from . import messages as m
 from .job import CannotGoOn, Job
 from .membership import OWN_HOST, Admission
+from .options import heartbeat_interval
 from .shutdown import Shutdown
 from .survival import Survival
 
@@ -85,7 +86,7 @@ class Coordinator(Survival):
         for host in list(self.roster.hosts.values()):
             if self._now - host.heard > timeout:
                 self.lose_host(host.id, f"its host sent no heartbeat for {timeout:g} s")
-        if self._now - self._beaten >= min(1.0, timeout / 5):
+        if self._now - self._beaten >= heartbeat_interval(timeout):
             self._beaten = self._now
             self.roster.commands += [c.Send(host, m.Beat(timeout)) for host in self.roster.hosts]
         for member in self.shutdown.stuck(self._now) if self.shutdown else ():

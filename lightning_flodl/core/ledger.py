@@ -8,6 +8,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import chain, islice
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,8 +31,7 @@ class Ledger:
         self._leases: dict[int, list[int]] = {}
 
     def state(self) -> LedgerState:
-        held = [position for lease in self._leases.values() for position in lease]
-        return LedgerState(self.done, self._cursor, tuple(sorted(held + self._returned)))
+        return LedgerState(self.done, self._cursor, tuple(sorted(chain(self._returned, *self._leases.values()))))
 
     def lease(self, member: int) -> tuple[int, ...]:
         return tuple(self._leases.get(member, ()))
@@ -44,13 +44,15 @@ class Ledger:
         """
         if self.total is None:
             return
-        for member, need in needs.items():
-            lease = self._leases.setdefault(member, [])
-            lease += self._take(need - len(lease))
+        leases = [(self._leases.setdefault(member, []), need) for member, need in needs.items()]
+        free = iter(self._take(sum([need - len(lease) for lease, need in leases if need > len(lease)])))
+        for lease, need in leases:
+            if len(lease) < need:
+                lease += islice(free, need - len(lease))
             if len(lease) < need:
                 lease += self._revoke(need - len(lease), needs)
         for level in range(1, depth + 1):
-            short = [self._leases[member] for member, need in needs.items() if len(self._leases[member]) < need + level]
+            short = [lease for lease, need in leases if len(lease) < need + level]
             for lease, position in zip(short, self._take(len(short)), strict=False):
                 lease.append(position)
 

@@ -7,7 +7,7 @@ so it keeps its bits.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -45,7 +45,7 @@ def weigh(masses: Mapping[int, float]) -> dict[int, Weight]:
     return weights | {donor: replace(weights[donor], exact=1)}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Products:
     """Inner products of a rank's step `d` with itself, the mean step `m` and the last average `b`."""
 
@@ -54,7 +54,7 @@ class Products:
     db: float
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class MeanProducts:
     mm: float
     mb: float
@@ -93,11 +93,12 @@ def average_norm(mean: MeanProducts) -> float:
     return _root(mean.bb - 2 * mean.mb + mean.mm)
 
 
-def local_norm(rank: Products, mean: MeanProducts) -> float:
-    return _root(mean.bb - 2 * rank.db + rank.dd)
+def local_norms(ranks: Iterable[Products | None], mean: MeanProducts) -> list[float]:
+    """None stands for a rank that is not in the average."""
+    return [_root(mean.bb - 2 * rank.db + rank.dd) if rank else 0.0 for rank in ranks]
 
 
-def divergence(rank: Products, mean: MeanProducts) -> float:
+def divergences(ranks: Iterable[Products | None], mean: MeanProducts) -> list[float]:
     """`|local - average| / |average|`, for the weighted mean before any outer rule."""
     norm = average_norm(mean)
-    return _root(rank.dd - 2 * rank.dm + mean.mm) / norm if norm else 0.0
+    return [_root(rank.dd - 2 * rank.dm + mean.mm) / norm if rank and norm else 0.0 for rank in ranks]

@@ -29,7 +29,8 @@ PATIENT, STEPPING, WAITING = 0, 1, 2
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
 def message(kind: type[_T]) -> type[_T]:
-    made = dataclass(frozen=True, slots=True)(kind)
+    """Frozen for the type checker alone: at run time that makes each of a window's many messages 9 times as dear."""
+    made = dataclass(slots=True)(kind)
     TYPES.append(made)
     return made
 
@@ -212,6 +213,7 @@ class Begin:
 
     `total` is the length of the epoch's list, or None for streams. `progress` goes into a recovery file.
     With `everyone` no rank is idle in the last window, and with `aligned` none leaves it unfinished either.
+    `span` is the share of the whole `fit` that is done at the segment's two ends. `sgd`: every optimizer is SGD.
     """
 
     epoch: int
@@ -231,6 +233,8 @@ class Begin:
     dry: bool = False
     window: int = 0
     costs: tuple[float, ...] = ()
+    span: tuple[float, float] = (0.0, 0.0)
+    sgd: bool = False
     progress: dict[str, Any] = field(default_factory=dict)
 
 

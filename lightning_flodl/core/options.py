@@ -150,6 +150,14 @@ class OuterRule:
     lr: float = 1.0
     momentum: float = 0.0
 
+    @property
+    def has_momentum(self) -> bool:
+        return self.name in _MOMENTUM_DEFAULTS
+
+
+def heartbeat_interval(timeout: float) -> float:
+    return min(1.0, timeout / 5)
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -203,11 +211,14 @@ class Settings:
     def stall_timeout(self) -> float:
         return self.resilience.stall_timeout or max(300.0, 10 * self.resilience.heartbeat_timeout)
 
-    @property
-    def outer(self) -> OuterRule:
+    def outer(self, *, sgd: bool = False) -> OuterRule:
+        """SGD's step is linear in the gradient, so the mean of the ranks' steps is already as long as DDP's step.
+
+        Adam and its kin divide by the gradient's noise, which DDP's larger batch lowers: their mean falls short.
+        """
         averaging = self.averaging
         if averaging.outer == "auto":
-            return OuterRule("mean" if self.sync else "restore")
+            return OuterRule("mean" if self.sync or sgd else "restore")
         lr, momentum = _MOMENTUM_DEFAULTS.get(averaging.outer, (1.0, 0.0))
         if averaging.outer_momentum is not None:
             momentum = averaging.outer_momentum

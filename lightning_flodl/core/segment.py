@@ -31,7 +31,7 @@ class Segment:
         self._pausing = False
         self._tick = begin.tick
         self._tallies = begin.tallies
-        self._members = tuple(roster.active)
+        self._view = roster.view()
         self._firm: dict[int, int] = {}
         self._shadows: set[int] = set()
         self._full = False
@@ -46,7 +46,8 @@ class Segment:
         total = sum(steps.values())
         final = total >= remaining
         self._firm = self._look_ahead(shares, remaining - total)
-        self.ledger.deal({member: steps[member] + self._firm.get(member, 0) for member in members}, self.begin.depth)
+        needs = steps | {member: steps[member] + ahead for member, ahead in self._firm.items()}
+        self.ledger.deal(needs, self.begin.depth)
         self._shadows = set()
         if self.begin.lockstep and self.talks and self.ledger.total is not None and total:
             self._shadows = {member for member in members if not steps[member]}
@@ -56,11 +57,11 @@ class Segment:
         seconds, closing = shares.seconds, self._pausing and not self.begin.lockstep
         self.window, self._planned_at, self._full = window, now, shares.full
         self.reports, self.rejected = {}, set()
-        lease, start = self.ledger.lease, self.ledger.done
-        plans = {}
-        for member, count in steps.items():
-            ending = (seconds, self._firm.get(member, 0), lockstep, False, closing, whole)
-            plans[member] = Plan(window, count, lease(member), start, total, final, *ending)
+        lease, start, ahead = self.ledger.lease, self.ledger.done, self._firm.get
+        plans = {
+            m: Plan(window, n, lease(m), start, total, final, seconds, ahead(m, 0), lockstep, False, closing, whole)
+            for m, n in steps.items()
+        }
         for member in self._shadows:
             plans[member] = Plan(window, 1, lease(working[0])[:1], start, total, final, lockstep=True, shadow=True)
         return plans
@@ -87,39 +88,47 @@ class Segment:
         self.ledger.release(member)
 
     def masses(self) -> dict[int, float]:
-        return {member: self.reports[member].mass for member in self._roster.active if self._counts(member)}
+        left_out = self._left_out()
+        return {member: self.reports[member].mass for member in self._roster.active if member not in left_out}
 
     def conclude(self, done: Round | None, scale: float, times: tuple[int, float, float], now: float) -> Outcome:
         """Commit the accepted steps. `times` are the window's number in the fit, the fit's start and the reduce's."""
-        roster = self._roster
-        steps = {member: self.reports[member].steps if self._counts(member) else 0 for member in roster.active}
+        roster, reports, left_out = self._roster, self.reports, self._left_out()
+        steps = {member: 0 if member in left_out else reports[member].steps for member in roster.active}
+        for member in self.rejected:
+            self.ledger.release(member)
         for member, count in steps.items():
-            report = self.reports[member]
-            self._tick = max(self._tick, report.tick)
-            if member in self.rejected:
-                self.ledger.release(member)
-            elif count:
+            if count:
                 self.ledger.commit(member, count)
-                if report.tallies:
-                    self._tallies = tuple(map(sum, zip_longest(self._tallies, report.tallies, fillvalue=0)))
-            if member in self.rejected or report.blocking:
-                self._firm.pop(member, None)
+                if tallies := reports[member].tallies:
+                    self._tallies = tuple(map(sum, zip_longest(self._tallies, tallies, fillvalue=0)))
+        self._tick = max(self._tick, *[report.tick for report in reports.values()])
+        self._firm = {
+            member: ahead
+            for member, ahead in self._firm.items()
+            if member in reports and not (member in self.rejected or reports[member].blocking)
+        }
         drained = self._dry.issuperset(roster.active)
         reached = self.ledger.done >= self.begin.limit
         if reached:
             self._tick = int(self.begin.stop)
         else:
             self._tick = max(self._tick, int(min(self.ledger.done // self.begin.nominal, self.begin.stop - 1)))
-        still = all(report.blocking for report in self.reports.values())
-        ended = still and (reached or drained or (self._pausing and self._may_end()))
-        changed = self._members != tuple(roster.active)
-        self._members = tuple(roster.active)
-        report_ = self._describe(steps, done, scale, times, now)
-        view = roster.view() if changed else None
-        return Outcome(report_, self.ledger.state(), self._tallies, self._tick, ended, drained, view)
+        due = reached or drained or (self._pausing and self._may_end())
+        ended = due and all(report.blocking for report in reports.values())
+        view = None
+        if self._view.members != tuple(roster.active):
+            view = self._view = roster.view()
+        report = self._describe(steps, done, scale, times, now)
+        return Outcome(report, self.ledger.state(), self._tallies, self._tick, ended, drained, view)
 
-    def _counts(self, member: int) -> bool:
-        return member not in self.rejected and member not in self._shadows
+    def _left_out(self) -> set[int]:
+        return self.rejected | self._shadows
+
+    def _share_of_fit(self) -> float:
+        begin = self.begin
+        first, last = begin.span
+        return first + (last - first) * (self.ledger.done - begin.ledger.done) / max(1, begin.limit - begin.ledger.done)
 
     def _may_end(self) -> bool:
         # Once a rank's clock has shown the stop, ending short of it would turn that clock back.
@@ -143,23 +152,27 @@ class Segment:
         self, steps: dict[int, int], done: Round | None, scale: float, times: tuple[int, float, float], now: float
     ) -> WindowReport:
         number, fit_started, reduce_started = times
-        members, begin = self._members, self.begin
+        members, begin = self._view.members, self.begin
         reports = [self.reports[member] for member in members]
-        timings = {member: self.reports[member].timing for member in members}
-        products, mean = (done.ranks, done.mean) if done else ({}, mass.MeanProducts(0.0, 0.0, 0.0))
-        divergence = tuple(mass.divergence(products[m], mean) if m in products else 0.0 for m in members)
+        timings = [report.timing for report in reports]
+        ranks, mean = (done.ranks, done.mean) if done else ({}, mass.MeanProducts(0.0, 0.0, 0.0))
+        products = list(map(ranks.get, members))
+        divergence = mass.divergences(products, mean)
         seconds = now - self._planned_at
         overlapped = self._settings.asynchronous and not begin.lockstep
         self._cadence.observe(
-            {member: self.reports[member].steps for member in members},
-            timings,
+            {member: report.steps for member, report in zip(members, reports, strict=True)},
+            dict(zip(members, timings, strict=True)),
             seconds=seconds,
             reduce_seconds=now - reduce_started,
             divergence=max(divergence),
             full=self._full,
             overlapped=overlapped,
+            done=self._share_of_fit(),
         )
-        losses = [(r.loss, steps[m]) for m, r in zip(members, reports, strict=True) if r.loss is not None and steps[m]]
+        counted = list(zip(reports, steps.values(), strict=True))
+        losses = [(report.loss, count) for report, count in counted if count and report.loss is not None]
+        waits = [r.timing.blocked if overlapped and not r.blocking else seconds - r.timing.busy for r in reports]
         return WindowReport(
             window=number,
             epoch=begin.epoch,
@@ -169,19 +182,16 @@ class Segment:
             reduce_seconds=now - reduce_started,
             window_size=1 if begin.lockstep else self._cadence.tuner.window,
             members=members,
-            hosts=tuple(self._roster.host_of(member).name for member in members),
+            hosts=self._view.hosts,
             steps=tuple(steps.values()),
-            mass=tuple(self.reports[member].mass if steps[member] else 0.0 for member in members),
-            compute_seconds=tuple(report.timing.busy for report in reports),
-            wait_seconds=tuple(
-                r.timing.blocked if overlapped and not r.blocking else max(0.0, seconds - r.timing.busy)
-                for r in reports
-            ),
-            step_seconds=tuple(self._cadence.cost(member) for member in members),
-            divergence=divergence,
-            norm_before=tuple(mass.local_norm(products[m], mean) if m in products else 0.0 for m in members),
+            mass=tuple([report.mass if count else 0.0 for report, count in counted]),
+            compute_seconds=tuple([timing.busy for timing in timings]),
+            wait_seconds=tuple([wait if wait > 0 else 0.0 for wait in waits]),
+            step_seconds=tuple(self._cadence.costs(members).values()),
+            divergence=tuple(divergence),
+            norm_before=tuple(mass.local_norms(products, mean)),
             norm_after=mass.average_norm(mean),
             outer_scale=scale,
-            loss=sum(loss * n for loss, n in losses) / sum(n for _, n in losses) if losses else None,
-            rejected=tuple(rank for rank, member in enumerate(members) if member in self.rejected),
+            loss=sum([loss * n for loss, n in losses]) / sum([n for _, n in losses]) if losses else None,
+            rejected=tuple(sorted(map(members.index, self.rejected))),
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ JUMP = 1.25
 _LEAST_COST = 1e-6
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Timing:
     """Seconds that a rank spent in one window. `busy` includes `first`, its first step, and `fetch`."""
 
@@ -26,31 +27,32 @@ class Speed:
     def __init__(self, cost: float = 0.0) -> None:
         self.cost = cost
         self.seen = 0
-        self._history: list[float] = []
+        self._history: deque[float] = deque(maxlen=HISTORY)
 
     def observe(self, sample: float) -> None:
-        sample = max(sample, _LEAST_COST)
+        if sample < _LEAST_COST:
+            sample = _LEAST_COST
         self.seen += 1
+        cost, history = self.cost, self._history
         if self.seen == 1:
             # A rank's first window holds its warm-up: it is better than nothing, and no part of the history.
-            self.cost = self.cost or sample
+            self.cost = cost or sample
             return
-        history = self._history
+        if len(history) > 1:
+            last, low, high = history[-1], cost / JUMP, cost * JUMP
+            if (sample > high and last > high) or (sample < low and last < low):
+                history.clear()
         history.append(sample)
-        del history[:-HISTORY]
-        if len(history) > 2:
-            latest = history[-2:]
-            if min(latest) > self.cost * JUMP or max(latest) < self.cost / JUMP:
-                del history[:-1]
         ordered = sorted(history)
-        middle = (ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2
-        if abs(middle - self.cost) > DEAD_ZONE * self.cost:
+        half = len(ordered) // 2
+        middle = (ordered[half] + ordered[~half]) / 2
+        if abs(middle - cost) > DEAD_ZONE * cost:
             self.cost = middle
 
 
 def cost_samples(steps: Mapping[int, int], timings: Mapping[int, Timing]) -> dict[int, float]:
     """Delivered cost without the first step, or compute time for everyone if some rank took only that one."""
     stepped = {member: count for member, count in steps.items() if count}
-    if all(count > 1 for count in stepped.values()):
+    if 1 not in stepped.values():
         return {m: (timings[m].busy - timings[m].first) / (count - 1) for m, count in stepped.items()}
     return {m: (timings[m].busy - timings[m].fetch) / count for m, count in stepped.items()}

@@ -8,8 +8,11 @@ from statistics import median_low
 
 from .options import Pacing
 
-# Shares of `overhead_target`. Aiming below it leaves room for noise, so the run as a whole stays under it.
-GROW_ABOVE, AIM, SHRINK_BELOW = 0.7, 0.5, 0.25
+# The tuner's aim at a fit's start and at its end, as shares of `overhead_target`. Short windows help the model most
+# early in training and hardly at all late, so that is where the allowance is spent.
+FIRST_AIM, LAST_AIM = 0.8, 0.25
+# Shares of the aim. Between them the window stays as it is, so that noise does not move it.
+GROW_ABOVE, SHRINK_BELOW = 1.2, 0.75
 # A rank on its own averages only to have something to recover from, so it goes straight to this much smaller share.
 ALONE = 0.05
 
@@ -41,8 +44,13 @@ class Tuner:
         self.guard = DivergenceGuard()
         self._overheads: deque[float] = deque(maxlen=5)
 
-    def observe(self, overhead: float, anchor_cost: float, divergence: float, *, full: bool, alone: bool) -> None:
-        """`overhead` is the seconds that the window's end cost. A window cut short by a stop is not `full`."""
+    def observe(
+        self, overhead: float, anchor_cost: float, divergence: float, *, full: bool, alone: bool, done: float = 0.0
+    ) -> None:
+        """`overhead` is the seconds that the window's end cost, and `done` the share of the fit that is over.
+
+        A window cut short by a stop is not `full`.
+        """
         pacing = self._pacing
         if pacing.window is not None:
             return
@@ -56,8 +64,9 @@ class Tuner:
         if full:
             self.guard.observe(divergence)
         share = cost / (cost + self.window * anchor_cost)
-        wanted = math.ceil(cost / anchor_cost * (1 / (AIM * target) - 1))
-        if share > GROW_ABOVE * target and full and not self.guard.holding:
+        aim = target * (FIRST_AIM + done * (LAST_AIM - FIRST_AIM))
+        wanted = math.ceil(cost / anchor_cost * (1 / aim - 1))
+        if share > GROW_ABOVE * aim and full and not self.guard.holding:
             self.window = min(wanted, 2 * self.window, pacing.max_window)
-        elif share < SHRINK_BELOW * target:
+        elif share < SHRINK_BELOW * aim:
             self.window = max(wanted, self.window // 2, pacing.min_window)

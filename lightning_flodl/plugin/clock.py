@@ -104,6 +104,18 @@ class Clock:
             return 1.0
         return progress.tallies[0] / progress.ledger.done if progress.tallies and progress.ledger.done else None
 
+    def share_of_fit(self, tick: float) -> float:
+        """How much of the whole `fit` is done by then, as far as `max_steps` and `max_epochs` tell."""
+        trainer, progress = self._trainer, self.progress
+        tick = tick if math.isfinite(tick) else progress.tick
+        shares = [0.0]
+        if trainer.max_steps > 0:
+            to_come = (tick - progress.tick) * (self.steps_per_tick() or 1.0)
+            shares.append((self.global_step + to_come) / trainer.max_steps)
+        if (trainer.max_epochs or 0) > 0:
+            shares.append((progress.epoch + tick / max(1, self.extent.ticks)) / trainer.max_epochs)
+        return min(1.0, max(shares))
+
     def advance(self, tick: int) -> None:
         """Move forward, never back, taking along all that follows the clock step by step."""
         progress = self.progress

@@ -7,6 +7,8 @@ import time
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from torch.optim import SGD
+
 from ..core.ledger import LedgerState
 from ..core.messages import Begin, Outcome
 from .clock import Clock
@@ -100,6 +102,8 @@ class Epoch:
             dry=self.source.dry,
             window=progress.window,
             costs=progress.costs,
+            span=(self.clock.share_of_fit(progress.tick), self.clock.share_of_fit(stop)),
+            sgd=all(isinstance(optimizer, SGD) for optimizer in self._trainer.optimizers),
             progress=replace(progress, ledger=LedgerState()).to_dict(),
         )
         due_at = min(run.callbacks.due_at(), self._loop.validation_due_at or math.inf)

@@ -103,15 +103,15 @@ class StrategyBase(_Base):
 
     @property
     def root_device(self) -> torch.device:
-        known = self.parallel_devices or []
-        if self.local_rank >= len(known) and known and known[0].type == "cpu":
+        known, local_rank = self.parallel_devices or [], self.local_rank
+        if local_rank < len(known):
+            return known[local_rank]
+        if known and known[0].type == "cpu":
             return known[0]  # torchrun started more ranks than the Trainer counted.
-        if self.local_rank >= len(known):
-            raise ValueError(
-                f"This is rank {self.local_rank} of its host, and the Trainer has {len(known)} device(s). "
-                'Use Trainer(devices="auto"), or start fewer ranks.'
-            )
-        return known[self.local_rank]
+        raise ValueError(
+            f"This is rank {local_rank} of its host, and the Trainer has {len(known)} device(s). "
+            'Use Trainer(devices="auto"), or start fewer ranks.'
+        )
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:

@@ -113,7 +113,7 @@ class Windows:
         plan = self._plan
         if self._steps >= plan.steps or self._source.dry or self.wishes.skip_epoch:
             return False
-        self._link.poll()
+        self._link.glance()
         if plan.whole or (plan.lockstep and self._talks):
             return True
         if plan.closing or self._wants_pause():

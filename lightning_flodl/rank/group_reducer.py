@@ -75,7 +75,7 @@ class GroupReducer(Reducer):
             step = region_of(self.flat, region)
             if region.momentum >= 0:
                 velocity = region_of(self.average, region, region.momentum)
-                if reduce.rule.name in ("nesterov", "slowmo"):
+                if reduce.rule.has_momentum:
                     mass.apply_momentum(reduce.rule, step, velocity, velocity)
                 else:
                     velocity.zero_()

@@ -15,6 +15,7 @@ from ..wire.shared import Pulse
 
 _T = TypeVar("_T")
 _SLICE = 0.1
+_GLANCE = 0.05
 _LEAST_SILENCE = 10.0
 
 
@@ -35,6 +36,7 @@ class Link:
         self._context = zmq.Context()
         self._endpoint = Endpoint(self._context, key).dial(address)
         self._in_use = False
+        self._glance_at = 0.0
         self._postponed: list[Any] = []
 
     def attach(self, slot: int, deadline: float, trouble: Callable[[], None]) -> Welcome:
@@ -86,6 +88,12 @@ class Link:
             if isinstance(message, Closed):
                 raise self._orphaned("its process ended")
             return message
+
+    def glance(self) -> None:
+        """Notice a `Close` or an `Abort` soon, without a system call at every short step."""
+        if (now := time.monotonic()) >= self._glance_at:
+            self._glance_at = now + _GLANCE
+            self.poll()
 
     def wait(self, kind: type[_T], *others: type) -> _T:
         """Wait for as long as the agent lives: the coordinator bounds the wait, and names whom it is for."""

@@ -11,7 +11,7 @@ from typing import Any
 import zmq
 
 from ..core import messages as m
-from ..core.options import Resilience
+from ..core.options import Resilience, heartbeat_interval
 from ..core.version import __version__
 from ..wire import linux, secret
 from ..wire.endpoint import Closed, Endpoint, Opened
@@ -273,7 +273,7 @@ class Agent:
             self._vacancies = 0
         if now - self._heard > self._timeout:
             self._lose_coordinator(f"it sent no heartbeat for {self._timeout:g} s")
-        elif now - self._beaten >= min(1.0, self._timeout / 5):
+        elif now - self._beaten >= heartbeat_interval(self._timeout):
             self._beaten = now
             self._up(m.Beat(pulses={member: rank.activity(now) for member, rank in self._ranks.items()}))
 

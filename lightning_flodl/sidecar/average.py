@@ -99,7 +99,7 @@ class Average:
         if region.momentum >= 0:
             shift = region.momentum - region.offset
             new_velocity = piece.of(self.staged.bytes, shift)
-            if reduce.rule.name in ("nesterov", "slowmo"):
+            if reduce.rule.has_momentum:
                 mass.apply_momentum(reduce.rule, step, piece.of(self.committed.bytes, shift), new_velocity)
             else:
                 new_velocity[:] = 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import signal
 import sys
@@ -36,6 +37,8 @@ def main(role: str) -> None:
     # A scheduler signals every process of a job. The ranks then ask for a save, and need their sidecars for it.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
         signal.signal(number, lambda *_: None)
+    gc.freeze()  # A window makes many short-lived objects, and no collection need look at the imports again.
+    gc.set_threshold(20_000)
     try:
         if role == "flodl-agent":
             sys.exit(Agent(AgentConfig(**options)).run())

@@ -20,13 +20,18 @@ from ..wire.files import partial_path
 
 RECENT_WINDOWS = 600
 _FIELDS = [field.name for field in fields(WindowReport)]
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 
-def _short(value: Any) -> Any:
-    """Microseconds are enough, and a shorter number is much cheaper to print."""
-    if isinstance(value, tuple) and value and isinstance(value[0], float):
-        return [int(each * 1e7 + 0.5) / 1e7 if 1e-4 < each < 1e8 else each for each in value]
+def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _json(value: Any) -> str:
+    """Seven digits are enough for a figure per rank, and cost a third as much to print as all of them."""
+    if isinstance(value, tuple) and value and isinstance(value[0], float) and math.isfinite(sum(value)):
+        return f"[{('%.7g,' * len(value) % value)[:-1]}]"
+    return _ENCODER.encode(value)
 
 
 class Records:
@@ -49,7 +54,7 @@ class Records:
         if report.window == 1:
             self.windows.clear()
             self.events = deque((row for row in self.events if row["job"] == self._job), RECENT_WINDOWS)
-        row = {"version": RECORD_FORMAT, "job": self._job} | {name: _short(getattr(report, name)) for name in _FIELDS}
+        row = {"version": RECORD_FORMAT, "job": self._job} | {name: _finite(getattr(report, name)) for name in _FIELDS}
         self.windows.append(row)
         self._append("windows.jsonl", row)
 
@@ -93,7 +98,7 @@ class Records:
             if name not in self._files:
                 self.folder.mkdir(parents=True, exist_ok=True)
                 self._files[name] = (self.folder / name).open("a", buffering=1)
-            self._files[name].write(json.dumps(row, separators=(",", ":")) + "\n")
+            self._files[name].write("{" + ",".join(f'"{key}":{_json(value)}' for key, value in row.items()) + "}\n")
         except OSError as error:
             self._complain(error)
 

@@ -69,11 +69,9 @@ class Server:
 
     def serve(self, watch: Callable[[], c.Event | None]) -> bool:
         """Serve until the run is over, and say whether it finished. `watch` is asked for an event on every tick."""
-        poller = zmq.Poller()
-        poller.register(self._endpoint.socket, zmq.POLLIN)
-        due = 0.0
+        waited, due = [(self._endpoint.socket, int(zmq.POLLIN))], 0.0
         while not self.core.over:
-            poller.poll(int(TICK_SECONDS * 1000))
+            zmq.zmq_poll(waited, int(TICK_SECONDS * 1000))
             for peer, message in self._endpoint.events():
                 self._on_message(peer, message)
             if time.monotonic() >= due:

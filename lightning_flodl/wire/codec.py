@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import fields
+from operator import attrgetter
 from typing import Any
 
 import msgpack
@@ -11,8 +13,16 @@ from ..core.messages import TYPES, Outcome
 
 _TYPE_KEY = "@"
 _BY_NAME = {kind.__name__: kind for kind in TYPES}
-_FIELDS = {kind: tuple(field.name for field in fields(kind)) for kind in TYPES}
 _NESTED = 1
+
+
+def _reader(kind: type) -> Callable[[Any], tuple[Any, ...]]:
+    """Gives the type's name and then its fields, in one call."""
+    names = [field.name for field in fields(kind)]
+    return attrgetter("__class__.__name__", *names) if names else lambda _: (kind.__name__,)
+
+
+_READERS = {kind: _reader(kind) for kind in TYPES}
 
 
 class ProtocolError(Exception):
@@ -32,9 +42,9 @@ class Encoder:
         if value is self._outcome[0]:
             return self._outcome[1]
         kind = type(value)
-        if kind not in _FIELDS:
+        if kind not in _READERS:
             raise TypeError(f"{kind.__name__} is not part of the protocol")
-        flat = {_TYPE_KEY: [kind.__name__, *[getattr(value, name) for name in _FIELDS[kind]]]}
+        flat = {_TYPE_KEY: _READERS[kind](value)}
         if kind is Outcome:
             self._outcome = (value, msgpack.ExtType(_NESTED, self.encode(flat)))
             return self._outcome[1]
@@ -57,6 +67,6 @@ def decode(data: bytes) -> Any:
         message = _unpack(data)
     except (ValueError, TypeError, LookupError, RecursionError, msgpack.UnpackException) as error:
         raise ProtocolError(f"a message could not be read ({error!r})") from error
-    if type(message) not in _FIELDS:
+    if type(message) not in _READERS:
         raise ProtocolError(f"{type(message).__name__} is not a message")
     return message

@@ -9,7 +9,6 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -126,9 +125,11 @@ class Endpoint:
         return runs
 
     def _write(self, peer: bytes, data: bytes) -> None:
-        with suppress(zmq.ZMQError):
+        try:
             _send(self.socket, peer, _MORE | _DONTWAIT)
             _send(self.socket, data, _DONTWAIT)
+        except zmq.ZMQError:
+            return
 
     def _forget(self, peer: bytes) -> None:
         for table in (self._channels, self._strangers, self._requests):

@@ -6,10 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_flodl.core import messages as m
+from lightning_flodl.core.version import PROTOCOL
 from lightning_flodl.wire import channel as channels
 from lightning_flodl.wire.channel import MAGIC, MAX_RECORD, Channel, Denied, OtherVersion
 from lightning_flodl.wire.codec import Encoder, ProtocolError, decode
 
+OPENING = MAGIC + PROTOCOL.to_bytes(2, "big")
 fuzzed = settings(derandomize=True, deadline=None, database=None, max_examples=500)
 
 
@@ -35,8 +37,8 @@ def test_another_secret_or_version_is_refused(monkeypatch):
     with pytest.raises(Denied):
         paired("two")
     greeting = Channel("one", dialer=True).reply()
-    monkeypatch.setattr(channels, "PROTOCOL", 2)
-    with pytest.raises(OtherVersion, match="speaks protocol 1"):
+    monkeypatch.setattr(channels, "PROTOCOL", PROTOCOL + 1)
+    with pytest.raises(OtherVersion, match=f"speaks protocol {PROTOCOL}"):
         Channel("one", dialer=False).feed(greeting)
 
 
@@ -65,7 +67,7 @@ def test_every_flipped_bit_is_noticed():
 
 @fuzzed
 @given(
-    st.sampled_from([b"", MAGIC, MAGIC + b"\0\1", MAGIC + b"\0\1" + bytes(range(32))]),
+    st.sampled_from([b"", MAGIC, OPENING, OPENING + bytes(range(32))]),
     st.lists(st.binary(max_size=200)),
 )
 def test_a_stranger_gets_nothing_in_and_little_held(opening, pieces):

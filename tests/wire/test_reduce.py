@@ -87,7 +87,7 @@ def test_folds_nest_and_frozen_values_are_neither_sent_nor_changed(hosts):
     assert average[FROZEN].tobytes() == cohort.start[FROZEN].tobytes()
     assert cohort.sent == {1: 0, 2: 1, 4: 3}[len(hosts)] * 4 * SIZE and cohort.peak <= IN_FLIGHT
     divergence = np.linalg.norm(steps[1] - mean) / np.linalg.norm(average[TRAINED])
-    assert mass.divergence(cohort.products[1], cohort.told[0].mean) == pytest.approx(divergence, rel=0.02)
+    assert mass.divergences([cohort.products[1]], cohort.told[0].mean)[0] == pytest.approx(divergence, rel=0.02)
 
 
 @pytest.mark.parametrize("hosts", [[[0, 1]], [[0], [1]]])
