@@ -51,8 +51,8 @@ def studies(workload: str) -> list[tuple[str, list[str], list[float]]]:
 
 def plan(options: argparse.Namespace) -> dict[str, dict[str, Any]]:
     common = {"device": options.device, "batches": options.batches, "sleep": options.sleep}
-    return {
-        f"{workload}-{number}-{seed}": dict(
+    jobs = {
+        (number, workload, seed): dict(
             common, workload=workload, cohort=cohort, systems=systems, factors=factors, seed=seed
         )
         for workload in options.workloads
@@ -60,6 +60,7 @@ def plan(options: argparse.Namespace) -> dict[str, dict[str, Any]]:
         for seed in range(options.seeds)
         if cohort in options.cohorts
     }
+    return {f"{workload}-{number}-{seed}": job for (number, workload, seed), job in sorted(jobs.items())}
 
 
 def run_all(jobs: dict[str, dict[str, Any]], out: Path, processes: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from statistics import median
 from typing import Any
 
 import lightning as L
@@ -25,6 +26,7 @@ class Bench:
         rows = max(1000, HELD_OUT_TOKENS // held_out.tensors[0][0].numel())
         self.held_out = held_out[:rows]
         first, self.later = job["slowdowns"][harness.rank()]
+        self._fit("solo", 1, 250, lambda _: job["sleep"])  # Jobs that start together get past their imports.
         self.sleep, self.alone, self.step = calibrate(
             lambda sleep: self._fit("solo", 1, 80, lambda _: sleep)[0], job["sleep"], first
         )
@@ -56,19 +58,22 @@ class Bench:
         loss, alone = harness.everyone(loss)[0], sum(harness.everyone(self.alone))
         facts = {"system": system, "factor": factor, "budget": budget, "seconds": pace.seconds, "loss": loss}
         facts |= {"share": steps * ranks / pace.seconds / alone, "windows": len(pace.reports), "step": self.step}
+        if pace.reports:  # The slowdown that the emulation gave.
+            facts["slowdown"] = median(
+                max(r.step_seconds) / r.step_seconds[0] for r in pace.reports if r.step_seconds[0]
+            )
+        if harness.rank() == 0:
+            job = self.job
+            print(f"{job['workload']}, {job['cohort']}, seed {job['seed']}: {system} at {factor} x the rate,", end=" ")
+            print(f"{steps * ranks} batches in {pace.seconds:.1f} s, loss {loss:.3f}", flush=True)
         self.rows.append(facts)
         return loss
 
-    def bracket(self, system: str, factor: float, loss: float, target: float | None) -> None:
+    def bracket(self, system: str, factor: float, loss: float, target: float) -> None:
         """Run other budgets until one ends on each side of the target. `loss` is that of the full budget."""
         full = BUDGETS.index(1.0)
-        if target is None:
-            budgets = BUDGETS[:-1]
-        else:
-            budgets = BUDGETS[full + 1 :] if loss > target else BUDGETS[full - 1 :: -1]
-        for budget in budgets:
-            other = self.run(system, factor, budget)
-            if target is not None and (other > target) != (loss > target):
+        for budget in BUDGETS[full + 1 :] if loss > target else BUDGETS[full - 1 :: -1]:
+            if (self.run(system, factor, budget) > target) != (loss > target):
                 return
 
 
@@ -82,5 +87,9 @@ def run(job: dict[str, Any]) -> list[dict[str, Any]]:
             unchanged, swept = losses[1], losses[best]
             continue
         for factor, target in dict.fromkeys([(1, unchanged), (best, swept)]):
-            bench.bracket(system, factor, losses[factor], target)
+            if target is None:
+                for budget in BUDGETS[:-1]:
+                    bench.run(system, factor, budget)
+            else:
+                bench.bracket(system, factor, losses[factor], target)
     return bench.rows

@@ -75,9 +75,8 @@ class EnvironmentBase:
         return int(os.environ["RANK"]) if _started_by_agent() else self._outer.global_rank()
 
     def local_rank(self) -> int:
-        if (
-            session := sessions.current()
-        ):  # Lightning asks at every step, and the process's environment is slow to read.
+        # Lightning asks at every step, and the process's environment is slow to read.
+        if session := sessions.current():
             return session.slot
         return int(os.environ[config.SLOT]) if _started_by_agent() else self._outer.local_rank()
 
