@@ -40,10 +40,12 @@ def studies(workload: str) -> list[tuple[str, list[str], list[float]]]:
     if workload not in TUNED_ON:
         return [("2.5:1", ["ddp", "cpu_cadence", *other], [1]), ("alone", ["solo"], [1])]
     return [
-        ("2.5:1", ["ddp", "post_local_sgd", "cpu_cadence"], SWEEP),  # torchft's losses are PostLocalSGD's.
+        ("2.5:1", ["ddp", "cpu_cadence"], SWEEP),
+        ("2.5:1", ["ddp", "post_local_sgd"], SWEEP),
         ("alone", ["solo"], SWEEP),
         ("2.5:1", ["ddp", "cpu_sync", "nccl_sync"], [1]),
-        ("2.5:1", ["ddp", "torchft", "cpu_async", "nccl_cadence", *other], [1]),
+        ("2.5:1", ["ddp", "cpu_async", "nccl_cadence", *other], [1]),
+        ("2.5:1", ["ddp", "torchft"], [1]),  # Not swept: it computes what PostLocalSGD does.
         *((cohort, ["ddp", "cpu_cadence"], [1]) for cohort in ("1:1:0.4:0.4", "slows 4x midway", "equal")),
         (LINK, ["ddp", "cpu_cadence", "cpu_async"], [1]),
     ]

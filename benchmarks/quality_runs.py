@@ -63,9 +63,9 @@ class Bench:
                 max(r.step_seconds) / r.step_seconds[0] for r in pace.reports if r.step_seconds[0]
             )
         if harness.rank() == 0:
-            job = self.job
-            print(f"{job['workload']}, {job['cohort']}, seed {job['seed']}: {system} at {factor} x the rate,", end=" ")
-            print(f"{steps * ranks} batches in {pace.seconds:.1f} s, loss {loss:.3f}", flush=True)
+            where = "{workload}, {cohort}, seed {seed}".format_map(self.job)
+            result = f"{steps * ranks} batches in {pace.seconds:.1f} s, loss {loss:.3f}"
+            print(f"{where}: {system} at {factor} x the rate, {result}", flush=True)
         self.rows.append(facts)
         return loss
 
