@@ -28,21 +28,19 @@ COHORTS = {
     "alone": [(1, 1)],
 }
 LINK = "100 Mbit/s, 20 ms"
-SWEEP = [0.5, 1, 2]
 TUNED_ON = ("convnet", "gpt")
-# The rule that "auto" does not pick for each workload's optimizer.
-OTHER_RULE = {"convnet": "restore", "digits": "restore", "gpt": "mean", "perceptron": "mean"}
+SMALL = (*TUNED_ON, "perceptron")
 
 
-def studies(workload: str) -> list[tuple[str, list[str], list[float]]]:
+def studies(workload: str, sweep: list[float]) -> list[tuple[str, list[str], list[float]]]:
     """Each is one job per seed: a cohort, its systems and the factors on the learning rate. The longest come first."""
-    other = [f"cpu_cadence+{OTHER_RULE[workload]}"] if workload in OTHER_RULE else []
+    other = ["cpu_cadence+mean"] if workload in SMALL else []
     if workload not in TUNED_ON:
         return [("2.5:1", ["ddp", "cpu_cadence", *other], [1]), ("alone", ["solo"], [1])]
     return [
-        ("2.5:1", ["ddp", "cpu_cadence"], SWEEP),
-        ("2.5:1", ["ddp", "post_local_sgd"], SWEEP),
-        ("alone", ["solo"], SWEEP),
+        ("2.5:1", ["ddp", "cpu_cadence"], sweep),
+        ("2.5:1", ["ddp", "post_local_sgd"], sweep),
+        ("alone", ["solo"], sweep),
         ("2.5:1", ["ddp", "cpu_sync", "nccl_sync"], [1]),
         ("2.5:1", ["ddp", "cpu_async", "nccl_cadence", *other], [1]),
         ("2.5:1", ["ddp", "torchft"], [1]),  # Not swept: it computes what PostLocalSGD does.
@@ -58,9 +56,9 @@ def plan(options: argparse.Namespace) -> dict[str, dict[str, Any]]:
             common, workload=workload, cohort=cohort, systems=systems, factors=factors, seed=seed
         )
         for workload in options.workloads
-        for number, (cohort, systems, factors) in enumerate(studies(workload))
+        for number, (cohort, systems, factors) in enumerate(studies(workload, options.sweep))
         for seed in range(options.seeds)
-        if cohort in options.cohorts
+        if cohort in options.cohorts and (cohort == "alone" or options.only in (None, *systems))
     }
     return {f"{workload}-{number}-{seed}": job for (number, workload, seed), job in sorted(jobs.items())}
 
@@ -95,15 +93,19 @@ def run_all(jobs: dict[str, dict[str, Any]], out: Path, processes: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
-    parser.add_argument("--batches", type=int, default=2000, help="the full budget, over all ranks")
+    parser.add_argument("--batches", type=int, default=1600, help="the full budget, over all ranks")
     parser.add_argument("--sleep", type=float, default=0.013, help="seconds added to each step of a fast rank")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--processes", type=int, default=2, help="how many ranks may run at once")
-    parser.add_argument("--workloads", nargs="*", default=list(OTHER_RULE), choices=[*OTHER_RULE, "large_gpt"])
+    parser.add_argument("--workloads", nargs="*", default=SMALL, choices=[*SMALL, "large_gpt"])
+    parser.add_argument("--sweep", nargs="+", type=float, default=[0.5, 1, 2], help="factors on the rate, with 1")
+    parser.add_argument("--only", metavar="SYSTEM", help="of the jobs with several ranks, run those with this system")
     parser.add_argument("--cohorts", nargs="*", default=list(COHORTS), choices=COHORTS)
     parser.add_argument("--out", type=Path, default=Path("benchmarks/out/quality"))
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
+    if 1 not in options.sweep:
+        parser.error(f"--sweep {options.sweep} lacks 1, the script's own learning rate. Add it.")
     options.out.mkdir(parents=True, exist_ok=True)
     run_all(plan(options), options.out, options.processes)
     print(table(summarise(options.out)))

@@ -55,15 +55,10 @@ def clothes() -> tuple[TensorDataset, TensorDataset]:
     return train, held_out
 
 
-def _convnet(data: Callable[[], tuple[TensorDataset, TensorDataset]]) -> Workload:
-    return Workload(
-        lambda factor: mnist.Classifier(32, 0.02 * factor), data, 16, lambda m, b: cross_entropy(m.net(b[0]), b[1])
-    )
-
-
 WORKLOADS = {
-    "convnet": _convnet(clothes),
-    "digits": _convnet(mnist.digits),
+    "convnet": Workload(
+        lambda factor: mnist.Classifier(32, 0.02 * factor), clothes, 16, lambda m, b: cross_entropy(m.net(b[0]), b[1])
+    ),
     "gpt": Workload(lambda factor: gpt.GPT(96, 2, 64, 2e-3 * factor), lambda: gpt.passages(64), 16, gpt.GPT.loss),
     "large_gpt": Workload(
         lambda factor: gpt.GPT(512, 6, 256, 6e-4 * factor), lambda: gpt.passages(256), 8, gpt.GPT.loss

@@ -151,10 +151,7 @@ class Job:
 
     def _open(self, layout: Layout, masses: Mapping[int, float], *, seed: bool) -> None:
         weights, number = mass.weigh(masses), next(self._numbers)
-        sgd = self.segment is not None and self.segment.begin.sgd
-        self.round = Round(
-            number, self._roster, self.settings, layout, weights, seed=seed, sgd=sgd, generation=self._generation
-        )
+        self.round = Round(number, self._roster, self.settings, layout, weights, seed=seed, generation=self._generation)
 
     def _commit(self, done: Round | None, now: float) -> None:
         roster = self._roster

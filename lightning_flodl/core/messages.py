@@ -213,7 +213,7 @@ class Begin:
 
     `total` is the length of the epoch's list, or None for streams. `progress` goes into a recovery file.
     With `everyone` no rank is idle in the last window, and with `aligned` none leaves it unfinished either.
-    `span` is the share of the whole `fit` that is done at the segment's two ends. `sgd`: every optimizer is SGD.
+    `span` is the share of the whole `fit` that is done at the segment's two ends.
     """
 
     epoch: int
@@ -234,7 +234,6 @@ class Begin:
     window: int = 0
     costs: tuple[float, ...] = ()
     span: tuple[float, float] = (0.0, 0.0)
-    sgd: bool = False
     progress: dict[str, Any] = field(default_factory=dict)
 
 

@@ -211,14 +211,11 @@ class Settings:
     def stall_timeout(self) -> float:
         return self.resilience.stall_timeout or max(300.0, 10 * self.resilience.heartbeat_timeout)
 
-    def outer(self, *, sgd: bool = False) -> OuterRule:
-        """SGD's step is linear in the gradient, so the mean of the ranks' steps is already as long as DDP's step.
-
-        Adam and its kin divide by the gradient's noise, which DDP's larger batch lowers: their mean falls short.
-        """
+    @property
+    def outer(self) -> OuterRule:
         averaging = self.averaging
         if averaging.outer == "auto":
-            return OuterRule("mean" if self.sync or sgd else "restore")
+            return OuterRule("mean" if self.sync else "restore")
         lr, momentum = _MOMENTUM_DEFAULTS.get(averaging.outer, (1.0, 0.0))
         if averaging.outer_momentum is not None:
             momentum = averaging.outer_momentum

@@ -24,13 +24,12 @@ class Round:
         weights: Mapping[int, Weight],
         *,
         seed: bool,
-        sgd: bool,
         generation: int,
     ) -> None:
         self.number = number
         self.seed = seed
         self.layout = layout
-        self.rule = settings.outer(sgd=sgd) if len(roster.active) > 1 and not seed else OuterRule()
+        self.rule = settings.outer if len(roster.active) > 1 and not seed else OuterRule()
         self.ranks: dict[int, Products] = {}
         self.mean = MeanProducts(0.0, 0.0, 0.0)
         hosts = roster.by_host(roster.active)

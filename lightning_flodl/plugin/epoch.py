@@ -7,8 +7,6 @@ import time
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from torch.optim import SGD
-
 from ..core.ledger import LedgerState
 from ..core.messages import Begin, Outcome
 from .clock import Clock
@@ -103,7 +101,6 @@ class Epoch:
             window=progress.window,
             costs=progress.costs,
             span=(self.clock.share_of_fit(progress.tick), self.clock.share_of_fit(stop)),
-            sgd=all(isinstance(optimizer, SGD) for optimizer in self._trainer.optimizers),
             progress=replace(progress, ledger=LedgerState()).to_dict(),
         )
         due_at = min(run.callbacks.due_at(), self._loop.validation_due_at or math.inf)

@@ -105,7 +105,7 @@ class Run:
         else:
             self.reducer = SharedReducer(cohort, device, in_place=not settings.asynchronous)
         fits = self.trainer.state.fn == "fit"
-        momentum = fits and settings.outer().has_momentum
+        momentum = fits and settings.outer.has_momentum
         self.model = OneModel(self.trainer.lightning_module, self.reducer, momentum=momentum)
         if not cohort.joining and (fits or cohort.size > 1):
             self.model.unify(None)

@@ -10,6 +10,8 @@ import pytest
 import torch
 
 from lightning_flodl import ElCheEnvironment, ElCheStrategy
+from lightning_flodl.core.messages import Begin
+from lightning_flodl.rank.link import Link
 from tests.compat.kit import Net, loader
 from tests.support.processes import ROOT
 
@@ -132,3 +134,19 @@ def test_the_mnist_example(processes):
     pytest.importorskip("mlxtend")
     output = processes.python(ROOT / "examples" / "mnist.py", "--epochs", 2, "--slowdown", 2.5).succeeds()
     assert float(re.search(r"accuracy ([\d.]+)%", output)[1]) > 85
+
+
+@pytest.mark.parametrize(
+    ("limits", "shares"),
+    [
+        ({"max_epochs": 2}, [0, 0.5, 0.5, 1]),
+        ({"max_steps": 25}, [0, 0.4, 0.4, 0.8, 0.8, 1]),
+        ({"max_steps": 8, "max_epochs": 9, "accumulate_grad_batches": 2}, [0, 0.625, 0.625, 1]),
+    ],
+)
+def test_the_tuner_is_told_how_much_of_the_fit_is_done(tmp_path, monkeypatch, limits, shares):
+    sent, stock = [], Link.send
+    monkeypatch.setattr(Link, "send", lambda link, message: (sent.append(message), stock(link, message))[1])
+    options = {"accelerator": "cpu", "devices": 1, "default_root_dir": tmp_path, "barebones": True}
+    L.Trainer(strategy=ElCheStrategy(), **options, **limits).fit(Net(), loader(40))
+    assert [share for each in sent if isinstance(each, Begin) for share in each.span] == pytest.approx(shares)

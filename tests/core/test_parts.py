@@ -90,6 +90,15 @@ def test_the_two_scales_of_cost_are_never_mixed():
     assert cost_samples({0: 4, 1: 1}, timings) == {0: 1.25, 1: 2}
 
 
+@pytest.mark.parametrize(("done", "low", "high"), [(0.0, 0.03, 0.048), (0.5, 0.019, 0.032), (1.0, 0.009, 0.015)])
+@pytest.mark.parametrize("start", [1, 1000])
+def test_the_tuner_spends_its_allowance_early(done, low, high, start):
+    tuner = Tuner(Pacing(overhead_target=0.05), start)
+    for _ in range(20):
+        tuner.observe(0.01, 0.01, 0.0, full=True, alone=False, done=done)
+    assert low <= 1 / (1 + tuner.window) <= high
+
+
 def test_the_guard_holds_growth_until_the_learning_rate_drops():
     tuner, sizes = Tuner(Pacing()), []
     for divergence in (0.06, 0.07, 0.08, 0.09, 0.1, 0.01, 0.012):
