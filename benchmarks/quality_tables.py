@@ -87,7 +87,7 @@ def plot(out: Path, path: Path) -> None:
     from matplotlib import pyplot
 
     results = summarise(out)
-    figure, axes = pyplot.subplots(1, 2, figsize=(9, 3.4), sharey=True, layout="constrained")
+    figure, axes = pyplot.subplots(1, 2, figsize=(10, 3.4), sharex=True, layout="constrained")
     for axis, workload in zip(axes, ("convnet", "gpt"), strict=True):
         systems = {names[3]: seeds for names, seeds in results.items() if names[:3] == (workload, "2.5:1", "unchanged")}
         for place, seeds in enumerate(systems.values()):
@@ -105,5 +105,5 @@ def plot(out: Path, path: Path) -> None:
                 )
         axis.set(title=workload, xlabel="time to DDP's final loss, as a share of DDP's")
         axis.set_yticks(range(len(systems)), list(systems))
-    axes[0].invert_yaxis()
+        axis.invert_yaxis()
     figure.savefig(path, dpi=110)
