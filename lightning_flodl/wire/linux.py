@@ -12,6 +12,7 @@ from pathlib import Path
 from ..core.errors import UsageError
 
 _PR_SET_PDEATHSIG = 1
+_MFD_CLOEXEC = 1
 
 
 def require() -> None:
@@ -21,7 +22,10 @@ def require() -> None:
 
 def anonymous_memory(nbytes: int) -> int:
     """A descriptor of memory that has no name, so it ends with the last process that maps it."""
-    fd = os.memfd_create("lightning-flodl", os.MFD_CLOEXEC)
+    # From libc, because conda-forge's Python has no `os.memfd_create`.
+    fd = int(ctypes.CDLL(None, use_errno=True).memfd_create(b"lightning-flodl", _MFD_CLOEXEC))
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     try:
         # Reserve it now: a shortage found at first touch is a SIGBUS, not an exception.
         os.posix_fallocate(fd, 0, nbytes)
