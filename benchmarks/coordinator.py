@@ -13,12 +13,12 @@ from typing import Any
 import psutil
 import zmq
 
-from lightning_flodl.core import messages as m
-from lightning_flodl.core.layout import TensorSpec, lay_out
-from lightning_flodl.core.ledger import LedgerState
-from lightning_flodl.core.mass import MeanProducts, Products
+from lightning_flodl.core.averaging.layout import TensorSpec, lay_out
+from lightning_flodl.core.averaging.mass import MeanProducts, Products
 from lightning_flodl.core.options import Pacing, Settings
-from lightning_flodl.core.speed import Timing
+from lightning_flodl.core.pacing.ledger import LedgerState
+from lightning_flodl.core.pacing.speed import Timing
+from lightning_flodl.core.protocol import messages as m
 from lightning_flodl.sidecar import config, uplink
 from tests.support.processes import SECRET, free_port
 
@@ -42,8 +42,8 @@ class Host:
         reports = []
         for member, plan in self.plans.items():
             cost = (0.01, 0.025)[member % 2] * random.uniform(0.98, 1.02)
-            timing = Timing(cost * plan.steps, cost)
-            reports.append((member, m.Report(plan.window, plan.steps, float(plan.steps), timing, loss=random.random())))
+            standing, timing = m.Standing(window=plan.terms.window, steps=plan.steps), Timing(cost * plan.steps, cost)
+            reports.append((member, m.Report(standing=standing, timing=timing, loss=random.random())))
         self.control.send(m.FromRanks(tuple(reports)))
         self.plans = {}
 
@@ -65,7 +65,9 @@ class Host:
                 products = {member: Products(1 + random.random(), 0.5, 0.1) for member in self.members}
                 self.control.send(m.Staged(message.round, products, MeanProducts(0.5, 0.1, 100.0)))
             case m.Commit(outcome=None):
-                self._all(m.Begin(0, 10**9, LedgerState(), 10**9, math.inf, self.size, depth=4))
+                stretch = m.Stretch(epoch=0, total=10**9, ledger=LedgerState(), limit=10**9)
+                ticks = m.Ticks(nominal=self.size, tick=0, stop=math.inf)
+                self._all(m.Begin(stretch=stretch, ticks=ticks, needs=m.Needs(prefetch=4), pace=m.Pace()))
             case m.Commit():
                 self.plans, self.windows = message.plans, self.windows + 1
         if len(self.plans) == self.ranks:

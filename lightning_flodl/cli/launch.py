@@ -12,9 +12,9 @@ from argparse import Namespace
 from contextlib import suppress
 from pathlib import Path
 
-from ..core.commands import Event, StopAsked
+from ..core.cohort.commands import Event, StopAsked
+from ..core.cohort.membership import OWN_HOST, Admission
 from ..core.errors import UsageError
-from ..core.membership import OWN_HOST, Admission
 from ..sidecar import config
 from ..sidecar.server import Server, say
 from ..wire import secret as secrets

@@ -9,8 +9,8 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from ..core.cohort.membership import START_RULES
 from ..core.errors import UsageError
-from ..core.membership import START_RULES
 from ..core.version import __version__
 from ..sidecar.config import DEFAULT_PORT
 from ..wire import linux

@@ -13,7 +13,7 @@ from typing import Any
 import zmq
 
 from ..core.errors import UsageError
-from ..core.messages import Control
+from ..core.protocol.messages import Control
 from ..sidecar import uplink
 from ..views.record import as_text
 from ..wire import secret as secrets

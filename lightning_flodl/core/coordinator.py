@@ -5,14 +5,14 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
-from . import commands as c
-from . import handshake, meetings
-from . import messages as m
-from .job import CannotGoOn, Job
-from .membership import OWN_HOST, Admission
+from .cohort import commands as c
+from .cohort import handshake, meetings
+from .cohort.membership import OWN_HOST, Admission
+from .cohort.shutdown import Shutdown
 from .options import heartbeat_interval
-from .shutdown import Shutdown
+from .protocol import messages as m
 from .survival import Survival
+from .training.job import CannotGoOn, Job
 
 # How long a stop waits for the ranks to hand in their window.
 HAND_IN_SECONDS = 10.0

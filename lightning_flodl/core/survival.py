@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from . import commands as c
-from . import meetings
-from . import messages as m
-from .job import CannotGoOn, Job
-from .membership import Roster
+from .cohort import commands as c
+from .cohort import meetings
+from .cohort.membership import Roster
+from .cohort.shutdown import Shutdown
 from .options import Settings
-from .shutdown import Shutdown
+from .protocol import messages as m
+from .training.job import CannotGoOn, Job
 
 # First steps may compile, and outside the batch loop one rank may work alone: both get this many stall timeouts.
 PATIENCE = 10

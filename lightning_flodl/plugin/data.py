@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from ..core.handshake import SOFT
-from ..core.ledger import LedgerState
+from ..core.cohort.handshake import SOFT
+from ..core.pacing.ledger import LedgerState
 from ..rank.cohort import Cohort
 from . import batch_list, signature
 from .internals import loaders

@@ -7,8 +7,8 @@ import time
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ..core.ledger import LedgerState
-from ..core.messages import Begin, Outcome
+from ..core.pacing.ledger import LedgerState
+from ..core.protocol.messages import Begin, Needs, Outcome, Pace, Stretch, Ticks
 from .clock import Clock
 from .data import Extent
 from .internals import metrics
@@ -82,25 +82,33 @@ class Epoch:
             return None
         aligned = run.settings.pacing.align_every is not None
         begin = Begin(
-            epoch=progress.epoch,
-            total=int(extent.steps) if extent.dealt else None,
-            ledger=progress.ledger,
-            limit=self._limit,
-            stop=stop,
-            nominal=progress.nominal,
-            tick=progress.tick,
-            global_step=self.clock.global_step,
-            steps_per_tick=self.clock.steps_per_tick() or 1.0,
-            tallies=progress.tallies,
-            depth=self.source.depth,
-            lockstep=run.settings.sync or run.callbacks.need_lockstep,
-            aligned=aligned,
-            # Epoch-end hooks often assume that their rank has run a batch.
-            everyone=aligned or (stop >= extent.ticks and not self.windows.stepped_in_epoch),
-            dry=self.source.dry,
-            window=progress.window,
-            costs=progress.costs,
-            span=(self.clock.share_of_fit(progress.tick), self.clock.share_of_fit(stop)),
+            stretch=Stretch(
+                epoch=progress.epoch,
+                total=int(extent.steps) if extent.dealt else None,
+                ledger=progress.ledger,
+                limit=self._limit,
+            ),
+            ticks=Ticks(
+                nominal=progress.nominal,
+                tick=progress.tick,
+                stop=stop,
+                global_step=self.clock.global_step,
+                steps_per_tick=self.clock.steps_per_tick() or 1.0,
+                tallies=progress.tallies,
+            ),
+            needs=Needs(
+                prefetch=self.source.depth,
+                lockstep=run.settings.sync or run.callbacks.need_lockstep,
+                aligned=aligned,
+                # Epoch-end hooks often assume that their rank has run a batch.
+                everyone=aligned or (stop >= extent.ticks and not self.windows.stepped_in_epoch),
+                exhausted=self.source.dry,
+            ),
+            pace=Pace(
+                window=progress.window,
+                costs=progress.costs,
+                span=(self.clock.share_of_fit(progress.tick), self.clock.share_of_fit(stop)),
+            ),
             progress=replace(progress, ledger=LedgerState()).to_dict(),
         )
         due_at = min(run.callbacks.due_at(), self._loop.validation_due_at or math.inf)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-from ..core.cadence import finish_together
+from ..core.pacing.cadence import finish_together
 from .internals.loaders import plain_batch_sampler
 from .sampler import CohortSampler, sampler_of
 

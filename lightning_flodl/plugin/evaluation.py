@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..core.messages import PATIENT, STEPPING
+from ..core.protocol.messages import PATIENT, STEPPING
 from ..rank.cohort import RankLost
 from .eval_shares import Shareable
 from .internals import loaders, metrics

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from ..core.errors import RunAborted
-from ..core.messages import Abort, Fail, Halted, Leave, Released, Save, Saved, Stop
+from ..core.protocol.messages import Abort, Fail, Halted, Leave, Released, Save, Saved, Stop
 from ..rank.cohort import RankLost
 from ..rank.link import Halt
 from ..wire import files

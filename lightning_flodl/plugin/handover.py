@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..core.messages import Describe
+from ..core.protocol.messages import Describe
 from .data import Extent
 from .internals import connectors
 from .progress import Progress

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-from ..core.ledger import LedgerState
+from ..core.pacing.ledger import LedgerState
 from ..core.version import CHECKPOINT_FORMAT, check_format
 
 KEY = "elche"

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ..core.ledger import LedgerState
+from ..core.pacing.ledger import LedgerState
 from ..rank.cohort import Cohort
 from ..rank.tensors import Tensors, describe, views_of
 from ..wire import files, recovery

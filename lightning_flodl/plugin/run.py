@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from lightning_utilities.core.rank_zero import rank_zero_info
 
-from ..core.messages import Configure, Configured, JobDone
+from ..core.protocol.messages import Configure, Configured, JobDone
 from ..core.report import WindowReport
 from ..rank.group_reducer import GroupReducer
 from ..rank.model import OneModel

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..core.messages import Answer, Keep
+from ..core.protocol.messages import Answer, Keep
 from ..rank.link import Link
 from ..wire import files
 from .internals.flavor import Flavor

@@ -11,7 +11,7 @@ from contextlib import suppress
 from lightning_utilities.core.rank_zero import rank_zero_only
 
 from ..core.errors import RunAborted
-from ..core.messages import Abort, Bye, Fail
+from ..core.protocol.messages import Abort, Bye, Fail
 from ..rank import group, torch_internals
 from ..rank.cohort import Cohort
 from ..rank.link import Halt, Link

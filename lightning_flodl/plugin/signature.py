@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch.utils.data import Subset, TensorDataset
 
-from ..core import handshake
-from ..core.handshake import SOFT
+from ..core.cohort import handshake
+from ..core.cohort.handshake import SOFT
 from ..core.options import Settings
 from ..core.version import __version__
 from ..rank.cohort import Cohort

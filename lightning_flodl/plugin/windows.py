@@ -9,8 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ..core.mass import mass_of
-from ..core.messages import PATIENT, STEPPING, Begin, Commit, Outcome, Plan, Report
+from ..core.protocol.messages import PATIENT, STEPPING, Begin, Commit, Outcome, Plan, Report, Standing
 from ..rank.timer import WindowTimer
 from .clock import Clock
 from .sources import Dealt, Stream
@@ -54,7 +53,7 @@ class Windows:
 
     @property
     def lockstep(self) -> bool:
-        return self.active and self._plan.lockstep
+        return self.active and self._plan.terms.lockstep
 
     def run(self, begin: Begin, due_at: float) -> Outcome:
         """`due_at` is when, on the monotonic clock, something wants the segment to end."""
@@ -80,7 +79,7 @@ class Windows:
 
     def _window(self, plan: Plan) -> Commit:
         self._plan, self._commit, self._offset, self.settled = plan, None, 0, False
-        self._early = self._begin.lockstep or (self._begin.aligned and plan.final)
+        self._early = self._begin.needs.lockstep or (self._begin.needs.aligned and plan.terms.final)
         self._run.cohort.policy = self._on_collective
         self._source.lease(plan.lease[self._steps :])
         while self._commit is None and self._goes_on():
@@ -91,7 +90,7 @@ class Windows:
         return self._commit
 
     def _on_collective(self, name: str) -> None:
-        if self._plan.lockstep:
+        if self._plan.terms.lockstep:
             self._talks = True
         elif not self.settled:
             raise RuntimeError(
@@ -114,26 +113,26 @@ class Windows:
         if self._steps >= plan.steps or self._source.dry or self.wishes.skip_epoch:
             return False
         self._link.glance()
-        if plan.whole or (plan.lockstep and self._talks):
+        if plan.terms.whole or (plan.terms.lockstep and self._talks):
             return True
-        if plan.closing or self._wants_pause():
+        if plan.terms.closing or self._wants_pause():
             return False
-        late = plan.seconds and self._timer.elapsed() > plan.seconds
-        return not (self._steps and (late or self._link.closed_window == plan.window))
+        late = plan.terms.seconds and self._timer.elapsed() > plan.terms.seconds
+        return not (self._steps and (late or self._link.closed_window == plan.terms.window))
 
     def _tick_after_step(self) -> int:
         """Where the cohort will be when this step is done, if all ranks keep their pace."""
         plan, begin = self._plan, self._begin
         done = self._offset + self._steps + 1
-        if not (self._source.sized or plan.lockstep):
+        if not (self._source.sized or plan.terms.lockstep):
             # The other streams may end at any moment, and the clock could not take back what they never stepped.
-            tick = (plan.start + done) // begin.nominal
-        elif plan.final and done >= plan.steps:
-            return int(begin.stop)
+            tick = (plan.terms.start + done) // begin.ticks.nominal
+        elif plan.terms.final and done >= plan.steps:
+            return int(begin.ticks.stop)
         else:
-            tick = (plan.start + plan.total * done // max(1, plan.steps)) // begin.nominal
+            tick = (plan.terms.start + plan.terms.total * done // max(1, plan.steps)) // begin.ticks.nominal
         # An aligned step shows once: as the last of its segment, and never again in the next.
-        return int(min(max(tick, begin.tick + begin.aligned), begin.stop - 1))
+        return int(min(max(tick, begin.ticks.tick + begin.needs.aligned), begin.ticks.stop - 1))
 
     def _step(self) -> None:
         loop, source, clock, timer = self._loop, self._source, self._clock, self._timer
@@ -180,7 +179,7 @@ class Windows:
             clock.advance(self._next_tick)
 
     def _average(self) -> None:
-        run, plan, reducer, timer, clock = self._run, self._plan, self._reducer, self._timer, self._clock
+        plan, reducer, timer, clock = self._plan, self._reducer, self._timer, self._clock
         timer.suspend()
         steps, dry, tick, loss = self._steps, self._source.dry, clock.progress.tick, self._loss()
         tallies = clock.hand.hand_in() if clock.hand is not None else ()
@@ -188,30 +187,22 @@ class Windows:
         if steps:
             reducer.snapshot()
         pause = self._wants_pause()
-        blocking = not plan.ahead or not steps or dry or pause or self._link.closed_window == plan.window
+        blocking = not plan.ahead or not steps or dry or pause or self._link.closed_window == plan.terms.window
         timer.copy += time.perf_counter() - started
         self._timer, self._steps, self._offset = WindowTimer(reducer.device), 0, steps
 
         def report() -> None:
-            mass = mass_of(steps, run.settings.averaging.gamma)
-            value = None if loss is None else float(loss)
-            finite = reducer.finite or not steps
-            self._link.send(
-                Report(
-                    plan.window,
-                    steps,
-                    mass,
-                    timer.read(),
-                    tick,
-                    tallies,
-                    value,
-                    blocking,
-                    pause,
-                    dry,
-                    self._talks,
-                    finite,
-                )
+            standing = Standing(
+                window=plan.terms.window,
+                steps=steps,
+                tick=tick,
+                blocking=blocking,
+                pause=pause,
+                exhausted=dry,
+                calls_collectives=self._talks,
             )
+            value, finite = None if loss is None else float(loss), reducer.finite or not steps
+            self._link.send(Report(standing=standing, timing=timer.read(), tallies=tallies, loss=value, finite=finite))
 
         self._take(self._wait(report) if blocking else self._run_ahead(report))
 
@@ -238,7 +229,7 @@ class Windows:
                 report()
                 report = None
             commit = link.poll()
-            held = self._source.dry or link.closed_window == plan.window or self._wants_pause()
+            held = self._source.dry or link.closed_window == plan.terms.window or self._wants_pause()
             if isinstance(commit, Commit) or held or self._steps >= plan.ahead:
                 self._timer.suspend()
                 return commit if isinstance(commit, Commit) else self._wait(report)
@@ -271,5 +262,5 @@ class Windows:
         cohort.policy = None
         run.window_ended(report, log=self._logs_due)
         self._logs_due = False
-        self.settled = self.averaged_early and (self._plan.lockstep or (outcome.ended and all(report.steps)))
+        self.settled = self.averaged_early and (self._plan.terms.lockstep or (outcome.ended and all(report.steps)))
         cohort.policy = self._on_collective

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ..core.messages import Gather, Gathered, Seat, View
+from ..core.protocol.messages import Gather, Gathered, Seat, View
 from .link import Link
 
 _T = TypeVar("_T")

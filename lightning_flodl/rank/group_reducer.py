@@ -9,9 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..core import mass
-from ..core.layout import TRAINED, Layout, Region, sample_stride, sampled
-from ..core.messages import Broken, Commit, Reduce, Staged
+from ..core.averaging import mass
+from ..core.averaging.layout import TRAINED, Layout, Region, sample_stride, sampled
+from ..core.averaging.outer import Side, outer_step
+from ..core.protocol.messages import Broken, Commit, Reduce, Staged
 from .cohort import Cohort
 from .peer_group import PeerGroup, Superseded
 from .reducer import Reducer, same_bits
@@ -72,16 +73,9 @@ class GroupReducer(Reducer):
             self.average.copy_(self.flat)
             return
         for region in self.layout.regions:
-            step = region_of(self.flat, region)
-            if region.momentum >= 0:
-                velocity = region_of(self.average, region, region.momentum)
-                if reduce.rule.has_momentum:
-                    mass.apply_momentum(reduce.rule, step, velocity, velocity)
-                else:
-                    velocity.zero_()
-            if region.kind == TRAINED and commit.scale != 1.0:
-                step.mul_(commit.scale)  # Not fused with the subtraction, which devices would round differently.
-            region_of(self.average, region).sub_(step)
+            velocity = region_of(self.average, region, region.momentum) if region.momentum >= 0 else None
+            side = Side(region_of(self.average, region), velocity)
+            outer_step(reduce.rule, region.kind, region_of(self.flat, region), commit.scale, side, side, torch.sub)
 
     def load(self) -> None:
         self.tensors.copy(self.average_views, out=False)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import zmq
 
-from ..core.messages import PATIENT, WAITING, Abort, Answer, Attach, Close, StoreOp, Welcome
+from ..core.protocol.messages import PATIENT, WAITING, Abort, Answer, Attach, Close, StoreOp, Welcome
 from ..wire.endpoint import Closed, Endpoint, Opened
 from ..wire.shared import Pulse
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from torch import Tensor, nn
 
-from ..core.layout import Layout, TensorSpec, lay_out
+from ..core.averaging.layout import Layout, TensorSpec, lay_out
 from .reducer import Reducer
 from .tensors import Tensors, describe, transient_names
 

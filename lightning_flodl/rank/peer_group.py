@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..core.messages import WAITING, Answer, Reduce, StoreOp
+from ..core.protocol.messages import WAITING, Answer, Reduce, StoreOp
 from . import torch_internals
 from .cohort import Cohort
 

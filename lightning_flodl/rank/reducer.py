@@ -7,8 +7,8 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from ..core.layout import BUFFER, Layout
-from ..core.messages import Commit, Seed
+from ..core.averaging.layout import BUFFER, Layout
+from ..core.protocol.messages import Commit, Seed
 from .cohort import Cohort
 from .tensors import Tensors, on_grid, region_of
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from ..core.layout import CARRIED, TRAINED, Layout
-from ..core.messages import Abort, Commit, Share
+from ..core.averaging.layout import CARRIED, TRAINED, Layout
+from ..core.protocol.messages import Abort, Commit, Share
 from ..wire.shared import Memory
 from . import torch_internals
 from .cohort import Cohort

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ..core.layout import BUFFER, CARRIED, EXACT, TRAINED, WIDTH, Layout, Region, TensorSpec, storage_of
+from ..core.averaging.layout import BUFFER, CARRIED, EXACT, TRAINED, WIDTH, Layout, Region, TensorSpec, storage_of
 from . import torch_internals
 
 _FLOATING = (torch.float64, torch.float32, torch.bfloat16, torch.float16)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..core.speed import Timing
+from ..core.pacing.speed import Timing
 
 
 class WindowTimer:

@@ -10,8 +10,8 @@ from typing import Any
 
 import zmq
 
-from ..core import messages as m
 from ..core.options import Resilience, heartbeat_interval
+from ..core.protocol import messages as m
 from ..core.version import __version__
 from ..wire import linux, secret
 from ..wire.endpoint import Closed, Endpoint, Opened
@@ -146,7 +146,7 @@ class Agent:
             # A host's reports go up as one message, which keeps the coordinator's work per window small.
             self._held.append((member, message))
             self._planned.discard(member)
-            if not (isinstance(message, m.Report) and self._planned and not message.pause):
+            if not (isinstance(message, m.Report) and self._planned and not message.standing.pause):
                 self._up(None)
 
     def _welcome(self) -> None:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..core import mass
-from ..core.layout import CARRIED, EXACT, TRAINED, Layout, Region
-from ..core.messages import Reduce
+from ..core.averaging.layout import CARRIED, EXACT, TRAINED, Layout, Region
+from ..core.averaging.outer import Side, outer_step
+from ..core.protocol.messages import Reduce
 from ..wire.shared import Memory
 
 # A chunk on the wire is small, to keep a slow link's pipeline short. Within a host, pieces still fit the cache,
@@ -27,6 +27,10 @@ class Piece:
 
     def of(self, memory: np.ndarray, shift: int = 0) -> np.ndarray:
         return memory[self.start + shift : self.stop + shift].view(self.region.dtype)
+
+    def side(self, memory: np.ndarray) -> Side[np.ndarray]:
+        region = self.region
+        return Side(self.of(memory), self.of(memory, region.momentum - region.offset) if region.momentum >= 0 else None)
 
 
 def cut(regions: tuple[Region, ...], size: int) -> list[Piece]:
@@ -93,19 +97,9 @@ class Average:
 
     def take_step(self, piece: Piece, reduce: Reduce, scale: float) -> None:
         """Turn a staged piece of the mean step into that piece of the next average."""
-        if reduce.seed:
-            return
-        region, step = piece.region, piece.of(self.staged.bytes)
-        if region.momentum >= 0:
-            shift = region.momentum - region.offset
-            new_velocity = piece.of(self.staged.bytes, shift)
-            if reduce.rule.has_momentum:
-                mass.apply_momentum(reduce.rule, step, piece.of(self.committed.bytes, shift), new_velocity)
-            else:
-                new_velocity[:] = 0
-        if region.kind == TRAINED and scale != 1.0:
-            step *= scale
-        np.subtract(piece.of(self.committed.bytes), step, out=step)
+        if not reduce.seed:
+            last, new = piece.side(self.committed.bytes), piece.side(self.staged.bytes)
+            outer_step(reduce.rule, piece.region.kind, new.values, scale, last, new, np.subtract)
 
     def commit(self, number: int) -> None:
         self.staged.bytes[-8:].view(np.int64)[0] = number

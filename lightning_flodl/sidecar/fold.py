@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..core.layout import TRAINED, Layout, Region, sample_stride, sampled
-from ..core.mass import MeanProducts, Products, Weight
+from ..core.averaging.layout import TRAINED, Layout, Region, sample_stride, sampled
+from ..core.averaging.mass import MeanProducts, Products, Weight
 from .average import Piece, round_to_bfloat16
 
 

@@ -7,9 +7,9 @@ import json
 import signal
 import sys
 
-from ..core.commands import Event, StopAsked
+from ..core.cohort.commands import Event, StopAsked
+from ..core.cohort.membership import Admission
 from ..core.errors import UsageError
-from ..core.membership import Admission
 from ..wire import linux
 from .agent import Agent
 from .config import AgentConfig, CoordinatorConfig

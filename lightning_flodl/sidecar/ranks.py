@@ -10,7 +10,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from ..core.messages import PATIENT, Seat
+from ..core.protocol.messages import PATIENT, Seat
 from ..wire import linux
 from ..wire.shared import Pulse
 

@@ -12,8 +12,8 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, TextIO
 
-from ..core.commands import Note
-from ..core.messages import Keep
+from ..core.cohort.commands import Note
+from ..core.protocol.messages import Keep
 from ..core.report import WindowReport
 from ..core.version import RECORD_FORMAT
 from ..wire.files import partial_path

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..core import mass
-from ..core.layout import Layout
-from ..core.messages import Chunk, Commit, Handle, Reduce, Share, Spoiled, Staged
+from ..core.averaging import mass
+from ..core.averaging.layout import Layout
+from ..core.protocol.messages import Chunk, Commit, Handle, Reduce, Share, Spoiled, Staged
 from ..wire import linux
 from ..wire.shared import Memory
 from .average import LOCAL_BYTES, Average, Piece, pack

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ..core.commands import Committed, OpenRoot
-from ..core.layout import Layout
-from ..core.messages import Chunk, Handle
+from ..core.averaging.layout import Layout
+from ..core.cohort.commands import Committed, OpenRoot
+from ..core.protocol.messages import Chunk, Handle
 from ..wire.shared import Memory
 from .average import Average, Piece, pack, stamp_of, unpack
 

@@ -13,11 +13,11 @@ from typing import Any
 
 import zmq
 
-from ..core import commands as c
-from ..core import messages as m
+from ..core.cohort import commands as c
+from ..core.cohort.membership import Admission
 from ..core.coordinator import Coordinator
 from ..core.errors import UsageError
-from ..core.membership import Admission
+from ..core.protocol import messages as m
 from ..wire import files, recovery
 from ..wire.endpoint import Closed, Endpoint, Opened
 from ..wire.shared import SharedMemoryShortage

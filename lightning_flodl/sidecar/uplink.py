@@ -9,7 +9,7 @@ from typing import Any
 import zmq
 
 from ..core.errors import UsageError
-from ..core.messages import Admitted, DataHello, Hello
+from ..core.protocol.messages import Admitted, DataHello, Hello
 from ..wire.endpoint import Closed, Endpoint, Opened
 
 

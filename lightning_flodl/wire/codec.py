@@ -9,7 +9,7 @@ from typing import Any
 
 import msgpack
 
-from ..core.messages import TYPES, Outcome
+from ..core.protocol.messages import TYPES, Outcome
 
 _TYPE_KEY = "@"
 _BY_NAME = {kind.__name__: kind for kind in TYPES}

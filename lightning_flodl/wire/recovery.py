@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.layout import Layout, Region, TensorSpec
+from ..core.averaging.layout import Layout, Region, TensorSpec
 from ..core.version import RECOVERY_FORMAT, check_format
 from .files import atomic
 

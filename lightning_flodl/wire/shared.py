@@ -10,7 +10,7 @@ import weakref
 import numpy as np
 import psutil
 
-from ..core.messages import PATIENT, Handle
+from ..core.protocol.messages import PATIENT, Handle
 from . import linux
 
 

@@ -9,11 +9,11 @@ import pytest
 
 from lightning_flodl import Pacing
 from lightning_flodl.core.options import Settings
-from lightning_flodl.core.simulator.scenario import Scenario
-from lightning_flodl.core.simulator.world import Simulation
 from lightning_flodl.views.advice import advise
 from tests.faults.runs import Run
 from tests.faults.test_going_on import kill
+from tests.simulator.scenario import Scenario
+from tests.simulator.world import Simulation
 
 MARKUP = "<img src=x>&\"'"
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from lightning_flodl import ElCheEnvironment, ElCheStrategy
-from lightning_flodl.core.messages import Begin
+from lightning_flodl.core.protocol.messages import Begin
 from lightning_flodl.rank.link import Link
 from tests.compat.kit import Net, loader
 from tests.support.processes import ROOT
@@ -149,4 +149,4 @@ def test_the_tuner_is_told_how_much_of_the_fit_is_done(tmp_path, monkeypatch, li
     monkeypatch.setattr(Link, "send", lambda link, message: (sent.append(message), stock(link, message))[1])
     options = {"accelerator": "cpu", "devices": 1, "default_root_dir": tmp_path, "barebones": True}
     L.Trainer(strategy=ElCheStrategy(), **options, **limits).fit(Net(), loader(40))
-    assert [share for each in sent if isinstance(each, Begin) for share in each.span] == pytest.approx(shares)
+    assert [share for each in sent if isinstance(each, Begin) for share in each.pace.span] == pytest.approx(shares)

@@ -10,12 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_flodl import Averaging, Pacing, Resilience
-from lightning_flodl.core import mass
-from lightning_flodl.core.cadence import finish_together
-from lightning_flodl.core.membership import Admission
+from lightning_flodl.core.averaging import mass
+from lightning_flodl.core.averaging.outer import Side, outer_step
+from lightning_flodl.core.cohort.membership import Admission
 from lightning_flodl.core.options import OuterRule, Settings
-from lightning_flodl.core.speed import Speed, Timing, cost_samples
-from lightning_flodl.core.tuner import Tuner
+from lightning_flodl.core.pacing.cadence import finish_together
+from lightning_flodl.core.pacing.speed import Speed, Timing, cost_samples
+from lightning_flodl.core.pacing.tuner import Tuner
 from lightning_flodl.plugin.batch_list import cut_without_padding
 from lightning_flodl.plugin.eval_shares import split
 
@@ -61,9 +62,9 @@ def test_the_outer_rules():
     assert mass.step_scale(OuterRule("restore"), orthogonal, mass.MeanProducts(1e-9, 0, 0)) == 2
     assert mass.step_scale(OuterRule("mean"), orthogonal, mass.MeanProducts(4, 0, 0)) == 1
     for name, expected in (("nesterov", 0.5 * (1 + 0.9 * 2.8)), ("slowmo", 0.5 * 2.8)):
-        step, velocity = np.array([1.0]), np.zeros(1)
-        mass.apply_momentum(OuterRule(name, 0.5, 0.9), step, np.array([2.0]), velocity)
-        assert (step[0], velocity[0]) == pytest.approx((expected, 2.8))
+        last, new = Side(np.array([5.0]), np.array([2.0])), Side(np.array([1.0]), np.zeros(1))
+        outer_step(OuterRule(name, 0.5, 0.9), "trained", new.values, 1.0, last, new, np.subtract)
+        assert (5 - new.values[0], new.velocity[0]) == pytest.approx((expected, 2.8))
 
 
 @seeded

@@ -6,14 +6,14 @@ from itertools import pairwise
 import pytest
 
 from lightning_flodl import Pacing
-from lightning_flodl.core import messages as m
-from lightning_flodl.core.commands import Arrived, Received
+from lightning_flodl.core.cohort.commands import Arrived, Received
+from lightning_flodl.core.cohort.membership import Admission
 from lightning_flodl.core.coordinator import Coordinator
-from lightning_flodl.core.ledger import Ledger
-from lightning_flodl.core.membership import Admission
 from lightning_flodl.core.options import Settings
-from lightning_flodl.core.simulator.scenario import FAULTS, Scenario
-from lightning_flodl.core.simulator.world import Simulation
+from lightning_flodl.core.pacing.ledger import Ledger
+from lightning_flodl.core.protocol import messages as m
+from tests.simulator.scenario import FAULTS, Scenario
+from tests.simulator.world import Simulation
 
 
 def test_fault_schedules():

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_flodl.core import messages as m
+from lightning_flodl.core.protocol import messages as m
 from lightning_flodl.core.version import PROTOCOL
 from lightning_flodl.wire import channel as channels
 from lightning_flodl.wire.channel import MAGIC, MAX_RECORD, Channel, Denied, OtherVersion

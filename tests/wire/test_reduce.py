@@ -7,11 +7,11 @@ from collections import deque
 import numpy as np
 import pytest
 
-from lightning_flodl.core import layout as layouts
-from lightning_flodl.core import mass
-from lightning_flodl.core.commands import OpenRoot
-from lightning_flodl.core.messages import Commit, Reduce, Share, Spoiled
+from lightning_flodl.core.averaging import layout as layouts
+from lightning_flodl.core.averaging import mass
+from lightning_flodl.core.cohort.commands import OpenRoot
 from lightning_flodl.core.options import OuterRule
+from lightning_flodl.core.protocol.messages import Commit, Reduce, Share, Spoiled
 from lightning_flodl.sidecar.relay import IN_FLIGHT, Relay
 from lightning_flodl.sidecar.root import Root
 from lightning_flodl.wire import files

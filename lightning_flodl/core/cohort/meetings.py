@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from ..protocol.messages import Begin, Configure, Gather, Seed, StoreOp
 from .membership import Roster
-from .messages import Begin, Configure, Gather, Seed, StoreOp
 
 Request = Configure | Gather | Seed | Begin
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from .layout import Layout
-from .messages import Commit, Configure, Hello, Reduce
-from .report import WindowReport
+from ..averaging.layout import Layout
+from ..protocol.messages import Commit, Configure, Hello, Reduce
+from ..report import WindowReport
 
 
 @dataclass(slots=True)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from ..protocol.messages import Abort, Released, Save
 from .commands import Note, Recover
 from .membership import Roster
-from .messages import Abort, Released, Save
 
 # Rank 0 is the natural saver, so the others wait this long for it to halt.
 LEADER_SECONDS = 2.0

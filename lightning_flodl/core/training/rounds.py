@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from .commands import OpenRoot, Send
-from .layout import Layout
-from .mass import MeanProducts, Products, Weight
-from .membership import Roster
-from .messages import Reduce, Staged
-from .options import OuterRule, Settings
+from ..averaging.layout import Layout
+from ..averaging.mass import MeanProducts, Products, Weight
+from ..cohort.commands import OpenRoot, Send
+from ..cohort.membership import Roster
+from ..options import OuterRule, Settings
+from ..protocol.messages import Reduce, Staged
 
 
 class Round:

@@ -6,7 +6,7 @@ import math
 import random
 from dataclasses import dataclass, field
 
-from ..options import MODES, Pacing, Resilience, Settings
+from lightning_flodl.core.options import MODES, Pacing, Resilience, Settings
 
 FAULTS = ("kill", "host", "silence", "nan", "slow", "join", "leave", "pause", "stall", "stop")
 

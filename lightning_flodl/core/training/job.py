@@ -6,14 +6,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from . import mass
-from .cadence import Cadence
-from .commands import Committed, Note, Record, Send
-from .layout import Layout
-from .ledger import Ledger
-from .membership import Roster
-from .messages import Begin, Broken, Commit, Outcome, Plan, Report, Seed
-from .options import Settings
+from ..averaging import mass
+from ..averaging.layout import Layout
+from ..cohort.commands import Committed, Note, Record, Send
+from ..cohort.membership import Roster
+from ..options import Settings
+from ..pacing.cadence import Cadence
+from ..pacing.ledger import Ledger
+from ..protocol.messages import Begin, Broken, Commit, Outcome, Plan, Report, Seed
 from .rounds import Round
 from .segment import Segment
 
@@ -60,25 +60,25 @@ class Job:
 
     def begin(self, begins: Mapping[int, Begin], now: float) -> None:
         roster = self._roster
-        depth, everyone = max(each.depth for each in begins.values()), any(each.everyone for each in begins.values())
-        begin = replace(begins[roster.active[0]], depth=depth, everyone=everyone)
+        asked, first = [each.needs for each in begins.values()], begins[roster.active[0]]
+        needs = replace(first.needs, prefetch=max(n.prefetch for n in asked), everyone=any(n.everyone for n in asked))
+        begin, stretch, previous = replace(first, needs=needs), first.stretch, self._previous
         if self._cadence is None:
-            self._cadence = Cadence(self.settings.pacing, roster.active, begin.window, begin.costs)
-        ledger = Ledger(begin.total, begin.ledger)
-        previous = self._previous
-        if previous and (previous.ledger.total, previous.ledger.state()) == (begin.total, begin.ledger):
+            self._cadence = Cadence(self.settings.pacing, roster.active, begin.pace.window, begin.pace.costs)
+        ledger = Ledger(stretch.total, stretch.ledger)
+        if previous and (previous.ledger.total, previous.ledger.state()) == (stretch.total, stretch.ledger):
             ledger = previous.ledger  # Its leases match what the ranks have prefetched.
             ledger.keep_only(roster.active)
-        dry = {member for member, each in begins.items() if each.dry}
-        self.segment = Segment(begin, self.settings, roster, self._cadence, ledger, dry)
-        self.segment.talks = bool(previous and previous.talks)
+        exhausted = {member for member, each in begins.items() if each.needs.exhausted}
+        self.segment = Segment(begin, self.settings, roster, self._cadence, ledger, exhausted)
+        self.segment.calls_collectives = bool(previous and previous.calls_collectives)
         for member, plan in self.segment.plan(next(self._numbers), now).items():
             roster.tell([member], plan)
 
     def report(self, member: int, report: Report) -> None:
         if self.segment is not None:
             self.segment.take(member, report)
-            if not report.finite and report.window == self.segment.window:
+            if not report.finite and report.standing.window == self.segment.window:
                 self.reject((member,))
 
     def reject(self, members: tuple[int, ...]) -> None:
@@ -89,8 +89,8 @@ class Job:
         for member in members:
             if member not in segment.reports:
                 continue
-            epoch, who = segment.begin.epoch, self._roster.name(member)
-            positions = segment.ledger.lease(member)[: segment.reports[member].steps]
+            epoch, who = segment.begin.stretch.epoch, self._roster.name(member)
+            positions = segment.ledger.lease(member)[: segment.reports[member].standing.steps]
             again = tuple(position for position in positions if (epoch, position) in self._spoiled)
             if again or member in self._spoilers:
                 which = f"positions {_spans(again or positions)} of epoch {epoch}" if positions else "its stream"
@@ -122,7 +122,7 @@ class Job:
         if self.segment is None:
             return
         self.segment.drop(member)
-        key = (self.segment.begin.epoch, position)
+        key = (self.segment.begin.stretch.epoch, position)
         if key in self._deadly:
             raise CannotGoOn(
                 "deadly_batch", f"The batch at position {position} of epoch {key[0]} killed a second rank."
@@ -177,7 +177,7 @@ class Job:
         self._windows += 1
         outcome = segment.conclude(done, scale, (self._windows, self._started, self._reduce_started), now)
         self._reduce_started = None
-        stepped = {member for member, report in segment.reports.items() if report.steps}
+        stepped = {member for member, report in segment.reports.items() if report.standing.steps}
         self._spoilers = (self._spoilers - stepped) | segment.rejected
         self._progress = self._recoverable(segment.begin, outcome)
         plans: dict[int, Plan | None] = {} if outcome.ended else {**segment.plan(next(self._numbers), now)}
@@ -192,7 +192,7 @@ class Job:
             **begin.progress,
             "ledger": {"done": ledger.done, "cursor": ledger.cursor, "open": ledger.open},
             "tallies": outcome.tallies,
-            "tick": int(min(outcome.tick, begin.stop - (ledger.done < begin.limit))),
+            "tick": int(min(outcome.tick, begin.ticks.stop - (ledger.done < begin.stretch.limit))),
             "global_step": outcome.report.global_step,
             "ranks": len(outcome.report.members),
         }

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from .options import Pacing
+from ..options import Pacing
 from .speed import Speed, Timing, cost_samples
 from .tuner import Tuner
 
@@ -64,26 +64,26 @@ class Cadence:
         speeds = self._speeds
         return {member: speeds[member].cost for member in members}
 
-    def plan(self, members: Sequence[int], remaining: float, firm: Mapping[int, int], *, everyone: bool) -> Shares:
+    def plan(self, members: Sequence[int], remaining: float, ahead: Mapping[int, int], *, everyone: bool) -> Shares:
         """Share out the next window, of at most `remaining` steps.
 
-        `firm` are look-ahead steps that a rank may have taken already. With `everyone`, no rank is idle in the
+        `ahead` are the steps that a rank may have taken already. With `everyone`, no rank is idle in the
         window that uses up `remaining`.
         """
         costs, unmeasured = self._planning_costs(members)
-        firm = {member: count for member, count in firm.items() if member in costs}
-        steps = self._by_speed(costs, unmeasured, max((count * costs[m] for m, count in firm.items()), default=0.0))
-        for member, count in firm.items():
+        ahead = {member: count for member, count in ahead.items() if member in costs}
+        steps = self._by_speed(costs, unmeasured, max((count * costs[m] for m, count in ahead.items()), default=0.0))
+        for member, count in ahead.items():
             steps[member] = max(steps[member], count)
         total = self._last_total = sum(steps.values())
         stretch = 1.0 if self._pacing.window or unmeasured else STRETCH
         reserve = len(members) if everyone else 0
         if remaining <= total * stretch or remaining - total < reserve:
-            least = self._least(members, int(remaining), firm, everyone)
+            least = self._least(members, int(remaining), ahead, everyone)
             steps = finish_together(int(remaining), costs, least)
         if self._pacing.max_batch_diff is not None:
             most = max(1, min(steps.values()) + self._pacing.max_batch_diff)
-            steps = {member: max(min(count, most), firm.get(member, 0)) for member, count in steps.items()}
+            steps = {member: max(min(count, most), ahead.get(member, 0)) for member, count in steps.items()}
         timed = not self._ratios and not unmeasured and len(members) > 1
         expected = max([count * costs[member] for member, count in steps.items()])
         return Shares(steps, DEADLINE * expected if timed else 0.0, sum(steps.values()) >= total)
@@ -148,12 +148,12 @@ class Cadence:
         slowest = max(costs.values()) or 1.0
         return {member: cost or slowest for member, cost in costs.items()}, True
 
-    def _by_speed(self, costs: Mapping[int, float], unmeasured: bool, firm_seconds: float) -> dict[int, int]:
+    def _by_speed(self, costs: Mapping[int, float], unmeasured: bool, ahead_seconds: float) -> dict[int, int]:
         if len(costs) == 1:
             return dict.fromkeys(costs, self.tuner.alone)
         anchor = max(costs.values())
         # Steps that one rank may have taken ahead set the window's length for all.
-        window = max(self.tuner.window, 0.0 if self._ratios else firm_seconds / anchor)
+        window = max(self.tuner.window, 0.0 if self._ratios else ahead_seconds / anchor)
         ratios = [anchor / cost if anchor < MAX_RATIO * cost else MAX_RATIO for cost in costs.values()]
         tuned, least = self._pacing.window is None and not self._ratios, self._pacing.min_window
         if tuned and unmeasured:  # A long window on a guess would leave a new rank idle, or hold up the others.
@@ -169,8 +169,8 @@ class Cadence:
             steps[member], carry[member] = count, owed - count
         return steps
 
-    def _least(self, members: Sequence[int], total: int, firm: Mapping[int, int], everyone: bool) -> dict[int, int]:
-        least = {member: firm.get(member, 0) for member in members}
+    def _least(self, members: Sequence[int], total: int, ahead: Mapping[int, int], everyone: bool) -> dict[int, int]:
+        least = {member: ahead.get(member, 0) for member in members}
         spare = total - sum(least.values())
         for member in members:
             speed = self._speeds[member]

@@ -11,13 +11,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from .. import commands as c
-from .. import messages as m
-from ..coordinator import Coordinator
-from ..membership import Admission
-from ..report import WindowReport
-from .rank import NO_PRODUCTS, Place, Rank
-from .scenario import Scenario
+from lightning_flodl.core.cohort import commands as c
+from lightning_flodl.core.cohort.membership import Admission
+from lightning_flodl.core.coordinator import Coordinator
+from lightning_flodl.core.protocol import messages as m
+from lightning_flodl.core.report import WindowReport
+from tests.simulator.rank import NO_PRODUCTS, Place, Rank
+from tests.simulator.scenario import Scenario
 
 _BEAT_SECONDS = 1.0
 

@@ -9,10 +9,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
+from ..options import OuterRule
 from .layout import BUFFER, EXACT
-from .options import OuterRule
 
 
 def mass_of(steps: int, gamma: float) -> float:
@@ -71,18 +70,6 @@ def step_scale(rule: OuterRule, ranks: Mapping[int, Products], mean: MeanProduct
         return 1.0
     scale = math.sqrt(max(products.dd for products in ranks.values()) / mean.mm)
     return min(max(scale, 1.0), float(len(ranks))) if math.isfinite(scale) else 1.0
-
-
-def apply_momentum(rule: OuterRule, step: Any, velocity: Any, new_velocity: Any) -> None:
-    """Turn the mean step into the outer step, in place. The arguments are numpy arrays or torch tensors."""
-    new_velocity[:] = velocity
-    new_velocity *= rule.momentum
-    new_velocity += step
-    if rule.name == "nesterov":
-        step += new_velocity * rule.momentum
-    else:
-        step[:] = new_velocity
-    step *= rule.lr
 
 
 def _root(square: float) -> float:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol, TypeVar
+
+from typing_extensions import Self
 
 TRAINED = "trained"  # Weighted by mass, then moved by the outer rule.
 CARRIED = "carried"  # Parameters that no optimizer steps, such as an EMA teacher: weighted by mass.
@@ -16,6 +18,21 @@ KINDS = (TRAINED, CARRIED, BUFFER, EXACT)
 WIDTH = {"float32": 4, "float64": 8, "uint8": 1}
 _ALIGNMENT = 64
 _SAMPLE, _BLOCK = 2**17, 64
+
+
+class Values(Protocol):
+    """What a numpy array and a torch tensor have in common."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, key: slice, /) -> Self: ...
+    def __setitem__(self, key: slice, value: Self | float, /) -> None: ...
+    def __iadd__(self, other: Self, /) -> Self: ...
+    def __imul__(self, factor: float, /) -> Self: ...
+    def __mul__(self, factor: float, /) -> Self: ...
+    def reshape(self, shape: tuple[int, ...], /) -> Self: ...
+
+
+Array = TypeVar("Array", bound=Values)
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,11 +80,10 @@ def sample_stride(layout: Layout) -> int:
     return sum(region.count for region in layout.regions if region.kind == TRAINED) // _SAMPLE | 1
 
 
-def sampled(values: Any, stride: int) -> Any:
-    """`values` is a flat numpy array or torch tensor."""
+def sampled(values: Array, stride: int) -> Array:
     if stride == 1:
         return values
-    return values[: len(values) // _BLOCK * _BLOCK].reshape(-1, _BLOCK)[::stride].ravel()
+    return values[: len(values) // _BLOCK * _BLOCK].reshape((-1, _BLOCK))[::stride].reshape((-1,))
 
 
 def storage_of(spec: TensorSpec) -> tuple[str, str]:

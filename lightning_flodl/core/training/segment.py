@@ -4,82 +4,85 @@ from __future__ import annotations
 
 from itertools import zip_longest
 
-from . import mass
-from .cadence import Cadence, Shares
-from .ledger import Ledger
-from .membership import Roster
-from .messages import Begin, Close, Outcome, Plan, Report
-from .options import Settings
-from .report import WindowReport
+from ..averaging import mass
+from ..cohort.membership import Roster
+from ..options import Settings
+from ..pacing.cadence import Cadence, Shares
+from ..pacing.ledger import Ledger
+from ..protocol.messages import Begin, Close, Outcome, Plan, Report, Terms
+from ..report import WindowReport
 from .rounds import Round
 
 
 class Segment:
     def __init__(
-        self, begin: Begin, settings: Settings, roster: Roster, cadence: Cadence, ledger: Ledger, dry: set[int]
+        self, begin: Begin, settings: Settings, roster: Roster, cadence: Cadence, ledger: Ledger, exhausted: set[int]
     ) -> None:
         self.begin = begin
         self.ledger = ledger
         self.window = 0
         self.reports: dict[int, Report] = {}
         self.rejected: set[int] = set()
-        self.talks = False
+        self.calls_collectives = False
         self._settings = settings
         self._roster = roster
         self._cadence = cadence
-        self._dry = dry
+        self._exhausted = exhausted
         self._pausing = False
-        self._tick = begin.tick
-        self._tallies = begin.tallies
+        self._tick = begin.ticks.tick
+        self._tallies = begin.ticks.tallies
         self._view = roster.view()
-        self._firm: dict[int, int] = {}
+        self._ahead: dict[int, int] = {}
         self._shadows: set[int] = set()
         self._full = False
         self._planned_at = 0.0
 
     def plan(self, window: int, now: float) -> dict[int, Plan]:
-        members = self._roster.active
-        working = [member for member in members if member not in self._dry]
-        remaining = self.begin.limit - self.ledger.done
+        members, asked = self._roster.active, self.begin.needs
+        working = [member for member in members if member not in self._exhausted]
+        remaining = self.begin.stretch.limit - self.ledger.done
         shares = self._share_out(working, remaining)
         steps = {member: shares.steps.get(member, 0) for member in members}
         total = sum(steps.values())
-        final = total >= remaining
-        self._firm = self._look_ahead(shares, remaining - total)
-        needs = steps | {member: steps[member] + ahead for member, ahead in self._firm.items()}
-        self.ledger.deal(needs, self.begin.depth)
+        self._ahead = self._look_ahead(shares, remaining - total)
+        needs = steps | {member: steps[member] + ahead for member, ahead in self._ahead.items()}
+        self.ledger.deal(needs, asked.prefetch)
+        # A rank with nothing to step repeats another's batch, with no mass, so that collectives find every rank.
         self._shadows = set()
-        if self.begin.lockstep and self.talks and self.ledger.total is not None and total:
+        if asked.lockstep and self.calls_collectives and self.ledger.total is not None and total:
             self._shadows = {member for member in members if not steps[member]}
-        lockstep = self.begin.lockstep and total + len(self._shadows) == len(members)
-        # Nobody leaves a window unfinished where hooks must see the stop on every rank, or no pause can come before it.
-        whole = (self.begin.aligned and final) or not self._may_end()
-        seconds, closing = shares.seconds, self._pausing and not self.begin.lockstep
+        terms = Terms(
+            window=window,
+            start=self.ledger.done,
+            total=total,
+            final=total >= remaining,
+            seconds=shares.seconds,
+            lockstep=asked.lockstep and total + len(self._shadows) == len(members),
+            closing=self._pausing and not asked.lockstep,
+            # Where hooks must see the stop on every rank, or no pause can come before it.
+            whole=(asked.aligned and total >= remaining) or not self._may_end(),
+        )
         self.window, self._planned_at, self._full = window, now, shares.full
         self.reports, self.rejected = {}, set()
-        lease, start, ahead = self.ledger.lease, self.ledger.done, self._firm.get
-        plans = {
-            m: Plan(window, n, lease(m), start, total, final, seconds, ahead(m, 0), lockstep, False, closing, whole)
-            for m, n in steps.items()
-        }
-        for member in self._shadows:
-            plans[member] = Plan(window, 1, lease(working[0])[:1], start, total, final, lockstep=True, shadow=True)
-        return plans
+        lease, ahead = self.ledger.lease, self._ahead.get
+        plans = {m: Plan(terms=terms, steps=n, lease=lease(m), ahead=ahead(m, 0)) for m, n in steps.items()}
+        return plans | {m: Plan(terms=terms, steps=1, lease=lease(working[0])[:1]) for m in self._shadows}
 
     def pause(self) -> None:
         """End the segment at the next average, and bring that forward."""
-        if not self._pausing and not self.begin.lockstep:
+        if not self._pausing and not self.begin.needs.lockstep:
             self._roster.tell(self._roster.active, Close(self.window))
         self._pausing = True
 
     def take(self, member: int, report: Report) -> None:
-        if report.window != self.window:
+        standing = report.standing
+        if standing.window != self.window:
             return
         self.reports[member] = report
-        self.talks |= report.talks
-        if report.dry:
-            self._dry.add(member)
-        if report.pause:
+        self.calls_collectives |= standing.calls_collectives
+        if standing.exhausted:
+            self._exhausted.add(member)
+        if standing.pause:
             self.pause()
 
     def drop(self, member: int) -> None:
@@ -88,13 +91,11 @@ class Segment:
         self.ledger.release(member)
 
     def masses(self) -> dict[int, float]:
-        left_out = self._left_out()
-        return {member: self.reports[member].mass for member in self._roster.active if member not in left_out}
+        return {member: mass.mass_of(steps, self._settings.averaging.gamma) for member, steps in self._steps().items()}
 
     def conclude(self, done: Round | None, scale: float, times: tuple[int, float, float], now: float) -> Outcome:
         """Commit the accepted steps. `times` are the window's number in the fit, the fit's start and the reduce's."""
-        roster, reports, left_out = self._roster, self.reports, self._left_out()
-        steps = {member: 0 if member in left_out else reports[member].steps for member in roster.active}
+        roster, reports, steps, ticks = self._roster, self.reports, self._steps(), self.begin.ticks
         for member in self.rejected:
             self.ledger.release(member)
         for member, count in steps.items():
@@ -102,45 +103,50 @@ class Segment:
                 self.ledger.commit(member, count)
                 if tallies := reports[member].tallies:
                     self._tallies = tuple(map(sum, zip_longest(self._tallies, tallies, fillvalue=0)))
-        self._tick = max(self._tick, *[report.tick for report in reports.values()])
-        self._firm = {
+        self._tick = max(self._tick, *[report.standing.tick for report in reports.values()])
+        self._ahead = {
             member: ahead
-            for member, ahead in self._firm.items()
-            if member in reports and not (member in self.rejected or reports[member].blocking)
+            for member, ahead in self._ahead.items()
+            if member in reports and not (member in self.rejected or reports[member].standing.blocking)
         }
-        drained = self._dry.issuperset(roster.active)
-        reached = self.ledger.done >= self.begin.limit
+        drained = self._exhausted.issuperset(roster.active)
+        reached = self.ledger.done >= self.begin.stretch.limit
         if reached:
-            self._tick = int(self.begin.stop)
+            self._tick = int(ticks.stop)
         else:
-            self._tick = max(self._tick, int(min(self.ledger.done // self.begin.nominal, self.begin.stop - 1)))
+            self._tick = max(self._tick, int(min(self.ledger.done // ticks.nominal, ticks.stop - 1)))
         due = reached or drained or (self._pausing and self._may_end())
-        ended = due and all(report.blocking for report in reports.values())
+        ended = due and all(report.standing.blocking for report in reports.values())
         view = None
         if self._view.members != tuple(roster.active):
             view = self._view = roster.view()
         report = self._describe(steps, done, scale, times, now)
         return Outcome(report, self.ledger.state(), self._tallies, self._tick, ended, drained, view)
 
-    def _left_out(self) -> set[int]:
-        return self.rejected | self._shadows
+    def _steps(self) -> dict[int, int]:
+        left_out = self.rejected | self._shadows
+        return {m: 0 if m in left_out else self.reports[m].standing.steps for m in self._roster.active}
 
     def _share_of_fit(self) -> float:
-        begin = self.begin
-        first, last = begin.span
-        return first + (last - first) * (self.ledger.done - begin.ledger.done) / max(1, begin.limit - begin.ledger.done)
+        (first, last), start = self.begin.pace.span, self.begin.stretch.ledger.done
+        return first + (last - first) * (self.ledger.done - start) / max(1, self.begin.stretch.limit - start)
 
     def _may_end(self) -> bool:
         # Once a rank's clock has shown the stop, ending short of it would turn that clock back.
-        return self._tick < self.begin.stop
+        return self._tick < self.begin.ticks.stop
 
     def _share_out(self, working: list[int], remaining: float) -> Shares:
-        if self.begin.lockstep or not working:
+        if self.begin.needs.lockstep or not working:
             return Shares(dict.fromkeys(working[: int(min(remaining, len(working)))], 1), 0.0, False)
-        return self._cadence.plan(working, remaining, self._firm, everyone=self.begin.everyone)
+        return self._cadence.plan(working, remaining, self._ahead, everyone=self.begin.needs.everyone)
 
     def _look_ahead(self, shares: Shares, spare: float) -> dict[int, int]:
-        if not self._settings.asynchronous or self.begin.lockstep or self._pausing or len(self._roster.active) == 1:
+        if (
+            not self._settings.asynchronous
+            or self.begin.needs.lockstep
+            or self._pausing
+            or len(self._roster.active) == 1
+        ):
             return {}
         wanted = {member: self._cadence.look_ahead(member, count) for member, count in shares.steps.items()}
         # One step each stays back, so that the window before a stop is never an empty one.
@@ -159,9 +165,9 @@ class Segment:
         products = list(map(ranks.get, members))
         divergence = mass.divergences(products, mean)
         seconds = now - self._planned_at
-        overlapped = self._settings.asynchronous and not begin.lockstep
+        overlapped = self._settings.asynchronous and not begin.needs.lockstep
         self._cadence.observe(
-            {member: report.steps for member, report in zip(members, reports, strict=True)},
+            {member: report.standing.steps for member, report in zip(members, reports, strict=True)},
             dict(zip(members, timings, strict=True)),
             seconds=seconds,
             reduce_seconds=now - reduce_started,
@@ -170,21 +176,23 @@ class Segment:
             overlapped=overlapped,
             done=self._share_of_fit(),
         )
-        counted = list(zip(reports, steps.values(), strict=True))
+        counted = zip(reports, steps.values(), strict=True)
         losses = [(report.loss, count) for report, count in counted if count and report.loss is not None]
-        waits = [r.timing.blocked if overlapped and not r.blocking else seconds - r.timing.busy for r in reports]
+        waits = [
+            r.timing.blocked if overlapped and not r.standing.blocking else seconds - r.timing.busy for r in reports
+        ]
         return WindowReport(
             window=number,
-            epoch=begin.epoch,
-            global_step=begin.global_step + int((self._tick - begin.tick) * begin.steps_per_tick),
+            epoch=begin.stretch.epoch,
+            global_step=begin.ticks.global_step + int((self._tick - begin.ticks.tick) * begin.ticks.steps_per_tick),
             time=now - fit_started,
             seconds=seconds,
             reduce_seconds=now - reduce_started,
-            window_size=1 if begin.lockstep else self._cadence.tuner.window,
+            window_size=1 if begin.needs.lockstep else self._cadence.tuner.window,
             members=members,
             hosts=self._view.hosts,
             steps=tuple(steps.values()),
-            mass=tuple([report.mass if count else 0.0 for report, count in counted]),
+            mass=tuple([mass.mass_of(count, self._settings.averaging.gamma) for count in steps.values()]),
             compute_seconds=tuple([timing.busy for timing in timings]),
             wait_seconds=tuple([wait if wait > 0 else 0.0 for wait in waits]),
             step_seconds=tuple(self._cadence.costs(members).values()),

@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 from collections import Counter
 
-from lightning_flodl.core.simulator.scenario import Scenario
-from lightning_flodl.core.simulator.world import Simulation
+from tests.simulator.scenario import Scenario
+from tests.simulator.world import Simulation
 
 
 def main() -> None:

@@ -6,18 +6,17 @@ A `member` is a rank's process: its number never changes and is never reused, wh
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from typing_extensions import dataclass_transform
 
-from .layout import Layout, Region, TensorSpec
-from .ledger import LedgerState
-from .mass import MeanProducts, Products, Weight
-from .options import Averaging, OuterRule, Pacing, Resilience, Settings
-from .report import WindowReport
-from .speed import Timing
+from ..averaging.layout import Layout, Region, TensorSpec
+from ..averaging.mass import MeanProducts, Products, Weight
+from ..options import Averaging, OuterRule, Pacing, Resilience, Settings
+from ..pacing.ledger import LedgerState
+from ..pacing.speed import Timing
+from ..report import WindowReport
 
-_T = TypeVar("_T")
 TYPES: list[type] = [
     *(Layout, Region, TensorSpec, LedgerState, MeanProducts, Products, Weight, Timing, WindowReport),
     *(Averaging, OuterRule, Pacing, Resilience, Settings),
@@ -28,15 +27,14 @@ PATIENT, STEPPING, WAITING = 0, 1, 2
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
-def message(kind: type[_T]) -> type[_T]:
-    """Frozen for the type checker alone: at run time that makes each of a window's many messages 9 times as dear."""
-    made = dataclass(slots=True)(kind)
-    TYPES.append(made)
-    return made
+class Message:
+    """Frozen and `kw_only` for the type checker alone: at run time either slows each of a window's many messages."""
+
+    def __init_subclass__(cls, kw_only: bool = False) -> None:
+        TYPES.append(dataclass(cls))
 
 
-@message
-class Handle:
+class Handle(Message):
     """Shared memory, as another process on the host can open it."""
 
     pid: int
@@ -45,8 +43,7 @@ class Handle:
     inode: int
 
 
-@message
-class View:
+class View(Message):
     """The cohort in rank order. `nodes` numbers the hosts."""
 
     members: tuple[int, ...]
@@ -57,8 +54,7 @@ class View:
 # Between an agent and the coordinator.
 
 
-@message
-class Hello:
+class Hello(Message):
     """`local` marks the coordinator's own host. Hosts rank by `order`, and then as they were admitted."""
 
     name: str
@@ -68,22 +64,19 @@ class Hello:
     release: str = ""
 
 
-@message
-class Admitted:
+class Admitted(Message):
     host: int
     name: str
     run: str
 
 
-@message
-class DataHello:
+class DataHello(Message):
     """Opens a host's second connection, which carries only chunks."""
 
     host: int
 
 
-@message
-class Seat:
+class Seat(Message):
     """Start a rank in this slot. A `joining` rank starts up on its own, with the cohort's start-up broadcasts."""
 
     member: int
@@ -93,27 +86,23 @@ class Seat:
     broadcasts: bytes = b""
 
 
-@message
-class Beat:
+class Beat(Message):
     """From an agent, `pulses` maps each member to its activity and the seconds since it last made progress."""
 
     timeout: float = 0.0
     pulses: dict[int, tuple[int, float]] = field(default_factory=dict)
 
 
-@message
-class FromRanks:
-    items: tuple[tuple[int, Any], ...]
+class FromRanks(Message):
+    items: tuple[tuple[int, Message], ...]
 
 
-@message
-class ToRanks:
+class ToRanks(Message):
     members: tuple[int, ...]
-    item: Any
+    item: Message
 
 
-@message
-class Exited:
+class Exited(Message):
     """A rank's process is gone. `code` is None unless the agent is its parent; `position` is what it stepped."""
 
     member: int
@@ -124,20 +113,17 @@ class Exited:
     vital: bool = False
 
 
-@message
-class Vacancy:
+class Vacancy(Message):
     """The agent will start another rank in this slot."""
 
     slot: int
 
 
-@message
-class Evict:
+class Evict(Message):
     member: int
 
 
-@message
-class Finish:
+class Finish(Message):
     ok: bool
     text: str = ""
 
@@ -145,15 +131,13 @@ class Finish:
 # Between a rank and its agent.
 
 
-@message
-class Attach:
+class Attach(Message):
     slot: int
     pid: int
     pulse: Handle
 
 
-@message
-class Welcome:
+class Welcome(Message):
     """`vital`: the run cannot outlive this process. `address` is where this host reaches the coordinator, if far."""
 
     seat: Seat
@@ -163,15 +147,13 @@ class Welcome:
     address: str
 
 
-@message
-class Bye:
+class Bye(Message):
     """The rank's script is over. `error` is the exception that ended it, if any."""
 
     error: str = ""
 
 
-@message
-class Share:
+class Share(Message):
     layout: Layout
     slot: Handle
 
@@ -179,8 +161,7 @@ class Share:
 # From a rank to the coordinator. The first four are meetings: each ends when every living rank has sent it.
 
 
-@message
-class Configure:
+class Configure(Message):
     """Opens a job: one call of `fit`, `validate`, `test` or `predict`."""
 
     settings: Settings
@@ -188,8 +169,7 @@ class Configure:
     run_dir_chosen: bool = False
 
 
-@message
-class Gather:
+class Gather(Message):
     """With `regroup`, the answer brings a new view; with `admit`, also the ranks that wait to join."""
 
     tag: str
@@ -199,83 +179,100 @@ class Gather:
     admit: bool = False
 
 
-@message
-class Seed:
+class Seed(Message):
     """Make `source`'s model the average."""
 
     layout: Layout
     source: int
 
 
-@message
-class Begin:
-    """Opens a segment: windows until the ledger holds `limit` steps, where the clock reads `stop` ticks.
-
-    `total` is the length of the epoch's list, or None for streams. `progress` goes into a recovery file.
-    With `everyone` no rank is idle in the last window, and with `aligned` none leaves it unfinished either.
-    `span` is the share of the whole `fit` that is done at the segment's two ends.
-    """
+class Stretch(Message, kw_only=True):
+    """A segment's data: from `ledger` until that holds `limit` steps. A stream has no `total`."""
 
     epoch: int
     total: int | None
     ledger: LedgerState
     limit: float
-    stop: float
+
+
+class Ticks(Message, kw_only=True):
+    """A segment's clock: it runs from `tick` to `stop`, and a tick is `nominal` of the cohort's steps."""
+
     nominal: int
-    tick: int = 0
+    tick: int
+    stop: float
     global_step: int = 0
     steps_per_tick: float = 1.0
     tallies: tuple[int, ...] = ()
-    depth: int = 0
+
+
+class Needs(Message, kw_only=True):
+    """With `everyone` no rank is idle in the last window, and with `aligned` none leaves it unfinished either."""
+
+    prefetch: int = 0
     lockstep: bool = False
     aligned: bool = False
     everyone: bool = False
-    dry: bool = False
+    exhausted: bool = False
+
+
+class Pace(Message, kw_only=True):
+    """What the tuner starts from. `span` is the share of the whole `fit` that is done at the segment's two ends."""
+
     window: int = 0
     costs: tuple[float, ...] = ()
     span: tuple[float, float] = (0.0, 0.0)
+
+
+class Begin(Message, kw_only=True):
+    """Opens a segment. `progress` goes into a recovery file."""
+
+    stretch: Stretch
+    ticks: Ticks
+    needs: Needs
+    pace: Pace
     progress: dict[str, Any] = field(default_factory=dict)
 
 
-@message
-class Report:
-    """A rank's window is over and its snapshot is ready. Unless `blocking`, it goes on stepping."""
+class Standing(Message, kw_only=True):
+    """Where a rank stands when it hands in a window. Unless `blocking`, it goes on stepping."""
 
     window: int
     steps: int
-    mass: float
-    timing: Timing
     tick: int = 0
-    tallies: tuple[int, ...] = ()
-    loss: float | None = None
     blocking: bool = True
     pause: bool = False
-    dry: bool = False
-    talks: bool = False
+    exhausted: bool = False
+    calls_collectives: bool = False
+
+
+class Report(Message, kw_only=True):
+    """A rank's window is over and its snapshot is ready."""
+
+    standing: Standing
+    timing: Timing
+    tallies: tuple[int, ...] = ()
+    loss: float | None = None
     finite: bool = True
 
 
-@message
-class Describe:
+class Describe(Message):
     """What the cohort trains. From a joining rank it also says that the rank is ready."""
 
     signature: dict[str, str]
     broadcasts: bytes = b""
 
 
-@message
-class Stop:
+class Stop(Message):
     reason: str
     text: str
 
 
-@message
-class Leave:
+class Leave(Message):
     pass
 
 
-@message
-class Fail:
+class Fail(Message):
     """With `machine`, only this rank is lost. Otherwise the run ends, for `reason`."""
 
     text: str
@@ -284,23 +281,19 @@ class Fail:
     position: int = -1
 
 
-@message
-class Halted:
+class Halted(Message):
     can_save: bool
 
 
-@message
-class Saved:
+class Saved(Message):
     path: str | None
 
 
-@message
-class JobDone:
+class JobDone(Message):
     pass
 
 
-@message
-class StoreOp:
+class StoreOp(Message):
     """An operation on the key-value store behind `torch.distributed`: set, add, get or take."""
 
     op: str
@@ -308,8 +301,7 @@ class StoreOp:
     value: bytes = b""
 
 
-@message
-class Keep:
+class Keep(Message):
     """A piece of a checkpoint for the coordinator's run folder. A negative offset removes the copy."""
 
     name: str
@@ -322,14 +314,12 @@ class Keep:
 # From the coordinator to ranks.
 
 
-@message
-class Configured:
+class Configured(Message):
     view: View
     run_dir: str
 
 
-@message
-class Gathered:
+class Gathered(Message):
     """`parts` lacks the members that died. `fresh` ones have just joined."""
 
     parts: dict[int, bytes]
@@ -337,38 +327,39 @@ class Gathered:
     fresh: tuple[int, ...] = ()
 
 
-@message
-class Plan:
-    """A rank's window. `lease` starts with the positions to step, and goes on with those to prefetch.
+class Terms(Message, kw_only=True):
+    """What a window is for all ranks: `total` steps, from `start` in the ledger, cut off after `seconds` unless 0.
 
-    The cohort takes `total` steps, from `start` in the ledger. In a `lockstep` window every rank takes one step, so
-    collectives work; a `shadow` step is taken only to keep that so, and has no mass. A `closing` window ends at once,
-    and a `whole` one does not end early for any reason.
+    In a `lockstep` window every rank takes one step, so collectives work. A `closing` window ends at once, and a
+    `whole` one does not end early for any reason.
     """
 
     window: int
-    steps: int
-    lease: tuple[int, ...]
     start: int
     total: int
     final: bool
     seconds: float = 0.0
-    ahead: int = 0
     lockstep: bool = False
-    shadow: bool = False
     closing: bool = False
     whole: bool = False
 
 
-@message
-class Close:
+class Plan(Message, kw_only=True):
+    """A rank's part in a window. `lease` starts with the positions to step, and goes on with those to prefetch."""
+
+    terms: Terms
+    steps: int
+    lease: tuple[int, ...]
+    ahead: int = 0
+
+
+class Close(Message):
     """End this window after the current step."""
 
     window: int
 
 
-@message
-class Outcome:
+class Outcome(Message):
     """What all ranks learn from a window. `tick` is the furthest that any rank's clock has gone."""
 
     report: WindowReport
@@ -380,13 +371,11 @@ class Outcome:
     view: View | None
 
 
-@message
-class Answer:
+class Answer(Message):
     value: bytes | None = None
 
 
-@message
-class Abort:
+class Abort(Message):
     """With `alone` no coordinator will answer, and `save` says whether this rank writes a checkpoint."""
 
     reason: str
@@ -395,21 +384,18 @@ class Abort:
     save: bool = False
 
 
-@message
-class Save:
+class Save(Message):
     pass
 
 
-@message
-class Released:
+class Released(Message):
     path: str | None
 
 
 # A round. Relays carry it out in the cpu modes, and ranks in the nccl modes.
 
 
-@message
-class Reduce:
+class Reduce(Message):
     """With `seed`, the one weighted member's bytes become the average. `hosts` is empty if no root is needed."""
 
     round: int
@@ -423,8 +409,7 @@ class Reduce:
     generation: int = 0
 
 
-@message
-class Chunk:
+class Chunk(Message):
     """A piece of a sum. Empty `data` stands for zeros."""
 
     round: int
@@ -432,32 +417,28 @@ class Chunk:
     data: bytes
 
 
-@message
-class Staged:
+class Staged(Message):
     round: int
     ranks: dict[int, Products]
     mean: MeanProducts
     handle: Handle | None = None
 
 
-@message
-class Spoiled:
+class Spoiled(Message):
     """These members' values are not finite."""
 
     round: int
     members: tuple[int, ...]
 
 
-@message
-class Broken:
+class Broken(Message):
     """The process group failed in this round."""
 
     round: int
     text: str
 
 
-@message
-class Commit:
+class Commit(Message):
     """Round 0 had no mass and changes nothing. `plans` names every member that it is for.
 
     The agent adds `average`, the memory that holds the result.
@@ -473,6 +454,5 @@ class Commit:
 # From the command line to the coordinator, which answers with Finish.
 
 
-@message
-class Control:
+class Control(Message):
     verb: str

@@ -6,7 +6,7 @@ import math
 from collections import deque
 from statistics import median_low
 
-from .options import Pacing
+from ..options import Pacing
 
 # The tuner's aim at a fit's start and at its end, as shares of `overhead_target`. Short windows help the model most
 # early in training and hardly at all late, so that is where the allowance is spent.

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..errors import UsageError
+from ..options import suggest
+from ..protocol.messages import Hello, ToRanks, View
 from .commands import Command, Send
-from .errors import UsageError
-from .messages import Hello, ToRanks, View
-from .options import suggest
 
 START_RULES = ("auto", "manual", "hybrid")
 OWN_HOST = ""  # Stands for the coordinator's host among the expected ones.

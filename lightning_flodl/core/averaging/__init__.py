@@ -1,0 +1,1 @@
+"""How the ranks' parameters become one model."""

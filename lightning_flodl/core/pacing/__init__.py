@@ -1,0 +1,1 @@
+"""How many steps each rank takes, and on which batches."""

@@ -1,0 +1,189 @@
+"""A rank's windows in one segment, as a state machine: events in, instructions out, no waiting.
+
+    PLANNED -> STEPPING -> SNAPPED -> (AHEAD ->) WAITING -> AVERAGED -> STEPPING, or ENDED
+
+A real rank and the simulator both drive it. They say `Ready` whenever the rank is free, and `Stepped` right after its
+optimizer's step, and pass on each `Commit`. The average usually follows a window's last batch, hooks and all. In
+lockstep, and before an aligned stop, it comes right after the step, so that `on_train_batch_end` sees what DDP's sees.
+"""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from ..protocol.messages import Begin, Commit, Outcome, Plan, Standing
+from .phase import Phase
+
+State = Enum("State", "PLANNED STEPPING SNAPPED AHEAD WAITING AVERAGED ENDED")
+# LOAD the average, MERGE it under the steps taken ahead, KEEP a model that is it already, or RESTART after a rejection.
+How = Enum("How", "LOAD MERGE KEEP RESTART")
+
+
+@dataclass(slots=True)
+class Ready:
+    """`busy` is the time in steps since the last snapshot, and `closed` the last window that was told to close."""
+
+    busy: float = 0.0
+    closed: int = 0
+    pause: bool = False
+    skip: bool = False
+    exhausted: bool = False
+    calls_collectives: bool = False
+
+
+@dataclass(slots=True)
+class Stepped:
+    exhausted: bool = False
+
+
+@dataclass(slots=True)
+class Lease:
+    positions: tuple[int, ...]
+
+
+@dataclass(slots=True)
+class Step:
+    """Step on the lease's next position. The clock will then show `tick`."""
+
+    tick: int
+
+
+@dataclass(slots=True)
+class Show:
+    tick: int
+
+
+@dataclass(slots=True)
+class Snapshot:
+    steps: int
+
+
+@dataclass(slots=True)
+class HandIn:
+    standing: Standing
+
+
+@dataclass(slots=True)
+class Adopt:
+    commit: Commit
+    how: How
+    outcome: Outcome
+
+
+@dataclass(slots=True)
+class End:
+    outcome: Outcome
+
+
+Event = Ready | Stepped | Commit
+Instruction = Lease | Step | Show | Snapshot | HandIn | Adopt | End
+
+
+class Window:
+    """`sized` data have a known length. `steps` counts from the last snapshot."""
+
+    def __init__(self, begin: Begin, plan: Plan, member: int, *, sized: bool) -> None:
+        self.state, self.plan = State.PLANNED, plan
+        self.steps = 0
+        self.averaged_early = False
+        self._ticks, self._needs, self._member, self._sized = begin.ticks, begin.needs, member, sized
+        self._tick = self._next_tick = begin.ticks.tick
+        self._handed_in = 0
+        self._following: Plan | Outcome = plan
+
+    @property
+    def phase(self) -> Phase:
+        after = self._following
+        if self.state is State.ENDED:
+            return Phase.TOGETHER
+        if self.plan.terms.lockstep:
+            return Phase.LOCKSTEP
+        settled = self.averaged_early and isinstance(after, Outcome) and all(after.report.steps)
+        return Phase.TOGETHER if settled else Phase.WINDOW
+
+    def handle(self, event: Event) -> list[Instruction]:
+        match self.state, event:
+            case State.STEPPING, Ready() as ready:
+                return [self._step() if self._goes_on(ready) else self._snapshot()]
+            case State.STEPPING | State.AHEAD, Stepped(exhausted):
+                return [self._count_step(exhausted)]
+            case State.PLANNED | State.AVERAGED, Ready():
+                return [self._open(self._following)]
+            case State.SNAPPED, Ready() as ready:
+                return [self._hand_in(ready)]
+            case State.AHEAD, Ready() as ready:
+                if self.steps < self.plan.ahead and not self._held(ready):
+                    return [self._step()]
+                self.state = State.WAITING
+                return []
+            case State.AHEAD | State.WAITING, Commit(outcome=Outcome() as outcome) as commit:
+                return [self._adopt(commit, outcome), self._show(outcome.tick)]
+        raise RuntimeError(f"A window in the state {self.state.name} does not accept {event}.")
+
+    def _open(self, following: Plan | Outcome) -> Instruction:
+        if isinstance(following, Outcome):
+            self.state = State.ENDED
+            return End(following)
+        self.state, self.plan, self._handed_in = State.STEPPING, following, 0
+        return Lease(following.lease[self.steps :])
+
+    def _goes_on(self, ready: Ready) -> bool:
+        terms = self.plan.terms
+        if self.steps >= self.plan.steps or ready.exhausted or ready.skip:
+            return False
+        if terms.whole or (terms.lockstep and ready.calls_collectives):
+            return True
+        late = 0 < terms.seconds < ready.busy or ready.closed == terms.window
+        return not (terms.closing or ready.pause or (self.steps and late))
+
+    def _held(self, ready: Ready) -> bool:
+        return ready.exhausted or ready.pause or ready.closed == self.plan.terms.window
+
+    def _step(self) -> Step:
+        """The clock shows where the cohort will be when this step is done, if all ranks keep their pace."""
+        terms, ticks, done = self.plan.terms, self._ticks, self._handed_in + self.steps + 1
+        # The other streams may end at any moment, and the clock could not take back what they never stepped.
+        sure = self._sized or terms.lockstep
+        position = terms.start + (terms.total * done // max(1, self.plan.steps) if sure else done)
+        # An aligned step shows once: as the last of its segment, and never again in the next.
+        tick = min(max(position // ticks.nominal, ticks.tick + self._needs.aligned), ticks.stop - 1)
+        self._next_tick = int(ticks.stop if sure and terms.final and done >= self.plan.steps else tick)
+        return Step(self._next_tick)
+
+    def _count_step(self, exhausted: bool) -> Instruction:
+        self.steps += 1
+        early = self._needs.lockstep or (self._needs.aligned and self.plan.terms.final)
+        if early and (self.steps >= self.plan.steps or exhausted):
+            self.averaged_early = True
+            return self._snapshot()
+        return self._show(self._next_tick)
+
+    def _show(self, tick: int) -> Show:
+        self._tick = max(self._tick, tick)
+        return Show(tick)
+
+    def _snapshot(self) -> Snapshot:
+        self.state, self._handed_in, self.steps = State.SNAPPED, self.steps, 0
+        return Snapshot(self._handed_in)
+
+    def _hand_in(self, ready: Ready) -> HandIn:
+        blocking = not self.plan.ahead or not self._handed_in or self._held(ready)
+        self.state = State.WAITING if blocking else State.AHEAD
+        standing = Standing(
+            window=self.plan.terms.window,
+            steps=self._handed_in,
+            tick=self._tick,
+            blocking=blocking,
+            pause=ready.pause,
+            exhausted=ready.exhausted,
+            calls_collectives=ready.calls_collectives,
+        )
+        return HandIn(standing)
+
+    def _adopt(self, commit: Commit, outcome: Outcome) -> Adopt:
+        report = outcome.report
+        self.state, self._following = State.AVERAGED, commit.plans[self._member] or outcome
+        if report.members.index(self._member) in report.rejected:
+            self.steps = 0
+            return Adopt(commit, How.RESTART, outcome)
+        alone = len(report.steps) == 1 and report.steps[0]
+        return Adopt(commit, How.MERGE if self.steps else How.KEEP if alone else How.LOAD, outcome)
