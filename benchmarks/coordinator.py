@@ -20,7 +20,7 @@ from lightning_flodl.core.pacing.ledger import LedgerState
 from lightning_flodl.core.pacing.speed import Timing
 from lightning_flodl.core.protocol import messages as m
 from lightning_flodl.sidecar import config, uplink
-from tests.support.processes import SECRET, free_port
+from rig.processes import SECRET, free_port
 
 LAYOUT = lay_out([TensorSpec("weight", "trained", "float32", (16,), 4)], momentum=False)
 

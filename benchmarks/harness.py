@@ -15,7 +15,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from tests.support.processes import ROOT, free_port
+from rig.processes import ROOT, free_port
 
 RUN_SECONDS = 3600
 

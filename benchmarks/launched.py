@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_flodl.views.record import read_rows
-from tests.support.processes import CLI, ROOT, SECRET, Processes
+from rig.processes import CLI, ROOT, SECRET, Processes
 
 
 class Launched:

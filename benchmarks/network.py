@@ -11,7 +11,7 @@ from statistics import median
 
 import psutil
 
-from tests.support.network import Network
+from rig.network import Network
 
 from .launched import Launched, launched
 

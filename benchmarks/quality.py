@@ -13,7 +13,7 @@ from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
-from tests.support.network import Network
+from rig.network import Network
 
 from .harness import on_ranks
 from .quality_tables import plot, summarise, table

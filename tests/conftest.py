@@ -1,8 +1,8 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("rig")
 
-from tests.support.processes import Processes  # noqa: E402
+from rig.processes import Processes  # noqa: E402
 
 
 @pytest.fixture

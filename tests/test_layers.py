@@ -4,7 +4,7 @@ import ast
 import subprocess
 import sys
 
-from tests.support.processes import ROOT
+from rig.processes import ROOT
 
 PACKAGE = ROOT / "lightning_flodl"
 MAY_IMPORT = {

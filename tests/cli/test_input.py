@@ -8,7 +8,7 @@ from lightning_flodl.cli import cluster, parsing
 from lightning_flodl.cli.cluster import Cluster, RemoteHost
 from lightning_flodl.cli.main import parser
 from lightning_flodl.core.errors import UsageError
-from tests.support.processes import ROOT, SECRET, free_port
+from rig.processes import ROOT, SECRET, free_port
 
 TEXT = "version: 1\nhosts:\n  - address: me@no\n    devices: 2\n    env: {SEED: 007}\n    tunnel: yes\n"
 READ = Cluster((RemoteHost("me@no", "no", "2", env={"SEED": "007"}, tunnel=True),))

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from lightning_flodl.core.options import MODES
+from rig.processes import ROOT, Processes
 from tests.compat.cases import CASES
-from tests.support.processes import ROOT, Processes
 
 ON_GPU = os.environ.get("FLODL_TEST_DEVICE") == "cuda"
 WITH_THREE = [

@@ -12,8 +12,8 @@ import torch
 from lightning_flodl import ElCheEnvironment, ElCheStrategy
 from lightning_flodl.core.protocol.messages import Begin
 from lightning_flodl.rank.link import Link
+from rig.processes import ROOT
 from tests.compat.kit import Net, loader
-from tests.support.processes import ROOT
 
 CHECKED = """
 from tests.compat.kit import Counting, loader

@@ -6,8 +6,8 @@ import re
 import pytest
 import torch
 
+from rig.processes import ROOT, SECRET
 from tests.support.counting import visits
-from tests.support.processes import ROOT, SECRET
 
 SCRIPT = ROOT / "tests" / "faults" / "train.py"
 

@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from lightning_flodl.wire.channel import MAGIC
+from rig.processes import free_port
 from tests.faults.runs import Run
-from tests.support.processes import free_port
 
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

@@ -10,9 +10,9 @@ import time
 
 import pytest
 
+from rig import network as networks
+from rig.processes import CLI, SECRET
 from tests.faults.runs import Run
-from tests.support import network as networks
-from tests.support.processes import CLI, SECRET
 
 SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
 

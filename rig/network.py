@@ -8,7 +8,7 @@ import tempfile
 import uuid
 from contextlib import suppress
 
-from tests.support.processes import wait_until
+from rig.processes import wait_until
 
 
 def _run(*command):

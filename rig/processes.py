@@ -1,4 +1,4 @@
-"""Real processes for tests: bounded waits, and a check that none outlives its run."""
+"""Real processes: bounded waits, and a check that none outlives its run."""
 
 import os
 import socket
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 CLI = [sys.executable, "-m", "lightning_flodl"]
 SECRET = "a secret for tests, long enough"
 

@@ -1,0 +1,1 @@
+"""What the tests and the benchmarks both run on. It is not installed."""
