@@ -1,8 +1,10 @@
-"""Every case in every mode, against DDP. Each mode's cases share one cohort."""
+"""Every case in every mode, against DDP. The selected cases of a mode share one cohort."""
 
+import fcntl
 import json
 import os
 import re
+from contextlib import closing
 
 import pytest
 import torch
@@ -24,25 +26,39 @@ ON_THE_GPU = [
     *("weight_averaging", "tensors_that_appear_late", "evaluation_is_shared_by_speed"),
 ]
 NAMES = {2: ON_THE_GPU if ON_GPU else list(CASES), 3: [] if ON_GPU else WITH_THREE}
-RUNS = [(mode, ranks, name) for ranks in NAMES for mode in MODES for name in NAMES[ranks]]
+
+
+def run(mode, ranks, name):
+    """One worker takes all the cases of a cohort."""
+    marks = [pytest.mark.xdist_group(f"{mode}-{ranks}"), *[pytest.mark.gpu] * ON_GPU]
+    return pytest.param(mode, ranks, name, marks=marks)
+
+
+def selected(session, system, ranks):
+    """The cases that the selected tests need from a cohort. Every worker sees the whole selection."""
+    runs = [item.callspec.params for item in session.items if "cohorts" in getattr(item, "fixturenames", ())]
+    names = {each["name"] for each in runs if each["ranks"] == ranks and system in ("ddp", each["mode"])}
+    return [name for name in NAMES[ranks] if name in names]
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    root, logs = tmp_path_factory.mktemp("compat"), {}
+def cohorts(request, tmp_path_factory):
+    """Gives each rank's result of a case. A cohort runs once, in the first worker that asks for it."""
+    base = tmp_path_factory.getbasetemp()
+    root = (base.parent if hasattr(request.config, "workerinput") else base) / "compat"
+    root.mkdir(exist_ok=True)
 
     def get(system, ranks, name):
         folder = root / f"{system}-{ranks}"
-        if folder not in logs:
-            folder.mkdir()
-            processes = Processes(folder)
-            logs[folder] = processes.python("-m", "tests.compat.runner", system, ranks, folder, *NAMES[ranks])
-            try:
-                logs[folder].succeeds(500)
-            finally:
-                processes.close()
+        with folder.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not folder.exists():
+                folder.mkdir()
+                names = selected(request.session, system, ranks)
+                with closing(Processes(folder)) as processes:
+                    processes.python("-m", "tests.compat.runner", system, ranks, folder, *names).succeeds(500)
         files = [folder / f"{name}.{rank}.json" for rank in range(ranks)]
-        assert all(file.exists() for file in files), logs[folder].output[-4000:]
+        assert all(file.exists() for file in files), (folder / "output-0.log").read_text(errors="replace")[-4000:]
         outcomes = [json.loads(file.read_text()) for file in files]
         errors = [outcome["error"] for outcome in outcomes if "error" in outcome]
         assert not errors, "\n".join(errors)
@@ -53,11 +69,11 @@ def results(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("mode", "ranks", "name"), [pytest.param(*run, marks=[pytest.mark.gpu] * ON_GPU) for run in RUNS]
+    ("mode", "ranks", "name"), [run(mode, ranks, name) for ranks in NAMES for mode in MODES for name in NAMES[ranks]]
 )
-def test_case(results, mode, ranks, name):
-    expected = results("ddp", ranks, name) if CASES[name].ddp else [None] * ranks
-    for ours, ddp in zip(results(mode, ranks, name), expected, strict=True):
+def test_case(cohorts, mode, ranks, name):
+    expected = cohorts("ddp", ranks, name) if CASES[name].ddp else [None] * ranks
+    for ours, ddp in zip(cohorts(mode, ranks, name), expected, strict=True):
         if not (isinstance(ddp, dict) and "sync" in ddp):
             assert ours == ddp
             continue
@@ -67,14 +83,14 @@ def test_case(results, mode, ranks, name):
 
 
 @pytest.mark.skipif(ON_GPU, reason="covered on the CPU")
-def test_ddp_resumes_our_checkpoints(results, processes):
-    name = "resume_across_strategies"
-    expected = results("ddp", 2, name)
-    results("cpu_cadence", 2, name)
+@pytest.mark.parametrize(("mode", "ranks", "name"), [run("cpu_cadence", 2, "resume_across_strategies")])
+def test_ddp_resumes_our_checkpoints(cohorts, processes, mode, ranks, name):
+    expected = cohorts("ddp", ranks, name)
+    cohorts(mode, ranks, name)
     folder = processes.folder / "again"
-    (processes.folder / "ddp-2").symlink_to(results.root / "cpu_cadence-2")
+    (processes.folder / f"ddp-{ranks}").symlink_to(cohorts.root / f"{mode}-{ranks}")
     folder.mkdir()
-    processes.python("-m", "tests.compat.runner", "ddp", 2, folder, name).succeeds()
+    processes.python("-m", "tests.compat.runner", "ddp", ranks, folder, name).succeeds()
     assert json.loads((folder / f"{name}.0.json").read_text())["value"] == expected[0]
 
 
