@@ -73,7 +73,7 @@ def on_gpu() -> list[float]:
 
     class Timed(L.Callback):
         def on_train_end(self, trainer: Any, module: Any) -> None:
-            reducer, self.times = trainer.strategy.run.reducer, []
+            reducer, self.times = trainer.strategy.call.model.reducer, []
             for _ in range(30):
                 started = time.perf_counter()
                 reducer.snapshot()

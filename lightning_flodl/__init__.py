@@ -1,6 +1,6 @@
 """A PyTorch Lightning strategy for hardware that does not match."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .core.errors import RunAborted
 from .core.options import Averaging, Pacing, Resilience
@@ -16,10 +16,10 @@ __all__ = ["Averaging", "ElCheEnvironment", "ElCheStrategy", "Pacing", "Resilien
 _registry.install()
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> type:
     # On first use, because the sidecars and the command line must not import torch.
     if name in ("ElCheEnvironment", "ElCheStrategy"):
         from .plugin import for_lightning
 
-        return getattr(for_lightning, name)
+        return for_lightning.ElCheStrategy if name == "ElCheStrategy" else for_lightning.ElCheEnvironment
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

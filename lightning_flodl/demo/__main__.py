@@ -1,16 +1,14 @@
 """Trains a next-byte model on the standard library under one system, and writes down how that went."""
 
-from __future__ import annotations
-
 import json
 import sys
 import sysconfig
 import time
 from pathlib import Path
-from typing import Any
 
 import lightning
 import torch
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
@@ -19,7 +17,7 @@ from .. import ElCheStrategy
 CONTEXT, BATCH, VALIDATION = 12, 256, 16384
 
 
-class Snippets(Dataset):
+class Snippets(Dataset[Tensor]):
     def __init__(self, text: Tensor, count: int) -> None:
         self.text = text
         self.starts = torch.randint(len(text) - CONTEXT, (count,), generator=torch.Generator().manual_seed(0))
@@ -53,14 +51,14 @@ class NextByte(lightning.LightningModule):
     def on_train_end(self) -> None:
         self.seconds = time.perf_counter() - self.began
 
-    def configure_optimizers(self) -> Any:
+    def configure_optimizers(self) -> OptimizerLRScheduler:
         optimizer = torch.optim.AdamW(self.parameters(), 2e-3)
         steps = self.trainer.estimated_stepping_batches
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 20, 1 - step / steps))
-        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
 
-def _as_is(batch: Any) -> Any:
+def _as_is(batch: object) -> object:
     return batch
 
 
@@ -72,7 +70,7 @@ def main(system: str, batches: int, slowdown: float, result: Path) -> None:
         torch.frombuffer(bytearray().join(map(Path.read_bytes, part)), dtype=torch.uint8)
         for part in (files[::10], [file for number, file in enumerate(files) if number % 10])
     )
-    strategy: Any = {"ddp": "ddp", "solo": "auto", "elche": ElCheStrategy()}[system]
+    strategy = ElCheStrategy() if system == "elche" else "ddp" if system == "ddp" else "auto"
     trainer = lightning.Trainer(
         accelerator="cpu", devices=1 if system == "solo" else 2, strategy=strategy, max_epochs=1, barebones=True
     )

@@ -1,16 +1,16 @@
 """The ClusterEnvironment: who this rank is, before the cohort has formed and as it changes."""
 
-from __future__ import annotations
-
 import os
 import re
-from typing import Any, ClassVar
+from typing import ClassVar, cast
 
 from lightning_utilities.core.rank_zero import rank_zero_only
+from typing_extensions import Self
 
 from ..sidecar import config
-from . import session as sessions
-from .internals.flavor import Flavor
+from .lifecycle import session as sessions
+from .lightning.flavor import Flavor
+from .lightning.types import ClusterEnvironment
 
 _DETECTED = ("TorchElasticEnvironment", "SLURMEnvironment", "LSFEnvironment", "MPIEnvironment", "LightningEnvironment")
 
@@ -28,23 +28,23 @@ def _slurm_tasks_here(node: int) -> int | None:
     return counts[node] if node < len(counts) else None
 
 
-class EnvironmentBase:
+class EnvironmentBase(ClusterEnvironment):
     """Wraps the environment that Lightning would have used, which says where the process was started."""
 
     flavor: ClassVar[Flavor]
-    under_slurm: ClassVar[type]
+    under_slurm: ClassVar[type["EnvironmentBase"]]
 
-    def __new__(cls, outer: Any = None) -> Any:
+    def __new__(cls, outer: ClusterEnvironment | None = None) -> Self:
         slurm = cls.flavor.get("plugins.environments:SLURMEnvironment")
         in_job = isinstance(outer, slurm) if outer is not None else slurm.detect()
         # Lightning requeues only for an instance of SLURMEnvironment.
-        return object.__new__(cls.under_slurm if in_job and not _started_by_agent() else cls)
+        return cast(Self, object.__new__(cls.under_slurm if in_job and not _started_by_agent() else cls))
 
-    def __init__(self, outer: Any = None) -> None:
+    def __init__(self, outer: ClusterEnvironment | None = None) -> None:
         if outer is None:
             kinds = (self.flavor.get(f"plugins.environments:{name}") for name in _DETECTED)
             outer = next(kind for kind in kinds if kind.detect())()
-        self._outer = outer
+        self._outer: ClusterEnvironment = outer
         self.auto_requeue = getattr(outer, "auto_requeue", False)
         self.requeue_signal = getattr(outer, "requeue_signal", None)
 

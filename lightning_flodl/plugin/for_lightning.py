@@ -4,7 +4,7 @@ from lightning.pytorch.plugins.environments import ClusterEnvironment, SLURMEnvi
 from lightning.pytorch.strategies import DDPStrategy
 
 from .environment import EnvironmentBase
-from .internals.flavor import Flavor
+from .lightning.flavor import Flavor
 from .strategy import StrategyBase
 
 

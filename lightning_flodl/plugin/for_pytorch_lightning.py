@@ -4,7 +4,7 @@ from pytorch_lightning.plugins.environments import ClusterEnvironment, SLURMEnvi
 from pytorch_lightning.strategies import DDPStrategy
 
 from .environment import EnvironmentBase
-from .internals.flavor import Flavor
+from .lightning.flavor import Flavor
 from .strategy import StrategyBase
 
 

@@ -1,150 +1,124 @@
-"""Lightning's launcher: it gets this process into a cohort, and sees each Trainer call through to its end."""
-
-from __future__ import annotations
+"""Lightning's launcher: it gets this process into a cohort, and runs each Trainer call there."""
 
 import os
 import signal
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from types import MethodType
+from typing import Any, cast
 
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
 from ..core.errors import RunAborted
-from ..rank.link import Halt
 from ..wire import linux
-from . import session as sessions
-from . import sidecars as sidecars_
-from .halting import Halting
-from .internals import flavor as flavors
-from .run import Run
-from .session import Session
-from .sidecars import Access, Sidecars
-
-
-def _supervise(strategy: Any, trainer: Any, session: Session, call: Callable[[], Any]) -> Any:
-    if session.ended is not None:
-        raise RunAborted(f"This rank is no longer in a cohort: {session.ended.text}", session.ended.reason)
-    strategy.run = run = Run(strategy, trainer, session)
-    halting = Halting(run)
-    try:
-        with halting.signals():
-            try:
-                run.open()
-                try:
-                    result = call()
-                except flavors.tuner_exit(run.flavor):
-                    run.finish()
-                    raise
-                run.finish()
-                return result
-            except flavors.tuner_exit(run.flavor):
-                raise
-            except Halt as halt:
-                raise halting.on_abort(halt.abort) from None
-            except BaseException as error:
-                outcome = halting.on_exception(error)
-                if outcome is error:
-                    raise
-                raise outcome from None
-    finally:
-        strategy.run = None
-        run.close()
+from .call import Call, Setup
+from .environment import EnvironmentBase
+from .lifecycle import session as sessions
+from .lifecycle.session import Session
+from .lifecycle.sidecars import Access, Sidecars, from_agent
+from .lightning import private_names
+from .lightning.types import DDPStrategy, StockLauncher, Trainer, WorkerLauncher
 
 
 @dataclass
 class _InWorker:
     """What a spawned or forked worker runs. `function` is a method of that worker's copy of the Trainer."""
 
-    function: Any
+    function: MethodType
     access: Access
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        trainer, access = self.function.__self__, self.access
-        slot = int(os.environ["LOCAL_RANK"])
-        session = Session(Access(access.address, access.key, slot, access.devices), None, trainer.strategy.patience)
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        trainer = cast(Trainer, self.function.__self__)
+        launcher = cast(Launcher, trainer.strategy.launcher)
+        session = Session(replace(self.access, slot=int(os.environ["LOCAL_RANK"])), None, launcher.patience)
         try:
-            return _supervise(trainer.strategy, trainer, session, lambda: self.function(*args, **kwargs))
+            return launcher.run(trainer, session, partial(self.function, *args, **kwargs))
         finally:
             session.close()
 
 
-class Launcher:
-    def __init__(self, strategy: Any, start_method: str) -> None:
-        self._strategy = strategy
-        popen = start_method == "popen"
-        self._workers = None if popen else flavors.worker_launcher(strategy.flavor, strategy, start_method)
+class Launcher(StockLauncher):
+    def __init__(self, strategy: DDPStrategy, setup: Setup, start_method: str) -> None:
+        self.call: Call | None = None
+        self.patience = setup.settings.stall_timeout
+        self._strategy, self._setup = strategy, setup
+        self._workers = None if start_method == "popen" else setup.flavor.worker_launcher(strategy, start_method)
 
     @property
     def is_interactive_compatible(self) -> bool:
         return self._strategy.num_processes == 1 or bool(self._workers and self._workers.is_interactive_compatible)
 
+    @property
+    def _environment(self) -> EnvironmentBase:
+        return cast(EnvironmentBase, self._strategy.cluster_environment)
+
     def kill(self, signum: int) -> None:
         """The agent ends the ranks that it started."""
 
-    def launch(self, function: Callable, *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
-        strategy = self._strategy
+    def launch(self, function: Callable[..., object], *args: object, **kwargs: Any) -> object:
+        strategy, trainer, session = self._strategy, kwargs.pop("trainer"), sessions.current()
         linux.require()
-        strategy.flavor.check(trainer)
-        session = sessions.current()
+        private_names.check(self._setup.flavor.package)
         if session is None:
-            access = sidecars_.from_agent()
-            external = strategy.cluster_environment.creates_processes_externally
+            access, external = from_agent(), self._environment.creates_processes_externally
             if access is None and self._workers is not None and not external:
-                return self._launch_workers(function, args, kwargs, trainer)
-            session = Session(access, None, strategy.patience) if access else self._start(external=external)
+                return self._launch_workers(self._workers, cast(MethodType, function), *args, trainer=trainer, **kwargs)
+            session = Session(access, None, self.patience) if access else self._start(external=external)
             if strategy.world_size > 1 or access:
-                flavors.limit_threads(strategy.flavor, strategy.num_processes)
+                self._setup.flavor.limit_threads(strategy.num_processes)
         elif session.devices not in (0, strategy.num_processes):
             raise ValueError(
                 f"This script already runs {session.devices} rank(s) per host, and this Trainer asks for "
                 f"{strategy.num_processes}. Use one number of devices with ElCheStrategy in a script."
             )
         try:
-            return _supervise(strategy, trainer, session, lambda: function(*args, **kwargs))
+            return self.run(trainer, session, partial(function, *args, **kwargs))
         finally:
             if session.vital and session.devices == 1 and strategy.num_nodes == 1:
                 session.close()  # No other process runs this script, so nothing needs to outlast the call.
 
+    def run(self, trainer: Trainer, session: Session, function: Callable[[], object]) -> object:
+        self.call = Call(self._setup, trainer, session)
+        try:
+            return self.call.run(function)
+        finally:
+            self.call = None
+
     def _sidecars(self, *, external: bool) -> tuple[Sidecars, int, int]:
         """With the number of ranks on this host, and in all."""
-        strategy = self._strategy
-        here, nodes, ranks = strategy.cluster_environment.placement(strategy.num_processes, strategy.num_nodes)
-        devices = [str(device) for device in strategy.parallel_devices]
+        here, nodes, ranks = self._environment.placement(self._strategy.num_processes, self._strategy.num_nodes)
+        devices = [str(device) for device in self._strategy.parallel_devices or ()]
         devices = devices[:here] if len(devices) >= here else devices[:1] * here
-        return Sidecars(strategy.cluster_environment, devices, nodes, external=external), here, ranks
+        return Sidecars(self._environment, devices, nodes, external=external), here, ranks
 
     def _start(self, *, external: bool) -> Session:
-        strategy, environment = self._strategy, self._strategy.cluster_environment
+        environment, slot = self._environment, self._environment.local_rank()
         sidecars, here, ranks = self._sidecars(external=external)
-        slot = environment.local_rank()
         if slot == 0 and external:
             sidecars.start([None] * here, None, ranks, vital=False)
         elif slot == 0:
-            commands = [flavors.rank_command(strategy.flavor, each) for each in range(1, here)]
+            commands = [self._setup.flavor.rank_command(each) for each in range(1, here)]
             if ranks > 1:
                 # As Lightning's own launcher does, for libraries and later Trainers that read them.
                 os.environ.update(MASTER_ADDR=environment.main_address, MASTER_PORT=str(environment.main_port))
                 os.environ.update(LOCAL_RANK="0", NODE_RANK=str(environment.node_rank()), WORLD_SIZE=str(ranks))
             cwd = commands[0][1] if commands else None
             sidecars.start([None, *(command for command, _ in commands)], cwd, ranks, vital=True)
-        access = sidecars.access(slot)
-        if external:
-            access = Access(access.address, access.key, slot, 0)
-        return Session(access, sidecars if slot == 0 else None, strategy.patience)
+        access = replace(sidecars.access(slot), devices=0) if external else sidecars.access(slot)
+        return Session(access, sidecars if slot == 0 else None, self.patience)
 
-    def _launch_workers(self, function: Callable, args: Any, kwargs: Any, trainer: Any) -> Any:
-        assert self._workers is not None
+    def _launch_workers(self, workers: WorkerLauncher, function: MethodType, *args: object, **kwargs: Any) -> object:
         sidecars, here, ranks = self._sidecars(external=False)
         sidecars.start([None] * here, None, ranks, vital=False)
         patience = 10.0
         try:
-            return self._workers.launch(_InWorker(function, sidecars.access(0)), *args, trainer=trainer, **kwargs)
+            return workers.launch(_InWorker(function, sidecars.access(0)), *args, **kwargs)
         except (ProcessRaisedException, ProcessExitedException) as error:
             raise RunAborted(str(error).strip(), "exception") from None
         except KeyboardInterrupt:
-            self._workers.kill(signal.SIGTERM)
-            patience = self._strategy.patience
+            workers.kill(signal.SIGTERM)
+            patience = self.patience
             raise
         finally:
             sidecars.stop(patience)

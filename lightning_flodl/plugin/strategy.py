@@ -1,35 +1,35 @@
 """The strategy, for either of Lightning's class trees: what the Trainer calls, passed on to the running call."""
 
-from __future__ import annotations
-
 import os
 import warnings
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from ..core.options import Averaging, Pacing, Resilience, Settings, suggest
-from ..rank.cohort import user_site
-from . import devices, resuming, saving
-from . import session as sessions
-from .collectives import Collectives
+from ..rank.group import Op
+from .call import Call, Setup
+from .checkpoint import resuming, saving
+from .clock.progress import KEY, Basis
 from .environment import EnvironmentBase
-from .internals.flavor import Flavor, caller, drop_layer_sync
 from .launcher import Launcher
-from .progress import KEY, Progress
-from .run import Run
+from .lifecycle import devices
+from .lifecycle import session as sessions
+from .lightning import types as pl
+from .lightning.connectors import Checkpoint, FilePath
+from .lightning.flavor import Flavor
+from .sync.collectives import Collectives
 
-if TYPE_CHECKING:
-    from lightning.pytorch.strategies import DDPStrategy as _Base
-else:
-    _Base = object
-
+_T = TypeVar("_T")
 _START_METHODS = ("popen", "spawn", "fork", "forkserver")
 
 
-class StrategyBase(_Base):
+class StrategyBase(pl.DDPStrategy):
     flavor: ClassVar[Flavor]
     environment_class: ClassVar[type[EnvironmentBase]]
 
@@ -40,13 +40,13 @@ class StrategyBase(_Base):
         pacing: Pacing | Mapping[str, Any] | None = None,
         averaging: Averaging | Mapping[str, Any] | None = None,
         resilience: Resilience | Mapping[str, Any] | None = None,
-        run_dir: str | os.PathLike | None = None,
+        run_dir: FilePath | None = None,
         start_method: str = "popen",
-        accelerator: Any = None,
-        parallel_devices: Any = None,
-        cluster_environment: Any = None,
-        checkpoint_io: Any = None,
-        precision_plugin: Any = None,
+        accelerator: pl.Accelerator | None = None,
+        parallel_devices: Sequence[str | torch.device] | None = None,
+        cluster_environment: pl.ClusterEnvironment | None = None,
+        checkpoint_io: pl.CheckpointIO | None = None,
+        precision_plugin: pl.Precision | None = None,
     ) -> None:
         """Trains in windows, in which each rank takes as many steps as it can, and averages at their ends.
 
@@ -63,13 +63,10 @@ class StrategyBase(_Base):
             raise ValueError(f"start_method={start_method!r} does not exist. {suggest(start_method, _START_METHODS)}")
         if run_dir is not None and (not saving.is_local(run_dir) or os.path.isfile(run_dir)):
             raise ValueError(f"run_dir={run_dir!r} is not valid: use the path of a local folder, or None.")
-        self.run_dir = None if run_dir is None else os.path.expanduser(run_dir)
-        self.run: Run | None = None
-        self.progress: Progress | None = None
-        self.momentum: Tensor | None = None
+        self._setup = Setup(self.flavor, self.settings, None if run_dir is None else os.path.expanduser(run_dir))
         super().__init__(
             accelerator=accelerator,
-            parallel_devices=parallel_devices and [torch.device(device) for device in parallel_devices],
+            parallel_devices=[torch.device(device) for device in parallel_devices] if parallel_devices else None,
             cluster_environment=cluster_environment,
             checkpoint_io=checkpoint_io,
             precision_plugin=precision_plugin,
@@ -77,29 +74,25 @@ class StrategyBase(_Base):
         )
 
     def __repr__(self) -> str:
-        # A Trainer of the other tree refuses the strategy before it calls any of it, and prints it in its error.
-        module = caller(1)[0]
-        if module.endswith(".accelerator_connector") and not module.startswith(f"{self.flavor.package}."):
-            raise TypeError(self.flavor.wrong_tree())
-        return f"ElCheStrategy(mode={self.mode!r})"
+        # A Trainer of the other tree refuses the strategy before it calls any of it, and prints this in its error.
+        return f"ElCheStrategy(mode={self.mode!r}){'' if self.launcher else self.flavor.other_tree}"
 
     @property
     def mode(self) -> str:
         return self.settings.mode
 
     @property
-    def patience(self) -> float:
-        return self.settings.stall_timeout
+    def call(self) -> Call | None:
+        return self.launcher.call if isinstance(self.launcher, Launcher) else None
 
-    @property  # type: ignore[override]
-    def cluster_environment(self) -> Any:
+    @property
+    def cluster_environment(self) -> pl.ClusterEnvironment | None:
         return self._environment
 
     @cluster_environment.setter
-    def cluster_environment(self, given: Any) -> None:
-        self._environment = (
-            given if given is None or isinstance(given, EnvironmentBase) else self.environment_class(given)
-        )
+    def cluster_environment(self, given: pl.ClusterEnvironment | None) -> None:
+        ours = given is None or isinstance(given, EnvironmentBase)
+        self._environment = given if ours else self.environment_class(given)
 
     @property
     def root_device(self) -> torch.device:
@@ -114,12 +107,12 @@ class StrategyBase(_Base):
         )
 
     @property
-    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+    def distributed_sampler_kwargs(self) -> dict[str, int]:
         return {"num_replicas": self.world_size, "rank": self.global_rank}
 
     def _configure_launcher(self) -> None:
         self.parallel_devices = devices.assigned(self.parallel_devices or [])
-        self._launcher = Launcher(self, self._start_method)  # type: ignore[assignment]
+        self._launcher = Launcher(self, self._setup, self._start_method)
 
     def setup_environment(self) -> None:
         on_cpu = self.flavor.get("accelerators:CPUAccelerator")
@@ -127,31 +120,28 @@ class StrategyBase(_Base):
         if self.root_device.type == "cpu" and not isinstance(self.accelerator, on_cpu):
             self.accelerator = on_cpu()
         super().setup_environment()
+        cast(Call, self.call).callbacks.adopt()
 
     def setup_distributed(self) -> None:
         self.flavor.get("strategies.ddp:reset_seed")()
 
-    def setup(self, trainer: Any) -> None:
-        assert self.accelerator is not None and self.model is not None and self.run is not None
-        fits = trainer.state.fn == "fit"
+    def setup(self, trainer: pl.StockTrainer) -> None:
+        assert self.accelerator is not None and self.model is not None and self.call is not None
         self.accelerator.setup(trainer)
-        if fits:
+        if fits := trainer.state.fn == "fit":
             self._choose_batch_norm()
         self.precision_plugin.convert_module(self.model)
         self.model_to_device()
-        self.run.set_up_model()
+        self.call.set_up_model()
         if fits:
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
         if fits:
-            self.flavor.get("strategies.ddp:_optimizers_to_device")(self.optimizers, self.root_device)
+            self.flavor.move_optimizers(self.optimizers, self.root_device)
 
     def _choose_batch_norm(self) -> None:
-        assert self.model is not None
-        if self.settings.sync and self.root_device.type != "cpu":
-            if self._layer_sync:
-                self.model = self._layer_sync.apply(self.model)
-        elif drop_layer_sync(self, self.flavor) and self.is_global_zero:
+        synchronized = self.settings.sync and self.root_device.type != "cpu"
+        if self.flavor.choose_batch_norm(self, synchronized=synchronized) and self.is_global_zero:
             why = "SyncBatchNorm needs a GPU" if self.settings.sync else "ranks take different numbers of steps"
             warnings.warn(
                 f"BatchNorm is not synchronized, because {why}. Each rank normalizes its own batches, and the "
@@ -160,78 +150,76 @@ class StrategyBase(_Base):
             )
 
     def process_dataloader(self, dataloader: object) -> object:
-        if self.run is not None:
-            self.run.data.rng_before_iter = torch.get_rng_state()
+        if self.call is not None and self.call.data is not None:
+            self.call.data.rng_before_iter = torch.get_rng_state()
         return dataloader
 
-    def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+    def optimizer_step(
+        self,
+        optimizer: Optimizer,
+        closure: Callable[[], object],
+        model: torch.nn.Module | None = None,
+        **kwargs: object,
+    ) -> object:
         result = super().optimizer_step(optimizer, closure, model, **kwargs)
-        run = self.run
-        if run is not None and self.settings.sync and len(self.optimizers) > 1 and not run.out_of_step:
+        if self.settings.sync and len(self.optimizers) > 1 and self.call is not None:
             # Under DDP the next optimizer, such as a GAN's generator, sees this one's step from all ranks.
-            Collectives(run.cohort, run).average([p for each in optimizer.param_groups for p in each["params"]])
+            self.call.collectives.average([p for group in optimizer.param_groups for p in group["params"]])
         return result
 
     def _collectives(self) -> Collectives | None:
-        session = sessions.current()
-        return Collectives(session.cohort, self.run) if session is not None else None
+        if self.call is not None:
+            return self.call.collectives
+        return Collectives(session.cohort) if (session := sessions.current()) else None
 
-    def barrier(self, *args: Any, **kwargs: Any) -> None:
+    def barrier(self, *args: object, **kwargs: object) -> None:
         if collectives := self._collectives():
-            collectives.barrier(caller(1))
+            collectives.barrier()
 
-    def broadcast(self, obj: Any, src: int = 0) -> Any:
-        collectives = self._collectives()
-        return collectives.broadcast(obj, src, caller(1)) if collectives else obj
+    def broadcast(self, obj: _T, src: int = 0) -> _T:
+        return collectives.broadcast(obj, src) if (collectives := self._collectives()) else obj
 
-    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+    def reduce(self, tensor: Tensor, group: object = None, reduce_op: Op = "mean") -> Tensor:
         collectives = self._collectives()
         if collectives is None or not isinstance(tensor, Tensor):
             return tensor
         if group not in (None, torch.distributed.group.WORLD):
-            return super().reduce(tensor, group, reduce_op)
-        return collectives.reduce(tensor, reduce_op, caller(1))
+            return super().reduce(tensor, group, cast(str, reduce_op))
+        return collectives.reduce(tensor, reduce_op)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        collectives = self._collectives()
-        return collectives.decide(decision, caller(1), unanimous=all) if collectives else decision
+        return collectives.decide(decision, unanimous=all) if (collectives := self._collectives()) else decision
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        if self.progress is not None:
-            momentum = self.momentum if self.run is None else self.run.momentum()
+    def save_checkpoint(self, checkpoint: Checkpoint, filepath: FilePath, storage_options: object = None) -> None:
+        state, session = self._setup.state, sessions.current()
+        if state.progress is not None:
+            momentum = self.call.model.momentum() if self.call and self.call.model else state.momentum
             whole = momentum is not None and "optimizer_states" in checkpoint
-            checkpoint[KEY] = self.progress.to_dict() | ({resuming.MOMENTUM: momentum} if whole else {})
-        session = sessions.current()
-        while True:
-            if self.is_global_zero:
-                saving.write(self, self.flavor, checkpoint, filepath, storage_options)
-                if session is not None and not session.local and not session.cohort.isolated:
-                    saving.copy_to_coordinator(session.cohort.link, filepath)
-            if session is None or session.cohort.isolated:
-                return
-            writer = session.cohort.view.members[0]
-            if writer in session.cohort.exchange("save_checkpoint", None, site=user_site()):
-                return
-            session.cohort.exchange("a new writer", None, regroup=True)
+            checkpoint[KEY] = state.progress.to_dict() | ({resuming.MOMENTUM: momentum} if whole else {})
+        write = partial(saving.write, self.checkpoint_io, self.flavor, checkpoint, filepath, storage_options)
+        if session is not None and not session.cohort.alone:
+            saving.write_once(session.cohort, write, None if session.local else filepath)
+        elif self.is_global_zero:
+            write()
 
-    def remove_checkpoint(self, filepath: Any) -> None:
+    def remove_checkpoint(self, filepath: str | Path) -> None:
         super().remove_checkpoint(filepath)
         session = sessions.current()
-        if self.is_global_zero and session is not None and not session.local and not session.cohort.isolated:
+        if self.is_global_zero and session is not None and not session.local and not session.cohort.alone:
             saving.remove_copy(session.cohort.link, filepath)
 
-    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        run, stock = self.run, super().load_checkpoint
-        if run is None:
-            return stock(checkpoint_path, weights_only)
-
-        def load(path: Any) -> dict[str, Any]:
-            return resuming.load(run.trainer, self.flavor, path, lambda each: stock(each, weights_only))
-
-        checkpoint = resuming.load_everywhere(run.cohort, checkpoint_path, load)
-        run.loaded(checkpoint.get(KEY))
+    def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> Checkpoint:
+        stock, session = partial(super().load_checkpoint, weights_only=weights_only), sessions.current()
+        if self.call is None or session is None or self.lightning_module is None:
+            return stock(checkpoint_path)
+        trainer = cast(pl.Trainer, self.lightning_module.trainer)
+        load = partial(resuming.load, trainer, self.flavor, stock)
+        checkpoint = resuming.load_everywhere(session.cohort, checkpoint_path, load)
+        if (stored := checkpoint.get(KEY)) and trainer.state.fn == "fit":
+            # Its clock and its order of samples stay, whatever the cohort is now.
+            self._setup.state.basis = Basis(stored["nominal"], stored["seed"], stored["sampler_seed"])
         return checkpoint
 
     @classmethod
-    def register_strategies(cls, strategy_registry: Any) -> None:
+    def register_strategies(cls, strategy_registry: object) -> None:
         """`lightning_flodl` registers its names when it is imported."""

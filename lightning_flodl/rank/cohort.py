@@ -1,53 +1,60 @@
 """A rank's view of the cohort, and the exchange on which every collective is built."""
 
-from __future__ import annotations
-
 import pickle
-import sys
-from collections.abc import Callable
-from typing import Any, TypeVar
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
 
+from typing_extensions import dataclass_transform
+
+from ..core.protocol import states
 from ..core.protocol.messages import Gather, Gathered, Seat, View
+from ..core.training.phase import ALLOWED, Caller, Phase, Verdict
 from .link import Link
 
-_T = TypeVar("_T")
-_LIBRARIES = (
-    "lightning_flodl.",
-    "lightning.",
-    "pytorch_lightning.",
-    "lightning_",
-    "torch.",
-    "torchmetrics.",
-    "contextlib",
-)
+EVERY_RANK = -1
+_LIBRARIES = ("lightning.", "pytorch_lightning.", "lightning_", "torch.", "torchmetrics.", "contextlib")
 _MAX_REMEMBERED = 2**16
+
+
+@dataclass_transform(frozen_default=True)
+class Record:
+    """What ranks exchange. Its class names the meeting, so ranks that bring different ones are in a deadlock."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True)(cls)
+
+
+_T = TypeVar("_T")
+_R = TypeVar("_R", bound=Record)
 
 
 class RankLost(BaseException):
     """A rank died in a collective whose result needs its part. Every survivor raises this in the same call."""
 
 
+class NeedsEqualShards(BaseException):
+    """The user's code makes a collective call in an evaluation that is shared out by speed."""
+
+
 def user_site() -> str:
-    """The innermost line of the user's own code."""
-    frame: Any = sys._getframe(1)  # noqa: SLF001
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    """The innermost line of the user's own code, for an error to quote."""
+    for frame, line in traceback.walk_stack(None):
+        if not frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
+            return f"{frame.f_code.co_filename}:{line}"
+    return ""
 
 
 class Cohort:
-    """While `isolated`, collectives are answered locally: a joining rank starts up so, and a halted one winds down.
-
-    `policy` sees each of the user's collectives first, and may refuse it.
-    """
+    """`phase` decides which collectives are allowed, and `noted` has the phases in which one was made."""
 
     def __init__(self, link: Link, seat: Seat) -> None:
-        self.link = link
-        self.member = seat.member
-        self.view = seat.view
-        self.joining = self.isolated = seat.joining
+        self.link, self.member, self.view, self.joining = link, seat.member, seat.view, seat.joining
+        self.phase = Phase.ALONE if seat.joining else Phase.TOGETHER
+        self.noted: set[Phase] = set()
         self.fresh: tuple[int, ...] = ()
-        self.policy: Callable[[str], None] | None = None
         self.watchers: list[Callable[[], None]] = []
         self.remembered: dict[str, list[Any]] = pickle.loads(seat.broadcasts) if seat.broadcasts else {}
         self.remembering = False
@@ -64,6 +71,10 @@ class Cohort:
     def leads(self) -> bool:
         return self.view.members[0] == self.member
 
+    @property
+    def alone(self) -> bool:
+        return self.phase is Phase.ALONE
+
     def name(self, member: int) -> str:
         rank = self.view.members.index(member)
         return f"rank {rank} on {self.view.hosts[rank]}"
@@ -76,65 +87,86 @@ class Cohort:
 
     def isolate(self, *, leading: bool) -> None:
         """From here on this rank acts alone, and writes files only if it is `leading`."""
-        self.isolated, self.policy = True, None
-        host = self.view.hosts[self.rank]
+        self.phase, host = Phase.ALONE, self.view.hosts[self.rank]
         if leading:
             self.adopt(View((self.member,), (host,), (0,)))
         elif self.leads:
             self.adopt(View((-1, self.member), (host, host), (0, 0)))
 
-    def exchange(
-        self, tag: str, value: _T, *, regroup: bool = False, admit: bool = False, site: str = ""
-    ) -> dict[int, _T]:
-        """Each living member's value, in rank order. With `regroup`, ranks are renumbered as well."""
-        if self.isolated:
-            return {self.member: value}
-        self.link.send(Gather(tag, site, pickle.dumps(value), regroup or admit, admit))
-        return self._received(self.link.wait(Gathered))
+    @contextmanager
+    def during(self, phase: Phase) -> Iterator[None]:
+        before, self.phase = self.phase, phase
+        try:
+            yield
+        finally:
+            self.phase = before
 
-    def await_admission(self) -> None:
-        self._received(self.link.wait(Gathered))
-        self.joining = self.isolated = False
+    def meets(self, name: str, caller: Caller) -> bool:
+        """Whether this call goes to the other ranks. Raises if the phase refuses it."""
+        verdict = ALLOWED[self.phase, caller]
+        if verdict is Verdict.NOTE:
+            self.noted.add(self.phase)
+        elif verdict is Verdict.REFUSE and self.phase is not Phase.WINDOW:
+            raise NeedsEqualShards
+        elif verdict is Verdict.REFUSE:
+            raise RuntimeError(
+                f"{name} was called inside a window, where ranks take different numbers of steps, so no other rank "
+                'will answer it. Use mode="cpu_sync" or "nccl_sync", where it works, or move it to `on_window_end` or '
+                "to an epoch's end. (A torchmetrics `compute()` makes such a call, and so does `dist_sync_on_step`.)"
+            )
+        return verdict is not Verdict.LOCAL
 
-    def share(self, tag: str, make: Callable[[], _T]) -> _T:
-        """The value that rank 0 makes, or the next rank if that one has died."""
-        for source in self.view.members if not self.isolated else (self.member,):
-            parts = self.exchange(tag, make() if source == self.member else None)
-            if source in parts:
-                return parts[source]  # type: ignore[return-value]
+    def exchange(self, record: _R, *, regroup: bool = False, admit: bool = False, site: str = "") -> dict[int, _R]:
+        """Each living member's record, in rank order. With `regroup`, ranks are renumbered as well."""
+        return self._gather(type(record).__name__, record, site, regroup or admit, admit)
+
+    def share(self, kind: type[_R], make: Callable[[], _R]) -> _R:
+        """The record that rank 0 makes, or the next rank if that one has died."""
+        for source in (self.member,) if self.alone else self.view.members:
+            if record := self._gather(kind.__name__, make() if source == self.member else None).get(source):
+                return record
         raise AssertionError("this rank is not in its own view")
+
+    def agree(self, record: _R) -> _R:
+        """Rank 0's record, which a joining rank gets too."""
+        return self.remember(type(record).__name__, record, lambda: self.share(type(record), lambda: record))
 
     def remember(self, key: str, value: _T, agree: Callable[[], _T]) -> _T:
         """Agree on a value. A joining rank gets what the cohort agreed on at the same point of its own start-up."""
         if self.joining:
-            values = self.remembered.get(key, [value])
+            values: list[_T] = self.remembered.get(key, [value])
             return values.pop(0) if len(values) > 1 else values[0]
         agreed = agree()
         if self.remembering and len(pickle.dumps(agreed)) < _MAX_REMEMBERED:
             self.remembered.setdefault(key, []).append(agreed)
         return agreed
 
-    def collect(self, name: str, value: _T, *, needs: int | None = -1) -> list[_T]:
-        """One of the user's collectives: a value for each rank, or for each living one if no dead one is needed.
-
-        `needs` is the one rank whose value matters, or -1 for all, or None if the living will do.
-        """
-        if self.policy is not None:
-            self.policy(name)
-        if self.isolated:
+    def collect(self, name: str, value: _T, caller: Caller = Caller.USER, needs: int | None = EVERY_RANK) -> list[_T]:
+        """A collective call: a value for each rank. `needs` is the rank that must be alive, or None if any will do."""
+        if not self.meets(name, caller):
             return [value] * (1 if needs is None else self.size)
         site = user_site()
-        parts = self.exchange(name, value, site=site)
+        parts, members = self._gather(name, value, site), self.view.members
         if needs is None:
             return list(parts.values())
-        members = self.view.members
-        for member in members if needs < 0 else members[needs : needs + 1]:
+        for member in members if needs == EVERY_RANK else members[needs : needs + 1]:
             if member not in parts:
                 raise RankLost(f"{self.name(member)} was lost, and {name} at {site} cannot be finished without it.")
         return [parts.get(member, value) for member in members]
 
-    def _received(self, gathered: Gathered) -> dict[int, Any]:
+    def await_admission(self) -> None:
+        self._await_others()
+        self.joining, self.phase = False, Phase.TOGETHER
+
+    def _gather(self, tag: str, value: _T, site: str = "", regroup: bool = False, admit: bool = False) -> dict[int, _T]:
+        if self.alone:
+            return {self.member: value}
+        self.link.send(Gather(tag=tag, site=site, data=pickle.dumps(value), regroup=regroup, admit=admit))
+        return {member: cast(_T, pickle.loads(data)) for member, data in self._await_others().parts.items()}
+
+    def _await_others(self) -> Gathered:
+        gathered = self.link.wait(states.MEETING)
         if gathered.view is not None:
             self.fresh = gathered.fresh or self.fresh
             self.adopt(gathered.view)
-        return {member: pickle.loads(data) for member, data in gathered.parts.items()}
+        return gathered

@@ -2,22 +2,23 @@
 
 It is authenticated, its size can change, and a lost rank makes a call fail in a known way instead of hanging.
 """
-
-from __future__ import annotations
+# torch's stubs overload each collective, and it calls only the forms that are written here.
+# mypy: disable-error-code="override,assignment"
 
 import functools
 import pickle
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Protocol, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..core.training.phase import Caller
 from . import torch_internals
-from .cohort import Cohort
+from .cohort import EVERY_RANK, Cohort
 from .torch_internals import finished_work
 
 BACKEND = "elche"
@@ -32,7 +33,13 @@ _FOLDS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "BOR": torch.bitwise_or,
     "BXOR": torch.bitwise_xor,
 }
-_installed: list[Any] = []
+Op = dist.ReduceOp | dist.ReduceOp.RedOpType | str | None
+_installed: list[dist.Store | dist.ProcessGroup] = []
+
+
+class Options(Protocol):
+    rootRank: int
+    reduceOp: dist.ReduceOp
 
 
 def portable(tensor: Tensor) -> Tensor:
@@ -40,7 +47,7 @@ def portable(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", copy=True)
 
 
-def op_name(op: Any) -> str:
+def op_name(op: Op) -> str:
     if op is None or isinstance(op, str):
         name = {"MEAN": "AVG"}.get((op or "sum").upper(), (op or "sum").upper())
     else:
@@ -59,7 +66,7 @@ def _check_shapes(parts: Sequence[Tensor]) -> None:
         )
 
 
-def fold(parts: Sequence[Tensor], op: Any) -> Tensor:
+def fold(parts: Sequence[Tensor], op: Op) -> Tensor:
     _check_shapes(parts)
     name = op_name(op)
     total = functools.reduce(_FOLDS[name], parts)
@@ -71,10 +78,10 @@ class CohortStore(dist.Store):
 
     def __init__(self, cohort: Cohort, timeout: float) -> None:
         super().__init__()
-        self._link = cohort.link
+        self.cohort, self._link = cohort, cohort.link
         self._seconds = timeout
 
-    def set(self, key: str, value: Any) -> None:
+    def set(self, key: str, value: str | bytes) -> None:
         self._link.store("set", key, value.encode() if isinstance(value, str) else bytes(value))
 
     def add(self, key: str, value: int) -> int:
@@ -98,10 +105,10 @@ class CohortStore(dist.Store):
 
 class CohortGroup(dist.ProcessGroup):
     def __init__(self, cohort: Cohort, store: CohortStore) -> None:
-        super().__init__(cohort.rank, cohort.size)  # type: ignore[call-arg,arg-type]
+        super().__init__(cohort.rank, cohort.size)  # type: ignore[call-arg]
         self._cohort = cohort
         self._store = store
-        self._letters: dict[tuple[int, int, int], int] = {}
+        self._counts: dict[tuple[int, int, int], int] = {}
 
     def rank(self) -> int:
         return self._cohort.rank
@@ -113,11 +120,12 @@ class CohortGroup(dist.ProcessGroup):
         return BACKEND
 
     @property
-    def group_name(self) -> str:  # type: ignore[override]
+    def group_name(self) -> str:
         return BACKEND
 
-    def _collect(self, name: str, tensors: Sequence[Tensor], needs: int = -1) -> list[list[Tensor]]:
-        return self._cohort.collect(name, [portable(tensor) for tensor in tensors], needs=needs)
+    def _collect(self, name: str, tensors: Sequence[Tensor], needs: int = EVERY_RANK) -> list[list[Tensor]]:
+        caller = Caller.SIGNAL if name == "broadcast" else Caller.USER
+        return self._cohort.collect(name, [portable(tensor) for tensor in tensors], caller, needs)
 
     @staticmethod
     def _fill(targets: Sequence[Tensor], values: Sequence[Tensor]) -> dist.Work:
@@ -127,85 +135,91 @@ class CohortGroup(dist.ProcessGroup):
             target.data.copy_(value.reshape(target.shape))
         return finished_work(list(targets))
 
-    def barrier(self, opts: Any = None) -> dist.Work:  # type: ignore[override]
-        self._cohort.collect("barrier", None, needs=None)
+    def barrier(self, opts: Options | None = None) -> dist.Work:
+        self._cohort.collect("barrier", None, Caller.SIGNAL, needs=None)
         return finished_work([])
 
-    def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+    def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
         self.barrier()
 
-    def broadcast(self, tensors: list[Tensor], opts: Any) -> dist.Work:  # type: ignore[override]
-        mine = tensors if opts.rootRank == self.rank() or self._cohort.isolated else []
+    def broadcast(self, tensors: list[Tensor], opts: Options) -> dist.Work:
+        mine = tensors if opts.rootRank == self.rank() or self._cohort.alone else []
         return self._fill(tensors, self._collect("broadcast", mine, opts.rootRank)[opts.rootRank])
 
-    def allreduce(self, tensors: list[Tensor], opts: Any = None) -> dist.Work:  # type: ignore[override]
+    def allreduce(self, tensors: list[Tensor], opts: Options | None = None) -> dist.Work:
         parts = zip(*self._collect("all_reduce", tensors), strict=True)
         return self._fill(tensors, [fold(column, opts.reduceOp if opts else None) for column in parts])
 
-    allreduce_coalesced = allreduce  # type: ignore[assignment]
+    allreduce_coalesced = allreduce
 
-    def reduce(self, tensors: list[Tensor], opts: Any) -> dist.Work:  # type: ignore[override]
+    def reduce(self, tensors: list[Tensor], opts: Options) -> dist.Work:
         total = fold([part[0] for part in self._collect("reduce", tensors)], opts.reduceOp)
         return self._fill(tensors, [total]) if opts.rootRank == self.rank() else finished_work(tensors)
 
-    def allgather(self, outputs: Any, inputs: list[Tensor], opts: Any = None) -> dist.Work:  # type: ignore[override]
+    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Options | None = None) -> dist.Work:
         return self._fill(outputs[0], [part[0] for part in self._collect("all_gather", inputs)])
 
-    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> dist.Work:
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Options | None = None) -> dist.Work:
         return self._fill([output], [torch.cat([part[0].flatten() for part in self._collect("all_gather", [tensor])])])
 
-    def gather(self, outputs: Any, inputs: list[Tensor], opts: Any) -> dist.Work:  # type: ignore[override]
+    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Options) -> dist.Work:
         parts = [part[0] for part in self._collect("gather", inputs)]
         return self._fill(outputs[0], parts) if outputs and outputs[0] else finished_work([])
 
-    def scatter(self, outputs: list[Tensor], inputs: Any, opts: Any) -> dist.Work:  # type: ignore[override]
+    def scatter(self, outputs: list[Tensor], inputs: Sequence[Sequence[Tensor]], opts: Options) -> dist.Work:
         parts = self._collect("scatter", inputs[0] if inputs else [], opts.rootRank)[opts.rootRank]
         return self._fill(outputs, [parts[self.rank()]] if parts else outputs)
 
-    def reduce_scatter(self, outputs: list[Tensor], inputs: Any, opts: Any) -> dist.Work:  # type: ignore[override]
+    def reduce_scatter(self, outputs: list[Tensor], inputs: Sequence[Sequence[Tensor]], opts: Options) -> dist.Work:
         mine = [part[self.rank()] for part in self._collect("reduce_scatter", inputs[0])]
         return self._fill(outputs, [fold(mine, opts.reduceOp)])
 
-    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any) -> dist.Work:  # type: ignore[override]
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Options) -> dist.Work:
         return self.reduce_scatter([output], [tensor.flatten().chunk(self.size())], opts)
 
-    def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> dist.Work:  # type: ignore[override]
+    def alltoall(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Options | None = None) -> dist.Work:
         return self._fill(outputs, [part[self.rank()] for part in self._collect("all_to_all", inputs)])
 
-    def all_to_all_single(  # type: ignore[override]
-        self, output: Tensor, tensor: Tensor, output_sizes: Any, input_sizes: Any, opts: Any = None
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        tensor: Tensor,
+        output_sizes: list[int],
+        input_sizes: list[int],
+        opts: Options | None = None,
     ) -> dist.Work:
         outputs = output.split(output_sizes) if output_sizes else output.chunk(self.size())
         return self.alltoall(outputs, tensor.split(input_sizes) if input_sizes else tensor.chunk(self.size()))
 
     # The names of these three in torch 2.11.
-    _allgather_base = all_gather_single  # type: ignore[assignment]
-    _reduce_scatter_base = reduce_scatter_single  # type: ignore[assignment]
-    alltoall_base = all_to_all_single  # type: ignore[assignment]
+    _allgather_base = all_gather_single
+    _reduce_scatter_base = reduce_scatter_single
+    alltoall_base = all_to_all_single
 
-    def _letter(self, name: str, source: int, target: int, tag: int) -> str:
-        if self._cohort.policy is not None:
-            self._cohort.policy(name)
+    def _message_key(self, name: str, source: int, target: int, tag: int) -> str:
+        self._cohort.meets(name, Caller.USER)
         route = (self._cohort.view.members[source], self._cohort.view.members[target], tag)
-        self._letters[route] = self._letters.get(route, 0) + 1
-        return f"letter {self._letters[route]} from member {route[0]} to {route[1]}, tag {tag}"
+        self._counts[route] = self._counts.get(route, 0) + 1
+        return f"message {self._counts[route]} from member {route[0]} to {route[1]}, tag {tag}"
 
     def send(self, tensors: list[Tensor], target: int, tag: int) -> dist.Work:
-        self._store.set(self._letter("send", self.rank(), target, tag), pickle.dumps([portable(t) for t in tensors]))
+        self._store.set(
+            self._message_key("send", self.rank(), target, tag), pickle.dumps([portable(t) for t in tensors])
+        )
         return finished_work(tensors)
 
     def recv(self, tensors: list[Tensor], source: int, tag: int) -> dist.Work:
         return self._fill(
-            tensors, pickle.loads(self._store.get(self._letter("recv", source, self.rank(), tag), "take"))
+            tensors, pickle.loads(self._store.get(self._message_key("recv", source, self.rank(), tag), "take"))
         )
 
 
-def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
-    cohort, shared = _installed[:2]
-    if size != cohort.size:
+def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.ProcessGroup:
+    shared = cast(CohortStore, _installed[0])
+    if size != shared.cohort.size:
         return torch_internals.gloo_group(store, rank, size, timeout, None)
-    _installed.append(CohortGroup(cohort, shared))
-    return _installed[-1]
+    _installed.append(group := CohortGroup(shared.cohort, shared))
+    return group
 
 
 def install(cohort: Cohort, timeout: float) -> None:
@@ -214,15 +228,11 @@ def install(cohort: Cohort, timeout: float) -> None:
     if not hasattr(dist.Backend, BACKEND.upper()):
         dist.Backend.register_backend(BACKEND, _create, devices=["cpu", "cuda"])
     # C++ holds no reference to the Python side of these objects.
-    _installed[:] = [cohort, CohortStore(cohort, timeout)]
-    dist.init_process_group(BACKEND, store=_installed[1], rank=cohort.rank, world_size=cohort.size)
-
-
-def is_installed() -> bool:
-    return dist.is_initialized() and dist.get_backend() == BACKEND
+    _installed[:] = [store := CohortStore(cohort, timeout)]
+    dist.init_process_group(BACKEND, store=store, rank=cohort.rank, world_size=cohort.size)
 
 
 def uninstall() -> None:
-    if is_installed():
+    if dist.is_initialized() and dist.get_backend() == BACKEND:
         dist.destroy_process_group()
     _installed.clear()

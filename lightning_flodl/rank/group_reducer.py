@@ -1,7 +1,5 @@
 """The nccl modes: the ranks sum their weighted steps themselves, on a copy, and each keeps the average."""
 
-from __future__ import annotations
-
 from itertools import groupby
 from operator import methodcaller
 
@@ -12,6 +10,7 @@ from torch import Tensor
 from ..core.averaging import mass
 from ..core.averaging.layout import TRAINED, Layout, Region, sample_stride, sampled
 from ..core.averaging.outer import Side, outer_step
+from ..core.protocol import states
 from ..core.protocol.messages import Broken, Commit, Reduce, Staged
 from .cohort import Cohort
 from .peer_group import PeerGroup, Superseded
@@ -51,7 +50,7 @@ class GroupReducer(Reducer):
 
     def wait(self) -> Commit:
         link = self.cohort.link
-        message: Commit | Reduce = link.wait(Commit, Reduce)
+        message = link.wait(states.REDUCING)
         while isinstance(message, Reduce):
             try:
                 link.send(self._take_part(message))
@@ -62,7 +61,7 @@ class GroupReducer(Reducer):
                 raise
             except (RuntimeError, OSError) as error:
                 link.send(Broken(message.round, str(error).partition("\n")[0]))
-            message = link.wait(Commit, Reduce)
+            message = link.wait(states.REDUCING)
         return message
 
     def accept(self, commit: Commit) -> None:
@@ -113,7 +112,7 @@ class GroupReducer(Reducer):
             options.rootRank = reduce.group.index(next(iter(reduce.weights)))
             self._group.run(reduce, "broadcast", methodcaller("broadcast", [self.flat], options))
             self._staged = reduce
-            return Staged(reduce.round, {}, mass.MeanProducts(0.0, 0.0, 0.0))
+            return Staged(round=reduce.round, ranks={}, mean=mass.MeanProducts(0.0, 0.0, 0.0))
         weight = reduce.weights.get(self.cohort.member)
         own = self._sample(self.flat)
         for region in self.layout.regions:
@@ -130,4 +129,4 @@ class GroupReducer(Reducer):
         (dd, dm, db), (_, mm, mb), (_, _, bb) = gram.tolist()
         self._staged = reduce
         ranks = {self.cohort.member: mass.Products(dd, dm, db)} if weight else {}
-        return Staged(reduce.round, ranks, mass.MeanProducts(mm, mb, bb))
+        return Staged(round=reduce.round, ranks=ranks, mean=mass.MeanProducts(mm, mb, bb))

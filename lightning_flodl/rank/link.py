@@ -1,19 +1,18 @@
 """A rank's link to its agent, and through it to the coordinator."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import zmq
 
-from ..core.protocol.messages import PATIENT, WAITING, Abort, Answer, Attach, Close, StoreOp, Welcome
+from ..core.protocol import states
+from ..core.protocol.messages import PATIENT, WAITING, Abort, Attach, Close, Message, StoreOp, Welcome
 from ..wire.endpoint import Closed, Endpoint, Opened
 from ..wire.shared import Pulse
 
-_T = TypeVar("_T")
+_M = TypeVar("_M", bound=Message)
 _SLICE = 0.1
 _GLANCE = 0.05
 _LEAST_SILENCE = 10.0
@@ -27,6 +26,10 @@ class Halt(BaseException):
         self.abort = abort
 
 
+def _agent_lost(what: str, *, save: bool = False) -> Abort:
+    return Abort(reason="agent", text=f"This host's agent {what}.", alone=True, save=save)
+
+
 class Link:
     def __init__(self, address: str, key: str) -> None:
         self.pulse = Pulse()
@@ -37,7 +40,7 @@ class Link:
         self._endpoint = Endpoint(self._context, key).dial(address)
         self._in_use = False
         self._glance_at = 0.0
-        self._postponed: list[Any] = []
+        self._postponed: list[Message] = []
 
     def attach(self, slot: int, deadline: float, trouble: Callable[[], None]) -> Welcome:
         """`trouble` is called while waiting, and raises if the sidecars have failed."""
@@ -52,25 +55,25 @@ class Link:
             elif isinstance(event, Closed):
                 time.sleep(1.0)  # Long enough for a sidecar that is on its way out to show its exit code.
                 trouble()
-                raise Halt(Abort("agent", f"This host's agent ended before the cohort formed: {event.cause}.", True))
+                raise Halt(_agent_lost(f"ended before the cohort formed: {event.cause}"))
             trouble()
-        raise Halt(Abort("agent", "Waited in vain for this host's agent and for the cohort to form.", True))
+        raise Halt(_agent_lost("was waited for in vain, or the cohort did not form"))
 
-    def send(self, message: Any) -> None:
+    def send(self, message: Message) -> None:
         self._in_use = True
         try:
             self._endpoint.send(message)
         finally:
             self._in_use = False
 
-    def send_from_signal(self, message: Any) -> None:
+    def send_from_signal(self, message: Message) -> None:
         """A handler may have interrupted a send or a receive, and must then leave the socket alone."""
         if self._in_use:
             self._postponed.append(message)
         else:
             self.send(message)
 
-    def poll(self, timeout: float = 0.0) -> Any:
+    def poll(self, timeout: float = 0.0) -> Message | None:
         """The next message, or None. Raises Halt when the job is aborted."""
         while True:
             while self._postponed:
@@ -86,37 +89,39 @@ class Link:
             if isinstance(message, Abort):
                 raise Halt(message)
             if isinstance(message, Closed):
-                raise self._orphaned("its process ended")
-            return message
+                raise self.orphaned("its process ended")
+            return message if isinstance(message, Message) else None
 
     def glance(self) -> None:
         """Notice a `Close` or an `Abort` soon, without a system call at every short step."""
         if (now := time.monotonic()) >= self._glance_at:
             self._glance_at = now + _GLANCE
-            self.poll()
+            if message := self.poll():
+                states.STEPPING.accepts(message)
 
-    def wait(self, kind: type[_T], *others: type) -> _T:
+    def wait(self, state: states.State[_M]) -> _M:
         """Wait for as long as the agent lives: the coordinator bounds the wait, and names whom it is for."""
         self.pulse.beat(WAITING)
         quiet_since = time.monotonic()
         try:
-            while not isinstance(message := self.poll(_SLICE), (kind, *others)):
+            while True:
+                if (message := self.poll(_SLICE)) and state.accepts(message):
+                    return message
                 self.check_agent(quiet_since)
         finally:
             self.pulse.beat(PATIENT)
-        return message  # type: ignore[return-value]
 
     def check_agent(self, since: float) -> None:
         limit = max(_LEAST_SILENCE, 2 * self.heartbeat_timeout)
         if time.monotonic() - max(since, self.pulse.touched) > limit:
-            raise self._orphaned(f"it showed no sign of life for {limit:g} s")
+            raise self.orphaned(f"it showed no sign of life for {limit:g} s")
 
     def store(self, op: str, key: str, value: bytes = b"") -> bytes | None:
         self.send(StoreOp(op, key, value))
-        return self.wait(Answer).value
+        return self.wait(states.ASKING).value
 
     def close(self) -> None:
         self._context.destroy()
 
-    def _orphaned(self, cause: str) -> Halt:
-        return Halt(Abort("agent", f"This host's agent is lost: {cause}.", alone=True, save=self.saves_if_orphaned))
+    def orphaned(self, cause: str) -> Halt:
+        return Halt(_agent_lost(f"is lost: {cause}", save=self.saves_if_orphaned))

@@ -1,14 +1,25 @@
 """Keeps one model on all ranks when something other than a step changes it: a hook, a lazy module, a new rank."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 from torch import Tensor, nn
 
 from ..core.averaging.layout import Layout, TensorSpec, lay_out
+from .cohort import Record
 from .reducer import Reducer
 from .tensors import Tensors, describe, transient_names
+
+
+class ModelCheck(Record):
+    """`local` names the tensors that stay with their ranks."""
+
+    changed: bool
+    grown: bool
+    local: set[str]
+
+
+class ModelLayout(Record):
+    layout: Layout
 
 
 def _forms(specs: Collection[TensorSpec]) -> set[tuple[str, tuple[int, ...]]]:
@@ -37,17 +48,17 @@ class OneModel:
         layout = self._layout(stepped)
         changed = layout != known or self.loaded_momentum is not None or (cohort.size > 1 and reducer.differs())
         grown = known is not None and (reducer.tensors.outgrown or _forms(layout.tensors) != _forms(known.tensors))
-        states = cohort.exchange("a check of the model", (changed, grown, self._local))
-        if not any(changed or grown for changed, grown, _ in states.values()):
+        states = cohort.exchange(ModelCheck(changed, grown, self._local))
+        if not any(each.changed or each.grown for each in states.values()):
             return
-        self._local = set().union(*(local for _, _, local in states.values()))
-        layouts = cohort.exchange("the model's layout", self._layout(stepped))
+        self._local = set().union(*(each.local for each in states.values()))
+        layouts = cohort.exchange(ModelLayout(self._layout(stepped)))
         able = [member for member in layouts if member not in cohort.fresh]
-        source = next((member for member in able if states[member][1]), able[0])
+        source = next((member for member in able if states[member].grown), able[0])
         momentum = self.loaded_momentum
-        if momentum is None and known is not None and known.regions == layouts[source].regions:
+        if momentum is None and known is not None and known.regions == layouts[source].layout.regions:
             momentum = reducer.momentum()
-        reducer.seed(Tensors(self.module, layouts[source], reducer.device), source, momentum)
+        reducer.seed(Tensors(self.module, layouts[source].layout, reducer.device), source, momentum)
         self.loaded_momentum, cohort.fresh = None, ()
 
     def _layout(self, stepped: Collection[int] | None) -> Layout:

@@ -1,7 +1,5 @@
 """An NCCL or gloo group that can be given up: no call on it holds this rank beyond the coordinator's next word."""
 
-from __future__ import annotations
-
 import logging
 import os
 import socket
@@ -12,18 +10,20 @@ from concurrent.futures import Future
 from concurrent.futures import TimeoutError as FutureTimeout
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
-from ..core.protocol.messages import WAITING, Answer, Reduce, StoreOp
+from ..core.protocol import states
+from ..core.protocol.messages import WAITING, Reduce, StoreOp
 from . import torch_internals
 from .cohort import Cohort
 
 log = logging.getLogger("lightning_flodl.collectives")
-_DOOR = "the coordinator's address"
+_ADDRESS_KEY = "the coordinator's address"
 _SPIN_SECONDS = 0.002
+_T = TypeVar("_T")
 
 
 class Superseded(Exception):
@@ -37,11 +37,11 @@ def _own_address(towards: str) -> str:
     family, kind, _, _, address = socket.getaddrinfo(towards.strip("[]"), 9, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
         probe.connect(address)  # Picks a route, and sends nothing.
-        return probe.getsockname()[0]
+        return str(probe.getsockname()[0])
 
 
-def _in_background(work: Callable[[], Any]) -> Future:
-    future: Future = Future()
+def _in_background(work: Callable[[], _T]) -> Future[_T]:
+    future: Future[_T] = Future()
 
     def run() -> None:
         try:
@@ -61,11 +61,11 @@ class PeerGroup:
         self._far = far_address
         self._form_seconds, self._work_seconds = timeouts
         self._key: tuple[int, tuple[int, ...]] | None = None
-        self._held: list[Any] = []
+        self._held: list[tuple[dist.ProcessGroup, dist.Store]] = []
         if far_address:
-            cohort.link.store("set", _DOOR, far_address.encode())
+            cohort.link.store("set", _ADDRESS_KEY, far_address.encode())
 
-    def run(self, reduce: Reduce, name: str, start: Callable[[Any], Any]) -> None:
+    def run(self, reduce: Reduce, name: str, start: Callable[[dist.ProcessGroup], dist.Work]) -> None:
         """Run the collective that `start` issues on the group. Raises Superseded, or RuntimeError if it fails."""
         rank = reduce.group.index(self._cohort.member)
         if len(reduce.group) == 1:
@@ -75,7 +75,7 @@ class PeerGroup:
                 self.close()
                 self._form(reduce, rank)
             log.debug("rank %d enters %s of round %d", rank, name, reduce.round)
-            work = start(self._held[0])
+            work = start(self._held[0][0])
             self._await(work.is_completed, self._work_seconds, name)
             work.wait()  # A collective that failed also counts as completed; this raises its error.
             log.debug("rank %d leaves %s of round %d", rank, name, reduce.round)
@@ -89,7 +89,7 @@ class PeerGroup:
 
         def end() -> None:
             with suppress(RuntimeError):
-                held[0].abort()
+                held[0][0].abort()
             held.clear()
 
         if held:
@@ -103,7 +103,7 @@ class PeerGroup:
         link.pulse.beat(WAITING)
         while not done():
             waited = time.monotonic() - started
-            if isinstance(message := link.poll(0.001 if waited > _SPIN_SECONDS else 0.0), Reduce):
+            if (message := link.poll(0.001 if waited > _SPIN_SECONDS else 0.0)) and states.IN_GROUP.accepts(message):
                 raise Superseded(message)
             if waited > seconds:
                 raise RuntimeError(f"waited {seconds:g} s for the other ranks in {what}")
@@ -114,7 +114,7 @@ class PeerGroup:
         link = self._cohort.link
         link.send(StoreOp(op, key, value))
         newer = None
-        while isinstance(answer := link.wait(Answer, Reduce), Reduce):
+        while isinstance(answer := link.wait(states.FORMING_GROUP), Reduce):
             newer = answer
         if newer is not None:
             raise Superseded(newer)
@@ -123,7 +123,7 @@ class PeerGroup:
     def _form(self, reduce: Reduce, rank: int) -> None:
         size, key = len(reduce.group), f"group {reduce.round}"
         timeout = timedelta(seconds=self._form_seconds)
-        address = _own_address(self._far or (self._store("get", _DOOR) or b"127.0.0.1").decode())
+        address = _own_address(self._far or (self._store("get", _ADDRESS_KEY) or b"127.0.0.1").decode())
         store = None
         if rank == 0:
             listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
@@ -135,7 +135,7 @@ class PeerGroup:
         self._await(lambda: self._store("get", key) is not None, self._form_seconds, "the group's rendezvous")
         host, leader_port = (self._store("get", key) or b"").decode().split()
 
-        def form() -> list[Any]:
+        def form() -> tuple[dist.ProcessGroup, dist.Store]:
             rendezvous = store or dist.TCPStore(host, int(leader_port), None, False, timeout)
             if self._device.type == "cuda":
                 torch.cuda.set_device(self._device)
@@ -143,8 +143,8 @@ class PeerGroup:
                 os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
                 os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
                 os.environ.setdefault("TORCH_NCCL_ENABLE_MONITORING", "0")
-                group = torch_internals.nccl_group(rendezvous, rank, size, timedelta(seconds=2 * self._work_seconds))
-                group.eager_connect_single_device(self._device)
+                patience = timedelta(seconds=2 * self._work_seconds)
+                group = torch_internals.nccl_group(rendezvous, rank, size, patience, self._device)
                 # NCCL connects on the first collective, inside the call.
                 with torch.cuda.stream(torch.cuda.Stream(self._device)):
                     group.allreduce([torch.zeros(1, device=self._device)]).wait()
@@ -153,8 +153,8 @@ class PeerGroup:
                 chosen = None if "GLOO_SOCKET_IFNAME" in os.environ else address
                 group = torch_internals.gloo_group(rendezvous, rank, size, timeout, chosen)
                 group.set_timeout(timedelta(seconds=self._work_seconds))
-            return [group, rendezvous]
+            return group, rendezvous
 
         forming = _in_background(form)
         self._await(forming.done, self._form_seconds, "forming the group")
-        self._held, self._key = forming.result(), (reduce.generation, reduce.group)
+        self._held, self._key = [forming.result()], (reduce.generation, reduce.group)

@@ -1,7 +1,5 @@
 """What both ways of averaging share: a snapshot of the model, and the last committed average."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 
 import torch

@@ -1,7 +1,5 @@
 """The cpu modes: the snapshot goes to shared memory, where the relay folds it."""
 
-from __future__ import annotations
-
 import warnings
 from dataclasses import dataclass
 
@@ -10,11 +8,11 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ..core.averaging.layout import CARRIED, TRAINED, Layout
-from ..core.protocol.messages import Abort, Commit, Share
+from ..core.protocol import states
+from ..core.protocol.messages import Commit, Share
 from ..wire.shared import Memory
 from . import torch_internals
 from .cohort import Cohort
-from .link import Halt
 from .reducer import Reducer
 from .tensors import on_grid, region_of, views_of
 
@@ -53,7 +51,7 @@ class SharedReducer(Reducer):
         return self._stream is None or self._stream.query()
 
     def wait(self) -> Commit:
-        return self.cohort.link.wait(Commit)
+        return self.cohort.link.wait(states.AVERAGING)
 
     def accept(self, commit: Commit) -> None:
         handle = commit.average
@@ -62,8 +60,7 @@ class SharedReducer(Reducer):
             try:
                 memory = Memory.open(handle)
             except OSError as error:
-                text = f"This host's agent is lost: its memory is gone ({error})."
-                raise Halt(Abort("agent", text, alone=True, save=self.cohort.link.saves_if_orphaned)) from None
+                raise self.cohort.link.orphaned(f"its memory is gone ({error})") from None
             if len(self._sides) == 2:
                 self._release(self._sides.pop(next(iter(self._sides))))
             self._sides[handle.inode] = self._map(memory, self.layout)

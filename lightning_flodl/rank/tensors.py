@@ -1,7 +1,5 @@
 """A module's parameters and buffers, bound by name to their places in a flat buffer."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
@@ -26,7 +24,7 @@ def _real(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _exists(entry: Any) -> bool:
+def _exists(entry: Tensor | None) -> bool:
     return entry is not None and not is_lazy(entry)
 
 
@@ -129,7 +127,7 @@ class Tensors:
         self._tables = [table for module in root.modules() for table in torch_internals.tables_of(module)]
         self._unborn = [(table, key) for table in self._tables for key in table if not _exists(table[key])]
         self._entries = sum(map(len, self._tables))
-        self._bound: list[tuple[Any, Any]] = []
+        self._bound: list[tuple[Tensor | None, torch.Size | None]] = []
         self._groups: list[tuple[list[int], list[Tensor]]] = []
 
     def each_group(
@@ -163,7 +161,7 @@ class Tensors:
             for tensor, (known, shape) in zip(current, self._bound, strict=True)
         ):
             return
-        groups: dict[tuple, tuple[list[int], list[Tensor]]] = {}
+        groups: dict[tuple[str, torch.dtype, torch.device, bool], tuple[list[int], list[Tensor]]] = {}
         self._bound = [(tensor, getattr(tensor, "shape", None)) for tensor in current]
         for index, (tensor, spec) in enumerate(zip(current, self.layout.tensors, strict=True)):
             real = None if tensor is None else _real(tensor)

@@ -1,13 +1,13 @@
 """Times a window's steps: on the host's clock, or with a few CUDA events and no synchronize of its own."""
 
-from __future__ import annotations
-
 import time
-from typing import Any
+from typing import cast
 
 import torch
 
 from ..core.pacing.speed import Timing
+
+_Mark = float | torch.cuda.Event
 
 
 class WindowTimer:
@@ -17,9 +17,9 @@ class WindowTimer:
         self.fetch = self.copy = self.blocked = 0.0
         self._device = device
         self._cuda = device.type == "cuda"
-        self._spans: list[tuple[Any, Any]] = []
-        self._first: tuple[Any, Any] | None = None
-        self._start: Any = None
+        self._spans: list[tuple[_Mark, _Mark]] = []
+        self._first: tuple[_Mark, _Mark] | None = None
+        self._start: _Mark | None = None
         self._host_start = self._host_busy = 0.0
 
     def step_begins(self) -> None:
@@ -27,11 +27,12 @@ class WindowTimer:
             self._start, self._host_start = self._mark(), time.perf_counter()
 
     def step_ended(self) -> None:
-        if self._first is None:
+        if self._first is None and self._start is not None:
             self._first = (self._start, self._mark())
 
     def suspend(self) -> None:
         if self._start is not None:
+            self.step_ended()
             self._host_busy = self.elapsed()
             self._spans.append((self._start, self._mark()))
             self._start = None
@@ -46,12 +47,14 @@ class WindowTimer:
         first = self._between(*self._first) if self._first else 0.0
         return Timing(busy, first, min(self.fetch, busy), self.copy, self.blocked)
 
-    def _mark(self) -> Any:
+    def _mark(self) -> _Mark:
         if not self._cuda:
             return time.perf_counter()
         event = torch.cuda.Event(enable_timing=True)
         event.record(torch.cuda.current_stream(self._device))
         return event
 
-    def _between(self, start: Any, end: Any) -> float:
-        return start.elapsed_time(end) / 1000 if self._cuda else end - start
+    def _between(self, start: _Mark, end: _Mark) -> float:
+        if isinstance(start, float):
+            return cast(float, end) - start
+        return float(start.elapsed_time(cast(torch.cuda.Event, end))) / 1000

@@ -1,10 +1,9 @@
 """Every use of torch's private names, but for the DataLoader's."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from datetime import timedelta
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -47,10 +46,10 @@ def has_aliases(tensor: Tensor) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) > 2
 
 
-def finished_work(result: Any) -> dist.Work:
-    future: torch.futures.Future = torch.futures.Future()
+def finished_work(result: list[Tensor]) -> dist.Work:
+    future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
     future.set_result(result)
-    return _create_work_from_future(future)
+    return cast(dist.Work, _create_work_from_future(future))
 
 
 def resize_default_group(size: int) -> None:
@@ -59,20 +58,21 @@ def resize_default_group(size: int) -> None:
         ranks[dist.group.WORLD] = {rank: rank for rank in range(size)}
 
 
-def gloo_group(store: dist.Store, rank: int, size: int, timeout: Any, address: str | None) -> Any:
-    gloo: Any = dist.ProcessGroupGloo
+def gloo_group(store: dist.Store, rank: int, size: int, timeout: timedelta, address: str | None) -> dist.ProcessGroup:
+    gloo = dist.ProcessGroupGloo
     if address is None:
-        return gloo(store, rank, size, timeout)
-    options = gloo._Options()
+        return cast(dist.ProcessGroup, gloo(store, rank, size, timeout))
+    options = gloo._Options()  # type: ignore[attr-defined]
     options._devices, options._timeout = [gloo.create_device(hostname=address)], timeout
-    return gloo(store, rank, size, options)
+    return cast(dist.ProcessGroup, gloo(store, rank, size, options))
 
 
-def nccl_group(store: dist.Store, rank: int, size: int, timeout: Any) -> Any:
-    nccl: Any = dist.ProcessGroupNCCL
-    options = nccl.Options()
+def nccl_group(store: dist.Store, rank: int, size: int, timeout: timedelta, device: torch.device) -> dist.ProcessGroup:
+    options = dist.ProcessGroupNCCL.Options()
     options._timeout = timeout
-    return nccl(store, rank, size, options)
+    group = dist.ProcessGroupNCCL(store, rank, size, options)
+    group.eager_connect_single_device(device)
+    return cast(dist.ProcessGroup, group)
 
 
 def tables_of(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:

@@ -17,8 +17,8 @@ from lightning_flodl.core.options import OuterRule, Settings
 from lightning_flodl.core.pacing.cadence import finish_together
 from lightning_flodl.core.pacing.speed import Speed, Timing, cost_samples
 from lightning_flodl.core.pacing.tuner import Tuner
-from lightning_flodl.plugin.batch_list import cut_without_padding
-from lightning_flodl.plugin.eval_shares import split
+from lightning_flodl.plugin.evaluate.shares import split
+from lightning_flodl.plugin.loaders.batch_list import cut_without_padding
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 

@@ -1,0 +1,197 @@
+"""One Trainer call on a rank: builds its parts, hands each what it uses, and sees the call through to its end."""
+
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from torch.utils.data import DistributedSampler
+
+from ..core.errors import RunAborted
+from ..core.options import Settings
+from ..core.protocol import states
+from ..core.protocol.messages import Configure, JobDone
+from ..core.training.phase import Caller, Phase
+from ..rank.cohort import Record
+from ..rank.link import Halt
+from .checkpoint import resuming, saving
+from .clock.progress import Basis, FitState
+from .evaluate.evaluation import Evaluation
+from .fit.fitting import Fitting
+from .lifecycle import devices
+from .lifecycle.halting import Halting
+from .lifecycle.handover import Handover
+from .lifecycle.session import Session
+from .lightning import callers, connectors, metrics
+from .lightning.callbacks import Callbacks
+from .lightning.connectors import SaveRequest
+from .lightning.flavor import Flavor
+from .lightning.overrides import Overrides
+from .lightning.train_loop import TrainLoop
+from .lightning.types import Trainer
+from .loaders.data import TrainingData
+from .loaders.sampler import CohortSampler
+from .sync import signature
+from .sync.collectives import Collectives
+from .sync.model import CohortModel
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a strategy brings to each of its calls."""
+
+    flavor: Flavor
+    settings: Settings
+    run_dir: str | None
+    state: FitState = field(default_factory=FitState)
+
+
+class LoggerVersions(Record):
+    versions: list[int | str]
+
+
+class DataPrepared(Record):
+    """Ranks wait here for `prepare_data`."""
+
+
+class CallEnd(Record):
+    """No rank returns from the Trainer before all can."""
+
+
+class Call:
+    """`model` exists once the strategy is set up, and `data` and `fitting` too if the call is a `fit`."""
+
+    def __init__(self, setup: Setup, trainer: Trainer, session: Session) -> None:
+        self._setup, self._trainer, self._session, self._cohort = setup, trainer, session, session.cohort
+        self._overrides = Overrides()
+        self._led = session.cohort.leads
+        self._fitting: Fitting | None = None
+        self.model: CohortModel | None = None
+        self.data: TrainingData | None = None
+        self.collectives = Collectives(session.cohort, lambda: callers.running_hook(trainer))
+        self.callbacks = Callbacks(trainer, setup.flavor, self._overrides)
+        # The run folder is written by a sidecar, which knows no remote file system.
+        root = trainer.default_root_dir if saving.is_local(trainer.default_root_dir) else os.getcwd()
+        self._run_dir = Path(setup.run_dir or Path(root) / "elche" / session.run).absolute()
+        self._halting = Halting(trainer, session, setup.state, self._overrides, self._save_path)
+
+    def run(self, function: Callable[[], _T]) -> _T:
+        if (ended := self._session.ended) is not None:
+            raise RunAborted(f"This rank is no longer in a cohort: {ended.text}", ended.reason)
+        tuner_exit = self._setup.flavor.tuner_exit
+        with self._overrides, self._halting.signals():
+            try:
+                self._open()
+                with suppress(tuner_exit):
+                    result = function()
+                    self._finish()
+                    return result
+                self._finish()
+            except Halt as halt:
+                raise self._halting.on_abort(halt.abort) from None
+            except BaseException as error:
+                if (outcome := self._halting.on_exception(error)) is error:
+                    raise
+                raise outcome from None
+            finally:
+                self._close()
+        raise tuner_exit
+
+    def set_up_model(self) -> None:
+        """Check that the ranks match, and give them rank 0's state."""
+        trainer, cohort, session, settings, state = (
+            self._trainer,
+            self._cohort,
+            self._session,
+            self._setup.settings,
+            self._setup.state,
+        )
+        state.basis, fits = cohort.agree(state.basis), trainer.state.fn == "fit"
+        described = signature.of_setup(trainer, settings, session.jobs)
+        signature.compare(cohort, described)
+        described |= devices.check(trainer, session, settings)
+        model = self.model = CohortModel(trainer, cohort, settings, session.far_address)
+        evaluation = Evaluation(cohort, self.callbacks, self.collectives, state, lockstep=settings.sync)
+        evaluation.drive(self._overrides, self._validated)
+        if fits:
+            loop = TrainLoop(trainer, self._setup.flavor)
+            data = self.data = TrainingData(loop, cohort, padded=settings.sync)
+            fitting = Fitting(state, data, model, self.callbacks, Handover(data, model, self.callbacks, described))
+            self._fitting = self._halting.training = fitting
+            loop.hand_to(fitting, self._overrides)
+            connectors.on_restore(trainer, self._overrides, fitting.restored)
+        if not cohort.joining and (fits or cohort.size > 1):
+            model.unify(None)
+
+    def _open(self) -> None:
+        trainer, cohort, setup, overrides = self._trainer, self._cohort, self._setup, self._overrides
+        cohort.watchers.append(self._on_new_view)
+        overrides.mix_in(trainer, connectors.DrivenTrainer, on_save=self._save, on_log_dir=self.collectives.log_dir)
+        callers.mark_callers(trainer, overrides)
+        connectors.on_sampler(trainer, overrides, self._wrap_sampler)
+        connectors.on_resume(trainer, overrides, lambda path: resuming.choose(cohort, path))
+        connectors.prepare_data_with(setup.flavor, overrides, lambda: cohort.exchange(DataPrepared()))
+        metrics.sync_metrics_with(
+            overrides, lambda own: self.collectives.pool("a torchmetrics sync", own, Caller.METRIC)
+        )
+        self._session.jobs += 1
+        cohort.link.heartbeat_timeout = setup.settings.resilience.heartbeat_timeout
+        if not cohort.joining:
+            cohort.phase, cohort.noted, cohort.remembered, cohort.remembering = Phase.TOGETHER, set(), {}, True
+            cohort.link.send(Configure(setup.settings, str(self._run_dir), setup.run_dir is not None))
+            configured = cohort.link.wait(states.CONFIGURING)
+            cohort.adopt(configured.view)
+            self._run_dir = Path(configured.run_dir) if self._session.local else self._run_dir
+        seeds = torch.initial_seed() % 2**32, int(os.environ.get("PL_GLOBAL_SEED", 0))
+        setup.state.basis = cohort.agree(Basis(cohort.size, *seeds))
+        versions = LoggerVersions([logger.version for logger in self.callbacks.loggers()])
+        self.callbacks.set_logger_versions(cohort.agree(versions).versions)
+
+    def _finish(self) -> None:
+        self._cohort.exchange(CallEnd(), regroup=True)
+        self._cohort.link.send(JobDone())
+        if self._fitting is not None:
+            self._fitting.reporting.sum_up(self._setup.settings.mode, self._run_dir)
+
+    def _close(self) -> None:
+        self._cohort.watchers.remove(self._on_new_view)
+        self._cohort.remembering = False
+        if self.data is not None:
+            self.data.close()
+        if self.model is not None:
+            self._setup.state.momentum = self.model.momentum()
+            self.model.reducer.close()
+
+    def _save_path(self) -> Path:
+        return (
+            Path(self._setup.settings.resilience.save_path or self._run_dir / "shutdown.ckpt").expanduser().absolute()
+        )
+
+    def _save(self, request: SaveRequest) -> None:
+        if self._fitting is not None and self._fitting.epoch is not None:
+            self._fitting.epoch.save(request)
+        else:
+            self._cohort.meets("save_checkpoint", Caller.SIGNAL)
+            connectors.save(self._trainer, request)
+
+    def _validated(self) -> None:
+        if self._fitting is not None and self._fitting.epoch is not None:
+            self._fitting.epoch.validated()
+
+    def _wrap_sampler(self, injected: DistributedSampler[int], training: bool) -> Iterable[int]:
+        basis = self._setup.state.basis
+        sampler = CohortSampler(injected, basis, pads=not self._trainer.predicting)
+        if training:
+            sampler.place(self._cohort.rank % basis.nominal, basis.nominal)
+            sampler.muted = True  # Lightning starts to iterate before any plan exists: let it load nothing.
+        return sampler
+
+    def _on_new_view(self) -> None:
+        if self._cohort.leads and not self._led:
+            self.callbacks.take_over(in_epoch=self._setup.state.progress is not None and not self._cohort.alone)
+        self._led = self._cohort.leads

@@ -1,0 +1,128 @@
+"""Reading checkpoints: on hosts that lack the file, from a recovery file, and from DDP."""
+
+import hashlib
+import os
+import pickle
+import tempfile
+import zipfile
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from ...core.pacing.ledger import LedgerState
+from ...rank.cohort import Cohort, Record
+from ...rank.tensors import Tensors, describe, views_of
+from ...wire import files, recovery
+from ..clock.progress import KEY, Progress
+from ..lightning import connectors
+from ..lightning.connectors import Checkpoint, FilePath
+from ..lightning.flavor import Flavor
+from ..lightning.types import Trainer
+from .saving import is_local
+
+MOMENTUM, REPLAY = "momentum", "replay"
+
+
+class CheckpointPath(Record):
+    path: FilePath | None
+
+
+class CheckpointHash(Record):
+    digest: str | None
+
+
+class CheckpointFile(Record):
+    content: bytes
+
+
+def choose(cohort: Cohort, path: FilePath | None) -> FilePath | None:
+    """Hosts may resolve "last" differently, or not at all. A joining rank gets its state from the cohort."""
+    return None if cohort.joining else cohort.share(CheckpointPath, lambda: CheckpointPath(path)).path
+
+
+def _fingerprint(path: str | Path) -> str | None:
+    if not is_local(path) or not os.path.isfile(path):
+        return None
+    digest = hashlib.blake2b()
+    with open(path, "rb") as file:
+        while piece := file.read(2**22):
+            digest.update(piece)
+    return digest.hexdigest()
+
+
+def load_everywhere(cohort: Cohort, path: str | Path, load: Callable[[str | Path], Checkpoint]) -> Checkpoint:
+    """Every rank loads rank 0's file. It is sent to them unless all have it."""
+    if len(set(cohort.view.nodes)) == 1 or not is_local(path):
+        return load(path)
+    prints = [each.digest for each in cohort.exchange(CheckpointHash(_fingerprint(path))).values()]
+    if prints[0] is None or len(set(prints)) == 1:
+        return load(path)
+    content = cohort.share(CheckpointFile, lambda: CheckpointFile(Path(path).read_bytes())).content
+    if cohort.leads:
+        return load(path)
+    with tempfile.NamedTemporaryFile(suffix=".ckpt") as file:
+        file.write(content)
+        file.flush()
+        return load(file.name)
+
+
+def load(trainer: Trainer, flavor: Flavor, stock: Callable[[str | Path], Checkpoint], path: str | Path) -> Checkpoint:
+    if is_local(path) and os.path.isfile(path):
+        files.check_metadata(path)
+        if recovery.is_recovery(path):
+            return _from_recovery(trainer, flavor, path)
+    try:
+        checkpoint = stock(path)
+    except (RuntimeError, EOFError, OSError, pickle.UnpicklingError) as error:
+        if not (is_local(path) and os.path.isfile(path)) or zipfile.is_zipfile(path):
+            raise
+        raise ValueError(
+            f"The checkpoint {path} is truncated, or is no checkpoint: its {os.path.getsize(path)} bytes do not end "
+            "as one does. Copy it again, or resume from an earlier one."
+        ) from error
+    if KEY in checkpoint:
+        Progress.from_dict(checkpoint[KEY])  # Refuse a newer format before anything is restored.
+    return checkpoint
+
+
+def _from_recovery(trainer: Trainer, flavor: Flavor, path: str | Path) -> Checkpoint:
+    layout, stored, average = recovery.read(path)
+    module, flat = trainer.lightning_module, torch.from_numpy(average)
+    missing = {spec.name for spec in describe(module, None)} - {spec.name for spec in layout.tensors}
+    if missing := missing & module.state_dict().keys():
+        raise ValueError(f"The recovery file {path} is of another model: it has no {sorted(missing)[0]}.")
+    Tensors(module, layout, torch.device("cpu")).copy(views_of(flat, layout), out=False)
+    # Schedulers and optimizers died with the ranks. The first are stepped up to the clock again.
+    progress = Progress.from_dict(stored)
+    steps = stored["global_step"] - progress.first_step
+    progress = replace(progress, scheduled=progress.tick, counts=(steps,) if progress.tallies else (), consumed=())
+    state = progress.to_dict() | {MOMENTUM: flat[layout.model_bytes :].clone(), REPLAY: True}
+    facts = {"epoch": progress.epoch, "global_step": stored["global_step"], KEY: state}
+    return connectors.blank_checkpoint(trainer, flavor) | facts
+
+
+def position(checkpoint: Checkpoint, blank: Progress) -> tuple[int, Progress | None]:
+    """The epoch to go on with, and the place within it, if it has begun. DDP's place is a prefix of the list."""
+    epoch, within, batches, total_batches, logged = connectors.stock_position(checkpoint)
+    if KEY in checkpoint:
+        progress = Progress.from_dict(checkpoint[KEY])
+        if not progress.finished or (within and epoch == progress.epoch) or checkpoint[KEY].get(REPLAY):
+            return progress.epoch, progress
+        return progress.epoch + 1, None
+    if not within:
+        return epoch, None
+    counters = {"first_step": checkpoint["global_step"], "first_batch": total_batches - batches, "first_logged": logged}
+    return epoch, replace(blank, epoch=epoch, accumulate=0, validated=batches, **counters)
+
+
+def adopt_ddp_position(progress: Progress, trainer: Trainer) -> None:
+    """Complete a place that came from DDP, now that the accumulation is known. Its counters are still the latest."""
+    done, accumulate = progress.validated, trainer.accumulate_grad_batches
+    progress.accumulate, progress.finished = accumulate, done >= trainer.num_training_batches
+    progress.tick = progress.scheduled = -(-done // accumulate) if progress.finished else done // accumulate
+    if trainer.lightning_module.automatic_optimization:
+        progress.first_step -= progress.tick
+    progress.first_logged = max(0, progress.first_logged - progress.tick)
+    progress.ledger = LedgerState(progress.tick * progress.nominal, progress.tick * progress.nominal)

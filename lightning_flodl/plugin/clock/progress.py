@@ -1,0 +1,84 @@
+"""Where the cohort stands in an epoch, as every checkpoint stores it.
+
+A tick is one of DDP's optimizer steps: `nominal` positions of the ledger.
+"""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from torch import Tensor
+
+from ...core.pacing.ledger import LedgerState
+from ...core.version import CHECKPOINT_FORMAT, check_format
+from ...rank.cohort import Record
+
+KEY = "elche"
+
+
+class Basis(Record):
+    """What a run keeps from its start: `nominal` is the world size that the clock is set by."""
+
+    nominal: int = 1
+    seed: int = 0
+    sampler_seed: int = 0
+
+
+class Extent(Record):
+    """An epoch's length, in the cohort's steps, in DDP's batches and in ticks. Infinite for an unsized stream."""
+
+    steps: float
+    batches: float
+    ticks: float
+    dealt: bool
+
+
+@dataclass
+class Progress:
+    nominal: int
+    seed: int
+    sampler_seed: int
+    epoch: int = 0
+    # Lightning's counters at the epoch's start.
+    first_step: int = 0
+    first_batch: int = 0
+    first_logged: int = 0
+    accumulate: int = 1
+    ledger: LedgerState = field(default_factory=LedgerState)
+    tick: int = 0
+    # How far the schedulers, the validations (in DDP's batches) and the epoch itself have been taken.
+    scheduled: int = 0
+    validated: int = 0
+    finished: bool = False
+    # Under manual optimization: the cohort's calls of optimizers and schedulers, and what the clock made of them.
+    tallies: tuple[int, ...] = ()
+    counts: tuple[int, ...] = ()
+    # The data: what it is, the hash of the epoch's list, the samplers' generators, and each rank's place in a stream.
+    dataset: dict[str, str] = field(default_factory=dict)
+    digest: str = ""
+    generators: tuple[list[int], ...] = ()
+    consumed: tuple[int, ...] = ()
+    # Pacing.
+    window: int = 0
+    costs: tuple[float, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain types only, so that `torch.load(weights_only=True)` takes it."""
+        return {"version": CHECKPOINT_FORMAT, **asdict(self)}
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "Progress":
+        check_format(stored.get("version"), CHECKPOINT_FORMAT, "The El Che state in this checkpoint")
+        values = {each.name: stored[each.name] for each in fields(cls) if each.name in stored}
+        values = {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
+        ledger = values["ledger"]
+        return cls(**{**values, "ledger": LedgerState(ledger["done"], ledger["cursor"], tuple(ledger["open"]))})
+
+
+@dataclass
+class FitState:
+    """What a checkpoint needs of the last `fit`, also after that has returned."""
+
+    basis: Basis = field(default_factory=Basis)
+    progress: Progress | None = None
+    momentum: Tensor | None = None

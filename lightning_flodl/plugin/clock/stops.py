@@ -1,0 +1,55 @@
+"""Where the ranks must next stand still with one model: a validation, a checkpoint, a limit, the epoch's end."""
+
+import math
+
+from .clock import Clock
+
+
+def _next_multiple(value: int, period: int) -> int:
+    return (value // period + 1) * period
+
+
+class Stops:
+    def __init__(self, clock: Clock, align: int | None) -> None:
+        self._clock, self._trainer, self._align = clock, clock.loop.trainer, align
+
+    def next_tick(self) -> float:
+        clock, trainer, progress = self._clock, self._trainer, self._clock.progress
+        ticks = [clock.extent.ticks]
+        if (batch := self._next_validation()) < math.inf:
+            ticks.append(batch // progress.accumulate if batch < clock.extent.batches else clock.extent.ticks)
+        for config in trainer.lr_scheduler_configs if clock.hand is None else ():
+            if config.reduce_on_plateau and config.interval == "step":
+                period = math.lcm(config.frequency, progress.accumulate) // progress.accumulate
+                ticks.append(_next_multiple(progress.tick, period))
+        step = clock.global_step
+        periods = [*clock.callbacks.step_periods(), *([self._align] if self._align else [])]
+        limits = [limit for limit in (trainer.max_steps, trainer.min_steps) if limit and limit > step]
+        clock.step_ceiling = min([*limits, *(_next_multiple(step, period) for period in periods)], default=math.inf)
+        if clock.step_ceiling < math.inf:
+            rate = clock.steps_per_tick()
+            ticks.append(progress.tick + (math.ceil((clock.step_ceiling - step) / rate) if rate else 1))
+        return max(progress.tick + 1, min(ticks))
+
+    def validation_due(self, *, stopping: bool) -> int | None:
+        """The count of DDP's batches at which the next validation falls, if the clock has got there."""
+        clock, progress = self._clock, self._clock.progress
+        reach = clock.batches()
+        if not (progress.finished or stopping):
+            # DDP validates in the middle of an accumulation, at the same `global_step`.
+            reach = int(min(reach + progress.accumulate - 1, clock.extent.batches - 1))
+        batch = self._next_validation()
+        if progress.finished and batch > reach > progress.validated and self._validates_at_end():
+            return reach
+        return int(batch) if batch <= reach else None
+
+    def _validates_at_end(self) -> bool:
+        """A stream may end before its length, or have none."""
+        return self._clock.loop.validates_by_batches and self._trainer.val_check_batch == self._clock.extent.batches
+
+    def _next_validation(self) -> float:
+        trainer, progress = self._trainer, self._clock.progress
+        if not self._clock.loop.validates_by_batches or not (period := trainer.val_check_batch) or period == math.inf:
+            return math.inf
+        offset = progress.first_batch if trainer.check_val_every_n_epoch is None else 0
+        return _next_multiple(offset + progress.validated, int(period)) - offset

@@ -1,0 +1,1 @@
+"""The loop of `fit`: epochs, segments, windows and steps."""

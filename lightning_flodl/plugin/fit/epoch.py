@@ -1,0 +1,201 @@
+"""One epoch on a rank: segments of windows, and between them what Lightning does in step under DDP."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from ...core.pacing.ledger import LedgerState
+from ...core.protocol.messages import Begin, Needs, Outcome, Pace, Stretch, Ticks
+from ...core.report import WindowReport
+from ...core.training.phase import Caller, Phase
+from ...core.training.window import State
+from ...rank.cohort import Cohort, Record
+from ..clock.clock import Clock
+from ..clock.stops import Stops
+from ..lightning import connectors, metrics
+from ..lightning.connectors import SaveRequest
+from ..lightning.types import Trainer
+from ..loaders.sources import Source, Stream
+from ..sync.model import CohortModel
+from .stepper import Stepper
+from .windows import Windows
+
+
+class StopVote(Record):
+    wanted: bool
+
+
+class SegmentEnd(Record):
+    """What a rank wants done, now that all stand still. `consumed` is its place in its stream."""
+
+    saves: list[SaveRequest]
+    skip_epoch: bool
+    should_stop: bool
+    validation_due: bool
+    counts: tuple[int, ...]
+    step_values: dict[str, float]
+    consumed: int
+
+
+def agree_on_stopping(trainer: Trainer, cohort: Cohort) -> None:
+    votes = cohort.exchange(StopVote(trainer.should_stop), regroup=True)
+    trainer.should_stop = any(vote.wanted for vote in votes.values())
+
+
+class Epoch:
+    def __init__(
+        self, clock: Clock, source: Source, model: CohortModel, announce: Callable[[WindowReport, bool], None]
+    ) -> None:
+        self.clock, self.progress, self._source, self._model = clock, clock.progress, source, model
+        self._loop, self._callbacks, self._trainer = clock.loop, clock.callbacks, clock.loop.trainer
+        self._cohort = model.reducer.cohort
+        self._stepper = Stepper(clock.loop, source, clock, self._cohort.link.pulse)
+        self._windows = Windows(model, clock, self._stepper, announce)
+        self._stops = Stops(clock, model.settings.pacing.align_every)
+        self._stop = self._limit = math.inf
+        self._validating = 0
+
+    def run(self, admit: Callable[[], None], *, admitted: bool) -> None:
+        """A rank that has just been `admitted` enters where the others let it in."""
+        if not admitted:
+            self._finish_if_complete(drained=False)
+        self.clock.present()
+        if not admitted:
+            self._validate(forced=False)
+        while admitted or not self._over():
+            if not admitted:
+                admit()
+            admitted = False
+            self._after_segment(self._segment())
+        self._close()
+
+    def save(self, request: SaveRequest) -> None:
+        window = self._windows.window
+        if window is None or self._cohort.alone:
+            self._cohort.meets("save_checkpoint", Caller.SIGNAL)
+            connectors.save(self._trainer, request)
+        elif window.state is State.AVERAGED and self._cohort.phase is Phase.LOCKSTEP:
+            self.clock.present(in_batch_end=True)
+            connectors.save(self._trainer, request)
+            self._loop.count_locally(self._stepper.batches + 1)
+        else:
+            self._windows.saves.append(request)
+
+    def validated(self) -> None:
+        """The running validation's metrics are final, so a checkpoint from here on need not repeat it."""
+        self.progress.validated = max(self.progress.validated, self._validating)
+
+    def fall_back(self) -> None:
+        """Return to the last committed average, in order to save it."""
+        progress = self.progress
+        if self._windows.window is not None:
+            self._model.reducer.load()
+            if progress.ledger.done < self._limit:
+                progress.tick = int(min(progress.tick, self._stop - 1))
+            self._windows.window = None
+        self.clock.advance(progress.tick)
+        self.clock.present()
+
+    def _at_max_steps(self) -> bool:
+        return 0 <= self._trainer.max_steps <= self.clock.global_step
+
+    def _over(self) -> bool:
+        agree_on_stopping(self._trainer, self._cohort)
+        return self.progress.finished or self._at_max_steps() or self._loop.stopping
+
+    def _segment(self) -> Outcome | None:
+        progress, clock, extent, settings = self.progress, self.clock, self.clock.extent, self._model.settings
+        stop = self._stop = self._stops.next_tick()
+        limit = self._limit = extent.steps if stop >= extent.ticks else min(stop * progress.nominal, extent.steps)
+        if progress.ledger.done >= limit:  # The list is shorter than DDP's padded one.
+            clock.advance(int(stop))
+            return None
+        self._callbacks.adopt()
+        aligned, total = settings.pacing.align_every is not None, int(extent.steps) if extent.dealt else None
+        span = (clock.share_of_fit(progress.tick), clock.share_of_fit(stop))
+        begin = Begin(
+            stretch=Stretch(epoch=progress.epoch, total=total, ledger=progress.ledger, limit=limit),
+            ticks=Ticks(
+                nominal=progress.nominal,
+                tick=progress.tick,
+                stop=stop,
+                global_step=clock.global_step,
+                steps_per_tick=clock.steps_per_tick() or 1.0,
+                tallies=progress.tallies,
+            ),
+            needs=Needs(
+                prefetch=self._source.depth,
+                lockstep=settings.sync or self._callbacks.need_lockstep,
+                aligned=aligned,
+                # Epoch-end hooks often assume that their rank has run a batch.
+                everyone=aligned or (stop >= extent.ticks and not self._stepper.steps),
+                exhausted=self._source.exhausted,
+            ),
+            pace=Pace(window=progress.window, costs=progress.costs, span=span),
+            progress=replace(progress, ledger=LedgerState()).to_dict(),
+        )
+        due_at = min(self._callbacks.due_at(), self._loop.validation_due_at)
+        return self._windows.run(begin, due_at if self._cohort.leads else math.inf)
+
+    def _meet(self) -> list[SegmentEnd]:
+        with self._loop.as_batch_end():
+            own = SegmentEnd(
+                saves=self._windows.saves,
+                skip_epoch=self._stepper.skip,
+                should_stop=self._trainer.should_stop,
+                validation_due=self._cohort.leads and time.monotonic() >= self._loop.validation_due_at,
+                counts=self.progress.counts,
+                step_values=metrics.step_values(self._trainer),
+                consumed=self._source.consumed,
+            )
+        self._windows.saves, self._stepper.skip = [], False
+        return list(self._cohort.exchange(own, regroup=True).values())
+
+    def _after_segment(self, outcome: Outcome | None) -> None:
+        trainer, loop, clock, ranks = self._trainer, self._loop, self.clock, self._meet()
+        trainer.should_stop, skipped = any(each.should_stop for each in ranks), any(each.skip_epoch for each in ranks)
+        if isinstance(self._source, Stream):
+            self.progress.consumed = tuple(each.consumed for each in ranks)
+        if counts := [each.counts for each in ranks if each.counts]:
+            clock.raise_counts([max(column) for column in zip(*counts, strict=False)])
+        self._model.after_segment(self._callbacks.averaged_models(), hooks_ran_since=self._windows.averaged_early)
+        self._finish_if_complete(drained=bool(outcome and outcome.drained), skipped=skipped)
+        agreed = {name: value for each in reversed(ranks) for name, value in each.step_values.items()}
+        clock.present(in_batch_end=True)
+        with loop.as_batch_end(), metrics.agreed_step_values(trainer, agreed):
+            self._callbacks.end_segment(loop.outputs)
+        clock.present()
+        for request in {str(save.filepath): save for each in ranks for save in each.saves}.values():
+            connectors.save(trainer, request)
+        if not skipped:
+            self._validate(forced=any(r.validation_due for r in ranks) or (loop.stopping and loop.validates_this_epoch))
+        if self.progress.tick >= self._stop:
+            with loop.as_batch_end():
+                loop.step_schedulers("step", clock.batches(), plateau=True)
+
+    def _finish_if_complete(self, *, drained: bool, skipped: bool = False) -> None:
+        progress, clock = self.progress, self.clock
+        if drained and progress.ledger.done < clock.extent.steps:
+            clock.advance(int(min(-(-progress.ledger.done // progress.nominal), self._stop)))
+        elif drained and progress.tick < clock.extent.ticks:
+            drained = False  # The streams had their stated length, so the clock runs on to DDP's.
+        if not progress.finished and (drained or skipped or progress.tick >= clock.extent.ticks):
+            clock.finish_epoch()
+
+    def _validate(self, *, forced: bool) -> None:
+        while (batch := self._stops.validation_due(stopping=self._at_max_steps())) is not None or forced:
+            forced, self._validating = False, batch or 0
+            self._loop.validate()
+            self.validated()
+            if self._loop.stopping:
+                break
+
+    def _close(self) -> None:
+        loop = self._loop
+        self._source.end_epoch()
+        loop.epoch_complete = self.progress.finished
+        self.clock.present(closing=True)
+        loop.global_step = None
+        ranks = self._cohort.exchange(metrics.epoch_values(loop.results), regroup=True)
+        metrics.settle(loop.flavor, self._trainer, loop.results, list(ranks.values()), pool_means=False)

@@ -1,0 +1,136 @@
+"""The epochs of one `fit`: where each begins, be that afresh, from a checkpoint or in a running cohort."""
+
+import warnings
+from functools import partial
+from typing import cast
+
+from torch import Tensor
+
+from ...rank.cohort import Record
+from ..checkpoint import resuming
+from ..clock.clock import Clock
+from ..clock.progress import KEY, FitState, Progress
+from ..lifecycle.handover import Handover
+from ..lightning.callbacks import Callbacks
+from ..lightning.connectors import Checkpoint
+from ..lightning.types import Tracker
+from ..loaders.data import TrainingData
+from ..sync.model import CohortModel
+from .epoch import Epoch, agree_on_stopping
+from .reporting import Reporting
+
+
+class MonitoredValue(Record):
+    value: float | None
+
+
+class Fitting:
+    """The driver of `lightning.train_loop`. It has `begun` once there is something to save."""
+
+    def __init__(
+        self, state: FitState, data: TrainingData, model: CohortModel, callbacks: Callbacks, handover: Handover
+    ) -> None:
+        self.epoch: Epoch | None = None
+        self.begun = False
+        self.reporting = Reporting(data.loop, model.reducer.cohort)
+        self._state, self._data, self._model, self._callbacks, self._handover = state, data, model, callbacks, handover
+        self._loop, self._trainer, self._cohort = data.loop, data.loop.trainer, model.reducer.cohort
+        self._resume: Progress | None = None
+        self._earlier: Progress | None = None
+        self._replay = False
+
+    @property
+    def position(self) -> int:
+        return self._data.source.position if self._data.source else -1
+
+    def fall_back(self) -> None:
+        if self.epoch is not None:
+            self.epoch.fall_back()
+
+    def restored(self, checkpoint: Checkpoint) -> None:
+        loop, stored = self._loop, checkpoint.get(KEY, {})
+        epoch, self._resume = resuming.position(checkpoint, Progress(**vars(self._state.basis)))
+        self._earlier = Progress.from_dict(stored) if stored else None
+        self._replay = stored.get(resuming.REPLAY, False)
+        self._state.progress = self._resume if stored and self._resume else self._earlier
+        self._model.loaded_momentum = stored.get(resuming.MOMENTUM)
+        loop.set_epoch(epoch, within=self._resume is not None)
+        if self._replay:
+            loop.set_steps(0, checkpoint["global_step"])
+        elif self._resume is None and self._earlier:
+            loop.logged = max(loop.logged, self._earlier.first_logged + self._earlier.tick)
+
+    def resumes_in_epoch(self) -> bool:
+        return self._resume is not None
+
+    def data_loaded(self) -> None:
+        self._data.loaded()
+
+    def epoch_begins(self) -> None:
+        self._data.reshard_streams()
+
+    def agree_on_stopping(self) -> None:
+        agree_on_stopping(self._trainer, self._cohort)
+
+    def agree_on_monitor(self, value: Tensor | None) -> Tensor | float | None:
+        ranks = self._cohort.exchange(MonitoredValue(None if value is None else float(value))).values()
+        agreed = next((each.value for each in ranks if each.value is not None), None)
+        return value.new_tensor(agreed) if value is not None and agreed is not None else agreed
+
+    def run_epoch(self) -> None:
+        if joining := self._cohort.joining:
+            progress, extent = self._handover.join()
+        else:
+            resumed, self._resume = self._resume, None
+            progress = self._take_up(resumed) if resumed is not None else self._fresh()
+            extent = self._data.open(progress, resumed=resumed is not None)
+            if not self.begun:
+                self._check_earlier_dataset(progress)
+                self._handover.describe()
+            self._model.unify_trained()
+        assert self._data.source is not None
+        self._state.progress, self.begun = progress, True
+        clock = Clock(self._loop, self._callbacks, progress, extent)
+        self.epoch = Epoch(clock, self._data.source, self._model, self.reporting.window_ended)
+        if self._replay:
+            self._replay_schedulers(progress)
+        self.epoch.run(partial(self._handover.admit, progress, extent), admitted=joining)
+        self._earlier, self.epoch = progress, None
+
+    def _fresh(self) -> Progress:
+        trainer, earlier = self._trainer, self._earlier
+        return Progress(
+            **vars(self._state.basis),
+            epoch=trainer.current_epoch,
+            first_step=trainer.global_step,
+            first_batch=cast(Tracker, self._loop.epochs.batch_progress.total).processed,
+            first_logged=self._loop.logged,
+            accumulate=trainer.accumulate_grad_batches,
+            window=earlier.window if earlier else 0,
+            costs=earlier.costs if earlier else (),
+        )
+
+    def _take_up(self, progress: Progress) -> Progress:
+        self._callbacks.catch_up_on_epoch()
+        if not progress.accumulate:
+            resuming.adopt_ddp_position(progress, self._trainer)
+        self._trainer.accumulate_grad_batches = progress.accumulate
+        return progress
+
+    def _check_earlier_dataset(self, progress: Progress) -> None:
+        earlier, reloads = self._earlier, self._trainer.reload_dataloaders_every_n_epochs
+        if earlier is not None and earlier.dataset != progress.dataset and self._cohort.leads and not reloads:
+            warnings.warn(
+                f"The checkpoint was trained on another dataset: {earlier.dataset}, and now {progress.dataset}. "
+                "Its epoch was complete, so training goes on with the new one.",
+                stacklevel=2,
+            )
+
+    def _replay_schedulers(self, progress: Progress) -> None:
+        self._replay = False
+        for config in self._trainer.lr_scheduler_configs:
+            steps = progress.first_logged + progress.tick if config.interval == "step" else progress.epoch
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+                for _ in range(0 if config.reduce_on_plateau else steps // config.frequency):
+                    config.scheduler.step()  # type: ignore[call-arg]

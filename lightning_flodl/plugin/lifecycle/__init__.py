@@ -1,0 +1,1 @@
+"""Getting into a cohort, joining a running one, and halting."""

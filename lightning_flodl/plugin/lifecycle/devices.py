@@ -1,0 +1,67 @@
+"""Which device a rank runs on, and whether the cohort's devices suit its mode."""
+
+import os
+
+import torch
+
+from ...core.options import Settings
+from ...rank.cohort import Record
+from ...sidecar.config import DEVICES
+from ..lightning.types import Trainer
+from .session import Session
+
+
+class DeviceKind(Record):
+    name: str
+
+
+def assigned(chosen: list[torch.device]) -> list[torch.device]:
+    """This host's devices: those of `--devices` under a launcher, and otherwise the Trainer's."""
+    names = os.environ.get(DEVICES)
+    if not names or not chosen:
+        return chosen
+    kind = chosen[0].type
+    usual = [torch.device(kind) if kind == "cpu" else torch.device(kind, slot) for slot in range(len(names.split(",")))]
+    return [usual[slot] if name == "auto" else torch.device(name) for slot, name in enumerate(names.split(","))]
+
+
+def check_own(device: torch.device, accelerator_is_cpu: bool) -> None:
+    if device.type != "cuda":
+        return
+    count = torch.cuda.device_count()
+    if (device.index or 0) >= count:
+        raise ValueError(
+            f"There is no device {device}: this host shows {count} CUDA device(s). Name ones that exist, such as "
+            "--devices cuda:0,cpu, and check CUDA_VISIBLE_DEVICES."
+        )
+    if accelerator_is_cpu:
+        raise ValueError(
+            f'This rank was given {device}, and the script asks for the CPU. Use Trainer(accelerator="auto").'
+        )
+
+
+def check(trainer: Trainer, session: Session, settings: Settings) -> dict[str, str]:
+    """Returns what a joining rank must match."""
+    cohort, device = session.cohort, trainer.strategy.root_device
+    ratios = settings.pacing.ratios
+    if ratios is not None and len(ratios) != cohort.size and not cohort.joining and session.jobs == 1:
+        raise ValueError(
+            f"Pacing(ratios={list(ratios)}) has {len(ratios)} shares for {cohort.size} ranks. Give one per rank."
+        )
+    if not settings.nccl:
+        return {}
+    kinds = cohort.exchange(DeviceKind(device.type))
+    if len(set(kinds.values())) > 1:
+        listed = ", ".join(f"{cohort.name(member)} has {kind.name}" for member, kind in kinds.items())
+        raise ValueError(
+            f'mode="{settings.mode}" needs every rank on a GPU, or none: {listed}. '
+            f'Use mode="{settings.mode.replace("nccl", "cpu")}", which mixes them.'
+        )
+    neighbours = getattr(trainer.strategy, "parallel_devices", ())
+    if device.type == "cuda" and len(set(neighbours)) < len(neighbours):
+        # NCCL refuses two ranks on one card, unless it takes them for separate hosts and uses sockets.
+        os.environ.setdefault("NCCL_HOSTID", f"{session.run}-{cohort.member}")
+        os.environ.setdefault("NCCL_IB_DISABLE", "1")
+        if len(set(cohort.view.nodes)) == 1:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    return {f'the kind of device (mode="{settings.mode}" cannot mix them)': device.type}

@@ -1,0 +1,78 @@
+"""This process's place in a cohort. Like a process group, it lasts from the first Trainer call to the script's end."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import time
+from contextlib import suppress
+
+from lightning_utilities.core.rank_zero import rank_zero_only
+
+from ...core.errors import RunAborted
+from ...core.protocol.messages import Abort, Bye, Fail
+from ...rank import group, torch_internals
+from ...rank.cohort import Cohort
+from ...rank.link import Halt, Link
+from .sidecars import JOIN_SECONDS, Access, Sidecars
+
+_ORPHANED_SECONDS = 10.0
+_current: Session | None = None
+
+
+def current() -> Session | None:
+    return _current if _current is not None and _current.pid == os.getpid() else None
+
+
+class Session:
+    """`ended` is set once this rank is out of the cohort for good."""
+
+    def __init__(self, access: Access, sidecars: Sidecars | None, patience: float) -> None:
+        global _current
+        self.pid = os.getpid()
+        self.jobs = 0
+        self.ended: Abort | None = None
+        self.slot, self.devices, self.replaceable = access.slot, access.devices, access.started_by_agent
+        self._sidecars, self._patience = sidecars, patience
+        link = Link(access.address, access.key)
+        try:
+            deadline = time.monotonic() + JOIN_SECONDS + 10
+            welcome = link.attach(access.slot, deadline, sidecars.check if sidecars else lambda: None)
+        except BaseException as error:
+            link.close()
+            if sidecars is not None:
+                sidecars.stop(0.0)
+            if isinstance(error, Halt):
+                raise RunAborted(error.abort.text, error.abort.reason) from None
+            raise
+        self.run, self.local, self.vital, self.far_address = welcome.run, welcome.local, welcome.vital, welcome.address
+        self.cohort = Cohort(link, welcome.seat)
+        self.cohort.watchers.append(self._on_new_view)
+        _current = self
+        group.install(self.cohort, patience)
+        self._on_new_view()
+        atexit.register(self.close)
+
+    def close(self) -> None:
+        global _current
+        if current() is not self:
+            return
+        _current = None
+        atexit.unregister(self.close)
+        error = getattr(sys, "last_value", None) if not hasattr(sys, "ps1") else None
+        link = self.cohort.link
+        with suppress(Exception):
+            if error is not None and not self.cohort.alone and self.cohort.size > 1:
+                link.send(Fail(text=f"{type(error).__name__}: {error}"))
+            link.send(Bye("" if error is None or self.cohort.size == 1 else f"its script raised {error!r}"))
+        group.uninstall()
+        link.close()
+        reason = self.ended.reason if self.ended else ""
+        # A rank that failed alone leaves its sidecars to the others. One that lost a sidecar has nobody to wait for.
+        if self._sidecars is not None and reason != "failure":
+            self._sidecars.stop(_ORPHANED_SECONDS if reason in ("agent", "coordinator") else self._patience)
+
+    def _on_new_view(self) -> None:
+        rank_zero_only.rank = self.cohort.rank  # type: ignore[attr-defined]
+        torch_internals.resize_default_group(self.cohort.size)

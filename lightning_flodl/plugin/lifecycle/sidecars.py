@@ -1,0 +1,106 @@
+"""Finds a rank's agent, and starts the sidecars where no launcher of ours has."""
+
+import hashlib
+import hmac
+import os
+import socket
+import subprocess
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+from ...core.errors import UsageError
+from ...sidecar import config
+from ...wire import linux, secret
+from ..lightning.types import ClusterEnvironment
+
+JOIN_SECONDS = 300.0
+_EXIT_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Access:
+    address: str
+    key: str
+    slot: int
+    devices: int
+    started_by_agent: bool = False
+
+
+def from_agent() -> Access | None:
+    """What our agent told a rank that it started. The key is taken, so that the rank's own children lack it."""
+    if config.AGENT_KEY not in os.environ:
+        return None
+    key, slot = os.environ.pop(config.AGENT_KEY), int(os.environ[config.SLOT])
+    return Access(os.environ[config.AGENT], key, slot, 0, started_by_agent=True)
+
+
+class Sidecars:
+    """This host's agent, and on the first host the coordinator. They end by themselves when the ranks have."""
+
+    def __init__(self, environment: ClusterEnvironment, devices: list[str], nodes: int, *, external: bool) -> None:
+        """`external` ranks were started by torchrun or SLURM, and each works out the same address on its own."""
+        self._environment, self._devices, self._nodes = environment, devices, nodes
+        self._processes: list[subprocess.Popen[bytes]] = []
+        given = secret.from_environment()
+        if nodes > 1 and given is None:
+            raise UsageError(
+                f"Training on {nodes} hosts needs a shared secret. Set {secret.VARIABLE} to the same value on all of "
+                "them, for example one from `openssl rand -hex 32`."
+            )
+        self._secret = given or (secret.of_user() if external else secret.make())
+        if external:
+            names = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "SLURM_JOB_ID", "SLURM_STEP_ID")
+            job = (os.getuid(), environment.main_port, environment.node_rank(), *map(os.environ.get, names))
+            self.address = linux.private_address(hashlib.sha256(repr(job).encode()).hexdigest()[:24])
+            self.key = hmac.new(self._secret.encode(), self.address.encode(), "sha256").hexdigest()
+        else:
+            self.address, self.key = config.new_address(), secret.make()
+
+    def access(self, slot: int) -> Access:
+        return Access(self.address, self.key, slot, len(self._devices))
+
+    def start(self, commands: list[list[str] | None], cwd: str | None, ranks: int, *, vital: bool) -> None:
+        environment, node = self._environment, self._environment.node_rank()
+        port = os.environ.get("FLODL_PORT", config.DEFAULT_PORT)
+        coordinator = config.new_address() if node == 0 else f"tcp://{environment.main_address}:{port}"
+        if node == 0:
+            addresses = [coordinator, *([f"tcp://0.0.0.0:{port}"] if self._nodes > 1 else [])]
+            settings = (addresses, self._secret, config.new_run_name(), ranks, os.getpid(), JOIN_SECONDS)
+            self._processes.append(config.start(config.CoordinatorConfig(*settings)))
+        agent = config.AgentConfig(
+            coordinator,
+            self._secret,
+            socket.gethostname(),
+            self._devices,
+            commands,
+            address=self.address,
+            key=self.key,
+            cwd=cwd,
+            local=node == 0,
+            order=node,
+            owner=os.getpid(),
+            vital=vital,
+            connect_timeout=JOIN_SECONDS,
+        )
+        self._processes.append(config.start(agent))
+
+    def check(self) -> None:
+        for process in self._processes:
+            if process.poll():
+                raise RuntimeError(
+                    f"A sidecar ended with code {process.returncode} before the cohort formed; its message is above. "
+                    "Across hosts, FLODL_PORT sets the port and FLODL_SECRET must be the same on all."
+                )
+
+    def stop(self, patience: float) -> None:
+        """Wait for the other ranks to finish their scripts, for `patience` seconds at most."""
+        deadline = time.monotonic() + patience
+        for process in reversed(self._processes):
+            try:
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(max(0.0, deadline - time.monotonic()))
+            finally:
+                process.kill()
+                process.wait()
+            deadline = max(deadline, time.monotonic() + min(patience, _EXIT_SECONDS))

@@ -1,0 +1,181 @@
+"""Lightning's own callbacks and loggers, where they assume that ranks move in step or that rank 0 stays."""
+
+from __future__ import annotations
+
+import csv
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+from torch import nn
+
+from ...core.training.phase import Caller
+from . import types as pl
+from .callers import called_as, calling_as
+from .flavor import Flavor
+from .overrides import Overrides
+
+UNSAVED = ("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation")
+# The methods in which they make collective calls.
+STOCK = {
+    "ModelCheckpoint": ("setup", "file_exists", "check_monitor_top_k", "_link_checkpoint"),
+    "EarlyStopping": ("_run_early_stopping_check",),
+    "Timer": ("_check_time_remaining",),
+    "SpikeDetection": ("on_train_batch_end",),
+}
+Unsaved = tuple[list[dict[str, object]], bool]
+
+
+class HeldBack(pl.Callback):
+    """Ends a batch only when we say so: where DDP's clock has one end, and not at each of this rank's."""
+
+    cohort: Callbacks
+
+    def on_train_batch_end(self, *args: Any) -> None:
+        if self.cohort.ending:
+            super().on_train_batch_end(*args)
+
+
+class OnCohortTime(pl.Callback):
+    cohort: Callbacks
+
+    def on_train_batch_end(self, *args: Any) -> None:
+        super().on_train_batch_end(*args[:4], self.cohort.batches() - 1)  # type: ignore[call-arg]
+
+
+class Callbacks:
+    """`batches` gives the cohort's count of this epoch's batches."""
+
+    def __init__(self, trainer: pl.Trainer, flavor: Flavor, overrides: Overrides) -> None:
+        self.trainer, self.flavor, self.overrides = trainer, flavor, overrides
+        self.batches: Callable[[], int] = int
+        self.ending = False
+        self.adopted: dict[int, pl.Callback] = {}
+        self.stock_bars: list[pl.Callback] = []
+        self.tried = 0.0
+
+    def adopt(self) -> None:
+        """Take in the callbacks that have come since the last time."""
+        for callback in (each for each in self.trainer.callbacks if id(each) not in self.adopted):
+            self.adopted[id(callback)] = callback
+            if self.is_a(callback, "ProgressBar"):
+                # A bar of the user's own may look at the batch, and at a segment's end there is none.
+                self.stock_bars += [callback] * callback.on_train_batch_end.__module__.startswith(self.flavor.package)
+                self.overrides.mix_in(callback, OnCohortTime, cohort=self)
+            if self.is_a(callback, "ModelCheckpoint", "Timer", "WeightAveraging"):
+                self.overrides.mix_in(callback, HeldBack, cohort=self)
+            for kind, names in STOCK.items():
+                if self.is_a(callback, kind):
+                    self.overrides.mix_in(callback, called_as(Caller.STOCK, *names))
+
+    def is_a(self, callback: pl.Callback, *names: str) -> bool:
+        return isinstance(callback, tuple(self.flavor.get(f"callbacks:{name}") for name in names))
+
+    def of(self, *names: str) -> list[pl.Callback]:
+        return [callback for callback in self.trainer.callbacks if self.is_a(callback, *names)]
+
+    @property
+    def savers(self) -> list[pl.ModelCheckpoint]:
+        return cast("list[pl.ModelCheckpoint]", self.of("ModelCheckpoint"))
+
+    @property
+    def averagers(self) -> list[pl.WeightAveraging]:
+        return cast("list[pl.WeightAveraging]", self.of("WeightAveraging"))
+
+    @property
+    def need_lockstep(self) -> bool:
+        """The learning rate finder reads every step's loss on every rank."""
+        kind = self.flavor.get("tuner.lr_finder:_LRCallback")
+        return any(isinstance(callback, kind) for callback in self.trainer.callbacks)
+
+    def end_batch(self, callbacks: Sequence[pl.Callback], outputs: pl.Outputs) -> None:
+        self.ending, module = True, self.trainer.lightning_module
+        try:
+            with calling_as(Caller.STOCK):
+                for callback in callbacks:
+                    callback.on_train_batch_end(self.trainer, module, outputs, None, self.batches() - 1)
+        finally:
+            self.ending = False
+
+    def end_segment(self, outputs: pl.Outputs) -> None:
+        if (now := time.monotonic()) >= self.due_at():
+            self.tried = now
+        bars = [bar for bar in self.stock_bars if bar in self.trainer.callbacks]
+        self.end_batch([*bars, *self.of("Timer", "ModelCheckpoint")], outputs)
+
+    def step_periods(self) -> list[int]:
+        return [saver._every_n_train_steps for saver in self.savers if saver._every_n_train_steps]
+
+    def due_at(self) -> float:
+        """When, on the monotonic clock, a callback wants the ranks to meet."""
+        times = [math.inf]
+        for saver in self.savers:
+            if saver._train_time_interval is not None and saver._last_time_checked is not None:
+                times.append(max(saver._last_time_checked, self.tried) + saver._train_time_interval.total_seconds())
+        for timer in cast("list[pl.Timer]", self.of("Timer")):
+            if (
+                (left := timer.time_remaining()) is not None
+                and timer._interval == "step"
+                and not self.trainer.should_stop
+            ):
+                times.append(time.monotonic() + left)
+        return min(times)
+
+    def averaged_models(self) -> list[nn.Module]:
+        return [each._average_model for each in self.averagers if each._average_model is not None]
+
+    def swap_averages_back(self) -> None:
+        for callback in self.averagers:
+            if callback._average_model is not None:
+                callback._swap_models(self.trainer.lightning_module)
+
+    def catch_up_on_epoch(self) -> None:
+        """Lightning skips `on_train_epoch_start` when it resumes within an epoch, and these two depend on it."""
+        for callback in self.of("GradientAccumulationScheduler", "ProgressBar"):
+            callback.on_train_epoch_start(self.trainer, self.trainer.lightning_module)
+
+    def unsaved_state(self) -> Unsaved:
+        """What ModelCheckpoint decides by and leaves out of a checkpoint."""
+        states = [{name: vars(each)[name] for name in UNSAVED if name in vars(each)} for each in self.savers]
+        return states, self.trainer.fit_loop.epoch_loop.val_loop._has_run
+
+    def load_unsaved_state(self, state: Unsaved) -> None:
+        states, self.trainer.fit_loop.epoch_loop.val_loop._has_run = state
+        for callback, values in zip(self.savers, states, strict=False):
+            vars(callback).update(values)
+
+    def restore_param_groups(self) -> None:
+        for callback in self.of("BaseFinetuning"):
+            callback.on_fit_start(self.trainer, self.trainer.lightning_module)
+
+    def loggers(self, *names: str) -> list[pl.CSVLogger]:
+        kinds = tuple(self.flavor.get(f"loggers:{name}") for name in names or ("CSVLogger", "TensorBoardLogger"))
+        return [cast(pl.CSVLogger, logger) for logger in self.trainer.loggers if isinstance(logger, kinds)]
+
+    def set_logger_versions(self, versions: Sequence[int | str]) -> None:
+        for logger, version in zip(self.loggers(), versions, strict=False):
+            logger._version = version
+
+    def take_over(self, *, in_epoch: bool) -> None:
+        """This rank has become rank 0: go on with the logs and the progress bar."""
+        trainer = self.trainer
+        for logger in self.loggers("CSVLogger"):
+            if logger._experiment is None:
+                self.continue_csv(logger)
+        for bar in cast("list[pl.ProgressBar]", self.of("ProgressBar")) if in_epoch else ():
+            bar.enable()
+            bar.on_train_start(trainer, trainer.lightning_module)
+            bar.on_train_epoch_start(trainer, trainer.lightning_module)
+
+    def continue_csv(self, logger: pl.CSVLogger) -> None:
+        with Overrides() as overrides:  # A new writer would delete the file that the old rank 0 wrote.
+            overrides.patch(
+                self.flavor.get("loggers.csv_logs:ExperimentWriter"), "_check_log_dir_exists", lambda _: None
+            )
+            writer = logger.experiment
+        if module := self.trainer.lightning_module:
+            writer.log_hparams(dict(module.hparams_initial))
+        if writer._fs.isfile(writer.metrics_file_path):
+            with writer._fs.open(writer.metrics_file_path, "r", newline="") as file:
+                writer.metrics_keys = next(csv.reader(file), [])

@@ -1,0 +1,127 @@
+"""Lightning's validation, test and prediction loops, with the points at which the cohort steps in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from inspect import signature
+from typing import Any, Protocol, TypeVar, cast
+
+from . import types as pl
+from .overrides import Overrides
+
+T = TypeVar("T")
+
+
+class Driver(Protocol):
+    def run(self, loop: EvalLoop, stock: Callable[[], T]) -> T | list[T]: ...
+    def data_loaded(self, loop: EvalLoop) -> None: ...
+    def share_out(self, loop: EvalLoop) -> None: ...
+    def batch(self, step: Callable[[], None]) -> None: ...
+    def loader_ends(self, loop: EvalLoop) -> None: ...
+    def metrics_are_final(self) -> None: ...
+
+
+class EvalLoop:
+    """`swapped` is true while WeightAveraging has put its weights into the module."""
+
+    def __init__(self, loop: pl.EvaluationLoop | pl.PredictionLoop, overrides: Overrides, driver: Driver) -> None:
+        self.loop, self.predicts, self.swapped = loop, loop is loop.trainer.predict_loop, False
+        self.sharded_for: tuple[int, ...] = ()
+        self.ddp_batches: list[float] = []
+        overrides.mix_in(loop, Driven, driver=driver, steering=self)
+        overrides.mix_in(loop, DrivenPrediction if self.predicts else DrivenEvaluation)
+        if loop.trainer.strategy.root_device.type == "cpu":
+            # Lightning does not use inference mode under gloo, and a script written for that may rely on it.
+            overrides.patch(loop, "inference_mode", False)
+
+    @property
+    def batches(self) -> list[float]:
+        return self.loop.max_batches if self.predicts else cast(pl.EvaluationLoop, self.loop)._max_batches
+
+    @property
+    def combined(self) -> pl.CombinedLoader:
+        return cast(pl.CombinedLoader, self.loop._combined_loader)
+
+    @property
+    def sequential(self) -> bool:
+        """Whether the loaders run one after the other, a batch per step."""
+        trainer = self.loop.trainer
+        stage = "predict" if self.predicts else "test" if trainer.testing else "validation"
+        step = getattr(trainer.lightning_module, f"{stage}_step")
+        return self.combined._mode == "sequential" and "dataloader_iter" not in signature(step).parameters
+
+    @property
+    def results(self) -> pl.Results | None:
+        return self.loop._results
+
+    def set_batches(self, counts: list[float], *, running: bool = False) -> None:
+        self.batches[:] = counts
+        if running and (fetcher := self.loop._data_fetcher):
+            fetcher.length, fetcher.done = int(sum(counts)), False
+
+    def drop_data(self) -> None:
+        if self.loop._combined_loader is not None:
+            self.loop._combined_loader.reset()
+        self.loop._combined_loader = self.loop._data_fetcher = None
+
+    def abandon(self) -> None:
+        """Undo what a run that was cut short has left behind."""
+        if not self.predicts:
+            self.loop.trainer._logger_connector.reset_results()
+            cast(pl.EvaluationLoop, self.loop)._on_evaluation_model_train()
+
+
+class Driven(pl.EvaluationLoop):
+    """What the prediction loop has too."""
+
+    driver: Driver
+    steering: EvalLoop
+
+    def run(self) -> Any:
+        return self.driver.run(self.steering, super().run)
+
+    def setup_data(self) -> None:
+        before = self._combined_loader
+        super().setup_data()
+        if self._combined_loader is not before:
+            self.driver.data_loaded(self.steering)
+
+    def reset(self) -> None:
+        self.driver.share_out(self.steering)
+        super().reset()
+
+
+class DrivenPrediction(pl.PredictionLoop):
+    driver: Driver
+    steering: EvalLoop
+
+    def _predict_step(self, *args: Any) -> None:
+        self.driver.batch(lambda: super(DrivenPrediction, self)._predict_step(*args))
+
+    def on_run_end(self) -> Any:
+        self.driver.loader_ends(self.steering)
+        return super().on_run_end()
+
+
+class DrivenEvaluation(pl.EvaluationLoop):
+    driver: Driver
+    steering: EvalLoop
+
+    def _evaluation_step(self, *args: Any) -> None:
+        self.driver.batch(lambda: super(DrivenEvaluation, self)._evaluation_step(*args))
+
+    def _store_dataloader_outputs(self) -> None:
+        self.driver.loader_ends(self.steering)
+        super()._store_dataloader_outputs()
+
+    def _on_evaluation_epoch_start(self) -> None:
+        super()._on_evaluation_epoch_start()
+        self.steering.swapped = True
+
+    def _on_evaluation_epoch_end(self) -> None:
+        self.steering.swapped = False
+        super()._on_evaluation_epoch_end()
+
+    def _on_evaluation_end(self) -> None:
+        self.driver.metrics_are_final()
+        super()._on_evaluation_end()

@@ -1,0 +1,65 @@
+"""`lightning.pytorch` and `pytorch_lightning` are separate class trees. A Flavor is one of them."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch.optim import Optimizer
+
+from .types import DDPStrategy, WorkerLauncher
+
+IMPORTS = {"lightning.pytorch": "lightning_flodl", "pytorch_lightning": "lightning_flodl.pytorch_lightning"}
+
+
+@dataclass(frozen=True)
+class Flavor:
+    package: str
+
+    def get(self, path: str) -> Any:
+        """A name from this tree, as "module:name"."""
+        module, _, name = path.partition(":")
+        found = importlib.import_module(f"{self.package}.{module}".rstrip("."))
+        return getattr(found, name) if name else found
+
+    @property
+    def other_tree(self) -> str:
+        """The fix for a Trainer from the other tree, if that one is in use."""
+        (other,) = IMPORTS.keys() - {self.package}
+        fix = f" for {self.package}; with a Trainer from {other}, use `from {IMPORTS[other]} import ElCheStrategy`"
+        return fix if other in sys.modules else ""
+
+    @property
+    def tuner_exit(self) -> type[BaseException]:
+        return cast(type[BaseException], self.get("utilities.exceptions:_TunerExitException"))
+
+    def rank_command(self, local_rank: int) -> tuple[list[str], str | None]:
+        """The command and directory with which Lightning would run this script again for a rank."""
+        launchers = self.get("strategies.launchers.subprocess_script")
+        hydra = sys.modules.get("hydra.core.hydra_config")
+        if hydra is not None and hydra.HydraConfig.initialized():
+            return cast(tuple[list[str], str], launchers._hydra_subprocess_cmd(local_rank))
+        return launchers._basic_subprocess_cmd(), None
+
+    def limit_threads(self, processes: int) -> None:
+        self.get("strategies.launchers.subprocess_script:_set_num_threads_if_needed")(num_processes=processes)
+
+    def worker_launcher(self, strategy: DDPStrategy, start_method: str) -> WorkerLauncher:
+        return cast(WorkerLauncher, self.get("strategies.launchers:_MultiProcessingLauncher")(strategy, start_method))
+
+    def move_optimizers(self, optimizers: Sequence[Optimizer], device: torch.device) -> None:
+        self.get("strategies.ddp:_optimizers_to_device")(optimizers, device)
+
+    def choose_batch_norm(self, strategy: DDPStrategy, *, synchronized: bool) -> bool:
+        """Returns whether the script asked for the synchronized kind, and does not get it."""
+        model, asked = cast(torch.nn.Module, strategy.model), strategy._layer_sync
+        if synchronized:
+            strategy.model = asked.apply(model) if asked else model
+            return False
+        strategy._layer_sync = None
+        if any(isinstance(module, torch.nn.SyncBatchNorm) for module in model.modules()):
+            self.get("plugins:TorchSyncBatchNorm")().revert(model)
+            return True
+        return asked is not None

@@ -1,0 +1,172 @@
+"""A copy of the user's DataLoader that loads the batches we name, and keeps its workers between windows."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections import deque
+from collections.abc import Hashable, Iterable, Iterator, Sequence, Sized
+from contextlib import suppress
+from typing import cast
+
+from torch.utils._pytree import tree_unflatten
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+
+from .types import CombinedLoader, Fetcher
+
+Loader = DataLoader[object]
+# What a batch sampler yields for one batch, usually a list of indices.
+Indices = Hashable | Sequence[Hashable]
+
+
+def index_sampler(loader: Loader) -> Iterable[Indices]:
+    """What yields one item per batch."""
+    return cast(Iterable[Indices], loader._index_sampler)
+
+
+def wrapped_sampler(injected: DistributedSampler[int]) -> Iterable[int] | None:
+    """The user's own sampler inside Lightning's, or None if Lightning has replaced it."""
+    return getattr(injected.dataset, "_sampler", None) if type(injected).__name__.endswith("Wrapper") else None
+
+
+def plain_batch_sampler(loader: Loader) -> BatchSampler | None:
+    """The loader's batch sampler, if it is torch's own: only of that one do we know how it cuts."""
+    batches = getattr(loader.batch_sampler, "_batch_sampler", loader.batch_sampler)
+    return batches if type(batches) is BatchSampler else None
+
+
+def prefetch_depth(loader: Loader) -> int:
+    return loader.num_workers * (loader.prefetch_factor or 0)
+
+
+def stop_workers(loader: Loader) -> None:
+    if stop := getattr(getattr(loader, "_iterator", None), "_shutdown_workers", None):
+        stop()
+        loader._iterator = None
+
+
+def combination(combined: CombinedLoader) -> str:
+    return combined._mode
+
+
+def unflatten(combined: CombinedLoader, batches: list[object]) -> object:
+    return tree_unflatten(batches, combined._spec)
+
+
+def fetches_itself(fetcher: Fetcher) -> bool:
+    """Whether `training_step` takes `dataloader_iter`."""
+    return type(fetcher).__name__ == "_DataLoaderIterDataFetcher"
+
+
+def own_length(combined: CombinedLoader) -> int | None:
+    """The length of a CombinedLoader without the Trainer's limit, or None if it has none."""
+    lengths = [math.inf if (length := sized_len(loader)) is None else length for loader in combined.flattened]
+    whole = min(lengths) if combined._mode == "min_size" else max(lengths)
+    return None if whole == math.inf else int(whole)
+
+
+def sized_len(collection: object) -> int | None:
+    try:
+        return len(cast(Sized, collection))
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def set_length(fetcher: Fetcher, length: int | None) -> None:
+    """With no length the fetcher must look one batch ahead, to know its last batch when it hands it out."""
+    limited, fetcher.length = fetcher.length is not None, length
+    if length is None and limited and not fetches_itself(fetcher):
+        with suppress(StopIteration):
+            vars(fetcher)["batches"].append(next(fetcher))
+
+
+def stop_fetcher(fetcher: Fetcher) -> None:
+    """End the iteration that Lightning starts before any plan exists."""
+    if iterator := fetcher.combined_loader._iterator:
+        iterator.reset()
+    for loader in fetcher.combined_loader.flattened:
+        stop_workers(loader)
+
+
+class Feed:
+    """Stands in for the batch sampler. It never blocks, and goes on after it has run dry."""
+
+    def __init__(self, original: Iterable[Indices]) -> None:
+        self.wanted: deque[tuple[Hashable, Indices]] = deque()
+        self.loading: deque[Hashable | None] = deque()
+        self.original = original
+
+    def __iter__(self) -> Feed:
+        return self
+
+    def __next__(self) -> Indices:
+        if not self.wanted:
+            raise StopIteration
+        key, indices = self.wanted.popleft()
+        self.loading.append(key)
+        return indices
+
+    def __len__(self) -> int:
+        return len(cast(Sized, self.original))
+
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("_") or name == "original":
+            raise AttributeError(name)
+        return getattr(self.original, name)
+
+
+class FedLoader:
+    def __init__(self, loader: Loader) -> None:
+        self.depth = prefetch_depth(loader)
+        self.feed = Feed(index_sampler(loader))
+        self.loader = copy.copy(loader)
+        name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+        vars(self.loader).update({name: self.feed, "_iterator": None, "in_order": True})
+        self.iterator: Iterator[object] | None = None
+
+    def want(self, batches: Sequence[tuple[Hashable, Indices]]) -> None:
+        """Name the next batches, each by a key and its indices. What is being loaded and no longer fits is dropped."""
+        feed, kept, fits = self.feed, 0, True
+        for place, key in enumerate(list(feed.loading)):
+            if key is not None:
+                fits = fits and kept < len(batches) and batches[kept][0] == key
+                kept += fits
+                feed.loading[place] = key if fits else None
+        feed.wanted = deque(batches[kept:])
+
+    def take(self) -> object:
+        feed, restarted = self.feed, False
+        while True:
+            if self.iterator is None:
+                self.iterator, restarted = iter(self.loader), True
+            # torch asks the sampler once per batch that it delivers, so a queue that has run short needs filling.
+            if put := getattr(self.iterator, "_try_put_index", None):
+                for _ in range(min(len(feed.wanted), self.depth - len(feed.loading))):
+                    put()
+            try:
+                batch = next(self.iterator)
+            except StopIteration:
+                if restarted or any(key is not None for key in feed.loading):
+                    raise self.unfit() from None
+                self.iterator = None
+                feed.loading.clear()
+                continue
+            if not feed.loading:
+                raise self.unfit()
+            if feed.loading.popleft() is not None:
+                return batch
+
+    def end_epoch(self) -> None:
+        self.iterator = None
+        self.feed.wanted.clear()
+        self.feed.loading.clear()
+
+    def close(self) -> None:
+        self.end_epoch()
+        stop_workers(self.loader)
+
+    def unfit(self) -> RuntimeError:
+        return RuntimeError(
+            f"{type(self.loader).__name__} does not yield one batch for each item of its batch sampler, so its "
+            "batches cannot be dealt. Shard it yourself, and pass Trainer(use_distributed_sampler=False)."
+        )

@@ -1,0 +1,43 @@
+"""Changes to Lightning's live objects that last for one Trainer call. A mixin serves both of its class trees."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import SupportsIndex
+
+
+class Overrides(ExitStack):
+    """Closing it puts everything back."""
+
+    def mix_in(self, owner: object, mixin: type, **parts: object) -> None:
+        """Give `owner` a class of its own, with the mixin first. `parts` go on that class, out of the owner's state."""
+        base = type(owner)
+        for name, member in vars(mixin).items():
+            if isinstance(member, Callable | property) and not hasattr(base, name):  # type: ignore[arg-type]
+                raise unsupported(f"{base.__name__}.{name}")
+
+        def reduce(this: object, protocol: SupportsIndex) -> tuple[object, ...]:
+            return (
+                object.__new__ if base.__new__ is object.__new__ else base.__new__,
+                (base,),
+                *stock(this, protocol)[2:],
+            )
+
+        stock: Callable[..., tuple[object, ...] | str] = base.__reduce_ex__
+        names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
+        # The first base gives the class its layout in memory, which must stay the owner's.
+        bases = (type(base.__name__, (base,), dict(names)), mixin, base)
+        static = {name: staticmethod(part) for name, part in parts.items()}  # type: ignore[arg-type,var-annotated]
+        owner.__class__ = type(base.__name__, bases, names | static | {"__reduce_ex__": reduce})
+        self.callback(setattr, owner, "__class__", base)
+
+    def patch(self, owner: object, name: str, value: object) -> None:
+        """For a name in a module or a class, which has no instance of ours to override it on."""
+        self.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, value)
+
+
+def unsupported(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"The installed Lightning, torch and torchmetrics have no {name}, which ElCheStrategy needs. "
+        'Install supported releases: pip install "lightning>=2.6,<2.7" "torch>=2.11" "torchmetrics>=1.4".'
+    )

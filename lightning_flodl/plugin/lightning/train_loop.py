@@ -1,0 +1,279 @@
+"""Lightning's fit loop, driven from outside: its own `advance` runs each batch, and we say what the counters show."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol, cast
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from . import types as pl
+from .flavor import Flavor
+from .overrides import Overrides
+
+
+class Driver(Protocol):
+    def run_epoch(self) -> None: ...
+    def data_loaded(self) -> None: ...
+    def epoch_begins(self) -> None: ...
+    def agree_on_stopping(self) -> None: ...
+    def agree_on_monitor(self, value: Tensor | None) -> Tensor | float | None: ...
+    def resumes_in_epoch(self) -> bool: ...
+
+
+@dataclass(frozen=True)
+class Counters:
+    """Where DDP would stand: `batches` and `steps` count within the epoch."""
+
+    batches: int
+    total_batches: int
+    steps: int
+    global_step: int
+    logged: int
+    last: bool
+
+
+def fill(tracker: pl.ShortTracker, count: int, lag: int = 0) -> None:
+    for name in vars(tracker):
+        setattr(tracker, name, max(0, count - lag) if name == "completed" else count)
+
+
+class TrainLoop:
+    """The fields steer the next batch. While `stepping`, Lightning's own decisions are switched off."""
+
+    def __init__(self, trainer: pl.Trainer, flavor: Flavor) -> None:
+        self.trainer, self.flavor = trainer, flavor
+        self.fit, self.epochs = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        self.global_step: int | None = None
+        self.batch_idx: int | None = None
+        self.stepping = self.log_now = self.epoch_complete = False
+        self.first_of_step = True
+        self.steps_taken = 0
+        self.accumulating: Callable[[], bool] = bool
+        self.after_step: Callable[[], None] = lambda: None
+        self.outputs: pl.Outputs = None
+
+    def hand_to(self, driver: Driver, overrides: Overrides) -> None:
+        overrides.mix_in(self.fit, DrivenFit, driver=driver, steering=self)
+        overrides.mix_in(self.epochs, DrivenEpochs, driver=driver, steering=self)
+        overrides.mix_in(self.epochs.automatic_optimization, DrivenAutomatic, steering=self)
+        overrides.mix_in(self.epochs.manual_optimization, DrivenManual, steering=self)
+        overrides.mix_in(self.trainer._logger_connector, DrivenLogging, steering=self)
+
+    @property
+    def combined_loader(self) -> pl.CombinedLoader:
+        return self.fetcher.combined_loader
+
+    @property
+    def fetcher(self) -> pl.Fetcher:
+        return cast(pl.Fetcher, self.fit._data_fetcher)
+
+    @property
+    def results(self) -> pl.Results:
+        return self.epochs._results
+
+    @property
+    def stopping(self) -> bool:
+        return self.trainer.should_stop and self.fit._can_stop_early
+
+    @property
+    def validates_this_epoch(self) -> bool:
+        return self.epochs._should_check_val_epoch()
+
+    @property
+    def validation_due_at(self) -> float:
+        interval = self.trainer._val_check_time_interval
+        return (
+            float("inf")
+            if interval is None or not self.validates_this_epoch
+            else self.trainer._last_val_time + interval
+        )
+
+    @property
+    def validates_by_batches(self) -> bool:
+        return self.validates_this_epoch and self.trainer._val_check_time_interval is None
+
+    @property
+    def manual_steps(self) -> int:
+        return self.epochs.manual_optimization.optim_step_progress.total.completed
+
+    @property
+    def logged(self) -> int:
+        return self.epochs._batches_that_stepped
+
+    @logged.setter
+    def logged(self, step: int) -> None:
+        self.epochs._batches_that_stepped = step
+
+    @property
+    def reloaded_epoch(self) -> float:
+        return self.fit._last_train_dl_reload_epoch
+
+    @reloaded_epoch.setter
+    def reloaded_epoch(self, epoch: float) -> None:
+        self.fit._last_train_dl_reload_epoch = epoch
+
+    @property
+    def skipped(self) -> bool:
+        """Whether `on_train_batch_start` returned -1 for the last batch."""
+        current = cast(pl.Tracker, self.epochs.batch_progress.current)
+        return current.processed > current.started
+
+    def drop_data(self) -> None:
+        """Have the next `setup_data` ask for the loaders again."""
+        if self.fit._data_fetcher is not None:
+            self.fit._data_fetcher.teardown()
+        self.fit._combined_loader = self.fit._data_fetcher = None
+
+    def set_epoch(self, epoch: int, *, within: bool) -> None:
+        for tracker in (self.fit.epoch_progress.total, self.fit.epoch_progress.current):
+            vars(tracker).update(ready=epoch + within, started=epoch + within, processed=epoch, completed=epoch)
+
+    def count_locally(self, batches: int) -> None:
+        fill(self.epochs.batch_progress.current, batches)
+
+    def present(self, counters: Counters, *, in_batch_end: bool = False) -> None:
+        """Write the cohort's clock into Lightning's own counters, which is what checkpoints store."""
+        batches = self.epochs.batch_progress
+        fill(batches.current, counters.batches, in_batch_end)
+        fill(batches.total, counters.total_batches, in_batch_end)
+        batches.is_last_batch, self.logged = counters.last, counters.logged
+        self.set_steps(counters.steps, counters.global_step)
+
+    def set_steps(self, in_epoch: int, global_step: int) -> None:
+        steps = self.epochs.manual_optimization.optim_step_progress
+        if self.trainer.lightning_module.automatic_optimization:
+            steps = self.epochs.automatic_optimization.optim_progress.optimizer.step
+        fill(steps.current, in_epoch)
+        fill(steps.total, global_step)
+
+    def step_schedulers(self, interval: str, batches: int, *, plateau: bool = False) -> None:
+        """Step them as DDP does after this many batches of the epoch."""
+        self.batch_idx = batches - 1
+        try:
+            self.epochs._update_learning_rates(interval, plateau)
+        finally:
+            self.batch_idx = None
+
+    @contextmanager
+    def as_batch_end(self) -> Iterator[None]:
+        """Let a hook log and read step metrics as in `on_train_batch_end`, also on a rank that has run no batch."""
+        module, connector = self.trainer.lightning_module, self.trainer._logger_connector
+        name, module._current_fx_name = module._current_fx_name, "on_train_batch_end"
+        if connector._first_loop_iter is None:
+            connector._first_loop_iter = False
+        try:
+            yield
+        finally:
+            module._current_fx_name = name
+
+    def validate(self) -> None:
+        trainer, connector = self.trainer, self.trainer._logger_connector
+        trainer.validating, first_loop_iter = True, connector._first_loop_iter
+        self.flavor.get("trainer.call:_call_lightning_module_hook")(trainer, "on_validation_model_zero_grad")
+        self.epochs.val_loop.run()
+        trainer.training, trainer._last_val_time = True, time.monotonic()
+        connector._first_loop_iter = first_loop_iter
+
+
+class DrivenFit(pl.FitLoop):
+    driver: Driver
+    steering: TrainLoop
+
+    def setup_data(self) -> None:
+        before = self._combined_loader
+        super().setup_data()
+        if self._combined_loader is not before:
+            self.driver.data_loaded()
+
+    def reset(self) -> None:
+        """The cohort's progress says where to go on, so Lightning forgets its own idea of the restart."""
+        self.steering.flavor.get("loops.loop:_Loop").restarting.fset(self, False)
+        for loop in (self, self.epoch_loop, self.epoch_loop.val_loop):
+            loop.on_iteration_done()
+        super().reset()
+        if self.driver.resumes_in_epoch():
+            self._restart_stage = self.steering.flavor.get("loops.fit_loop:RestartStage").RESTARTED_MID_EPOCH
+
+    def on_run_start(self) -> None:
+        super().on_run_start()
+        self.driver.agree_on_stopping()
+
+    def on_advance_start(self) -> None:
+        self.driver.epoch_begins()
+        super().on_advance_start()
+
+    def on_advance_end(self) -> None:
+        super().on_advance_end()
+        self.driver.agree_on_stopping()
+
+
+class DrivenEpochs(pl.EpochLoop):
+    driver: Driver
+    steering: TrainLoop
+
+    @property
+    def global_step(self) -> int:
+        return super().global_step if self.steering.global_step is None else self.steering.global_step
+
+    @property
+    def batch_idx(self) -> int:
+        return super().batch_idx if self.steering.batch_idx is None else self.steering.batch_idx
+
+    def run(self, data_fetcher: pl.Fetcher) -> None:
+        self.steering.epoch_complete = False
+        for progress in (self.batch_progress, self.scheduler_progress, self.automatic_optimization.optim_progress):
+            progress.reset_on_run()
+        self.val_loop.batch_progress.total.reset()
+        self.driver.run_epoch()
+
+    def update_lr_schedulers(self, interval: str, update_plateau_schedulers: bool) -> None:
+        """In a batch, Lightning calls this between the optimizer's step and `on_train_batch_end`."""
+        if not self.steering.stepping:
+            self._update_learning_rates(interval, update_plateau_schedulers)
+        elif not self.steering.accumulating() and not self.steering.skipped:
+            self.steering.steps_taken += 1
+            self.steering.after_step()
+
+    def _broadcast_sigterm_tensor(self) -> None:
+        """A signal travels through the coordinator, at no cost per batch."""
+
+    def _should_accumulate(self) -> bool:
+        return self.steering.stepping and self.steering.accumulating()
+
+    def _num_ready_batches_reached(self) -> bool:
+        return self.steering.epoch_complete and not self.steering.stepping
+
+    def _get_monitor_value(self, key: str) -> Tensor | float | None:
+        return self.driver.agree_on_monitor(super()._get_monitor_value(key))
+
+
+class DrivenAutomatic(pl.AutomaticOptimization):
+    steering: TrainLoop
+
+    def run(self, optimizer: Optimizer, batch_idx: int, kwargs: OrderedDict[str, object]) -> dict[str, Any]:
+        self.steering.outputs = outputs = super().run(optimizer, batch_idx, kwargs)
+        return outputs
+
+    def _make_zero_grad_fn(self, batch_idx: int, optimizer: Optimizer) -> Callable[[], None] | None:
+        """A short last step can come before a whole one, so `batch_idx` does not tell when gradients start anew."""
+        return super()._make_zero_grad_fn(int(not self.steering.first_of_step), optimizer)
+
+
+class DrivenManual(pl.ManualOptimization):
+    steering: TrainLoop
+
+    def run(self, kwargs: OrderedDict[str, object]) -> dict[str, Any]:
+        self.steering.outputs = outputs = super().run(kwargs)
+        return outputs
+
+
+class DrivenLogging(pl.LoggerConnector):
+    steering: TrainLoop
+
+    @property
+    def should_update_logs(self) -> bool:
+        return self.steering.log_now if self.steering.stepping else super().should_update_logs

@@ -1,0 +1,99 @@
+"""The sampler that takes the place of the DistributedSampler that Lightning injects."""
+
+import random
+from collections.abc import Callable, Iterator, Sequence, Sized
+from contextlib import contextmanager
+from typing import cast
+
+import numpy as np
+import torch
+from torch.utils.data import DistributedSampler
+
+from ..clock.progress import Basis
+from ..lightning.loaders import index_sampler, wrapped_sampler
+
+
+@contextmanager
+def forked_rng(*entropy: int) -> Iterator[None]:
+    """The same random numbers on every rank, whose own generators drift apart with their step counts."""
+    seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
+
+
+class CohortSampler(DistributedSampler[int]):
+    """Yields DDP's shard for this rank, unless it is given another. `order` is the whole, unpadded epoch."""
+
+    def __init__(self, injected: DistributedSampler[int], basis: Basis, *, pads: bool) -> None:
+        injected.seed = basis.sampler_seed
+        vars(self).update(vars(injected))
+        self.pads = pads
+        self.muted = False
+        self.user_sampler = wrapped_sampler(injected)
+        self._run_seed = basis.seed
+        self._assigned: tuple[Callable[[], Iterator[int]], int] | None = None
+        self._whole = injected
+        injected.num_replicas, injected.rank = 1, 0
+
+    @property
+    def samples(self) -> int:
+        return len(cast(Sized, self.dataset))
+
+    @property
+    def generator_in_use(self) -> torch.Generator | None:
+        generator = getattr(self.user_sampler, "generator", None)
+        return generator if isinstance(generator, torch.Generator) else None
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+        self._whole.set_epoch(epoch)
+
+    def place(self, rank: int, size: int) -> None:
+        self.rank, self.num_replicas = rank, size
+
+    def assign(self, indices: Sequence[int] | None) -> None:
+        self._assigned = None if indices is None else (lambda: iter(indices), len(indices))
+
+    def assign_lazily(self, indices: Callable[[], Iterator[int]], estimate: int) -> None:
+        self._assigned = (indices, estimate)
+
+    def order(self) -> list[int]:
+        self._whole.num_samples = self._whole.total_size = self.samples
+        with forked_rng(self._run_seed, self.epoch):
+            return list(self._whole)
+
+    def shard(self, order: list[int], rank: int, *, padded: bool) -> list[int]:
+        if padded and order:
+            padding = -len(order) % self.num_replicas
+            order = order + (order * (padding // len(order) + 1))[:padding]
+        return order[rank :: self.num_replicas]
+
+    def __iter__(self) -> Iterator[int]:
+        if self.muted:
+            return iter(())
+        if self._assigned is not None:
+            return self._assigned[0]()
+        return iter(self.shard(self.order(), self.rank, padded=self.pads))
+
+    def __len__(self) -> int:
+        if self._assigned is not None:
+            return self._assigned[1]
+        size = self.samples
+        return -(-size // self.num_replicas) if self.pads else len(range(self.rank, size, self.num_replicas))
+
+
+def sampler_of(loader: object) -> CohortSampler | None:
+    """The loader's CohortSampler. It has none if it streams, or if the user shards it."""
+    if not isinstance(loader, torch.utils.data.DataLoader):
+        return None
+    batches = index_sampler(loader)
+    candidates = (loader.sampler, batches, *getattr(batches, "__dict__", {}).values())
+    return next((each for each in candidates if isinstance(each, CohortSampler)), None)

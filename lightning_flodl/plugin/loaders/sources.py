@@ -1,0 +1,119 @@
+"""Where a rank's batches come from: positions that are dealt to it, or a stream of its own."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+
+from ..lightning import loaders
+from ..lightning.types import CombinedLoader, Fetcher, Profiler
+from .batch_list import Batch, Step
+
+
+class Source:
+    """`position` is the one being stepped, or -1, and `fetch_seconds` the time that its batches took to come."""
+
+    fetcher: object
+    depth = consumed = 0
+    position = -1
+    fetch_seconds = 0.0
+    sized = True
+
+    @property
+    def exhausted(self) -> bool:
+        return False
+
+    def lease(self, positions: Sequence[int]) -> None: ...
+    def begin_step(self, *, last: bool) -> None: ...
+    def begin_batch(self) -> None: ...
+    def end_epoch(self) -> None: ...
+    def close(self) -> None: ...
+
+    def accumulating(self) -> bool:
+        raise NotImplementedError
+
+
+class Dealt(Source):
+    """Also the fetcher that Lightning's `advance` reads. Its `done` becomes `trainer.is_last_batch`."""
+
+    def __init__(self, combined: CombinedLoader, profiler: Profiler) -> None:
+        self.fetcher = self
+        self.done = False
+        self.steps: list[Step] = []
+        self._combined = combined
+        self._profiler = profiler
+        self._loaders = [loaders.FedLoader(loader) for loader in combined.flattened]
+        self.depth = max(loader.depth for loader in self._loaders)
+        self._lease: deque[int] = deque()
+        self._batches: deque[Batch] = deque()
+        self._last = False
+
+    def lease(self, positions: Sequence[int]) -> None:
+        self._lease = deque(positions)
+        for slot, loader in enumerate(self._loaders):
+            batches = (((p, k), batch[slot]) for p in positions for k, batch in enumerate(self.steps[p]))
+            loader.want([(key, indices) for key, indices in batches if indices is not None])
+
+    def begin_step(self, *, last: bool) -> None:
+        self.position, self._last, self.fetch_seconds = self._lease.popleft(), last, 0.0
+        self._batches = deque(self.steps[self.position])
+
+    def accumulating(self) -> bool:
+        return bool(self._batches)
+
+    def __next__(self) -> tuple[object, int, int]:
+        started = time.perf_counter()
+        wanted = self._batches.popleft()
+        with self._profiler.profile("[_TrainingEpochLoop].train_dataloader_next"):
+            parts = [None if i is None else loader.take() for loader, i in zip(self._loaders, wanted, strict=True)]
+        self.done = self._last and not self._batches
+        self.fetch_seconds += time.perf_counter() - started
+        return loaders.unflatten(self._combined, parts), 0, 0
+
+    def end_epoch(self) -> None:
+        self.steps = []
+        for loader in self._loaders:
+            loader.end_epoch()
+
+    def close(self) -> None:
+        for loader in self._loaders:
+            loader.close()
+
+
+class Stream(Source):
+    """Lightning's own fetcher, of which the coordinator only counts the steps."""
+
+    fetcher: Fetcher
+
+    def __init__(self, fetcher: Fetcher, *, started: bool) -> None:
+        """`started`: the iteration that `setup_data` has begun is good for the first epoch."""
+        self.fetcher = fetcher
+        self._started = started
+        self._accumulate = 1
+        self._step_ends_at = 0
+        self._idle = self.sized = False
+
+    @property
+    def exhausted(self) -> bool:
+        return self._idle or self.fetcher.done
+
+    def begin_epoch(self, accumulate: int, *, length: int | None, skip: int, idle: bool) -> None:
+        """`length` is the stream's own. The Trainer's limit is the cohort's, so a fast rank may go beyond it."""
+        if not self._started:
+            iter(self.fetcher)
+        self._started, self._accumulate, self._idle, self.consumed = False, accumulate, idle, 0
+        self.sized = length is not None
+        loaders.set_length(self.fetcher, length)
+        with suppress(StopIteration):
+            while self.consumed < skip:
+                next(self.fetcher)
+                self.consumed += 1
+
+    def begin_step(self, *, last: bool) -> None:
+        self._step_ends_at = self.consumed + self._accumulate
+
+    def begin_batch(self) -> None:
+        self.consumed += 1
+
+    def accumulating(self) -> bool:
+        return self.consumed < self._step_ends_at and not self.fetcher.done

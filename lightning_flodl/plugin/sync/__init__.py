@@ -1,0 +1,1 @@
+"""What keeps the ranks alike: collectives, one model, and the checks at the start."""

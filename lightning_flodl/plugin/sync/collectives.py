@@ -1,0 +1,87 @@
+"""The strategy's collectives. Lightning's own go on without a lost rank, and never wait in a window."""
+
+import warnings
+from collections.abc import Callable
+from typing import TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from ...core.training.phase import Caller
+from ...rank import group
+from ...rank.cohort import EVERY_RANK, Cohort
+from ..lightning.callers import CALLER, calling_as
+
+_T = TypeVar("_T")
+_LOCAL_STEP_VALUE = (
+    "self.log(sync_dist=True) logs this rank's own value on a step, because ranks take different numbers of steps. "
+    "Epoch values are still the cohort's. The modes cpu_sync and nccl_sync synchronize every step."
+)
+
+
+class Collectives:
+    """`hook` names the running hook. A logged mean counts by `weight`, and a `strict` metric needs every rank."""
+
+    def __init__(self, cohort: Cohort, hook: Callable[[], str] = str) -> None:
+        self.weight, self.strict = 1, False
+        self._cohort, self._hook = cohort, hook
+        self._log_dir: str | None = None
+        self._warned = False
+
+    def barrier(self) -> None:
+        self._cohort.collect("barrier", None, Caller.STOCK if CALLER.get() is Caller.STOCK else Caller.SIGNAL, None)
+
+    def decide(self, decision: bool, *, unanimous: bool) -> bool:
+        votes = self._cohort.collect("a vote", bool(decision), CALLER.get(), None)
+        return all(votes) if unanimous else any(votes)
+
+    def broadcast(self, value: _T, source: int) -> _T:
+        cohort = self._cohort
+
+        def agree() -> _T:
+            if CALLER.get() is Caller.STOCK:  # Every rank has a good value, so the first that lives gives its own.
+                return cohort.collect("broadcast", value, Caller.STOCK, None)[0]
+            own = value if cohort.rank == source or cohort.alone else None
+            return cast(_T, cohort.collect("broadcast", own, Caller.SIGNAL, source)[source])
+
+        return cohort.remember(f"a broadcast in {self._hook()}", value, agree)
+
+    def log_dir(self, ask: Callable[[], str | None]) -> str | None:
+        """Once training has begun, any rank may ask for it at any time."""
+        if self._log_dir is None or self._cohort.remembering or self._cohort.joining:
+            with calling_as(Caller.STOCK):
+                self._log_dir = ask()
+        return self._log_dir
+
+    def reduce(self, tensor: Tensor, op: group.Op) -> Tensor:
+        if (caller := CALLER.get()) is Caller.LOG:
+            return self._reduce_logged(tensor, op).to(tensor.device)
+        needs = None if caller is Caller.STOCK else EVERY_RANK
+        total = group.fold(self._cohort.collect("all_reduce", group.portable(tensor), caller, needs), op)
+        return tensor.detach().copy_(total) if tensor.requires_grad else tensor.copy_(total)
+
+    def average(self, parameters: list[Tensor]) -> None:
+        stepped = [parameter.detach() for parameter in parameters if parameter.requires_grad]
+        parts = self.pool("an optimizer's step", [group.portable(each) for each in stepped], Caller.STOCK)
+        for parameter, values in zip(stepped, zip(*parts, strict=True), strict=True):
+            parameter.copy_(torch.stack(values).mean(0))
+
+    def pool(self, name: str, value: _T, caller: Caller) -> list[_T]:
+        return self._cohort.collect(name, value, caller, EVERY_RANK if self.strict else None)
+
+    def _reduce_logged(self, tensor: Tensor, op: group.Op) -> Tensor:
+        cohort = self._cohort
+        if not cohort.meets("self.log", Caller.LOG):
+            if cohort.leads and not (self._warned or cohort.alone):
+                self._warned = True
+                warnings.warn(_LOCAL_STEP_VALUE, stacklevel=2)
+            return tensor
+        local = group.portable(tensor)
+        values, weights = zip(*self.pool("self.log", (local, self.weight), Caller.LOG), strict=True)
+        if group.op_name(op) != "AVG":
+            return group.fold(values, op)
+        if all(value.equal(local) for value in values):
+            return local
+        return group.fold([value * weight for value, weight in zip(values, weights, strict=True)], "sum") / int(
+            sum(weights)
+        )
