@@ -1,7 +1,5 @@
 """`demo`: the same training under DDP, on the fast rank alone and under El Che, side by side."""
 
-from __future__ import annotations
-
 import json
 import subprocess
 import sys
@@ -29,15 +27,8 @@ def run(options: Namespace) -> int:
         for system, name in _SYSTEMS.items():
             print(f"Training: {name} ...", flush=True)
             result = Path(folder) / f"{system}.json"
-            command = [
-                sys.executable,
-                "-m",
-                "lightning_flodl.demo",
-                system,
-                str(options.batches),
-                str(SLOWDOWN),
-                str(result),
-            ]
+            arguments = [str(options.batches), str(SLOWDOWN), str(result)]
+            command = [sys.executable, "-m", "lightning_flodl.demo", system, *arguments]
             done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=RUN_SECONDS)
             if done.returncode:
                 raise UsageError(f"The demo failed under {name}. Run `flodl-lightning doctor`.\n{done.stderr[-4000:]}")

@@ -1,7 +1,5 @@
 """`doctor`: checks this host, and each host of a cluster file."""
 
-from __future__ import annotations
-
 import json
 import os
 import socket
@@ -9,7 +7,7 @@ import subprocess
 import sys
 from argparse import Namespace
 from contextlib import ExitStack
-from typing import Any
+from urllib.parse import urlsplit
 
 import psutil
 
@@ -24,39 +22,27 @@ Check = tuple[str, bool, str]
 PROBE_SECONDS = 120
 _MARK = "flodl-doctor "
 # In a process of its own: the command line never imports torch.
-_TORCH_PROBE = """
+_TORCH_CODE = """
 import json, torch, lightning
 names = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
 print(json.dumps([torch.__version__, lightning.__version__, names]))
 """
-
-
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in version.split(".")[:2])
+_TORCH_PROBE = (sys.executable, "-c", _TORCH_CODE)
 
 
 def _software(devices: str) -> list[Check]:
     try:
-        done = subprocess.run(
-            [sys.executable, "-c", _TORCH_PROBE], capture_output=True, text=True, timeout=PROBE_SECONDS
-        )
+        done = subprocess.run(_TORCH_PROBE, capture_output=True, text=True, timeout=PROBE_SECONDS)
         torch, lightning, gpus = json.loads(done.stdout.splitlines()[-1])
     except subprocess.TimeoutExpired:
         return [("versions", False, f"importing torch took more than {PROBE_SECONDS} s: check the driver")]
     except (ValueError, IndexError):
         return [("versions", False, f"{done.stderr.strip().rpartition(chr(10))[2]}: install torch and lightning")]
-    fit = _release(torch) >= (2, 11) and _release(lightning) == (2, 6)
+    fit = tuple(map(int, torch.split(".")[:2])) >= (2, 11) and lightning.startswith("2.6.")
     found = f"lightning-flodl {__version__}, torch {torch}, Lightning {lightning}, Python {sys.version.split()[0]}"
-    wanted = parsing.devices(devices)
-    needed = [
-        slot if name == "auto" else int(name[5:])
-        for slot, name in enumerate(wanted)
-        if name.startswith("cuda") or (name == "auto" and gpus)
-    ]
-    missing = [f"cuda:{index}" for index in needed if index >= len(gpus)]
-    listed = (
-        ", ".join(f"cuda:{index} {name}" for index, name in enumerate(gpus)) or f"no GPU, {os.cpu_count()} CPU cores"
-    )
+    wanted = [f"cuda:{slot}" if name == "auto" and gpus else name for slot, name in enumerate(parsing.devices(devices))]
+    missing = [name for name in wanted if name.startswith("cuda") and int(name[5:]) >= len(gpus)]
+    listed = ", ".join(f"cuda:{at} {name}" for at, name in enumerate(gpus)) or f"no GPU, {os.cpu_count()} CPU cores"
     return [
         ("versions", fit, found + ("" if fit else ": install torch>=2.11 and lightning 2.6")),
         ("devices", not missing, listed + (f"; {', '.join(missing)} is missing: change `devices`" if missing else "")),
@@ -73,19 +59,16 @@ def _shared_memory() -> Check:
 
 
 def _reach(address: str) -> Check:
-    host, _, port = parsing.host_and_port(address).rpartition(":")
+    parts = urlsplit(f"//{parsing.host_and_port(address)}")
     try:
-        socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+        socket.create_connection((parts.hostname, parts.port or 0), timeout=5).close()
     except OSError as error:
-        return (
-            "port",
-            False,
-            f"cannot reach {address} ({error}): open the port, set `coordinator`, or use `tunnel: true`",
-        )
+        fix = "open the port, set `coordinator`, or use `tunnel: true`"
+        return "port", False, f"cannot reach {address} ({error}): {fix}"
     return "port", True, f"reaches {address}"
 
 
-def _collect(host: clusters.RemoteHost, process: subprocess.Popen) -> list[Check]:
+def _collect(host: clusters.RemoteHost, process: subprocess.Popen[bytes]) -> list[Check]:
     try:
         out, err = process.communicate(timeout=PROBE_SECONDS + 30)
     except subprocess.TimeoutExpired:
@@ -95,12 +78,8 @@ def _collect(host: clusters.RemoteHost, process: subprocess.Popen) -> list[Check
         last = err.decode(errors="replace").strip().rpartition("\n")[2].strip()
         return [("ssh", False, f"{last} {ssh.explain(host, process.returncode)}")]
     protocol, checks = json.loads(answers[-1].removeprefix(_MARK))
-    same = protocol == PROTOCOL
-    return [
-        ("ssh", True, host.address),
-        ("protocol", same, f"{protocol}" + ("" if same else f", not {PROTOCOL}: install {__version__}")),
-        *checks,
-    ]
+    fix = "" if protocol == PROTOCOL else f", not {PROTOCOL}: install {__version__}"
+    return [("ssh", True, host.address), ("protocol", not fix, f"{protocol}{fix}"), *checks]
 
 
 def run(options: Namespace) -> int:
@@ -108,7 +87,6 @@ def run(options: Namespace) -> int:
         print(_MARK + json.dumps([PROTOCOL, [*_software(options.devices), _shared_memory(), _reach(options.reach)]]))
         return 0
     cluster = clusters.read(options.cluster) if options.cluster else clusters.Cluster()
-    results: dict[str, list[Any]] = {}
     with ExitStack() as stack:
         try:
             family = socket.AF_INET6 if ":" in options.bind else socket.AF_INET
@@ -119,18 +97,14 @@ def run(options: Namespace) -> int:
         probes = []
         for host in cluster.hosts:
             words = ["doctor", "--devices", host.devices, "--reach", ssh.COORDINATOR]
-            process = ssh.start(
-                ssh.command(cluster, host, words, options.bind, options.port, os.getcwd()), host.env, capture=True
-            )
+            process = ssh.start(ssh.command(cluster, host, words, options.bind, options.port), host.env, capture=True)
             stack.callback(process.wait)
             stack.callback(process.kill)
             probes.append((host, process))
-        results["this host"] = [*_software(options.devices), _shared_memory(), port]
+        results = {"this host": [*_software(options.devices), _shared_memory(), port]}
         results |= {host.name: _collect(host, process) for host, process in probes}
-    rows = [
-        (name, check, "ok" if ok else "FAILED", text) for name, checks in results.items() for check, ok, text in checks
-    ]
-    print(as_text(rows))  # type: ignore[arg-type]
+    rows = [(host, what, "ok" if ok else "FAILED", text) for host in results for what, ok, text in results[host]]
+    print(as_text(rows))
     if failures := sum(row[2] != "ok" for row in rows):
         raise UsageError(f"{failures} check(s) failed.")
     return 0

@@ -1,39 +1,27 @@
 """`join`: this host's agent, which dials in and runs the script named on its own command line."""
 
-from __future__ import annotations
-
+import logging
 import os
 import signal
-import socket
 import threading
 from argparse import Namespace
+from dataclasses import replace
 
 from ..core.errors import UsageError
-from ..sidecar.agent import Agent
-from ..sidecar.config import AgentConfig
-from ..sidecar.server import say
+from ..sidecar.agent import AgentShell
 from ..wire import secret as secrets
 from . import parsing
+
+log = logging.getLogger(__name__)
 
 
 def run(options: Namespace) -> int:
     address, devices = parsing.host_and_port(options.address), parsing.devices(options.devices)
     if not devices:
         raise UsageError("--devices 0 leaves this host nothing to do. Use 1 or more; only `launch` can go without.")
-    command = parsing.script_command(options.script)
-    agent = Agent(
-        AgentConfig(
-            f"tcp://{address}",
-            secrets.find(options.secret_file),
-            options.name or socket.gethostname(),
-            devices,
-            [command] * len(devices),
-            order=1,
-            supervised=True,
-            max_restarts=options.max_restarts,
-            connect_timeout=options.join_timeout,
-        )
-    )
+    command, secret = parsing.script_command(options.script), secrets.find(options.secret_file)
+    config = parsing.agent(f"tcp://{address}", secret, devices, command, options.max_restarts)
+    agent = AgentShell(replace(config, name=options.name or config.name, order=1, connect_timeout=options.join_timeout))
 
     def leave(number: int, _: object) -> None:
         if agent.leave_asked and number == signal.SIGINT:
@@ -50,5 +38,5 @@ def run(options: Namespace) -> int:
     if options.listed:
         threading.Thread(target=watch_launcher, daemon=True).start()
     else:
-        say(f"joining {address} with {len(devices)} rank(s); trying for up to {options.join_timeout:g} s")
+        log.info(f"joining {address} with {len(devices)} rank(s); trying for up to {options.join_timeout:g} s")
     return agent.run()

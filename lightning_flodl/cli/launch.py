@@ -1,7 +1,6 @@
 """`launch`: the coordinator, this host's agent, and an agent on each listed host."""
 
-from __future__ import annotations
-
+import logging
 import os
 import shlex
 import signal
@@ -10,20 +9,23 @@ import subprocess
 import time
 from argparse import Namespace
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from urllib.parse import urlsplit
 
-from ..core.cohort.commands import Event, StopAsked
 from ..core.cohort.membership import OWN_HOST, Admission
 from ..core.errors import UsageError
+from ..core.protocol.messages import Stop
 from ..sidecar import config
-from ..sidecar.server import Server, say
+from ..sidecar.server import Server
 from ..wire import secret as secrets
 from . import cluster as clusters
 from . import parsing, ssh
 
 # A listed host is started by us, so it has no reason to wait long for the coordinator.
-LISTED_CONNECT_SECONDS = 20
+LISTED_JOIN_TIMEOUT = "--join-timeout=20"
 EXIT_SECONDS = 45.0
+log = logging.getLogger(__name__)
 
 
 def _secret(given: Path | None, folder: Path) -> tuple[str, Path | None]:
@@ -50,7 +52,7 @@ class _Agents:
     """The processes that the launcher starts: its own agent, and one ssh per listed host."""
 
     def __init__(self, server: Server) -> None:
-        self.processes: dict[subprocess.Popen, clusters.RemoteHost | None] = {}
+        self.processes: dict[subprocess.Popen[bytes], clusters.RemoteHost | None] = {}
         self._server = server
         self._signals: list[int] = []
 
@@ -59,14 +61,14 @@ class _Agents:
             raise KeyboardInterrupt
         self._signals.append(number)
 
-    def watch(self) -> Event | None:
+    def watch(self) -> Stop | None:
         if self._signals and not self._server.core.stopping:
             name = signal.Signals(self._signals[0]).name
-            say(f"{name}: saving and stopping. Ctrl-C again gives up on the save.")
-            return StopAsked(name.lower(), f"The run was stopped by {name}.")
+            log.info(f"{name}: saving and stopping. Ctrl-C again gives up on the save.")
+            return Stop(name.lower(), f"The run was stopped by {name}.")
         for process, host in self.processes.items() if self._server.core.gathering else ():
             if (code := process.poll()) is not None:
-                return StopAsked("start", ssh.explain(host, code) if host else "This host's agent could not start.")
+                return Stop("start", ssh.explain(host, code) if host else "This host's agent could not start.")
         return None
 
     def stop(self, patience: float) -> None:
@@ -91,43 +93,33 @@ def run(options: Namespace) -> int:
     name, bind = config.new_run_name(), _resolved(options.bind)
     folder = (options.run_dir or Path("elche") / name).absolute()
     secret, secret_file = _secret(options.secret_file, folder)
-    server = Server(secret, admission, name, supervised=True, folder=folder, fixed=options.run_dir is not None)
+    server = Server(secret, admission, name, folder=folder, fixed=options.run_dir is not None)
     agents, patience = _Agents(server), 0.0
     try:
-        port = int(server.listen(f"tcp://{parsing.with_port(bind, options.port)}").rpartition(":")[2])
+        port = urlsplit(server.listen(f"tcp://{parsing.with_port(bind, options.port)}")).port or 0
         private = server.listen(config.new_address())
-        public = parsing.with_port(
-            cluster.coordinator or (socket.gethostname() if bind in ("0.0.0.0", "::") else bind), port
-        )
-        how = ["--secret-file", str(secret_file)] if secret_file else []
-        say(f"run {name}, recorded in {folder}, live at http://{public}/")
-        say(f"to add a host, give it {'a copy of the secret file' if secret_file else secrets.VARIABLE} and run there:")
-        say("  " + shlex.join(["flodl-lightning", "join", public, *how, *options.script]))
+        named = cluster.coordinator or (socket.gethostname() if bind in ("0.0.0.0", "::") else bind)
+        public, how = parsing.with_port(named, port), ["--secret-file", str(secret_file)] if secret_file else []
+        needed = "a copy of the secret file" if secret_file else secrets.VARIABLE
+        log.info("run %s, recorded in %s, live at http://%s/", name, folder, public)
+        log.info("to add a host, give it %s and run there:", needed)
+        log.info("  " + shlex.join(["flodl-lightning", "join", public, *how, *options.script]))
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:
                 signal.signal(number, agents.on_signal)
         if devices:
-            own = config.AgentConfig(
-                private,
-                secret,
-                socket.gethostname(),
-                devices,
-                [command] * len(devices),
-                local=True,
-                owner=os.getpid(),
-                supervised=True,
-                max_restarts=options.max_restarts,
-            )
-            agents.processes[config.start(own)] = None
+            own = parsing.agent(private, secret, devices, command, options.max_restarts)
+            agents.processes[config.start(replace(own, local=True, owner=os.getpid()))] = None
         for host in cluster.hosts:
             words = ["join", ssh.COORDINATOR, "--listed", f"--name={host.name}", "--devices", host.devices]
-            words += ["--max-restarts", options.max_restarts, "--join-timeout", LISTED_CONNECT_SECONDS, *options.script]
-            remote = ssh.command(cluster, host, words, bind, port, os.getcwd())
+            words += [f"--max-restarts={options.max_restarts}", LISTED_JOIN_TIMEOUT, *options.script]
+            remote = ssh.command(cluster, host, words, bind, port)
             agents.processes[ssh.start(remote, {**host.env, secrets.VARIABLE: secret})] = host
         finished = server.serve(agents.watch)
-        patience = EXIT_SECONDS if server.core.first_size else 1.0  # Before the start, no rank has anything to save.
+        # Before the start, no rank has anything to save.
+        patience = EXIT_SECONDS if server.core.roster.first_size else 1.0
     finally:
         server.close()
         agents.stop(patience)
-    say("the run is done" if finished else f"the run failed: {server.core.verdict}")
+    log.info("the run is done" if finished else f"the run failed: {server.core.verdict}")
     return 0 if finished else 1

@@ -1,22 +1,22 @@
 """The commands of `flodl-lightning` and their options."""
 
-from __future__ import annotations
-
 import argparse
 import importlib
+import logging
 import math
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from ..core.cohort.membership import START_RULES
 from ..core.errors import UsageError
 from ..core.version import __version__
-from ..sidecar.config import DEFAULT_PORT
+from ..sidecar.config import DEFAULT_PORT, LOG_FORMAT
 from ..wire import linux
 
 
-def _number(kind: type, least: float, most: float = math.inf) -> Callable[[str], float]:
+def _number(kind: type[float], least: float, most: float = math.inf) -> Callable[[str], float]:
     def parse(text: str) -> float:
         try:
             if least <= (value := kind(text)) <= most and math.isfinite(value):
@@ -29,56 +29,40 @@ def _number(kind: type, least: float, most: float = math.inf) -> Callable[[str],
     return parse
 
 
-_ARGUMENTS: dict[str, dict] = {
-    "address": {"metavar": "HOST:PORT", "help": "the coordinator, as `launch` printed it"},
-    "script": {"nargs": argparse.PARSER, "metavar": "SCRIPT", "help": "the training script, and its own arguments"},
-    "run_dir": {"type": Path, "help": "the folder that holds windows.jsonl"},
-    "--devices": {
-        "default": "auto",
-        "help": "this host's ranks: a count, or a list such as cuda:0,cuda:2,cpu (default: every GPU, or one CPU rank)",
-    },
-    "--bind": {"default": "0.0.0.0", "help": "the address to listen on (default: %(default)s)"},
-    "--port": {
-        "type": _number(int, 0, 65535),
-        "default": DEFAULT_PORT,
-        "help": "the one port, or 0 for any free one (default: %(default)s)",
-    },
-    "--min-ranks": {"type": _number(int, 1), "default": 1, "help": "the fewest ranks to start with (default: 1)"},
-    "--target-ranks": {
-        "type": _number(int, 1),
-        "help": "start as soon as this many have joined (default: the minimum, with every listed host)",
-    },
-    "--join-timeout": {
-        "type": _number(float, 0.001),
-        "default": 300.0,
-        "metavar": "SECONDS",
-        "help": "how long to wait for the other side (default: 300)",
-    },
-    "--start": {
-        "choices": START_RULES,
-        "default": "auto",
-        "help": "start at the target, on `flodl-lightning start`, or on either (default: auto)",
-    },
-    "--run-dir": {"type": Path, "help": "where the record and the secret go (default: a new folder under ./elche)"},
-    "--secret-file": {
-        "type": Path,
-        "help": "the file with the run's secret (default: FLODL_SECRET; `launch` makes one otherwise)",
-    },
-    "--cluster": {"type": Path, "metavar": "FILE", "help": "hosts to reach over ssh"},
-    "--max-restarts": {
-        "type": _number(int, 0),
-        "default": 0,
-        "metavar": "N",
-        "help": "how often a host starts a crashed rank again (default: 0)",
-    },
-    "--name": {"help": "what to call this host (default: its host name)"},
-    "--json": {"action": "store_true", "help": "print the state as JSON"},
-    "--watch": {"action": "store_true", "help": "print it every second until the run ends"},
-    "--output": {"type": Path, "metavar": "FILE", "help": "the page to write (default: RUN_DIR/report.html)"},
-    "--batches": {"type": _number(int, 2), "default": 1000, "help": "how many to train on (default: %(default)s)"},
+def _option(text: str, **settings: Any) -> dict[str, Any]:
+    shows_default = "default" in settings and "(default" not in text
+    return {"help": text + " (default: %(default)s)" * shows_default, **settings}
+
+
+_SECONDS = _number(float, 0.001)
+_ARGUMENTS = {
+    "address": _option("the coordinator, as `launch` printed it", metavar="HOST:PORT"),
+    "script": _option("the training script, and its own arguments", nargs=argparse.PARSER, metavar="SCRIPT"),
+    "run_dir": _option("the folder that holds windows.jsonl", type=Path),
+    "--devices": _option(
+        "this host's ranks: a count, or a list such as cuda:0,cuda:2,cpu (default: every GPU, or one CPU rank)",
+        default="auto",
+    ),
+    "--bind": _option("the address to listen on", default="0.0.0.0"),
+    "--port": _option("the one port, or 0 for any free one", type=_number(int, 0, 65535), default=DEFAULT_PORT),
+    "--min-ranks": _option("the fewest ranks to start with", type=_number(int, 1), default=1),
+    "--target-ranks": _option(
+        "start as soon as this many have joined (default: the minimum, with every listed host)", type=_number(int, 1)
+    ),
+    "--join-timeout": _option("how long to wait for the other side", type=_SECONDS, default=300, metavar="SECONDS"),
+    "--start": _option("at the target, on `flodl-lightning start`, or on either", choices=START_RULES, default="auto"),
+    "--run-dir": _option("where the record and the secret go (default: a new folder under ./elche)", type=Path),
+    "--secret-file": _option("holds the run's secret (default: FLODL_SECRET; `launch` makes one otherwise)", type=Path),
+    "--cluster": _option("hosts to reach over ssh", type=Path, metavar="FILE"),
+    "--max-restarts": _option("how often a host restarts a crashed rank", type=_number(int, 0), default=0, metavar="N"),
+    "--name": _option("what to call this host (default: its host name)"),
+    "--json": _option("print the state as JSON", action="store_true"),
+    "--watch": _option("print it every second until the run ends", action="store_true"),
+    "--output": _option("the page to write (default: RUN_DIR/report.html)", type=Path, metavar="FILE"),
+    "--batches": _option("how many to train on", type=_number(int, 2), default=1000),
     # These two are how `launch` and `doctor` call themselves on a listed host.
-    "--listed": {"action": "store_true", "help": argparse.SUPPRESS},
-    "--reach": {"help": argparse.SUPPRESS},
+    "--listed": _option(argparse.SUPPRESS, action="store_true"),
+    "--reach": _option(argparse.SUPPRESS),
 }
 
 _COMMANDS = {
@@ -96,20 +80,15 @@ _COMMANDS = {
     "status": ("remote:status", "show a run's phase, hosts, ranks, speeds and shares", "address --json --watch"),
     "start": ("remote:control", "start a run that is staging", "address --secret-file"),
     "stop": ("remote:control", "save a checkpoint and end a run", "address --secret-file"),
-    "doctor": (
-        "doctor:run",
-        "check this host, and those of a cluster file",
-        "--cluster --devices --bind --port --reach",
-    ),
+    "doctor": ("doctor:run", "check this host, and a cluster file's", "--cluster --devices --bind --port --reach"),
     "report": ("report:run", "write a run's record as one HTML file", "run_dir --output"),
     "demo": ("demo:run", "compare El Che with DDP and with the fast rank alone", "--batches"),
 }
 
 
 def parser() -> argparse.ArgumentParser:
-    top = argparse.ArgumentParser(
-        prog="flodl-lightning", description="Train with Lightning on hardware that does not match."
-    )
+    purpose = "Train with Lightning on hardware that does not match."
+    top = argparse.ArgumentParser(prog="flodl-lightning", description=purpose)
     top.add_argument("--version", action="version", version=f"lightning-flodl {__version__}")
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (_, summary, arguments) in _COMMANDS.items():
@@ -120,6 +99,7 @@ def parser() -> argparse.ArgumentParser:
 
 
 def main() -> None:
+    logging.basicConfig(format=LOG_FORMAT, level=logging.INFO)
     options = parser().parse_args()
     module, function = _COMMANDS[options.command][0].split(":")
     try:

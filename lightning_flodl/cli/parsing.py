@@ -1,17 +1,17 @@
 """The values that users type on the command line and in a cluster file."""
 
-from __future__ import annotations
-
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from ..core.errors import UsageError
-from ..sidecar.config import DEFAULT_PORT
+from ..sidecar.config import DEFAULT_PORT, AgentConfig
 
 MAX_RANKS_PER_HOST = 256
 
@@ -44,13 +44,14 @@ def devices(text: str, source: str = "--devices") -> list[str]:
 
 def host_and_port(text: str) -> str:
     """HOST:PORT, with an IPv6 host in brackets. The port may be left out."""
-    host, colon, port = text.rpartition(":")
-    if not colon or text.endswith("]"):
-        host, port = text, str(DEFAULT_PORT)
-    host = host.strip("[]")
-    if not re.fullmatch(r"[\w.:%-]+", host) or not re.fullmatch(r"[0-9]+", port) or not 0 < int(port) < 2**16:
-        raise UsageError(f"{text!r} is not an address. Write it as HOST:PORT, such as 192.168.1.5:{DEFAULT_PORT}.")
-    return with_port(host, int(port))
+    host, _, port = text.rpartition(":")
+    # ssh reports an IPv6 address without brackets.
+    written = f"[{host}]:{port}" if ":" in host and "[" not in host else text
+    with suppress(ValueError):
+        parts = urlsplit(f"//{written}")
+        if re.fullmatch(r"[][\w.:%-]*[]\w.-]", written) and parts.hostname and parts.port != 0:
+            return with_port(parts.hostname, parts.port or DEFAULT_PORT)
+    raise UsageError(f"{text!r} is not an address. Write it as HOST:PORT, such as 192.168.1.5:{DEFAULT_PORT}.")
 
 
 def with_port(host: str, port: int) -> str:
@@ -64,3 +65,9 @@ def script_command(words: list[str]) -> list[str]:
             "every host needs its own copy."
         )
     return [sys.executable, *words]
+
+
+def agent(coordinator: str, secret: str, devices: list[str], command: list[str], restarts: int) -> AgentConfig:
+    """An agent that starts all its ranks itself."""
+    name, commands = socket.gethostname(), [command] * len(devices)
+    return AgentConfig(coordinator, secret, name, devices, list(commands), supervised=True, max_restarts=restarts)

@@ -1,21 +1,18 @@
 """`status`, `start` and `stop`: commands to a running coordinator."""
 
-from __future__ import annotations
-
 import http.client
 import json
 import sys
 import time
 from argparse import Namespace
 from contextlib import closing
-from typing import Any
 
 import zmq
 
 from ..core.errors import UsageError
-from ..core.protocol.messages import Control
+from ..core.protocol.messages import Control, Finish
 from ..sidecar import uplink
-from ..views.record import as_text
+from ..views.record import Row, as_text
 from ..wire import secret as secrets
 from . import parsing
 
@@ -24,7 +21,7 @@ WATCH_SECONDS = 1.0
 _MAX_STATE = 2**24
 
 
-def _state(address: str) -> dict[str, Any]:
+def _state(address: str) -> Row:
     try:
         with closing(http.client.HTTPConnection(address, timeout=ANSWER_SECONDS)) as connection:
             connection.request("GET", "/state.json")
@@ -36,7 +33,7 @@ def _state(address: str) -> dict[str, Any]:
         ) from error
 
 
-def _describe(state: dict[str, Any]) -> str:
+def _describe(state: Row) -> str:
     facts = [state["phase"], *([state["mode"]] if state["mode"] else [])]
     if state["window"]:
         facts += [f"epoch {state['epoch']}", f"step {state['global_step']}", f"window {state['window']}"]
@@ -48,8 +45,8 @@ def _describe(state: dict[str, Any]) -> str:
         speed, share = rank["steps_per_second"], rank["share"]
         measured = (f"{speed:.1f}" if speed else "-", "-" if share is None else f"{share:.0%}")
         ranks.append((str(rank["rank"]), rank["host"], rank["device"], *measured))
-    tables = [[(f"run {state['run']}: {', '.join(facts)}",)], hosts, *([ranks] if state["ranks"] else [])]
-    return "\n\n".join(as_text(table) for table in tables)  # type: ignore[arg-type]
+    title = as_text([[f"run {state['run']}: {', '.join(facts)}"]])
+    return "\n\n".join([title, as_text(hosts), *([as_text(ranks)] if state["ranks"] else [])])
 
 
 def status(options: Namespace) -> int:
@@ -74,7 +71,7 @@ def control(options: Namespace) -> int:
     try:
         endpoint = uplink.dial(context, address, secret, deadline, bool)
         endpoint.send(Control(options.command))
-        answer = uplink.expect(endpoint, address, deadline)
+        answer = uplink.expect(Finish, endpoint, address, deadline, bool)
     finally:
         context.destroy()
     if not answer.ok:

@@ -1,7 +1,5 @@
 """`report`: a run's record as one self-contained page."""
 
-from __future__ import annotations
-
 from argparse import Namespace
 
 from ..core.errors import UsageError
@@ -23,9 +21,7 @@ def run(options: Namespace) -> int:
         events = [row for row in record.read_rows(events_file) if row["job"] == job] if events_file.is_file() else []
         html = page.render(folder.absolute().name, rows, events)
     except (LookupError, TypeError) as error:
-        raise UsageError(
-            f"The record in {folder} is damaged ({error!r}). Remove the lines that were edited."
-        ) from error
+        raise UsageError(f"The record in {folder} is damaged ({error!r}). Remove any edited lines.") from error
     output = options.output or folder / "report.html"
     try:
         with files.atomic(output) as file:

@@ -1,18 +1,16 @@
 """Runs one of our commands on a listed host, over the system's ssh."""
 
-from __future__ import annotations
-
+import os
 import secrets
 import shlex
 import subprocess
-from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from ..core.errors import UsageError
 from .cluster import Cluster, RemoteHost
 from .parsing import with_port
 
-COORDINATOR = object()  # Stands in a command for the address at which that host reaches the launcher.
+COORDINATOR = "\0"  # Stands in a command for the address at which that host reaches the launcher.
 SSH_FAILED = 255
 
 
@@ -22,9 +20,7 @@ def _path(path: str) -> str:
     return f'"$HOME"{shlex.quote(path[1:]) if path[1:] else ""}' if home else shlex.quote(path)
 
 
-def command(
-    cluster: Cluster, host: RemoteHost, words: Sequence[object], bind: str, port: int, directory: str
-) -> list[str]:
+def command(cluster: Cluster, host: RemoteHost, words: list[str], bind: str, port: int) -> list[str]:
     options = ["-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=10", "-o", "ServerAliveInterval=30"]
     if cluster.ssh_config:
         options += ["-F", cluster.ssh_config]
@@ -38,16 +34,16 @@ def command(
         address = shlex.quote(with_port(cluster.coordinator or bind, port))
     else:
         address = f'"${{SSH_CLIENT%% *}}:{port}"'  # Where this very connection came from.
-    arguments = " ".join(address if word is COORDINATOR else shlex.quote(str(word)) for word in words)
+    arguments = " ".join(address if word == COORDINATOR else shlex.quote(word) for word in words)
     # The variables, the secret among them, come on stdin: any user of a host can read its command lines.
     script = (
-        f'IFS= read -r variables && eval "$variables" && cd {_path(host.directory or directory)} && '
+        f'IFS= read -r variables && eval "$variables" && cd {_path(host.directory or os.getcwd())} && '
         f"exec {_path(host.python)} -m lightning_flodl {arguments}"
     )
     return ["ssh", *options, "--", host.address, f"sh -c {shlex.quote(script)}"]
 
 
-def start(words: list[str], variables: Mapping[str, str], *, capture: bool = False) -> subprocess.Popen:
+def start(words: list[str], variables: dict[str, str], *, capture: bool = False) -> subprocess.Popen[bytes]:
     """Stdin stays open, so that the far side sees when the launcher is gone."""
     stream = subprocess.PIPE if capture else None
     try:
@@ -64,10 +60,8 @@ def start(words: list[str], variables: Mapping[str, str], *, capture: bool = Fal
 
 def explain(host: RemoteHost, code: int) -> str:
     if code == SSH_FAILED:
-        return (
-            f"ssh to {host.address} failed. Check that `ssh {host.address} true` works without a prompt, "
-            "with a key or an agent."
-        )
+        fix = f"Check that `ssh {host.address} true` works without a prompt, with a key or an agent."
+        return f"ssh to {host.address} failed. {fix}"
     return (
         f"The command on {host.name} ended with code {code}. Check its `directory`, and that its `python` "
         f"({host.python}) has lightning-flodl; `flodl-lightning doctor --cluster` tests both."

@@ -1,7 +1,5 @@
 """The errors that users meet."""
 
-from __future__ import annotations
-
 
 class RunAborted(RuntimeError):
     """The run could not go on, or was asked to stop.
@@ -13,6 +11,14 @@ class RunAborted(RuntimeError):
         super().__init__(message)
         self.reason = reason
         self.checkpoint = checkpoint
+
+
+class CannotGoOn(Exception):
+    """Tells the coordinator to shut the run down. `reason` becomes RunAborted's."""
+
+    def __init__(self, reason: str, text: str) -> None:
+        super().__init__(text)
+        self.reason = reason
 
 
 class UsageError(ValueError):

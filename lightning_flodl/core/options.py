@@ -1,14 +1,12 @@
 """The strategy's options, validated once, when they are built."""
 
-from __future__ import annotations
-
 import difflib
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import TypeVar
 
 MODES = ("cpu_sync", "cpu_cadence", "cpu_async", "nccl_sync", "nccl_cadence")
 OUTER_RULES = ("auto", "mean", "restore", "nesterov", "slowmo")
@@ -36,7 +34,7 @@ def _whole(group: object, name: str, least: int, *, optional: bool = False) -> N
     object.__setattr__(group, name, int(value))
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
@@ -115,7 +113,7 @@ class Resilience:
     stall_timeout: float | None = None
     min_ranks: int = 1
     max_failures: int | None = None
-    save_path: str | os.PathLike | None = None
+    save_path: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         _number(self, "heartbeat_timeout", "(0, inf)")
@@ -169,7 +167,7 @@ class Settings:
     resilience: Resilience = field(default_factory=Resilience)
 
     @classmethod
-    def parse(cls, mode: str, pacing: object = None, averaging: object = None, resilience: object = None) -> Settings:
+    def parse(cls, mode: str, pacing: object = None, averaging: object = None, resilience: object = None) -> "Settings":
         return cls(mode, _as_group(Pacing, pacing), _as_group(Averaging, averaging), _as_group(Resilience, resilience))
 
     def __post_init__(self) -> None:

@@ -1,7 +1,5 @@
 """What a window did, as callbacks and `windows.jsonl` get it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 

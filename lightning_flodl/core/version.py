@@ -2,7 +2,7 @@
 
 __version__ = "0.2.0"
 
-PROTOCOL = 2
+PROTOCOL = 3
 CHECKPOINT_FORMAT = 1
 METADATA_FORMAT = 1
 RECOVERY_FORMAT = 1
@@ -10,12 +10,12 @@ RECORD_FORMAT = 1
 CLUSTER_FORMAT = 1
 
 
-def check_format(found: object, known: int, what: str) -> None:
+def check_format(found: object, known: int, what: str, error: type[ValueError] = ValueError) -> None:
     """Refuse a stored format that this release cannot read."""
     if not isinstance(found, int) or isinstance(found, bool) or found < 1:
-        raise ValueError(f"{what} has no valid format version (found {found!r}): it is damaged. Use an earlier copy.")
+        raise error(f"{what} has no valid format version (found {found!r}): it is damaged. Use an earlier copy.")
     if found > known:
-        raise ValueError(
+        raise error(
             f"{what} has format version {found}, and lightning-flodl {__version__} reads up to {known}. "
             "Upgrade lightning-flodl."
         )

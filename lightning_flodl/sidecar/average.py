@@ -1,14 +1,10 @@
 """The committed average and the next one, staged beside it, as a relay and the root both keep them."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass
-
 import numpy as np
 
 from ..core.averaging.layout import CARRIED, EXACT, TRAINED, Layout, Region
 from ..core.averaging.outer import Side, outer_step
-from ..core.protocol.messages import Reduce
+from ..core.protocol.messages import Reduce, Struct
 from ..wire.shared import Memory
 
 # A chunk on the wire is small, to keep a slow link's pipeline short. Within a host, pieces still fit the cache,
@@ -17,8 +13,7 @@ CHUNK_BYTES, LOCAL_BYTES = 2**18, 2**20
 _STAMP_BYTES = 64
 
 
-@dataclass(frozen=True, slots=True)
-class Piece:
+class Piece(Struct):
     """A chunk's worth of one region, in bytes."""
 
     region: Region
@@ -34,11 +29,7 @@ class Piece:
 
 
 def cut(regions: tuple[Region, ...], size: int) -> list[Piece]:
-    pieces = []
-    for region in regions:
-        end = region.end
-        pieces += [Piece(region, at, min(at + size, end)) for at in range(region.offset, end, size)]
-    return pieces
+    return [Piece(each, at, min(at + size, each.end)) for each in regions for at in range(each.offset, each.end, size)]
 
 
 def round_to_bfloat16(values: np.ndarray) -> np.ndarray:
@@ -62,7 +53,7 @@ def pack(values: np.ndarray, piece: Piece, reduce: Reduce) -> bytes:
     if not values[0] and not values.view(np.uint8).max():
         return b""
     if _narrowed(piece, reduce):
-        return (round_to_bfloat16(values) >> 16).astype(np.uint16).tobytes()
+        values = (round_to_bfloat16(values) >> 16).astype(np.uint16)
     return values.tobytes()
 
 

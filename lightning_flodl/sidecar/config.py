@@ -1,7 +1,5 @@
 """What a sidecar is told when it starts, and how it is started."""
 
-from __future__ import annotations
-
 import json
 import secrets
 import subprocess
@@ -16,6 +14,7 @@ from ..wire import secret as secrets_
 # How an agent tells the ranks that it starts who they are.
 AGENT, AGENT_KEY, SLOT, DEVICES = "FLODL_AGENT", "FLODL_AGENT_KEY", "FLODL_SLOT", "FLODL_DEVICES"
 DEFAULT_PORT = 1337
+LOG_FORMAT = "flodl: %(message)s"
 _BOOT = "import sys; sys.path[0] = sys.argv[1]; from lightning_flodl.sidecar.main import main; main(sys.argv[2])"
 
 
@@ -63,7 +62,7 @@ class CoordinatorConfig:
     timeout: float
 
 
-def start(config: AgentConfig | CoordinatorConfig) -> subprocess.Popen:
+def start(config: AgentConfig | CoordinatorConfig) -> subprocess.Popen[bytes]:
     """The sidecar gets a session of its own, so that Ctrl-C reaches only the script, and its secret on stdin."""
     role = "flodl-agent" if isinstance(config, AgentConfig) else "flodl-coordinator"
     command = [sys.executable, "-c", _BOOT, str(Path(__file__).parents[2]), role]

@@ -1,7 +1,5 @@
 """Folds a host's snapshots into one weighted step, and measures them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import numpy as np
@@ -12,8 +10,7 @@ from .average import Piece, round_to_bfloat16
 
 
 class NotFinite(Exception):
-    def __init__(self, member: int) -> None:
-        self.member = member
+    """Its argument is the member."""
 
 
 def _on_grid(average: np.ndarray, region: Region) -> np.ndarray:

@@ -1,38 +1,36 @@
 """The entry point of a sidecar process."""
 
-from __future__ import annotations
-
 import gc
 import json
+import logging
 import signal
 import sys
+from contextlib import closing
 
-from ..core.cohort.commands import Event, StopAsked
 from ..core.cohort.membership import Admission
 from ..core.errors import UsageError
+from ..core.protocol.messages import Stop
 from ..wire import linux
-from .agent import Agent
-from .config import AgentConfig, CoordinatorConfig
-from .server import Server, say
+from .agent import AgentShell
+from .config import LOG_FORMAT, AgentConfig, CoordinatorConfig
+from .server import Server
 
 
 def _coordinate(config: CoordinatorConfig) -> int:
-    server = Server(config.secret, Admission(config.ranks, timeout=config.timeout), config.run, supervised=False)
+    server = Server(config.secret, Admission(config.ranks, timeout=config.timeout), config.run, folder=None)
 
-    def watch() -> Event | None:
-        if server.core.gathering and linux.process_state(config.owner) == "gone":
-            return StopAsked("script", "The script ended.")
-        return None
+    def watch() -> Stop | None:
+        abandoned = server.core.gathering and linux.process_state(config.owner) == "gone"
+        return Stop("script", "The script ended.") if abandoned else None
 
-    try:
+    with closing(server):
         for address in config.addresses:
             server.listen(address)
         return 0 if server.serve(watch) else 1
-    finally:
-        server.close()
 
 
 def main(role: str) -> None:
+    logging.basicConfig(format=LOG_FORMAT)
     options = json.load(sys.stdin)
     # A scheduler signals every process of a job. The ranks then ask for a save, and need their sidecars for it.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
@@ -41,8 +39,8 @@ def main(role: str) -> None:
     gc.set_threshold(20_000)
     try:
         if role == "flodl-agent":
-            sys.exit(Agent(AgentConfig(**options)).run())
+            sys.exit(AgentShell(AgentConfig(**options)).run())
         sys.exit(_coordinate(CoordinatorConfig(**options)))
     except UsageError as error:
-        say(str(error))
+        logging.getLogger(__name__).error(error)
         sys.exit(2)

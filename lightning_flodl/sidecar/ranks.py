@@ -1,42 +1,36 @@
 """A host's rank processes: starting them, passing on their output, and noticing how they end."""
 
-from __future__ import annotations
-
 import os
 import re
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
 
-from ..core.protocol.messages import PATIENT, Seat
-from ..wire import linux
+from ..core.agent import Rank, Sighting
+from ..core.protocol.messages import Attach, Exited
+from ..wire import linux, secret
 from ..wire.shared import Pulse
+from .config import AGENT, AGENT_KEY, DEVICES, SLOT, AgentConfig
 
 _TAIL_BYTES = 2000
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")
 # Lightning raises these while it builds the Trainer, before the strategy has a say.
-_DEVICE_ERRORS = (
-    b"You requested gpu",
-    b"can not run on your system",
-    b"No supported gpu backend",
-    b"`devices` selected",
-)
+_NO_DEVICE = re.compile(rb"You requested gpu|can not run on your system|No supported gpu backend|`devices` selected")
 
 
 class Output:
     """Passes a pipe on to one of our streams, with a prefix on each line."""
 
-    def __init__(self, fd: int, target: int) -> None:
+    def __init__(self, fd: int, target: int, prefix: Callable[[], bytes]) -> None:
         os.set_blocking(fd, False)
-        self.fd = fd
-        self.tail = b""
+        self.fd, self._target, self._prefix = fd, target, prefix
+        self.tail = self._rest = b""
         self.ended = False
-        self._target = target
-        self._rest = b""
 
-    def pump(self, prefix: bytes) -> None:
+    def pump(self) -> None:
         try:
             data = os.read(self.fd, 2**16)
         except BlockingIOError:
@@ -50,80 +44,92 @@ class Output:
             lines, self._rest = [*lines, self._rest + b"\n"], b""
         # A closed terminal must not end the run.
         with suppress(OSError), open(self._target, "wb", closefd=False) as target:
-            target.write(b"".join(prefix + line if line.strip() else line for line in lines))
+            target.write(b"".join(self._prefix() + line if line.strip() else line for line in lines))
 
 
-class Rank:
-    """One process in a slot. The agent is its parent, or only watches it."""
+def environment(config: AgentConfig, rank: Rank) -> dict[str, str]:
+    view, slot = rank.seat.view, rank.seat.slot
+    env = {name: value for name, value in os.environ.items() if name != secret.VARIABLE}
+    env |= {AGENT: config.address, AGENT_KEY: config.key, SLOT: str(slot), "LOCAL_RANK": str(slot)}
+    env |= {"RANK": str(rank.rank), "WORLD_SIZE": str(len(view.members)), "NODE_RANK": str(view.nodes[rank.rank])}
+    if config.supervised:
+        env |= {DEVICES: ",".join(config.devices), "PYTHONUNBUFFERED": "1"}
+        if config.devices[slot] == "cpu":
+            env["CUDA_VISIBLE_DEVICES"] = ""
+    return env
 
-    def __init__(self, seat: Seat, now: float) -> None:
-        self.seat = seat
-        self.rank = seat.view.members.index(seat.member)
-        self.pid: int | None = None
-        self.peer: bytes | None = None
-        self.pulse: Pulse | None = None
-        self.process: subprocess.Popen | None = None
+
+class Process:
+    """The process in one slot. The agent is its parent, or only watches it."""
+
+    def __init__(self, pid: int | None) -> None:
+        self._pid = pid
+        self._child: subprocess.Popen[bytes] | None = None
         self.outputs: list[Output] = []
-        self.backlog: list[Any] = []
-        self.dismissed = False
-        self.kill_at: float | None = None
-        self._beats = -1
-        self._progressed = self._running = now
+        self._pulse: Pulse | None = None
 
-    def start(self, command: list[str], cwd: str | None, env: dict[str, str], *, capture: bool) -> None:
-        stream = subprocess.PIPE if capture else None
-        self.process = subprocess.Popen(
+    def start(self, command: list[str], config: AgentConfig, rank: Rank, host: str) -> None:
+        stream = subprocess.PIPE if config.supervised else None
+        self._child = subprocess.Popen(
             command,
-            cwd=cwd,
-            env=env,
+            cwd=config.cwd,
+            env=environment(config, rank),
             stdin=subprocess.DEVNULL,
             stdout=stream,
             stderr=stream,
             start_new_session=True,
             preexec_fn=linux.dying_with_parent(),
         )
-        self.pid = self.process.pid
-        for pipe, target in ((self.process.stdout, sys.stdout), (self.process.stderr, sys.stderr)):
+        self._pid = self._child.pid
+        for pipe, target in ((self._child.stdout, sys.stdout), (self._child.stderr, sys.stderr)):
             if pipe is not None:
-                self.outputs.append(Output(pipe.fileno(), target.fileno()))
+                self.outputs.append(Output(pipe.fileno(), target.fileno(), lambda: f"[{host}:{rank.rank}] ".encode()))
 
-    def activity(self, now: float) -> tuple[int, float]:
-        """What the rank is doing, and for how many seconds it has made no progress."""
-        beats, activity, _ = self.pulse.read() if self.pulse else (-1, PATIENT, -1)
-        if beats != self._beats:
-            self._beats, self._progressed = beats, now
-        return activity, now - self._progressed
+    def watch(self, attach: Attach) -> None:
+        self._pid = self._pid or attach.pid
+        with suppress(OSError):
+            self._pulse = Pulse(attach.pulse)
+            self._pulse.touch()
 
-    @property
-    def position(self) -> int:
-        return self.pulse.read()[2] if self.pulse else -1
+    def sight(self) -> Sighting:
+        """Look at the process, and show it that its agent lives."""
+        state = linux.process_state(self._pid) if self._pid else "unknown"
+        if self._child is None and state == "gone":
+            return Sighting(ending=("its process ended", None))
+        if self._child is not None and (code := self._child.poll()) is not None:
+            if code < 0:
+                return Sighting(ending=(f"its process was killed by signal {-code} ({signal.strsignal(-code)})", code))
+            return Sighting(ending=(f"its process exited with code {code}", code))
+        if self._pulse is None:
+            return Sighting(stopped=state == "stopped")
+        self._pulse.touch()
+        beats, activity, _ = self._pulse.read()
+        return Sighting(stopped=state == "stopped", beats=beats, activity=activity)
 
-    def frozen_for(self, now: float) -> float:
-        if self.pid is None or linux.process_state(self.pid) != "stopped":
-            self._running = now
-        return now - self._running
+    def interrupt(self) -> None:
+        if self._pulse:
+            self._pulse.evict()
+        self.signal(signal.SIGINT if self._pulse else signal.SIGKILL)
 
-    def ending(self) -> tuple[str, int | None] | None:
-        """How the process ended and its exit code, or None while it lives."""
-        if self.process is None:
-            gone = self.pid is not None and linux.process_state(self.pid) == "gone"
-            return ("its process ended", None) if gone else None
-        code = self.process.poll()
-        if code is None:
-            return None
-        self.signal(signal.SIGKILL)  # Its DataLoader workers.
-        if code < 0:
-            return f"its process was killed by signal {-code} ({signal.strsignal(-code)})", code
-        return f"its process exited with code {code}", code
+    def end_child(self) -> None:
+        if self._child is not None:
+            self.signal(signal.SIGKILL)  # Its DataLoader workers too.
+            self._child.wait()
 
-    def hint(self) -> str:
-        if self.pulse is None and any(error in output.tail for output in self.outputs for error in _DEVICE_ERRORS):
-            return '. --devices decides a host\'s ranks: use Trainer(accelerator="auto", devices="auto")'
-        return ""
+    def reap(self, exited: Exited) -> Exited:
+        """Pass on the last output, and add what the process left behind: its position, or a hint at the cause."""
+        self.end_child()
+        for output in self.outputs:
+            output.pump()
+            output.pump()
+        if self._pulse:
+            return replace(exited, position=self._pulse.read()[2])
+        if any(_NO_DEVICE.search(output.tail) for output in self.outputs):
+            hint = '--devices decides a host\'s ranks: use Trainer(accelerator="auto", devices="auto")'
+            return replace(exited, cause=f"{exited.cause}. {hint}")
+        return exited
 
     def signal(self, number: int) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            if self.process is not None:
-                os.killpg(self.process.pid, number)
-            elif self.pid is not None:
-                os.kill(self.pid, number)
+        if self._pid is not None:
+            with suppress(ProcessLookupError, PermissionError):
+                (os.killpg if self._child else os.kill)(self._pid, number)

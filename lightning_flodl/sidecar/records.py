@@ -1,44 +1,37 @@
 """The run folder: the record of windows and events, and copies of checkpoints written on other hosts."""
 
-from __future__ import annotations
-
 import json
+import logging
 import math
 import os
-import sys
 import time
 from collections import deque
+from contextlib import suppress
 from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 from ..core.cohort.commands import Note
 from ..core.protocol.messages import Keep
 from ..core.report import WindowReport
 from ..core.version import RECORD_FORMAT
+from ..views.record import Row
 from ..wire.files import partial_path
 
 RECENT_WINDOWS = 600
 _FIELDS = [field.name for field in fields(WindowReport)]
-_ENCODER = json.JSONEncoder(separators=(",", ":"))
+log = logging.getLogger(__name__)
 
 
-def _finite(value: Any) -> Any:
+def _finite(value: object) -> object:
     return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _json(value: Any) -> str:
-    """Seven digits are enough for a figure per rank, and cost a third as much to print as all of them."""
-    if isinstance(value, tuple) and value and isinstance(value[0], float) and math.isfinite(sum(value)):
-        return f"[{('%.7g,' * len(value) % value)[:-1]}]"
-    return _ENCODER.encode(value)
 
 
 class Records:
     def __init__(self, folder: Path | None) -> None:
         self.folder = folder
-        self.windows: deque[dict[str, Any]] = deque(maxlen=RECENT_WINDOWS)
-        self.events: deque[dict[str, Any]] = deque(maxlen=RECENT_WINDOWS)
+        self.windows: deque[Row] = deque(maxlen=RECENT_WINDOWS)
+        self.events: deque[Row] = deque(maxlen=RECENT_WINDOWS)
         self._files: dict[str, TextIO] = {}
         self._started = time.monotonic()
         self._job = ""
@@ -67,7 +60,8 @@ class Records:
 
     def keep(self, piece: Keep) -> str | None:
         """Store a piece of a checkpoint. Returns where the file goes, or None if it cannot be written."""
-        assert self.folder is not None
+        if self.folder is None:
+            return None
         path = self.folder / ("" if piece.shutdown else "checkpoints") / Path(piece.name).name
         try:
             if piece.offset < 0:
@@ -79,30 +73,24 @@ class Records:
             if piece.last:
                 os.replace(partial_path(path), path)
         except OSError as error:
-            print(f"flodl: cannot keep a copy of {piece.name}: {error}", file=sys.stderr)
+            log.warning("cannot keep a copy of %s: %s", piece.name, error)
             return None
         return str(path)
 
     def close(self) -> None:
-        files, self._files = self._files, {}
-        for file in files.values():
-            try:
-                file.close()
-            except OSError as error:
-                self._complain(error)
+        while self._files:
+            with suppress(OSError):  # Each line was flushed as it was written, and `_append` has told of any failure.
+                self._files.popitem()[1].close()
 
-    def _append(self, name: str, row: dict[str, Any]) -> None:
+    def _append(self, name: str, row: Row) -> None:
         if self.folder is None:
             return
         try:
             if name not in self._files:
                 self.folder.mkdir(parents=True, exist_ok=True)
                 self._files[name] = (self.folder / name).open("a", buffering=1)
-            self._files[name].write("{" + ",".join(f'"{key}":{_json(value)}' for key, value in row.items()) + "}\n")
+            self._files[name].write(json.dumps(row, separators=(",", ":")) + "\n")
         except OSError as error:
-            self._complain(error)
-
-    def _complain(self, error: OSError) -> None:
-        if not self._failed:
-            print(f"flodl: cannot write the run record in {self.folder}: {error}. Training goes on.", file=sys.stderr)
-        self._failed = True
+            if not self._failed:
+                log.warning("cannot write the run record in %s: %s. Training goes on.", self.folder, error)
+            self._failed = True

@@ -1,15 +1,13 @@
 """A host's part in a round: fold its ranks, trade the sum with the root, and keep the average."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 
 from ..core.averaging import mass
 from ..core.averaging.layout import Layout
+from ..core.protocol import states
 from ..core.protocol.messages import Chunk, Commit, Handle, Reduce, Share, Spoiled, Staged
 from ..wire import linux
 from ..wire.shared import Memory
@@ -23,9 +21,8 @@ PIECES_PER_THREAD = 4
 
 
 class Relay:
-    def __init__(self, tell: Callable[[Any], None], stream: Callable[[Chunk], None]) -> None:
-        self._tell = tell
-        self._stream = stream
+    def __init__(self, tell: Callable[[Staged | Spoiled], None], stream: Callable[[Chunk], None]) -> None:
+        self._tell, self._stream = tell, stream
         self._slots: dict[int, np.ndarray] = {}
         self._layout: Layout | None = None
         self._average: Average | None = None
@@ -49,11 +46,10 @@ class Relay:
     def reduce(self, reduce: Reduce) -> None:
         self._reduce = None
         if self._layout is None or not reduce.weights.keys() <= self._slots.keys():
-            return  # A contributor has just died, and the coordinator is about to repeat the round.
-        if self._average is None or (reduce.seed and self._average.layout != self._layout):
+            return states.PAST.ignore(reduce)  # A contributor has just died, and the round will be repeated.
+        self._next = self._average
+        if self._next is None or (reduce.seed and self._next.layout != self._layout):
             self._next = Average(self._layout)
-        else:
-            self._next = self._average
         self._reduce, self._pieces = reduce, self._next.open(reduce)
         self._sent = self._received = 0
         self._guarded(self._send_more if reduce.hosts else self._reduce_alone)
@@ -61,7 +57,7 @@ class Relay:
     def chunk(self, chunk: Chunk) -> None:
         reduce, average = self._reduce, self._next
         if reduce is None or average is None or chunk.round != reduce.round:
-            return
+            return states.PAST.ignore(chunk)
         piece = self._pieces[chunk.index]
         if reduce.seed and reduce.weights:
             self._fold(piece, reduce, average, piece.of(average.staged.bytes), self._scratch[0])
@@ -75,8 +71,7 @@ class Relay:
         reduce, average = self._staged, self._next
         if reduce is not None and average is not None and commit.round == reduce.round:
             if reduce.hosts:
-                self._pieces = average.pieces
-                self._in_parallel(reduce, lambda piece, _: average.take_step(piece, reduce, commit.scale))
+                self._in_parallel(reduce, average.pieces, lambda part, _: average.take_step(part, reduce, commit.scale))
             average.commit(commit.round)
             self._average, self._reduce, self._staged = average, None, None
         return self._average.committed.handle if self._average else None
@@ -87,7 +82,7 @@ class Relay:
             with np.errstate(all="ignore"):
                 work(self._reduce, self._next)
         except NotFinite as error:
-            self._tell(Spoiled(self._reduce.round, (error.member,)))
+            self._tell(Spoiled(self._reduce.round, error.args))
             self._reduce = None
 
     def _fold(
@@ -107,7 +102,7 @@ class Relay:
             self._fold(piece, reduce, average, piece.of(average.staged.bytes), scratch, scale)
             average.take_step(piece, reduce, 1.0)
 
-        self._in_parallel(reduce, work)
+        self._in_parallel(reduce, self._pieces, work)
         self._staged = reduce
         self._tell(staged)
 
@@ -126,8 +121,9 @@ class Relay:
             self._tell(self._measure(reduce, average))
 
     def _measure(self, reduce: Reduce, average: Average) -> Staged:
+        handle = average.staged.handle
         if reduce.seed:
-            return Staged(reduce.round, {}, mass.MeanProducts(0.0, 0.0, 0.0), average.staged.handle)
+            return Staged(round=reduce.round, ranks={}, mean=mass.MeanProducts(0.0, 0.0, 0.0), handle=handle)
         sample = Sample(average.layout)
         start = sample.of(average.committed.bytes, on_grid=True)
         steps = {member: start - sample.of(self._slots[member]) for member in reduce.weights}
@@ -137,10 +133,10 @@ class Relay:
             mean = np.zeros_like(start)
             for member, step in steps.items():
                 mean += reduce.weights[member].parameters * step
-        return Staged(reduce.round, *sample.products(start, steps, mean), average.staged.handle)
+        ranks, products = sample.products(start, steps, mean)
+        return Staged(round=reduce.round, ranks=ranks, mean=products, handle=handle)
 
-    def _in_parallel(self, reduce: Reduce, work: Callable[[Piece, np.ndarray], None]) -> None:
-        pieces = self._pieces
+    def _in_parallel(self, reduce: Reduce, pieces: list[Piece], work: Callable[[Piece, np.ndarray], None]) -> None:
         # Ranks that wait for the average leave their cores free.
         cores = linux.usable_cores() - (len(self._slots) if reduce.overlapped else 0)
         threads = max(1, min(MAX_THREADS, cores, len(pieces) // PIECES_PER_THREAD))
@@ -155,7 +151,6 @@ class Relay:
         try:
             run(parts[0], self._scratch[0])
         finally:
-            errors = [other.exception() for other in others]
-        for error in errors:
-            if error is not None:
-                raise error
+            wait(others)
+        for other in others:
+            other.result()

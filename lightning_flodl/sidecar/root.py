@@ -1,17 +1,15 @@
 """The root of the reduce: adds the hosts' chunks as they come, and keeps the last average for a recovery file."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 
 from ..core.averaging.layout import Layout
 from ..core.cohort.commands import Committed, OpenRoot
-from ..core.protocol.messages import Chunk, Handle
+from ..core.protocol import states
+from ..core.protocol.messages import Chunk, Handle, Progress
 from ..wire.shared import Memory
 from .average import Average, Piece, pack, stamp_of, unpack
 
@@ -36,7 +34,7 @@ class Root:
     def chunk(self, host: int, chunk: Chunk) -> None:
         order, average = self._open, self._average
         if order is None or average is None or chunk.round != order.reduce.round:
-            return
+            return states.PAST.ignore(chunk)
         parts = self._waiting.setdefault(chunk.index, {})
         parts[host] = chunk.data
         if len(parts) < len(order.hosts):
@@ -76,7 +74,7 @@ class Root:
         """A new job has begun, and the last one's model is not its to recover."""
         self._commits.clear()
 
-    def last_average(self) -> tuple[Layout, dict[str, Any], np.ndarray] | None:
+    def last_average(self) -> tuple[Layout, Progress, np.ndarray] | None:
         memories = [*self._borrowed.values(), *([self._average.committed] if self._average else [])]
         for committed in reversed(self._commits):
             for memory in memories:

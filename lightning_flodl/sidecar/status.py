@@ -1,20 +1,20 @@
 """Read-only HTTP on the coordinator's port: the state as JSON, and the live page."""
 
-from __future__ import annotations
-
 import json
 import time
-from typing import Any
+from collections import Counter
 
 from ..core.coordinator import Coordinator
 from ..core.version import RECORD_FORMAT, __version__
 from ..views import page
+from ..views.record import Row
 from .records import Records
 
 # However many ask, a page is built at most this often.
 FRESH_SECONDS = 1.0
 _STATE_SECONDS = 0.2
 _SHARE_WINDOWS = 20
+_FROM_LAST_WINDOW = ("window", "epoch", "global_step", "window_size", "reduce_seconds", "loss")
 
 
 def _response(status: str, kind: str, body: bytes) -> bytes:
@@ -27,10 +27,8 @@ def _response(status: str, kind: str, body: bytes) -> bytes:
 
 
 class Status:
-    def __init__(self, core: Coordinator, records: Records, run: str) -> None:
-        self._core = core
-        self._records = records
-        self._run = run
+    def __init__(self, core: Coordinator, records: Records) -> None:
+        self._core, self._records = core, records
         self._cache: dict[bytes, tuple[float, bytes]] = {}
 
     def respond(self, request: bytes) -> bytes:
@@ -46,7 +44,7 @@ class Status:
             if path == b"/":
                 # Tracebacks can quote the user's data, and this port asks for no secret.
                 events = [row | {"text": row["text"].partition("\n")[0]} for row in self._records.events]
-                html = page.render(self._run, list(self._records.windows), events, phase=self._core.phase)
+                html = page.render(self._core.run, list(self._records.windows), events, phase=self._core.phase)
                 response, keep = _response("200 OK", "text/html", html.encode()), FRESH_SECONDS
             else:
                 response = _response("200 OK", "application/json", json.dumps(self.state()).encode())
@@ -54,37 +52,33 @@ class Status:
             self._cache[path] = (started + max(keep, 50 * (time.monotonic() - started)), response)
         return response
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> Row:
         core, roster = self._core, self._core.roster
         recent = list(self._records.windows)[-_SHARE_WINDOWS:]
-        steps: dict[int, int] = {}
+        steps: Counter[int] = Counter()
         for row in recent:
-            for member, count in zip(row["members"], row["steps"], strict=True):
-                steps[member] = steps.get(member, 0) + count
+            steps.update(dict(zip(row["members"], row["steps"], strict=True)))
         last = recent[-1] if recent else {}
         costs = dict(zip(last.get("members", ()), last.get("step_seconds", ()), strict=True))
-        total = sum(steps.get(member, 0) for member in roster.active)
+        total = sum(steps[member] for member in roster.active)
         ranks = [
             {
                 "rank": rank,
                 "host": roster.host_of(member).name,
                 "device": roster.host_of(member).hello.devices[roster.members[member].slot],
                 "steps_per_second": 1 / costs[member] if costs.get(member) else None,
-                "share": steps.get(member, 0) / total if total else None,
+                "share": steps[member] / total if total else None,
             }
             for rank, member in enumerate(roster.active)
         ]
         return {
             "version": RECORD_FORMAT,
             "release": __version__,
-            "run": self._run,
+            "run": self._core.run,
             "phase": core.phase,
             "mode": core.settings.mode if core.job else None,
             "hosts": [{"name": host.name, "devices": host.hello.devices} for host in roster.hosts.values()],
             "ranks": ranks,
-            "joining": len(roster.joining()),
-            **{
-                key: last.get(key)
-                for key in ("window", "epoch", "global_step", "window_size", "reduce_seconds", "loss")
-            },
+            "joining": len(roster.joining),
+            **{key: last.get(key) for key in _FROM_LAST_WINDOW},
         }

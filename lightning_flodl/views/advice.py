@@ -1,7 +1,5 @@
 """Says in a sentence what limits a run, and what to change."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from .record import Row, Totals

@@ -1,7 +1,5 @@
 """A run as one page of HTML and SVG, with no script and no outside asset."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from html import escape
 
@@ -69,7 +67,7 @@ def _timeline(rows: Sequence[Row], events: Sequence[Row]) -> str:
 
 def _chart(title: str, rows: Sequence[Row], events: Sequence[Row], value: Callable[[Row], float | None]) -> str:
     thinned = rows[:: -(-len(rows) // CHART_POINTS)]
-    points = [(row["time"], number) for row in thinned if (number := value(row)) is not None]
+    points: list[tuple[float, float]] = [(row["time"], y) for row in thinned if (y := value(row)) is not None]
     if not points:
         return ""
     start, end = points[0][0], points[-1][0]

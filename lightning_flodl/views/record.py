@@ -1,9 +1,7 @@
 """Reads a run record, and sums it up per rank."""
 
-from __future__ import annotations
-
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,10 +9,10 @@ from typing import Any
 from ..core.errors import UsageError
 from ..core.version import RECORD_FORMAT, check_format
 
-Row = Mapping[str, Any]
+Row = dict[str, Any]  # One JSON object.
 
 
-def read_rows(path: Path) -> list[dict[str, Any]]:
+def read_rows(path: Path) -> list[Row]:
     """A line that a kill cut short is skipped."""
     rows = []
     with path.open(errors="replace") as file:
@@ -23,10 +21,7 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
                 row = json.loads(line)
             except ValueError:
                 continue
-            try:
-                check_format(row.get("version") if isinstance(row, dict) else None, RECORD_FORMAT, str(path))
-            except ValueError as error:
-                raise UsageError(str(error)) from error
+            check_format(row.get("version") if isinstance(row, dict) else None, RECORD_FORMAT, str(path), UsageError)
             rows.append(row)
     return rows
 
@@ -83,7 +78,7 @@ class Totals:
         return rows
 
 
-def as_text(rows: list[tuple[str, ...]]) -> str:
+def as_text(rows: Iterable[Iterable[str]]) -> str:
     """Aligned columns. Control characters are dropped, because host names come from elsewhere."""
     clean = [["".join(filter(str.isprintable, cell)) for cell in row] for row in rows]
     widths = [max(len(row[column]) for row in clean) for column in range(len(clean[0]))]

@@ -4,8 +4,6 @@ Each side sends a greeting with a fresh X25519 key. The record keys come from th
 so a record is good for one connection, in one direction, at one place in its order.
 """
 
-from __future__ import annotations
-
 import struct
 
 from cryptography.exceptions import InvalidTag

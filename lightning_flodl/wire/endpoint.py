@@ -4,16 +4,14 @@ STREAM hands over raw bytes. So one port also serves HTTP, a closed connection i
 make us hold no more than a greeting. A ROUTER would buffer a whole multipart message before we could check it.
 """
 
-from __future__ import annotations
-
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import zmq
 
+from ..core.protocol.messages import Message, Struct
 from .channel import Channel, Denied, OtherVersion
 from .codec import Encoder, ProtocolError, decode
 
@@ -27,21 +25,22 @@ _Raw: Any = zmq.backend.Socket
 _send, _recv, _get = _Raw.send, _Raw.recv, _Raw.get
 
 
-@dataclass(frozen=True)
-class Opened:
+class Opened(Struct):
     pass
 
 
-@dataclass(frozen=True)
-class Closed:
+class Closed(Struct):
     cause: str
-    refused: bool = False
+
+
+Event = Message | Opened | Closed
+Context = zmq.Context[zmq.Socket[bytes]]
 
 
 class Endpoint:
     """Listens, or dials one address until it answers. `http` turns the head of a request into a response."""
 
-    def __init__(self, context: zmq.Context, secret: str, http: Callable[[bytes], bytes] | None = None) -> None:
+    def __init__(self, context: Context, secret: str, http: Callable[[bytes], bytes] | None = None) -> None:
         self.socket = context.socket(zmq.STREAM)
         # Flow control is the protocol's own, so a send neither blocks nor drops.
         self.socket.setsockopt(zmq.SNDHWM, 0)
@@ -59,23 +58,20 @@ class Endpoint:
         self._strangers: dict[bytes, float] = {}
         self._requests: dict[bytes, bytes] = {}
         self._ignored: set[bytes] = set()
-        self._ready: deque[tuple[bytes, Any]] = deque()
+        self._ready: deque[tuple[bytes, Event]] = deque()
 
     def bind(self, address: str) -> str:
         self.socket.setsockopt(zmq.IPV6, address.startswith("tcp://["))
         self.socket.bind(address)
         return self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
-    def dial(self, address: str) -> Endpoint:
+    def dial(self, address: str) -> "Endpoint":
         self._dialer = True
         self.socket.setsockopt(zmq.IPV6, address.startswith("tcp://["))
         self.socket.connect(address)
         return self
 
-    def close(self) -> None:
-        self.socket.close()
-
-    def send(self, message: Any, peer: bytes | None = None) -> None:
+    def send(self, message: Message, peer: bytes | None = None) -> None:
         """Send to `peer`, or to the dialed one. A peer that is gone is skipped: its `Closed` tells of that."""
         peer = peer or self.peer
         channel = self._channels.get(peer) if peer else None
@@ -87,12 +83,10 @@ class Endpoint:
         self._write(peer, b"")
         self._forget(peer)
 
-    def events(self) -> Iterator[tuple[bytes, Any]]:
+    def events(self) -> Iterator[tuple[bytes, Event]]:
         """What has arrived: `Opened`, messages and `Closed`, only ever for authenticated peers or a failed dial."""
         ready = self._ready
-        while ready:
-            yield ready.popleft()
-        for peer, pieces in self._read():
+        for peer, pieces in () if ready else self._read():
             events = self._on_data(peer, b"".join(pieces)) if pieces else self._on_notice(peer)
             ready += [(peer, event) for event in events]
         while ready:
@@ -100,10 +94,10 @@ class Endpoint:
         if self._strangers:
             self._turn_away_strangers()
 
-    def next_event(self, timeout: float = 0.0) -> Any:
+    def next_event(self, timeout: float = 0.0) -> Event | None:
         """For a dialer: one event, or None if there is none within `timeout` seconds."""
         if timeout and not self._ready:
-            zmq.zmq_poll([(self.socket, _POLLIN)], int(timeout * 1000))
+            poll([self], (), timeout)
         return next(self.events(), (None, None))[1]
 
     def _read(self) -> list[tuple[bytes, list[bytes]]]:
@@ -136,7 +130,7 @@ class Endpoint:
             table.pop(peer, None)
         self._ignored.discard(peer)
 
-    def _on_notice(self, peer: bytes) -> list[Any]:
+    def _on_notice(self, peer: bytes) -> list[Event]:
         """An empty frame marks both ends of a connection's life."""
         channel = self._channels.get(peer)
         if channel is not None:
@@ -149,16 +143,16 @@ class Endpoint:
             self._strangers[peer] = time.monotonic()
         return []
 
-    def _on_data(self, peer: bytes, data: bytes) -> list[Any]:
+    def _on_data(self, peer: bytes, data: bytes) -> list[Event]:
         channel = self._channels.get(peer)
         if channel is None or peer in self._ignored:
             return []
         was_open = channel.open
         if not was_open and self._http and (peer in self._requests or (channel.silent and data[:1].isalpha())):
-            self._on_request(peer, data)
+            self._on_request(peer, data, self._http)
             return []
         try:
-            events = [decode(payload) for payload in channel.feed(data)]
+            events: list[Event] = [decode(payload) for payload in channel.feed(data)]
         except ProtocolError as error:
             told = isinstance(error, (Denied, OtherVersion)) and not self._dialer
             if told and (reply := channel.reply()):
@@ -166,7 +160,7 @@ class Endpoint:
                 self._ignored.add(peer)  # Hanging up now could cut the answer off.
             else:
                 self.hang_up(peer)
-            return [Closed(str(error), refused=not was_open)] if was_open or self._dialer else []
+            return [Closed(str(error))] if was_open or self._dialer else []
         if was_open:
             return events
         if reply := channel.reply():
@@ -178,13 +172,12 @@ class Endpoint:
             self.peer = peer
         return [Opened(), *events]
 
-    def _on_request(self, peer: bytes, data: bytes) -> None:
-        assert self._http is not None
+    def _on_request(self, peer: bytes, data: bytes, http: Callable[[bytes], bytes]) -> None:
         request = self._requests[peer] = self._requests.get(peer, b"") + data
         if len(request) > MAX_REQUEST:
             self.hang_up(peer)
         elif b"\r\n\r\n" in request or b"\n\n" in request:
-            self._write(peer, self._http(request))
+            self._write(peer, http(request))
             self._ignored.add(peer)  # The client hangs up once it has read Content-Length bytes.
 
     def _turn_away_strangers(self) -> None:
@@ -193,3 +186,9 @@ class Endpoint:
             if len(self._strangers) <= MAX_STRANGERS and now - since < STRANGER_SECONDS:
                 return
             self.hang_up(peer)
+
+
+def poll(endpoints: Iterable[Endpoint], descriptors: Iterable[int], seconds: float) -> set[object]:
+    """Wait until one of them has something to read, and return the descriptors and sockets that have."""
+    waited: list[Any] = [*[endpoint.socket for endpoint in endpoints], *descriptors]
+    return {ready for ready, _ in zmq.zmq_poll([(each, _POLLIN) for each in waited], int(seconds * 1000))}

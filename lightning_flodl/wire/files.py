@@ -1,13 +1,11 @@
 """Files that are whole or absent."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from ..core.version import METADATA_FORMAT, __version__, check_format
 
@@ -18,7 +16,7 @@ def partial_path(path: Path) -> Path:
 
 
 @contextmanager
-def atomic(path: str | os.PathLike) -> Iterator[BinaryIO]:
+def atomic(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = partial_path(target)
@@ -32,17 +30,17 @@ def atomic(path: str | os.PathLike) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def write_record(path: str | os.PathLike, **content: Any) -> None:
+def write_record(path: str | os.PathLike[str], **content: object) -> None:
     """Write a checkpoint's metadata or a death record."""
     with atomic(path) as file:
         file.write(json.dumps({"version": METADATA_FORMAT, "release": __version__, **content}, indent=2).encode())
 
 
-def metadata_path(checkpoint: str | os.PathLike) -> Path:
+def metadata_path(checkpoint: str | os.PathLike[str]) -> Path:
     return Path(f"{os.fspath(checkpoint)}.meta.json")
 
 
-def check_metadata(checkpoint: str | os.PathLike) -> None:
+def check_metadata(checkpoint: str | os.PathLike[str]) -> None:
     path = metadata_path(checkpoint)
     if not path.is_file():
         return

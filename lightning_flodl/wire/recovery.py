@@ -1,16 +1,14 @@
 """The recovery file: an average and its ledger, written without torch when no rank is left to save."""
 
-from __future__ import annotations
-
 import json
 import os
 import struct
 from dataclasses import asdict
-from typing import Any
 
 import numpy as np
 
 from ..core.averaging.layout import Layout, Region, TensorSpec
+from ..core.protocol.messages import Progress
 from ..core.version import RECOVERY_FORMAT, check_format
 from .files import atomic
 
@@ -18,19 +16,19 @@ _MAGIC = b"flodl-recovery\n\0"
 _SIZE = struct.Struct("<Q")
 
 
-def write(path: str | os.PathLike, layout: Layout, progress: dict[str, Any], average: np.ndarray) -> None:
+def write(path: str | os.PathLike[str], layout: Layout, progress: Progress, average: np.ndarray) -> None:
     header = json.dumps({"version": RECOVERY_FORMAT, "layout": asdict(layout), "progress": progress}).encode()
     with atomic(path) as file:
         file.write(_MAGIC + _SIZE.pack(len(header)) + header)
         file.write(average[: layout.nbytes].data)
 
 
-def is_recovery(path: str | os.PathLike) -> bool:
+def is_recovery(path: str | os.PathLike[str]) -> bool:
     with open(path, "rb") as file:
         return file.read(len(_MAGIC)) == _MAGIC
 
 
-def read(path: str | os.PathLike) -> tuple[Layout, dict[str, Any], np.ndarray]:
+def read(path: str | os.PathLike[str]) -> tuple[Layout, Progress, np.ndarray]:
     damaged = f"The recovery file {path} is truncated or damaged. Resume from an earlier checkpoint."
     with open(path, "rb") as file:
         try:

@@ -1,7 +1,5 @@
 """The run's secret: where it comes from, and how it is kept."""
 
-from __future__ import annotations
-
 import os
 import secrets
 import stat
@@ -43,8 +41,7 @@ def from_environment() -> str | None:
 
 
 def find(path: Path | None) -> str:
-    secret = read(path) if path else from_environment()
-    if secret is None:
+    if (secret := read(path) if path else from_environment()) is None:
         raise UsageError(f"This needs the run's secret. Pass --secret-file, or set {VARIABLE}.")
     return secret
 

@@ -1,7 +1,5 @@
 """Shared memory, and the pulse through which an agent and a rank watch each other."""
 
-from __future__ import annotations
-
 import mmap
 import os
 import time
@@ -23,12 +21,12 @@ class Memory:
 
     def __init__(self, fd: int, nbytes: int) -> None:
         weakref.finalize(self, os.close, fd)
-        self.handle = Handle(os.getpid(), fd, nbytes, os.fstat(fd).st_ino)
+        self.handle = Handle(pid=os.getpid(), fd=fd, nbytes=nbytes, inode=os.fstat(fd).st_ino)
         self.map = mmap.mmap(fd, nbytes)
         self.bytes = np.frombuffer(self.map, np.uint8)
 
     @classmethod
-    def create(cls, nbytes: int) -> Memory:
+    def create(cls, nbytes: int) -> "Memory":
         try:
             if nbytes > 2**24 and nbytes > (free := psutil.virtual_memory().available):
                 raise OSError(f"{free / 2**20:.0f} MiB are free")
@@ -41,7 +39,7 @@ class Memory:
             ) from error
 
     @classmethod
-    def open(cls, handle: Handle) -> Memory:
+    def open(cls, handle: Handle) -> "Memory":
         fd = linux.open_descriptor_of(handle.pid, handle.fd)
         if os.fstat(fd).st_ino != handle.inode:
             os.close(fd)
@@ -63,7 +61,7 @@ class Pulse:
 
     def beat(self, activity: int, position: int = -1) -> None:
         cells = self._cells
-        cells[self._ACTIVITY], cells[self._POSITION] = activity, position  # type: ignore[call-overload]
+        cells[self._ACTIVITY], cells[self._POSITION] = activity, position
         cells[self._COUNT] += 1
 
     def read(self) -> tuple[int, int, int]:
@@ -71,7 +69,7 @@ class Pulse:
         return int(self._cells[self._COUNT]), int(self._cells[self._ACTIVITY]), int(self._cells[self._POSITION])
 
     def touch(self) -> None:
-        self._cells[self._AGENT_TIME] = time.monotonic()  # type: ignore[call-overload]
+        self._cells[self._AGENT_TIME] = time.monotonic()
 
     @property
     def touched(self) -> float:

@@ -25,6 +25,8 @@ def read(tmp_path, content):
         TEXT,
         TEXT.encode("utf-8-sig"),
         TEXT.encode("utf-16"),
+        b"\xfe\xff" + TEXT.replace("\n", "\t\r\n").encode("utf-16-be"),
+        TEXT + "\x1a",
         TEXT.replace("\n", "\r\n"),
         TEXT.replace("\n", " \t\r"),
         TEXT.replace(": 2", ': "2"').replace(": 1", ": '1'").replace("yes", '"True"'),
@@ -47,6 +49,8 @@ def test_a_cluster_file_reads_the_same(tmp_path, content):
         (TEXT + "  - no\n", "two hosts called 'no'"),
         (TEXT.replace("me@no", "-oProxyCommand=x"), "not an ssh destination"),
         (TEXT.encode() + b"# \xe9\n", "line 7, is not UTF-8"),
+        (TEXT.replace(": 2", ": \u201c2\u201d").encode("utf-16"), "line 4, has the character U+201C"),
+        (TEXT.replace("    devices", "\tdevices").encode("utf-16"), "Indent with spaces"),
         ("", "must be a mapping"),
     ],
 )
@@ -69,6 +73,14 @@ def test_addresses_and_script_arguments():
     ]
     options = parser().parse_args(["join", "a:1", "--devices", "2", "train.py", "--devices", "9", "-h"])
     assert (options.devices, options.script) == ("2", ["train.py", "--devices", "9", "-h"])
+
+
+@pytest.mark.parametrize(
+    "text", ["", ":1", "a:", "a:0", "a:65536", "a:x", "a b:1", "http://a:1", "a:1/", "me@a:1", "[::1"]
+)
+def test_a_bad_address_is_refused(text):
+    with pytest.raises(UsageError, match="is not an address"):
+        parsing.host_and_port(text)
 
 
 def test_bad_commands_end_quickly_with_the_fix(processes):

@@ -6,9 +6,8 @@ from itertools import pairwise
 import pytest
 
 from lightning_flodl import Pacing
-from lightning_flodl.core.cohort.commands import Arrived, Received
 from lightning_flodl.core.cohort.membership import Admission
-from lightning_flodl.core.coordinator import Coordinator
+from lightning_flodl.core.coordinator import Coordinator, Received
 from lightning_flodl.core.options import Settings
 from lightning_flodl.core.pacing.ledger import Ledger
 from lightning_flodl.core.protocol import messages as m
@@ -21,7 +20,7 @@ def test_fault_schedules():
     for seed in range(400):
         done = Simulation(Scenario.drawn(seed), seed).run()
         fired += done.fired
-        endings[done.core.shutdown.reason if done.core.shutdown else "done"] += 1
+        endings[done.ending] += 1
     assert set(fired) == set(FAULTS)
     assert {"done", "min_ranks", "max_failures", "stall", "stop", "all_lost"} <= set(endings)
 
@@ -32,16 +31,22 @@ def test_the_simulator_notices_a_lost_lease(monkeypatch):
         Simulation(Scenario([[0.01, 0.01]], 500, faults=[(0.5, "kill")])).run()
 
 
+def test_the_simulator_notices_an_unexpected_message(monkeypatch):
+    monkeypatch.setattr(m, "JobDone", m.Save)
+    with pytest.raises(AssertionError, match=r"a warning was logged.*did not expect Save"):
+        Simulation(Scenario([[0.01]], 5)).run()
+
+
 def test_a_rank_that_misses_its_fit_is_not_admitted_to_the_next():
     core = Coordinator(Admission(), "run", 0.0)
 
     def send(host, item):
         return core.handle(Received(host, m.FromRanks(((host, item),))), 0.0)
 
-    core.handle(Arrived(0, m.Hello("first", ("cpu",))), 0.0)
+    core.handle(Received(0, m.Hello(name="first", devices=("cpu",))), 0.0)
     send(0, m.Configure(Settings(), ""))
     send(0, m.Describe({}))
-    core.handle(Arrived(1, m.Hello("late", ("cpu",))), 0.0)
+    core.handle(Received(1, m.Hello(name="late", devices=("cpu",))), 0.0)
     send(1, m.Describe({}))
     assert core.roster.ready == {1}
     assert "finished its `fit` before a joining rank on late was ready" in repr(send(0, m.Configure(Settings(), "")))

@@ -19,7 +19,7 @@ def main() -> None:
         except AssertionError as error:
             raise SystemExit(f"seed {seed}: {error}") from error
         fired += done.fired
-        endings[done.core.shutdown.reason if done.core.shutdown else "finished"] += 1
+        endings[done.ending] += 1
         most = max(most, done.nominal)
     print(f"no invariant broke, with up to {most} ranks\nfaults: {dict(fired)}\nendings: {dict(endings)}")
 

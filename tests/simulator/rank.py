@@ -18,7 +18,10 @@ if TYPE_CHECKING:
     from tests.simulator.world import Simulation
 
 _LAYOUT = lay_out((), momentum=False)
-NO_PRODUCTS = MeanProducts(0.0, 0.0, 0.0)
+
+
+def staged(reduce: m.Reduce) -> m.Staged:
+    return m.Staged(round=reduce.round, ranks={}, mean=MeanProducts(0.0, 0.0, 0.0))
 
 
 @dataclass
@@ -72,7 +75,7 @@ class Rank:
             case m.Close(window):
                 self._closed = window
             case m.Reduce():
-                world.after(world.scenario.reduce_seconds, lambda: self._send(m.Staged(item.round, {}, NO_PRODUCTS)))
+                world.after(world.scenario.reduce_seconds, lambda: self._send(staged(item)))
             case m.Commit(outcome=None):
                 self.place = Place(**vars(world.place))
                 self._begin()
@@ -152,4 +155,4 @@ class Rank:
         if self.place.ledger.done == self.world.scenario.steps:
             self.place = Place(self.place.epoch + 1)
         self.world.place = self.place
-        self._send(m.Gather("regroup", "", regroup=True, admit=True))
+        self._send(m.Gather(tag="regroup", site="", regroup=True, admit=True))

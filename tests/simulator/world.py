@@ -4,22 +4,32 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import logging
 import math
 import random
 from collections import Counter, deque
 from collections.abc import Callable
 from functools import partial
+from logging.handlers import BufferingHandler
 from typing import Any
 
 from lightning_flodl.core.cohort import commands as c
 from lightning_flodl.core.cohort.membership import Admission
-from lightning_flodl.core.coordinator import Coordinator
+from lightning_flodl.core.coordinator import Coordinator, Event, Lost, Received, Tick
+from lightning_flodl.core.pacing.ledger import Ledger
 from lightning_flodl.core.protocol import messages as m
 from lightning_flodl.core.report import WindowReport
-from tests.simulator.rank import NO_PRODUCTS, Place, Rank
+from tests.simulator.rank import Place, Rank, staged
 from tests.simulator.scenario import Scenario
 
 _BEAT_SECONDS = 1.0
+
+
+def check_ledger(ledger: Ledger) -> None:
+    """Every position is in exactly one place."""
+    state = ledger.state()
+    assert len(set(state.open)) == len(state.open), "a position is held twice"
+    assert state.done + len(state.open) == state.cursor <= ledger.total, "a position was lost"
 
 
 class Simulation:
@@ -47,6 +57,9 @@ class Simulation:
         heapq.heappush(self._queue, (self.now + seconds, next(self._order), action))
 
     def run(self) -> Simulation:
+        log, warnings = logging.getLogger("lightning_flodl"), BufferingHandler(math.inf)
+        warnings.setLevel(logging.WARNING)
+        log.addHandler(warnings)
         for host in self._costs:
             self._arrive(host)
         for time, fault in self.scenario.faults:
@@ -57,48 +70,58 @@ class Simulation:
                 self.now, _, action = heapq.heappop(self._queue)
                 assert self.now < 300 and len(self.reports) < 20000, "the run hangs"
                 action()
+                assert not warnings.buffer, f"a warning was logged: {warnings.buffer[0].getMessage()}"
             self._check_end()
         except AssertionError as error:
             raise AssertionError("\n".join([f"{error}, after:", *map(repr, self._history)])) from error
+        finally:
+            log.removeHandler(warnings)
         return self
+
+    @property
+    def ending(self) -> str:
+        shutdown = self.core.survival.shutdown
+        return shutdown.reason if shutdown else "done"
 
     def from_host(self, host: int, message: Any) -> None:
         if host not in self._silent:
-            self.after(self.scenario.latency, partial(self._handle, c.Received(host, message)))
+            self.after(self.scenario.latency, partial(self._handle, Received(host, message)))
 
     def end(self, rank: Rank, code: int) -> None:
         rank.alive = False
-        self.from_host(rank.host, m.Exited(rank.member, "simulated", code))
+        self.from_host(rank.host, m.Exited(member=rank.member, cause="simulated", code=code))
 
     def _arrive(self, host: int) -> None:
-        self._handle(c.Arrived(host, m.Hello(f"host{host}", ("cpu",) * len(self._costs[host]), local=host == 0)))
+        self._handle(
+            Received(host, m.Hello(name=f"host{host}", devices=("cpu",) * len(self._costs[host]), local=host == 0))
+        )
 
     def _beat(self) -> None:
         for host in self.core.roster.hosts:
             stalled = [r for r in self.ranks.values() if r.host == host and r.alive and r.stalled_at < self.now]
             self.from_host(host, m.Beat(pulses={r.member: (m.STEPPING, self.now - r.stalled_at) for r in stalled}))
-        self._handle(c.Tick())
+        self._handle(Tick())
         self.after(_BEAT_SECONDS, self._beat)
 
-    def _handle(self, event: c.Event) -> None:
+    def _handle(self, event: Event) -> None:
         self._history.append(event)
         for command in self.core.handle(event, self.now):
             if isinstance(command, c.Send):
                 self._note_weights(command.message)
                 self.after(self.scenario.latency, partial(self._on_host, command.host, command.message))
             elif isinstance(command, c.OpenJob):
-                self.core.roster.tell(command.members, m.Configured(self.core.roster.view(), ""))
-                self.after(0.0, partial(self._handle, c.Tick()))
+                self.core.outbox.tell(self.core.roster.active, m.Configured(self.core.roster.view(), ""))
+                self.after(0.0, partial(self._handle, Tick()))
             elif isinstance(command, c.Committed) and command.commit.outcome is not None:
                 self._commit(command.commit.round, command.commit.outcome)
             elif isinstance(command, c.Recover):
                 self.saved = self.place
-                for member in command.members:
+                for member in self.core.roster.active:
                     self.after(0.0, partial(self.ranks[member].receive, m.Released(None)))
         job, roster = self.core.job, self.core.roster
         assert len(set(roster.active)) == len(roster.active) and roster.members.keys() >= set(roster.active)
         if job is not None and job.segment is not None:
-            job.segment.ledger.check()
+            check_ledger(job.segment.ledger)
 
     def _note_weights(self, message: Any) -> None:
         reduce = message.item if isinstance(message, m.ToRanks) else message
@@ -112,7 +135,7 @@ class Simulation:
         if host in self._silent:
             return
         match message:
-            case m.Seat(member, slot):
+            case m.Seat(member=member, slot=slot):
                 self.ranks[member] = Rank(self, message, host, self._costs[host][slot])
             case m.ToRanks(members, item):
                 for member in members:
@@ -122,9 +145,9 @@ class Simulation:
                     self.ranks[member].receive(message)
             case m.Evict(member):
                 self.ranks[member].alive = False
-            case m.Reduce(number, weights):
+            case m.Reduce(round=number, weights=weights):
                 spoiled = tuple(member for member in weights if self.ranks[member].poisoned and not message.seed)
-                answer = m.Spoiled(number, spoiled) if spoiled else m.Staged(number, {}, NO_PRODUCTS)
+                answer = m.Spoiled(number, spoiled) if spoiled else staged(message)
                 self.after(self.scenario.reduce_seconds, partial(self.from_host, host, answer))
 
     def _commit(self, number: int, outcome: m.Outcome) -> None:
@@ -157,14 +180,14 @@ class Simulation:
         elif fault in ("host", "silence"):
             self._silent.add(rank.host)
             if fault == "host":
-                self.after(2 * self.scenario.latency, partial(self._handle, c.Lost(rank.host, "simulated")))
+                self.after(2 * self.scenario.latency, partial(self._handle, Lost(rank.host, "simulated")))
         elif fault == "join":
             self._costs[host := len(self._costs)] = [0.01] * self.rng.randint(1, 2)
             self._arrive(host)
         elif fault == "leave":
             self.from_host(rank.host, m.Leave())
         elif fault == "stop":
-            self._handle(c.StopAsked("stop", "simulated"))
+            self._handle(m.Stop("stop", "simulated"))
         else:
             changes = {"nan": ("poisoned", True), "slow": ("cost", 4 * rank.cost), "pause": ("wants_pause", True)}
             setattr(rank, *changes.get(fault, ("stalled_at", self.now)))

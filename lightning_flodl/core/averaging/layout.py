@@ -1,7 +1,5 @@
 """Where each of a model's tensors lies in the flat buffer, and how it is averaged."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,7 +11,6 @@ TRAINED = "trained"  # Weighted by mass, then moved by the outer rule.
 CARRIED = "carried"  # Parameters that no optimizer steps, such as an EMA teacher: weighted by mass.
 BUFFER = "buffer"  # Floating buffers: equal weight for each rank that stepped.
 EXACT = "exact"  # Integers and booleans: one rank's bytes.
-KINDS = (TRAINED, CARRIED, BUFFER, EXACT)
 
 WIDTH = {"float32": 4, "float64": 8, "uint8": 1}
 _ALIGNMENT = 64
@@ -26,6 +23,7 @@ class Values(Protocol):
     def __len__(self) -> int: ...
     def __getitem__(self, key: slice, /) -> Self: ...
     def __setitem__(self, key: slice, value: Self | float, /) -> None: ...
+    def __add__(self, other: Self, /) -> Self: ...
     def __iadd__(self, other: Self, /) -> Self: ...
     def __imul__(self, factor: float, /) -> Self: ...
     def __mul__(self, factor: float, /) -> Self: ...

@@ -4,8 +4,6 @@ Everything works on steps, `last average - rank's value`. A value that no rank c
 so it keeps its bits.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace

@@ -1,95 +1,42 @@
-"""What goes into the coordinator's state machine, and what it asks its shell to do."""
+"""What the coordinator's state machine asks its shell to do, and the outbox in which its parts leave that."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable
 
 from ..averaging.layout import Layout
-from ..protocol.messages import Commit, Configure, Hello, Reduce
-from ..report import WindowReport
+from ..protocol.messages import Commit, Configure, Keep, Message, Progress, Reduce, Struct, ToRanks
+from .membership import Roster
 
 
-@dataclass(slots=True)
-class Arrived:
+class Send(Struct):
     host: int
-    hello: Hello
+    message: Message
 
 
-@dataclass(slots=True)
-class Received:
-    host: int
-    message: Any
-
-
-@dataclass(slots=True)
-class Lost:
-    host: int
-    cause: str
-
-
-@dataclass(slots=True)
-class Tick:
-    pass
-
-
-@dataclass(slots=True)
-class StartAsked:
-    pass
-
-
-@dataclass(slots=True)
-class StopAsked:
-    reason: str
-    text: str
-
-
-Event = Arrived | Received | Lost | Tick | StartAsked | StopAsked
-
-
-@dataclass(slots=True)
-class Send:
-    host: int
-    message: Any
-
-
-@dataclass(slots=True)
-class Disconnect:
+class Disconnect(Struct):
     host: int
 
 
-@dataclass(slots=True)
-class OpenJob:
-    """Choose the run folder, and tell these members. `local`: rank 0 is on the coordinator's host."""
+class OpenJob(Struct):
+    """Choose the run folder, and tell the cohort."""
 
     configure: Configure
-    local: bool
-    members: tuple[int, ...]
 
 
-@dataclass(slots=True)
-class OpenRoot:
+class OpenRoot(Struct):
     reduce: Reduce
     layout: Layout
     hosts: tuple[int, ...]
 
 
-@dataclass(slots=True)
-class Committed:
+class Committed(Struct):
     """`progress` is what a recovery file needs beside this round's average; None if there is nothing to recover."""
 
     commit: Commit
     layout: Layout
-    progress: dict[str, Any] | None
+    progress: Progress | None
 
 
-@dataclass(slots=True)
-class Record:
-    report: WindowReport
-
-
-@dataclass(slots=True)
-class Note:
+class Note(Struct):
     """Something that happened to the cohort, for the log and the run record."""
 
     kind: str
@@ -97,13 +44,32 @@ class Note:
     rank: int = -1
 
 
-@dataclass(slots=True)
-class Recover:
-    """No rank could save: write the last average, and tell these members where it is."""
+class KeepCopy(Struct):
+    member: int
+    piece: Keep
+
+
+class Recover(Struct):
+    """No rank could save: write the last average, and tell the cohort where it is."""
 
     reason: str
     text: str
-    members: tuple[int, ...]
 
 
-Command = Send | Disconnect | OpenJob | OpenRoot | Committed | Record | Note | Recover
+Command = Send | Disconnect | OpenJob | OpenRoot | Committed | Note | KeepCopy | Recover
+
+
+class Outbox:
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+        self._commands: list[Command] = []
+
+    def put(self, *commands: Command) -> None:
+        self._commands += commands
+
+    def tell(self, members: Iterable[int], item: Message) -> None:
+        self.put(*[Send(host, ToRanks(tuple(group), item)) for host, group in self._roster.by_host(members).items()])
+
+    def take(self) -> list[Command]:
+        commands, self._commands = self._commands, []
+        return commands

@@ -3,8 +3,6 @@
 A signature maps a readable key to a readable value. A difference under a key that starts with `SOFT` is a warning.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 SOFT = "~"

@@ -1,17 +1,10 @@
 """Meetings, which end when every living rank has come, and the key-value store for those that need not."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
-from ..protocol.messages import Begin, Configure, Gather, Seed, StoreOp
+from ..errors import CannotGoOn
+from ..protocol.messages import Configure, Gather, Request, StoreOp
 from .membership import Roster
-
-Request = Configure | Gather | Seed | Begin
-
-
-def _tag(request: Request) -> str:
-    return request.tag if isinstance(request, Gather) else type(request).__name__
 
 
 def _doing(request: Request | None) -> str:
@@ -22,18 +15,22 @@ def _doing(request: Request | None) -> str:
     return "starts the next Trainer call" if isinstance(request, Configure) else "is back in the training loop"
 
 
-def agree(requests: Collection[Request]) -> bool:
-    return len({_tag(request) for request in requests}) == 1
-
-
-def describe_deadlock(roster: Roster, requests: dict[int, Request]) -> str:
+def complete(roster: Roster, reported: Collection[int]) -> dict[int, Request]:
+    """Take the requests in rank order, if every rank has made the same one. `reported` ranks wait for an average."""
+    requests = roster.requests
+    if len(requests.keys() | reported) < len(roster.active):
+        return {}
+    tags = {request.tag if isinstance(request, Gather) else type(request) for request in requests.values()}
+    if len(requests) == len(roster.active) and len(tags) == 1:
+        return {member: requests.pop(member) for member in roster.active}
     places: dict[str, int] = {}
     for member in roster.active:
         places.setdefault(_doing(requests.get(member)), member)
     lines = "".join(f"\n  {roster.name(member)} {doing}" for doing, member in places.items())
-    return (
+    raise CannotGoOn(
+        "deadlock",
         f"The ranks wait for each other in different places:{lines}\n"
-        "Every rank must make the same collective calls in the same order. Look for one under `if is_global_zero`."
+        "Every rank must make the same collective calls in the same order. Look for one under `if is_global_zero`.",
     )
 
 

@@ -1,15 +1,10 @@
 """Who is in the cohort, and the rule that says when it forms."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 from ..errors import UsageError
-from ..options import suggest
-from ..protocol.messages import Hello, ToRanks, View
-from .commands import Command, Send
+from ..protocol.messages import Hello, Request, Struct, View
 
 START_RULES = ("auto", "manual", "hybrid")
 OWN_HOST = ""  # Stands for the coordinator's host among the expected ones.
@@ -26,12 +21,6 @@ class Admission:
     expected: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        if self.start not in START_RULES:
-            raise UsageError(f"--start {self.start} does not exist. {suggest(self.start, START_RULES)}")
-        if self.min_ranks < 1:
-            raise UsageError(f"--min-ranks {self.min_ranks} is too low: use 1 or more.")
-        if not 0 < self.timeout < float("inf"):
-            raise UsageError(f"--join-timeout {self.timeout:g} is not valid: use a positive number of seconds.")
         if self.target_ranks is not None and self.start == "manual":
             raise UsageError(
                 f"--target-ranks {self.target_ranks} conflicts with --start manual, which never starts by itself. "
@@ -72,8 +61,7 @@ class Host:
     vacant: list[int]
 
 
-@dataclass(frozen=True)
-class Member:
+class Member(Struct):
     id: int
     host: int
     slot: int
@@ -81,19 +69,27 @@ class Member:
 
 @dataclass
 class Roster:
-    """The hosts and members, and the commands addressed to them. `active` is in rank order.
+    """The hosts and members. `active` is the cohort in rank order, which started with `first_size` ranks.
 
-    A member that joins late is first in no set, then `ready`, then active and `fresh` until it has the model.
+    A member that comes late is first `joining`, then also `ready`, then active and `fresh` until it has the model.
+    `busy` members are inside a Trainer call, and those with `requests` wait in a meeting.
     """
 
     hosts: dict[int, Host] = field(default_factory=dict)
     members: dict[int, Member] = field(default_factory=dict)
     active: list[int] = field(default_factory=list)
+    joining: list[int] = field(default_factory=list)
     ready: set[int] = field(default_factory=set)
     fresh: set[int] = field(default_factory=set)
     leaving: set[int] = field(default_factory=set)
-    commands: list[Command] = field(default_factory=list)
+    busy: set[int] = field(default_factory=set)
+    requests: dict[int, Request] = field(default_factory=dict)
+    first_size: int = 0
     _next_member: int = 0
+
+    @property
+    def slots(self) -> int:
+        return sum(len(host.hello.devices) for host in self.hosts.values())
 
     def add_host(self, host: int, hello: Hello, now: float) -> Host:
         taken = {known.name for known in self.hosts.values()}
@@ -101,24 +97,30 @@ class Roster:
         self.hosts[host] = Host(host, name, hello, now, list(range(len(hello.devices))))
         return self.hosts[host]
 
-    def add_member(self, host: int, slot: int) -> Member:
-        member = self.members[self._next_member] = Member(self._next_member, host, slot)
+    def add_member(self, host: Host) -> Member:
+        member = self.members[self._next_member] = Member(self._next_member, host.id, host.vacant.pop(0))
         self._next_member += 1
         return member
 
-    def remove(self, member: int) -> None:
+    def admit(self, member: int) -> None:
+        self.joining.remove(member)
+        self.ready.remove(member)
+        self.active.append(member)
+        self.fresh.add(member)
+        self.busy.add(member)
+
+    def remove(self, member: int) -> bool:
+        """Returns whether the member was in the cohort."""
         del self.members[member]
-        for group in (self.ready, self.fresh, self.leaving):
+        self.requests.pop(member, None)
+        for group in (self.ready, self.fresh, self.leaving, self.busy):
             group.discard(member)
-        if member in self.active:
-            self.active.remove(member)
+        was_active = member in self.active
+        (self.active if was_active else self.joining).remove(member)
+        return was_active
 
     def host_of(self, member: int) -> Host:
         return self.hosts[self.members[member].host]
-
-    def joining(self) -> list[int]:
-        """The members that have a seat, and are not yet in the cohort."""
-        return [member for member in self.members if member not in self.active]
 
     def on_host(self, host: int) -> list[int]:
         return [member.id for member in self.members.values() if member.host == host]
@@ -138,7 +140,3 @@ class Roster:
     def name(self, member: int) -> str:
         who = f"rank {self.active.index(member)}" if member in self.active else "a joining rank"
         return f"{who} on {self.host_of(member).name}"
-
-    def tell(self, members: Iterable[int], item: Any) -> None:
-        for host, group in self.by_host(members).items():
-            self.commands.append(Send(host, ToRanks(tuple(group), item)))

@@ -1,12 +1,9 @@
 """El Che pacing: how many steps each rank gets in the next window."""
 
-from __future__ import annotations
-
 import heapq
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 
 from ..options import Pacing
 from .speed import Speed, Timing, cost_samples
@@ -18,15 +15,8 @@ DEADLINE = 1.2
 PROBE_AFTER = 20
 # A tuned window may stretch this much to reach a stop, so that no sliver is left before it.
 STRETCH = 1.3
-
-
-@dataclass(frozen=True, slots=True)
-class Shares:
-    """`seconds` is when ranks stop, done or not; 0 means never."""
-
-    steps: dict[int, int]
-    seconds: float
-    full: bool
+# Each member's steps, and the seconds after which ranks stop, done or not; 0 means never.
+Shares = tuple[dict[int, int], float]
 
 
 def finish_together(total: int, costs: Mapping[int, float], least: Mapping[int, int]) -> dict[int, int]:
@@ -56,8 +46,8 @@ class Cadence:
         self._carry: dict[int, float] = {}
         self._idle: dict[int, float] = {}
         self._last_total = 0
-        self._stalled = 0.0
-        self._reduce_seconds = self._anchor = 0.0
+        self._full = False
+        self._stalled = self._reduce_seconds = self._anchor = 0.0
 
     def costs(self, members: Iterable[int]) -> dict[int, float]:
         """Seconds per step; 0 for a member that has not been measured."""
@@ -86,7 +76,8 @@ class Cadence:
             steps = {member: max(min(count, most), ahead.get(member, 0)) for member, count in steps.items()}
         timed = not self._ratios and not unmeasured and len(members) > 1
         expected = max([count * costs[member] for member, count in steps.items()])
-        return Shares(steps, DEADLINE * expected if timed else 0.0, sum(steps.values()) >= total)
+        self._full = sum(steps.values()) >= total
+        return steps, DEADLINE * expected if timed else 0.0
 
     def look_ahead(self, member: int, steps: int) -> int:
         """Steps that a rank may take while its snapshot is being averaged."""
@@ -104,7 +95,6 @@ class Cadence:
         seconds: float,
         reduce_seconds: float,
         divergence: float,
-        full: bool,
         overlapped: bool,
         done: float,
     ) -> None:
@@ -112,7 +102,7 @@ class Cadence:
 
         It is `overlapped` if ranks went on during its reduce.
         """
-        samples = cost_samples(steps, timings)
+        samples, full, self._full = cost_samples(steps, timings), self._full, False
         for member, sample in samples.items():
             self._speeds[member].observe(sample)
         self._idle = {m: self._idle.get(m, 0.0) + seconds for m in steps if m not in samples}

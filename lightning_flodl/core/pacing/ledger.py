@@ -3,10 +3,8 @@
 A position stands for one optimizer step's batches.
 """
 
-from __future__ import annotations
-
 import heapq
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import chain, islice
 
@@ -65,17 +63,6 @@ class Ledger:
         """Free a member's uncommitted positions, to be dealt again first."""
         for position in self._leases.pop(member, ()):
             heapq.heappush(self._returned, position)
-
-    def keep_only(self, members: Iterable[int]) -> None:
-        for member in self._leases.keys() - set(members):
-            self.release(member)
-
-    def check(self) -> None:
-        """Every position is in exactly one place."""
-        if self.total is not None:
-            state = self.state()
-            assert len(set(state.open)) == len(state.open), "a position is held twice"
-            assert state.done + len(state.open) == state.cursor <= self.total, "a position was lost"
 
     def _take(self, count: int) -> list[int]:
         assert self.total is not None

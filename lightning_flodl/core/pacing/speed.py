@@ -1,7 +1,5 @@
 """Each rank's cost per step, smoothed so that noise does not move the plan and a real change does."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The length of a window: as short as the cost of averaging allows."""
 
-from __future__ import annotations
-
 import math
 from collections import deque
 from statistics import median_low
@@ -15,34 +13,19 @@ FIRST_AIM, LAST_AIM = 0.8, 0.25
 GROW_ABOVE, SHRINK_BELOW = 1.2, 0.75
 # A rank on its own averages only to have something to recover from, so it goes straight to this much smaller share.
 ALONE = 0.05
-
-
-class DivergenceGuard:
-    """Holds the window's growth while the ranks keep drifting further apart."""
-
-    THRESHOLD = 0.05
-    RISES = 3
-
-    def __init__(self) -> None:
-        self._last = math.inf
-        self._rises = 0
-
-    def observe(self, divergence: float) -> None:
-        self._rises = self._rises + 1 if divergence > max(self._last, self.THRESHOLD) else 0
-        self._last = divergence
-
-    @property
-    def holding(self) -> bool:
-        return self._rises >= self.RISES
+# The window does not grow once the ranks' divergence, above this level, has risen this many times in a row.
+GUARD_ABOVE, GUARD_RISES = 0.05, 3
 
 
 class Tuner:
     def __init__(self, pacing: Pacing, window: int = 0) -> None:
         self._pacing = pacing
-        self.window = pacing.window or min(max(window, pacing.min_window), pacing.max_window)
-        self.alone = self.window
-        self.guard = DivergenceGuard()
+        self.window = self.alone = pacing.window or self._bounded(window)
+        self._divergence, self._rises = math.inf, 0
         self._overheads: deque[float] = deque(maxlen=5)
+
+    def _bounded(self, window: int) -> int:
+        return min(max(window, self._pacing.min_window), self._pacing.max_window)
 
     def observe(
         self, overhead: float, anchor_cost: float, divergence: float, *, full: bool, alone: bool, done: float = 0.0
@@ -57,16 +40,15 @@ class Tuner:
         self._overheads.append(overhead)
         target, cost = pacing.overhead_target, median_low(self._overheads)
         if alone:
-            self.alone = min(
-                max(math.ceil(cost / anchor_cost / (ALONE * target)), pacing.min_window), pacing.max_window
-            )
+            self.alone = self._bounded(math.ceil(cost / anchor_cost / (ALONE * target)))
             return
         if full:
-            self.guard.observe(divergence)
+            self._rises = self._rises + 1 if divergence > max(self._divergence, GUARD_ABOVE) else 0
+            self._divergence = divergence
         share = cost / (cost + self.window * anchor_cost)
         aim = target * (FIRST_AIM + done * (LAST_AIM - FIRST_AIM))
         wanted = math.ceil(cost / anchor_cost * (1 / aim - 1))
-        if share > GROW_ABOVE * aim and full and not self.guard.holding:
+        if share > GROW_ABOVE * aim and full and self._rises < GUARD_RISES:
             self.window = min(wanted, 2 * self.window, pacing.max_window)
         elif share < SHRINK_BELOW * aim:
             self.window = max(wanted, self.window // 2, pacing.min_window)

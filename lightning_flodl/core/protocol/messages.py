@@ -3,8 +3,6 @@
 A `member` is a rank's process: its number never changes and is never reused, while its rank does change.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,19 +20,27 @@ TYPES: list[type] = [
     *(Averaging, OuterRule, Pacing, Resilience, Settings),
 ]
 
+Progress = dict[str, Any]  # What a recovery file holds beside the average, as JSON.
+
 # What a rank is doing, as its agent reads it from the rank's pulse.
 PATIENT, STEPPING, WAITING = 0, 1, 2
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
-class Message:
+class Struct:
     """Frozen and `kw_only` for the type checker alone: at run time either slows each of a window's many messages."""
 
     def __init_subclass__(cls, kw_only: bool = False) -> None:
-        TYPES.append(dataclass(cls))
+        dataclass(cls)
+        if cls.__module__ == __name__:
+            TYPES.append(cls)
 
 
-class Handle(Message):
+class Message(Struct):
+    """What can be sent. Those with more than three fields are built by keyword."""
+
+
+class Handle(Message, kw_only=True):
     """Shared memory, as another process on the host can open it."""
 
     pid: int
@@ -54,14 +60,13 @@ class View(Message):
 # Between an agent and the coordinator.
 
 
-class Hello(Message):
+class Hello(Message, kw_only=True):
     """`local` marks the coordinator's own host. Hosts rank by `order`, and then as they were admitted."""
 
     name: str
     devices: tuple[str, ...]
     local: bool = False
     order: int = 0
-    release: str = ""
 
 
 class Admitted(Message):
@@ -76,7 +81,7 @@ class DataHello(Message):
     host: int
 
 
-class Seat(Message):
+class Seat(Message, kw_only=True):
     """Start a rank in this slot. A `joining` rank starts up on its own, with the cohort's start-up broadcasts."""
 
     member: int
@@ -102,7 +107,7 @@ class ToRanks(Message):
     item: Message
 
 
-class Exited(Message):
+class Exited(Message, kw_only=True):
     """A rank's process is gone. `code` is None unless the agent is its parent; `position` is what it stepped."""
 
     member: int
@@ -137,7 +142,7 @@ class Attach(Message):
     pulse: Handle
 
 
-class Welcome(Message):
+class Welcome(Message, kw_only=True):
     """`vital`: the run cannot outlive this process. `address` is where this host reaches the coordinator, if far."""
 
     seat: Seat
@@ -169,7 +174,7 @@ class Configure(Message):
     run_dir_chosen: bool = False
 
 
-class Gather(Message):
+class Gather(Message, kw_only=True):
     """With `regroup`, the answer brings a new view; with `admit`, also the ranks that wait to join."""
 
     tag: str
@@ -231,7 +236,10 @@ class Begin(Message, kw_only=True):
     ticks: Ticks
     needs: Needs
     pace: Pace
-    progress: dict[str, Any] = field(default_factory=dict)
+    progress: Progress = field(default_factory=dict)
+
+
+Request = Configure | Gather | Seed | Begin
 
 
 class Standing(Message, kw_only=True):
@@ -272,7 +280,7 @@ class Leave(Message):
     pass
 
 
-class Fail(Message):
+class Fail(Message, kw_only=True):
     """With `machine`, only this rank is lost. Otherwise the run ends, for `reason`."""
 
     text: str
@@ -301,7 +309,7 @@ class StoreOp(Message):
     value: bytes = b""
 
 
-class Keep(Message):
+class Keep(Message, kw_only=True):
     """A piece of a checkpoint for the coordinator's run folder. A negative offset removes the copy."""
 
     name: str
@@ -359,7 +367,7 @@ class Close(Message):
     window: int
 
 
-class Outcome(Message):
+class Outcome(Message, kw_only=True):
     """What all ranks learn from a window. `tick` is the furthest that any rank's clock has gone."""
 
     report: WindowReport
@@ -375,7 +383,7 @@ class Answer(Message):
     value: bytes | None = None
 
 
-class Abort(Message):
+class Abort(Message, kw_only=True):
     """With `alone` no coordinator will answer, and `save` says whether this rank writes a checkpoint."""
 
     reason: str
@@ -395,7 +403,7 @@ class Released(Message):
 # A round. Relays carry it out in the cpu modes, and ranks in the nccl modes.
 
 
-class Reduce(Message):
+class Reduce(Message, kw_only=True):
     """With `seed`, the one weighted member's bytes become the average. `hosts` is empty if no root is needed."""
 
     round: int
@@ -417,7 +425,7 @@ class Chunk(Message):
     data: bytes
 
 
-class Staged(Message):
+class Staged(Message, kw_only=True):
     round: int
     ranks: dict[int, Products]
     mean: MeanProducts
@@ -438,7 +446,7 @@ class Broken(Message):
     text: str
 
 
-class Commit(Message):
+class Commit(Message, kw_only=True):
     """Round 0 had no mass and changes nothing. `plans` names every member that it is for.
 
     The agent adds `average`, the memory that holds the result.

@@ -13,12 +13,15 @@ class State(Generic[_M]):
     def __init__(self, name: str, *accepted: type[_M], late: tuple[type[m.Message], ...] = ()) -> None:
         self._name, self._accepted, self._late = name, accepted, late
 
-    def accepts(self, message: object) -> TypeGuard[_M]:
+    def accepts(self, message: m.Struct) -> TypeGuard[_M]:
         if isinstance(message, self._accepted):
             return True
+        self.ignore(message)
+        return False
+
+    def ignore(self, message: m.Struct) -> None:
         level = logging.DEBUG if isinstance(message, self._late) else logging.WARNING
         log.log(level, "%s did not expect %s, and ignores it", self._name, type(message).__name__)
-        return False
 
 
 # A rank. In every state it also accepts Close and Abort.
@@ -33,3 +36,24 @@ IN_GROUP = State("a rank in its process group", m.Reduce)
 FORMING_GROUP = State[m.Answer | m.Reduce]("a rank that forms its process group", m.Answer, m.Reduce)
 FAILED = State[m.Message]("a rank that has failed", late=(m.Message,))
 HALTED = State[m.Save | m.Released]("a rank that has halted", m.Save, m.Released, late=(m.Answer,))
+
+# Anything about a run, a host, a member, a window or a round that is over.
+PAST = State[m.Message]("what it concerns is over, so its receiver", late=(m.Message,))
+
+# An agent. What a seated rank sends is for the coordinator to judge, except Share and Bye.
+AGENT = State[m.Message]("an agent", m.Chunk, m.Reduce, m.Commit, m.ToRanks, m.Beat, m.Seat, m.Evict, m.Finish)
+UNSEATED_RANK = State("an agent, from a rank without a seat,", m.Attach, late=(m.Message,))
+
+# The coordinator, by the state of the sender.
+_HOST, _ROUND = (m.FromRanks, m.Beat, m.Exited, m.Fail, m.Leave), (m.Staged, m.Spoiled, m.Vacancy)
+_LOST_HOST = (*_HOST, *_ROUND, m.Chunk, m.Hello, m.DataHello)
+_JOINER = (m.StoreOp, m.Keep, m.Describe, m.Fail, m.Leave)
+_MEMBER, _JOB = (*_JOINER, m.Stop, m.JobDone), (m.Report, m.Staged, m.Broken, m.Gather, m.Seed, m.Begin, m.Configure)
+NEWCOMER = State[m.Message]("the coordinator, from no host,", m.Hello, m.DataHello, m.Control, late=_LOST_HOST)
+HOST = State[m.Message]("the coordinator", *_HOST, *_ROUND)
+HALTING_HOST = State[m.Message]("the coordinator, in a shutdown,", *_HOST, late=_ROUND)
+JOINING_MEMBER = State[m.Message]("the coordinator, from a joining rank,", *_JOINER, late=(m.Stop,))
+STARTING_MEMBER = State[m.Message]("the coordinator, before the first job,", *_MEMBER, m.Gather, m.Configure)
+WORKING_MEMBER = State[m.Message]("the coordinator, in a job,", *_JOB, *_MEMBER)
+HALTING_MEMBER = State[m.Message]("the coordinator, in a shutdown,", *_MEMBER, m.Halted, m.Saved, late=_JOB)
+RELEASED_MEMBER = State[m.Message]("the coordinator, after a save,", *_MEMBER, m.Halted, m.Configure, late=_JOB)

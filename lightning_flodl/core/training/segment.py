@@ -1,54 +1,59 @@
 """A segment: the windows between two points at which all ranks hold one model and stand still."""
 
-from __future__ import annotations
-
+from dataclasses import dataclass, field
 from itertools import zip_longest
 
 from ..averaging import mass
+from ..averaging.layout import Layout
+from ..cohort.commands import Outbox
 from ..cohort.membership import Roster
 from ..options import Settings
-from ..pacing.cadence import Cadence, Shares
+from ..pacing.cadence import Cadence
 from ..pacing.ledger import Ledger
-from ..protocol.messages import Begin, Close, Outcome, Plan, Report, Terms
+from ..protocol.messages import Begin, Close, Outcome, Plan, Reduce, Report, Terms
 from ..report import WindowReport
-from .rounds import Round
+
+
+@dataclass
+class Round:
+    """One try at an average, all or nothing. If the cohort changes before its commit, a new one takes its place."""
+
+    reduce: Reduce
+    layout: Layout
+    awaited: set[int]
+    ranks: dict[int, mass.Products] = field(default_factory=dict)
+    mean: mass.MeanProducts = field(default_factory=lambda: mass.MeanProducts(0.0, 0.0, 0.0))
 
 
 class Segment:
     def __init__(
-        self, begin: Begin, settings: Settings, roster: Roster, cadence: Cadence, ledger: Ledger, exhausted: set[int]
+        self, begin: Begin, settings: Settings, roster: Roster, outbox: Outbox, cadence: Cadence, ledger: Ledger
     ) -> None:
-        self.begin = begin
-        self.ledger = ledger
-        self.window = 0
-        self.reports: dict[int, Report] = {}
-        self.rejected: set[int] = set()
-        self.calls_collectives = False
-        self._settings = settings
-        self._roster = roster
-        self._cadence = cadence
-        self._exhausted = exhausted
-        self._pausing = False
-        self._tick = begin.ticks.tick
-        self._tallies = begin.ticks.tallies
+        self.begin, self.ledger = begin, ledger
+        self.exhausted: set[int] = set()
+        self.calls_collectives = self._pausing = False
+        self._roster, self._outbox, self._cadence = roster, outbox, cadence
+        self._gamma = settings.averaging.gamma
+        self._overlapped = settings.asynchronous and not begin.needs.lockstep
+        self._tick, self._tallies = begin.ticks.tick, begin.ticks.tallies
         self._view = roster.view()
         self._ahead: dict[int, int] = {}
-        self._shadows: set[int] = set()
-        self._full = False
-        self._planned_at = 0.0
 
     def plan(self, window: int, now: float) -> dict[int, Plan]:
         members, asked = self._roster.active, self.begin.needs
-        working = [member for member in members if member not in self._exhausted]
+        working = [member for member in members if member not in self.exhausted]
         remaining = self.begin.stretch.limit - self.ledger.done
-        shares = self._share_out(working, remaining)
-        steps = {member: shares.steps.get(member, 0) for member in members}
+        if asked.lockstep or not working:
+            shares, seconds = dict.fromkeys(working[: int(min(remaining, len(working)))], 1), 0.0
+        else:
+            shares, seconds = self._cadence.plan(working, remaining, self._ahead, everyone=asked.everyone)
+        steps = {member: shares.get(member, 0) for member in members}
         total = sum(steps.values())
         self._ahead = self._look_ahead(shares, remaining - total)
         needs = steps | {member: steps[member] + ahead for member, ahead in self._ahead.items()}
         self.ledger.deal(needs, asked.prefetch)
         # A rank with nothing to step repeats another's batch, with no mass, so that collectives find every rank.
-        self._shadows = set()
+        self._shadows: set[int] = set()
         if asked.lockstep and self.calls_collectives and self.ledger.total is not None and total:
             self._shadows = {member for member in members if not steps[member]}
         terms = Terms(
@@ -56,14 +61,16 @@ class Segment:
             start=self.ledger.done,
             total=total,
             final=total >= remaining,
-            seconds=shares.seconds,
+            seconds=seconds,
             lockstep=asked.lockstep and total + len(self._shadows) == len(members),
             closing=self._pausing and not asked.lockstep,
             # Where hooks must see the stop on every rank, or no pause can come before it.
             whole=(asked.aligned and total >= remaining) or not self._may_end(),
         )
-        self.window, self._planned_at, self._full = window, now, shares.full
-        self.reports, self.rejected = {}, set()
+        self.window, self._planned_at = window, now
+        self.reports: dict[int, Report] = {}
+        self.rejected: set[int] = set()
+        self.reported_at: float | None = None
         lease, ahead = self.ledger.lease, self._ahead.get
         plans = {m: Plan(terms=terms, steps=n, lease=lease(m), ahead=ahead(m, 0)) for m, n in steps.items()}
         return plans | {m: Plan(terms=terms, steps=1, lease=lease(working[0])[:1]) for m in self._shadows}
@@ -71,17 +78,15 @@ class Segment:
     def pause(self) -> None:
         """End the segment at the next average, and bring that forward."""
         if not self._pausing and not self.begin.needs.lockstep:
-            self._roster.tell(self._roster.active, Close(self.window))
+            self._outbox.tell(self._roster.active, Close(self.window))
         self._pausing = True
 
     def take(self, member: int, report: Report) -> None:
         standing = report.standing
-        if standing.window != self.window:
-            return
         self.reports[member] = report
         self.calls_collectives |= standing.calls_collectives
         if standing.exhausted:
-            self._exhausted.add(member)
+            self.exhausted.add(member)
         if standing.pause:
             self.pause()
 
@@ -91,10 +96,10 @@ class Segment:
         self.ledger.release(member)
 
     def masses(self) -> dict[int, float]:
-        return {member: mass.mass_of(steps, self._settings.averaging.gamma) for member, steps in self._steps().items()}
+        return {member: mass.mass_of(steps, self._gamma) for member, steps in self._steps().items()}
 
-    def conclude(self, done: Round | None, scale: float, times: tuple[int, float, float], now: float) -> Outcome:
-        """Commit the accepted steps. `times` are the window's number in the fit, the fit's start and the reduce's."""
+    def conclude(self, done: Round | None, scale: float, number: int, fit_started: float, now: float) -> Outcome:
+        """Commit the accepted steps. `number` counts the windows of the fit."""
         roster, reports, steps, ticks = self._roster, self.reports, self._steps(), self.begin.ticks
         for member in self.rejected:
             self.ledger.release(member)
@@ -104,12 +109,9 @@ class Segment:
                 if tallies := reports[member].tallies:
                     self._tallies = tuple(map(sum, zip_longest(self._tallies, tallies, fillvalue=0)))
         self._tick = max(self._tick, *[report.standing.tick for report in reports.values()])
-        self._ahead = {
-            member: ahead
-            for member, ahead in self._ahead.items()
-            if member in reports and not (member in self.rejected or reports[member].standing.blocking)
-        }
-        drained = self._exhausted.issuperset(roster.active)
+        blocked = self.rejected | {member for member, report in reports.items() if report.standing.blocking}
+        self._ahead = {member: n for member, n in self._ahead.items() if member in reports and member not in blocked}
+        drained = self.exhausted.issuperset(roster.active)
         reached = self.ledger.done >= self.begin.stretch.limit
         if reached:
             self._tick = int(ticks.stop)
@@ -120,8 +122,11 @@ class Segment:
         view = None
         if self._view.members != tuple(roster.active):
             view = self._view = roster.view()
-        report = self._describe(steps, done, scale, times, now)
-        return Outcome(report, self.ledger.state(), self._tallies, self._tick, ended, drained, view)
+        report = self._describe(steps, done, scale, number, fit_started, now)
+        ledger, tallies, tick = self.ledger.state(), self._tallies, self._tick
+        return Outcome(
+            report=report, ledger=ledger, tallies=tallies, tick=tick, ended=ended, drained=drained, view=view
+        )
 
     def _steps(self) -> dict[int, int]:
         left_out = self.rejected | self._shadows
@@ -135,44 +140,32 @@ class Segment:
         # Once a rank's clock has shown the stop, ending short of it would turn that clock back.
         return self._tick < self.begin.ticks.stop
 
-    def _share_out(self, working: list[int], remaining: float) -> Shares:
-        if self.begin.needs.lockstep or not working:
-            return Shares(dict.fromkeys(working[: int(min(remaining, len(working)))], 1), 0.0, False)
-        return self._cadence.plan(working, remaining, self._ahead, everyone=self.begin.needs.everyone)
-
-    def _look_ahead(self, shares: Shares, spare: float) -> dict[int, int]:
-        if (
-            not self._settings.asynchronous
-            or self.begin.needs.lockstep
-            or self._pausing
-            or len(self._roster.active) == 1
-        ):
+    def _look_ahead(self, shares: dict[int, int], spare: float) -> dict[int, int]:
+        if not self._overlapped or self._pausing or len(self._roster.active) == 1:
             return {}
-        wanted = {member: self._cadence.look_ahead(member, count) for member, count in shares.steps.items()}
+        wanted = {member: self._cadence.look_ahead(member, count) for member, count in shares.items()}
         # One step each stays back, so that the window before a stop is never an empty one.
         room = max(0.0, spare - len(wanted))
         part = min(1.0, room / max(1, sum(wanted.values())))
         return {member: int(count * part) for member, count in wanted.items()}
 
     def _describe(
-        self, steps: dict[int, int], done: Round | None, scale: float, times: tuple[int, float, float], now: float
+        self, steps: dict[int, int], done: Round | None, scale: float, number: int, fit_started: float, now: float
     ) -> WindowReport:
-        number, fit_started, reduce_started = times
+        assert self.reported_at is not None
         members, begin = self._view.members, self.begin
         reports = [self.reports[member] for member in members]
         timings = [report.timing for report in reports]
         ranks, mean = (done.ranks, done.mean) if done else ({}, mass.MeanProducts(0.0, 0.0, 0.0))
         products = list(map(ranks.get, members))
         divergence = mass.divergences(products, mean)
-        seconds = now - self._planned_at
-        overlapped = self._settings.asynchronous and not begin.needs.lockstep
+        seconds, reduce_seconds, overlapped = now - self._planned_at, now - self.reported_at, self._overlapped
         self._cadence.observe(
             {member: report.standing.steps for member, report in zip(members, reports, strict=True)},
             dict(zip(members, timings, strict=True)),
             seconds=seconds,
-            reduce_seconds=now - reduce_started,
+            reduce_seconds=reduce_seconds,
             divergence=max(divergence),
-            full=self._full,
             overlapped=overlapped,
             done=self._share_of_fit(),
         )
@@ -187,12 +180,12 @@ class Segment:
             global_step=begin.ticks.global_step + int((self._tick - begin.ticks.tick) * begin.ticks.steps_per_tick),
             time=now - fit_started,
             seconds=seconds,
-            reduce_seconds=now - reduce_started,
+            reduce_seconds=reduce_seconds,
             window_size=1 if begin.needs.lockstep else self._cadence.tuner.window,
             members=members,
             hosts=self._view.hosts,
             steps=tuple(steps.values()),
-            mass=tuple([mass.mass_of(count, self._settings.averaging.gamma) for count in steps.values()]),
+            mass=tuple([mass.mass_of(count, self._gamma) for count in steps.values()]),
             compute_seconds=tuple([timing.busy for timing in timings]),
             wait_seconds=tuple([wait if wait > 0 else 0.0 for wait in waits]),
             step_seconds=tuple(self._cadence.costs(members).values()),

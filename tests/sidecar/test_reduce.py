@@ -1,8 +1,7 @@
 """Relays and the root, on real shared memory, with their messages passed by hand."""
 
-import errno
-import resource
 from collections import deque
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,8 +13,7 @@ from lightning_flodl.core.options import OuterRule
 from lightning_flodl.core.protocol.messages import Commit, Reduce, Share, Spoiled
 from lightning_flodl.sidecar.relay import IN_FLIGHT, Relay
 from lightning_flodl.sidecar.root import Root
-from lightning_flodl.wire import files
-from lightning_flodl.wire.shared import Memory, SharedMemoryShortage
+from lightning_flodl.wire.shared import Memory
 
 SIZE = 2**21
 LAYOUT = layouts.lay_out(
@@ -55,13 +53,10 @@ class Cohort:
         self.rounds, self.sent, weights = self.rounds + 1, 0, mass.weigh(masses)
         self.told.clear()
         options["hosts"] = len(self.hosts) * (len(self.hosts) > 1)
-        self.root.open(
-            OpenRoot(Reduce(self.rounds, {}, OuterRule(rule), **options), LAYOUT, tuple(range(len(self.hosts))))
-        )
+        reduce = partial(Reduce, round=self.rounds, rule=OuterRule(rule), **options)
+        self.root.open(OpenRoot(reduce(weights={}), LAYOUT, tuple(range(len(self.hosts)))))
         for relay, members in zip(self.relays, self.hosts, strict=True):
-            relay.reduce(
-                Reduce(self.rounds, {m: weights[m] for m in members if m in weights}, OuterRule(rule), **options)
-            )
+            relay.reduce(reduce(weights={m: weights[m] for m in members if m in weights}))
         while self.queue:
             self.queue.popleft()()
         if any(isinstance(each, Spoiled) for each in self.told):
@@ -69,7 +64,8 @@ class Cohort:
         self.products = {member: each for staged in self.told for member, each in staged.ranks.items()}
         scale = mass.step_scale(OuterRule(rule), self.products, self.told[0].mean)
         results = [
-            Memory.open(relay.commit(Commit(self.rounds, scale))).bytes[: LAYOUT.nbytes] for relay in self.relays
+            Memory.open(relay.commit(Commit(round=self.rounds, scale=scale))).bytes[: LAYOUT.nbytes]
+            for relay in self.relays
         ]
         assert all(np.array_equal(result, results[0]) for result in results)
         return results[0].view(np.float32)
@@ -109,27 +105,3 @@ def test_bfloat16_halves_the_bytes_and_keeps_small_updates():
     average = cohort.reduce({0: 1, 1: 1}, wire_dtype="bfloat16")
     assert cohort.sent == 2 * 2 * SIZE
     np.testing.assert_allclose(cohort.start[TRAINED] - average[TRAINED], 1e-4, rtol=0.02)
-
-
-def test_too_little_shared_memory_names_the_fix():
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
-    try:
-        with pytest.raises(SharedMemoryShortage, match=r"4\.0 MiB of shared memory.*Free some memory"):
-            Memory.create(2**22)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-
-
-def test_a_full_disk_leaves_the_previous_checkpoint_whole(tmp_path):
-    import torch
-
-    from lightning_flodl import ElCheStrategy
-
-    strategy, path = ElCheStrategy(), tmp_path / "model.ckpt"
-    strategy.save_checkpoint({"step": 1}, path)
-    files.partial_path(path).symlink_to("/dev/full")
-    with pytest.raises(OSError) as caught:
-        strategy.save_checkpoint({"step": torch.zeros(10**6)}, path)
-    assert caught.value.errno == errno.ENOSPC
-    assert torch.load(path) == {"step": 1} and list(tmp_path.iterdir()) == [path]

@@ -1,0 +1,232 @@
+"""The agent's state machine: it seats a host's ranks, routes their messages, and decides when one is gone."""
+
+import signal
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum
+
+from .options import Resilience, heartbeat_interval
+from .protocol import messages as m
+from .protocol import states
+
+# How long ranks have to save and exit once nothing else is asked of them.
+EXIT_SECONDS, SAVE_SECONDS = 30.0, 600.0
+Signal = Enum("Signal", "KILL INTERRUPT")
+
+
+class Sighting(m.Struct, kw_only=True):
+    """What the shell sees of a rank's process. `ending` is how it ended, with its exit code."""
+
+    ending: tuple[str, int | None] | None = None
+    stopped: bool = False
+    beats: int = -1
+    activity: int = m.PATIENT
+
+
+class ToRank(m.Struct):
+    peer: bytes
+    message: m.Message
+
+
+class Act(m.Struct):
+    """Start a member's process on its `Seat`, watch it, map what it shares, signal it, or report its exit."""
+
+    member: int
+    on: m.Seat | m.Attach | m.Share | Signal | m.Exited
+
+
+# A Reduce or a Chunk is for the relay, and any other message for the coordinator.
+Instruction = ToRank | Act | m.Message
+
+
+@dataclass
+class Rank:
+    """A `child` is started by the agent. Any other is the user's own process, which the agent only watches."""
+
+    seat: m.Seat
+    rank: int
+    child: bool
+    vital: bool
+    progressed_at: float
+    running_at: float
+    beats: int = -1
+    peer: bytes | None = None
+    backlog: list[m.Message] = field(default_factory=list)
+    dismissed: bool = False
+    interrupted: bool = False
+    kill_at: float | None = None
+
+
+class Agent:
+    """Each public method is an event, and leaves its `instructions` for the shell to take.
+
+    `children` has an entry per slot. `vital` is for slot 0, and `address` is empty on the coordinator's own host.
+    """
+
+    def __init__(
+        self, admitted: m.Admitted, children: Sequence[bool], now: float, *, vital: bool, address: str, restarts: int
+    ) -> None:
+        self.instructions: deque[Instruction] = deque()
+        self.ranks: dict[int, Rank] = {}
+        self.verdict: m.Finish | None = None
+        self.leaving = self._ended_cleanly = False
+        self._admitted, self._children, self._vital, self._address = admitted, children, vital, address
+        self._restarts, self._vacancies = restarts, len(children)
+        self._unseated: dict[int, tuple[bytes, m.Attach]] = {}
+        self._members: dict[bytes, int] = {}
+        self._unreported: set[int] = set()
+        self._held: list[tuple[int, m.Message]] = []
+        self._timeout = Resilience().heartbeat_timeout
+        self._heard = self._last_beat = now
+
+    @property
+    def over(self) -> bool:
+        """With its ranks gone, an agent waits for the run's verdict unless they left or failed on their own."""
+        waits = self._vacancies or (self._ended_cleanly and not self.leaving)
+        return not self.ranks and (self.verdict is not None or not waits)
+
+    def from_rank(self, peer: bytes, message: m.Message) -> None:
+        member = self._members.get(peer)
+        if member is None:
+            if states.UNSEATED_RANK.accepts(message):
+                self._unseated[message.slot] = (peer, message)
+                self._welcome()
+        elif isinstance(message, m.Share):
+            self.instructions.append(Act(member, message))
+        elif isinstance(message, m.Bye):
+            if not self.ranks[member].child:  # A child's exit code will say more.
+                self._on_exit(member, message.error or "its script ended", int(bool(message.error)))
+        else:
+            # A host's reports go up as one message, which keeps the coordinator's work per window small.
+            self._held.append((member, message))
+            self._unreported.discard(member)
+            if not (isinstance(message, m.Report) and self._unreported and not message.standing.pause):
+                self.send_up()
+
+    def from_coordinator(self, message: m.Message, now: float) -> None:
+        self._heard = now
+        if not (states.PAST if self.verdict else states.AGENT).accepts(message):
+            return
+        match message:
+            case m.Chunk() | m.Reduce():
+                self.instructions.append(message)
+            case m.Commit(plans=plans):
+                self._unreported = {member for member, plan in plans.items() if plan and member in self.ranks}
+                for member, plan in plans.items():
+                    self._send_down(member, replace(message, plans={member: plan}), now)
+            case m.ToRanks(members, item):
+                for member in members:
+                    self._send_down(member, item, now)
+            case m.Beat(timeout):
+                self._timeout = timeout
+            case m.Seat(member=member, slot=slot, view=view):
+                vital = self._vital and slot == 0
+                self.ranks[member] = Rank(message, view.members.index(member), self._children[slot], vital, now, now)
+                self._vacancies -= 1
+                self.instructions.append(Act(member, message))
+                self._welcome()
+            case m.Evict(member) if rank := self.ranks.get(member):
+                # The user's own process is made to raise in its Trainer call, and killed only if that does not work.
+                rank.dismissed, rank.interrupted = True, not rank.child and rank.peer is not None
+                self.instructions.append(Act(member, Signal.INTERRUPT if rank.interrupted else Signal.KILL))
+                rank.kill_at = now + EXIT_SECONDS if rank.interrupted else rank.kill_at
+            case m.Finish():
+                self._finish(message, None, now)
+            case _:
+                states.PAST.ignore(message)
+
+    def not_started(self, member: int, error: str) -> None:
+        self.ranks[member].dismissed = True  # Another try would fail alike.
+        self._on_exit(member, f"it could not be started ({error})", 127)
+
+    def lose_coordinator(self, cause: str, now: float) -> None:
+        if self.verdict is None:
+            able = [rank for rank in self.ranks.values() if rank.peer is not None and rank.kill_at is None]
+            saver = min(able, key=lambda rank: rank.rank, default=None)
+            self._finish(m.Finish(False, f"The coordinator is lost to {self._admitted.name}: {cause}."), saver, now)
+
+    def tick(self, sightings: Mapping[int, Sighting], now: float, *, leave: bool, abandoned: bool) -> None:
+        """`abandoned`: no rank will be started here any more by anyone else."""
+        for member, rank in list(self.ranks.items()):
+            if not sightings[member].stopped:
+                rank.running_at = now
+            if ending := sightings[member].ending:
+                self._on_exit(member, *ending)
+            elif abandoned and not (rank.child or rank.vital or rank.peer):
+                self._on_exit(member, "the process that was to start it has ended", 1)
+            elif now - rank.running_at > self._timeout and len(rank.seat.view.members) > 1:
+                self.instructions.append(Act(member, Signal.KILL))
+                self._on_exit(member, f"its process was frozen for {self._timeout:g} s", -signal.SIGKILL)
+            elif rank.kill_at is not None and now > rank.kill_at:
+                if rank.child or rank.interrupted:
+                    self.instructions.append(Act(member, Signal.KILL))
+                else:
+                    self._on_exit(member, "it was dismissed", 1)
+        if self.verdict is not None:
+            return
+        if leave and not self.leaving:
+            self.leaving, self._vacancies = True, 0
+            self.send_up(m.Leave())
+        if abandoned and not self.ranks:
+            self._vacancies = 0
+        if now - self._heard > self._timeout:
+            self.lose_coordinator(f"it sent no heartbeat for {self._timeout:g} s", now)
+        elif now - self._last_beat >= heartbeat_interval(self._timeout):
+            self._last_beat, pulses = now, {}
+            for member, rank in self.ranks.items():
+                if sightings[member].beats != rank.beats:
+                    rank.beats, rank.progressed_at = sightings[member].beats, now
+                pulses[member] = (sightings[member].activity, now - rank.progressed_at)
+            self.send_up(m.Beat(pulses=pulses))
+
+    def send_up(self, *instructions: Instruction) -> None:
+        """The reports that were held back go first."""
+        if self._held:
+            self.instructions.append(m.FromRanks(tuple(self._held)))
+            self._held = []
+        self.instructions += instructions
+
+    def _send_down(self, member: int, message: m.Message, now: float) -> None:
+        if (rank := self.ranks.get(member)) is None:
+            return states.PAST.ignore(message)
+        match message:
+            case m.Commit(outcome=m.Outcome(view=view)) | m.Gathered(view=view) | m.Configured(view=view) if view:
+                rank.rank = view.members.index(member) if member in view.members else rank.rank
+            case m.Abort(alone=True):
+                rank.kill_at = now + (SAVE_SECONDS if message.save else EXIT_SECONDS)
+                rank.dismissed = message.reason != "failure"
+        if rank.peer is None:
+            rank.backlog.append(message)
+        else:
+            self.instructions.append(ToRank(rank.peer, message))
+
+    def _welcome(self) -> None:
+        run, address = self._admitted.run, self._address
+        for member, rank in self.ranks.items():
+            if rank.peer is None and rank.seat.slot in self._unseated:
+                rank.peer, attach = self._unseated.pop(rank.seat.slot)
+                self._members[rank.peer] = member
+                welcome = m.Welcome(seat=rank.seat, run=run, local=not address, vital=rank.vital, address=address)
+                self.instructions.append(Act(member, attach))
+                self.instructions += [ToRank(rank.peer, message) for message in (welcome, *rank.backlog)]
+
+    def _on_exit(self, member: int, cause: str, code: int | None) -> None:
+        rank = self.ranks.pop(member)
+        attached = self._members.pop(rank.peer or b"", None) is not None
+        self._unreported.discard(member)
+        self._ended_cleanly |= code == 0
+        self.send_up(Act(member, m.Exited(member=member, cause=cause, code=code, attached=attached, vital=rank.vital)))
+        if code != 0 and rank.child and self._restarts and not (rank.dismissed or self.leaving or self.verdict):
+            self._restarts -= 1
+            self._vacancies += 1
+            self.send_up(m.Vacancy(rank.seat.slot))
+
+    def _finish(self, verdict: m.Finish, saver: Rank | None, now: float) -> None:
+        self.verdict, abort = verdict, m.Abort(reason="coordinator", text=verdict.text, alone=True)
+        self.instructions += [ToRank(peer, abort) for peer, _ in self._unseated.values()]
+        for member, rank in self.ranks.items():
+            if rank.child and (rank.peer is None or (rank.seat.joining and verdict.ok)):
+                self.instructions.append(Act(member, Signal.KILL))
+            elif rank.kill_at is None:
+                self._send_down(member, replace(abort, save=rank is saver), now)

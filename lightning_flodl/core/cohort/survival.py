@@ -1,0 +1,121 @@
+"""What the loss of a rank or a host means for the run."""
+
+from collections.abc import Callable
+
+from ..errors import CannotGoOn
+from ..options import Settings
+from ..protocol import messages as m
+from .commands import Disconnect, Note, Outbox, Send
+from .membership import Roster
+from .shutdown import Shutdown
+
+# First steps may compile, and outside the batch loop one rank may work alone: both get this many stall timeouts.
+PATIENCE = 10
+
+
+class Survival:
+    """A method raises CannotGoOn if the run must end. `on_loss` gets each rank that goes, and what it was stepping."""
+
+    def __init__(self, roster: Roster, outbox: Outbox, on_loss: Callable[[int, int], None], supervised: bool) -> None:
+        self.shutdown: Shutdown | None = None
+        self._roster, self._outbox, self._on_loss, self._supervised = roster, outbox, on_loss, supervised
+        self._settings, self._failures = Settings(), 0
+        self._any_finished = self._script_ended = False
+
+    def open_job(self, settings: Settings) -> None:
+        if self._script_ended:
+            raise CannotGoOn("script", "The script's own process has ended, and the other ranks cannot go on.")
+        for member in list(self._roster.joining):
+            self.dismiss(member, "late", f"the cohort finished its `fit` before {self._roster.name(member)} was ready")
+        self._settings, self._failures, self.shutdown = settings, 0, None
+
+    def shut_down(self, reason: str, text: str, now: float) -> None:
+        self._roster.requests.clear()
+        for member in list(self._roster.joining):
+            self.evict(member)
+        self.shutdown = Shutdown(reason, text, self._roster, self._outbox, now)
+
+    def on_failure(self, member: int, fail: m.Fail) -> None:
+        if member in self._roster.joining:
+            self.dismiss(member, "exception", f"{self._roster.name(member)} could not start: {fail.text}")
+        elif fail.machine:
+            self._outbox.tell([member], m.Abort(reason="failure", text=fail.text, alone=True))
+            self._on_death(member, fail.text, fail.position)
+        else:
+            raise CannotGoOn(fail.reason, f"{self._roster.name(member)} ended the run:\n{fail.text}")
+
+    def on_exit(self, exited: m.Exited) -> None:
+        member, who = exited.member, self._roster.name(exited.member)
+        if member in self._roster.joining or self.shutdown:
+            self._remove(member)
+        elif not exited.attached and exited.code is not None and exited.code >= 0:
+            self._remove(member)
+            advice = "" if exited.code else " The script must call fit on a Trainer with strategy=ElCheStrategy(...)."
+            raise CannotGoOn("exception", f"{who} ended before it reached the Trainer: {exited.cause}.{advice}")
+        elif member not in self._roster.busy and exited.attached and not exited.code:
+            self._any_finished = True
+            self._script_ended |= exited.vital
+            self._remove(member)
+        elif exited.vital:
+            self._remove(member)
+            raise CannotGoOn("script", f"{who}, which the run cannot do without, is gone: {exited.cause}.")
+        else:
+            self._on_death(member, exited.cause, exited.position)
+
+    def check_stall(self, member: int, activity: int, seconds: float) -> None:
+        roster = self._roster
+        limit = self._settings.stall_timeout * (1 if activity == m.STEPPING else PATIENCE)
+        if activity == m.WAITING or seconds <= limit or member not in roster.members:
+            return
+        awaited = bool(roster.requests) or (member in roster.busy and (self._supervised or roster.first_size > 1))
+        if member in roster.joining or (self.shutdown and member == self.shutdown.saver):
+            self.evict(member)
+        elif awaited and not self.shutdown:
+            text = f"Waited {seconds:.0f} s for {roster.name(member)}, which is alive and made no progress."
+            self.evict(member)
+            raise CannotGoOn("stall", f"{text} If its work takes this long, raise Resilience(stall_timeout=...).")
+
+    def check_quorum(self, text: str, without: int = 0) -> None:
+        left = len(self._roster.active) - len(self._roster.fresh) - without
+        least = self._settings.resilience.min_ranks
+        if left < least:
+            reason = "min_ranks" if left + without else "all_lost"
+            raise CannotGoOn(reason, f"{left} rank(s) left, fewer than min_ranks={least}: {text}")
+
+    def lose_host(self, host: int, cause: str) -> None:
+        errors = []
+        for member in reversed(self._roster.on_host(host)):
+            try:
+                self._on_death(member, cause, -1)
+            except CannotGoOn as error:
+                errors.append(error)
+        self._outbox.put(Note("host", f"{self._roster.hosts.pop(host).name} is gone"), Disconnect(host))
+        if errors:
+            raise errors[0]
+
+    def evict(self, member: int) -> None:
+        self._outbox.put(Send(self._roster.members[member].host, m.Evict(member)))
+        self._remove(member)
+
+    def dismiss(self, member: int, reason: str, text: str) -> None:
+        self._outbox.put(Note("left" if reason == "left" else "refused", text))
+        self._outbox.tell([member], m.Abort(reason=reason, text=text, alone=True))
+        self._remove(member)
+
+    def _remove(self, member: int, position: int = -1) -> None:
+        if self._roster.remove(member):
+            self._on_loss(member, position)
+
+    def _on_death(self, member: int, cause: str, position: int) -> None:
+        roster, most = self._roster, self._settings.resilience.max_failures
+        if member in roster.joining or self.shutdown:
+            self._remove(member)
+            return
+        text = f"{roster.name(member)} is lost: {cause}"
+        self._outbox.put(Note("death", text, roster.active.index(member)))
+        self._remove(member, position)
+        self._failures += 1
+        if most is not None and self._failures > most:
+            raise CannotGoOn("max_failures", f"More than max_failures={most}: {text}")
+        if roster.busy or not self._any_finished:
+            self.check_quorum(text)

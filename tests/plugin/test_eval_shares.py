@@ -1,0 +1,17 @@
+"""How an evaluation is shared out."""
+
+from itertools import chain
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lightning_flodl.plugin.evaluate.shares import split
+
+seeded = settings(derandomize=True, deadline=None, database=None)
+
+
+@seeded
+@given(st.integers(4, 300), st.integers(1, 9), st.lists(st.floats(0.01, 1), min_size=1, max_size=4))
+def test_an_evaluation_has_each_sample_once_and_no_idle_rank(samples, size, costs):
+    spans = split(samples, size, costs)
+    assert all(spans) and list(chain.from_iterable(spans)) == list(range(samples))

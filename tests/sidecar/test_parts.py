@@ -1,0 +1,86 @@
+"""The sidecars' parts that need no process and no socket."""
+
+import json
+import os
+
+import numpy as np
+
+from lightning_flodl.core.agent import Rank
+from lightning_flodl.core.averaging.layout import Region
+from lightning_flodl.core.cohort.commands import Note
+from lightning_flodl.core.cohort.membership import Admission
+from lightning_flodl.core.coordinator import Coordinator
+from lightning_flodl.core.protocol import messages as m
+from lightning_flodl.sidecar import clock
+from lightning_flodl.sidecar.average import cut, round_to_bfloat16
+from lightning_flodl.sidecar.config import AgentConfig
+from lightning_flodl.sidecar.ranks import Output, environment
+from lightning_flodl.sidecar.records import Records
+from lightning_flodl.sidecar.status import Status
+
+
+def test_the_clock_stands_still_while_the_process_does(monkeypatch):
+    monkeypatch.setattr(
+        clock, "time", type("time", (), {"monotonic": iter([0.0, 0.25, 100.0, 100.0, 100.01]).__next__})
+    )
+    awake = clock.AwakeClock()
+    assert (awake.now(), awake.now()) == (0.25, 0.25 + clock.MAX_GAP)
+    assert (awake.tick_is_due(), awake.tick_is_due()) == (True, False)
+
+
+def test_pieces_cover_their_regions():
+    regions = (Region("trained", "float32", "", 0, 40), Region("exact", "uint8", "", 192, 8))
+    assert [(piece.start, piece.stop) for piece in cut(regions, 64)] == [(0, 64), (64, 128), (128, 160), (192, 200)]
+
+
+def test_bfloat16_rounds_ties_to_even():
+    ties = np.array([1 + 2**-8, 1 + 3 * 2**-8], np.float32)
+    assert round_to_bfloat16(ties).view(np.float32).tolist() == [1, 1 + 2**-6]
+
+
+def test_output_is_prefixed_by_whole_lines(tmp_path):
+    read, write = os.pipe()
+    with open(tmp_path / "out", "wb") as target, open(read, "rb"):
+        output = Output(read, target.fileno(), lambda: b"> ")
+        for data in (b"one\ntw", b"o\r\n\nrest"):
+            os.write(write, data)
+            output.pump()
+        os.close(write)
+        output.pump()
+    assert output.ended and (tmp_path / "out").read_bytes() == b"> one\n> two\r\n\n> rest\n"
+
+
+def test_a_rank_learns_its_place_and_not_the_secret(monkeypatch):
+    monkeypatch.setenv("FLODL_SECRET", "for the agent alone")
+    config = AgentConfig("", "", "box", ["cpu"], [["python"]], supervised=True)
+    seat = m.Seat(member=5, slot=0, view=m.View((2, 5), ("other", "box"), (0, 1)))
+    env = environment(config, Rank(seat, 1, True, False, 0.0, 0.0))
+    assert [env[name] for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE")] == ["1", "0", "1", "2"]
+    assert env["CUDA_VISIBLE_DEVICES"] == "" and "FLODL_SECRET" not in env
+
+
+def test_a_copy_appears_only_when_it_is_whole(tmp_path):
+    records, path = Records(tmp_path), tmp_path / "checkpoints" / "a.ckpt"
+    assert records.keep(m.Keep(name="far/a.ckpt", offset=0, data=b"ab", last=False)) == str(path) and not path.exists()
+    records.keep(m.Keep(name="a.ckpt", offset=2, data=b"c", last=True))
+    assert path.read_bytes() == b"abc"
+    records.keep(m.Keep(name="a.ckpt", offset=-1, data=b"", last=True))
+    assert not path.exists()
+
+
+def test_a_record_that_cannot_be_written_warns_once(tmp_path, caplog):
+    (tmp_path / "file").touch()
+    records = Records(tmp_path / "file")
+    for _ in range(2):
+        records.note(Note("death", "rank 1 is lost", 1))
+    records.close()
+    assert len(records.events) == 2 and caplog.text.count("cannot write the run record") == 1
+
+
+def test_the_status_is_read_only_and_quotes_no_traceback():
+    records = Records(None)
+    records.note(Note("abort", "rank 0 ended the run:\nprivate data"))
+    respond = Status(Coordinator(Admission(), "run", 0.0), records).respond
+    assert b" 405 " in respond(b"POST / HTTP/1.1") and b" 404 " in respond(b"GET /other HTTP/1.1")
+    assert json.loads(respond(b"GET /state.json HTTP/1.1").partition(b"\r\n\r\n")[2])["phase"] == "waiting"
+    assert b"ended the run" in (page := respond(b"GET / HTTP/1.1")) and b"private" not in page
