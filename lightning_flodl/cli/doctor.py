@@ -15,8 +15,7 @@ from ..core.errors import UsageError
 from ..core.version import PROTOCOL, __version__
 from ..views.record import as_text
 from ..wire.shared import Memory, SharedMemoryShortage
-from . import cluster as clusters
-from . import parsing, ssh
+from . import cluster as clusters, parsing, ssh
 
 Check = tuple[str, bool, str]
 PROBE_SECONDS = 120

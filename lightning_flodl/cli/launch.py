@@ -19,8 +19,7 @@ from ..core.protocol.messages import Stop
 from ..sidecar import config
 from ..sidecar.server import Server
 from ..wire import secret as secrets
-from . import cluster as clusters
-from . import parsing, ssh
+from . import cluster as clusters, parsing, ssh
 
 # A listed host is started by us, so it has no reason to wait long for the coordinator.
 LISTED_JOIN_TIMEOUT = "--join-timeout=20"

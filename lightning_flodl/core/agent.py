@@ -7,8 +7,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 
 from .options import Resilience, heartbeat_interval
-from .protocol import messages as m
-from .protocol import states
+from .protocol import messages as m, states
 
 # How long ranks have to save and exit once nothing else is asked of them.
 EXIT_SECONDS, SAVE_SECONDS = 30.0, 600.0

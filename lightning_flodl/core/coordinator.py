@@ -4,14 +4,12 @@ import itertools
 from functools import partial
 from typing import cast
 
-from .cohort import commands as c
-from .cohort import handshake, meetings
+from .cohort import commands as c, handshake, meetings
 from .cohort.membership import OWN_HOST, Admission, Roster
 from .cohort.survival import Survival
 from .errors import CannotGoOn
 from .options import Settings, heartbeat_interval
-from .protocol import messages as m
-from .protocol import states
+from .protocol import messages as m, states
 from .training.job import Job
 
 # How long a stop waits for the ranks to hand in their window.

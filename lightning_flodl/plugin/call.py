@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,7 +18,7 @@ from ..core.protocol.messages import Configure, JobDone
 from ..core.training.phase import Caller, Phase
 from ..rank.cohort import Record
 from ..rank.link import Halt
-from .checkpoint import resuming, saving
+from .checkpoint import saving
 from .clock.progress import Basis, FitState
 from .evaluate.evaluation import Evaluation
 from .fit.fitting import Fitting
@@ -27,7 +28,6 @@ from .lifecycle.handover import Handover
 from .lifecycle.session import Session
 from .lightning import callers, connectors, metrics
 from .lightning.callbacks import Callbacks
-from .lightning.connectors import SaveRequest
 from .lightning.flavor import Flavor
 from .lightning.overrides import Overrides
 from .lightning.train_loop import TrainLoop
@@ -55,6 +55,10 @@ class LoggerVersions(Record):
     versions: list[int | str]
 
 
+class CheckpointPath(Record):
+    path: connectors.FilePath | None
+
+
 class DataPrepared(Record):
     """Ranks wait here for `prepare_data`."""
 
@@ -64,7 +68,7 @@ class CallEnd(Record):
 
 
 class Call:
-    """`model` exists once the strategy is set up, and `data` and `fitting` too if the call is a `fit`."""
+    """The driver of `lightning.connectors`. `model` exists once the strategy is set up, and in a `fit` `data` too."""
 
     def __init__(self, setup: Setup, trainer: Trainer, session: Session) -> None:
         self._setup, self._trainer, self._session, self._cohort = setup, trainer, session, session.cohort
@@ -78,7 +82,8 @@ class Call:
         # The run folder is written by a sidecar, which knows no remote file system.
         root = trainer.default_root_dir if saving.is_local(trainer.default_root_dir) else os.getcwd()
         self._run_dir = Path(setup.run_dir or Path(root) / "elche" / session.run).absolute()
-        self._halting = Halting(trainer, session, setup.state, self._overrides, self._save_path)
+        self._halting = Halting(trainer, session, setup.state, self._save_path)
+        self.log_dir, self.on_requeue = self.collectives.log_dir, self._halting.on_requeue
 
     def run(self, function: Callable[[], _T]) -> _T:
         if (ended := self._session.ended) is not None:
@@ -104,41 +109,28 @@ class Call:
 
     def set_up_model(self) -> None:
         """Check that the ranks match, and give them rank 0's state."""
-        trainer, cohort, session, settings, state = (
-            self._trainer,
-            self._cohort,
-            self._session,
-            self._setup.settings,
-            self._setup.state,
-        )
+        trainer, cohort, session = self._trainer, self._cohort, self._session
+        settings, state = self._setup.settings, self._setup.state
         state.basis, fits = cohort.agree(state.basis), trainer.state.fn == "fit"
         described = signature.of_setup(trainer, settings, session.jobs)
         signature.compare(cohort, described)
         described |= devices.check(trainer, session, settings)
         model = self.model = CohortModel(trainer, cohort, settings, session.far_address)
         evaluation = Evaluation(cohort, self.callbacks, self.collectives, state, lockstep=settings.sync)
-        evaluation.drive(self._overrides, self._validated)
         if fits:
-            loop = TrainLoop(trainer, self._setup.flavor)
-            data = self.data = TrainingData(loop, cohort, padded=settings.sync)
-            fitting = Fitting(state, data, model, self.callbacks, Handover(data, model, self.callbacks, described))
-            self._fitting = self._halting.training = fitting
-            loop.hand_to(fitting, self._overrides)
-            connectors.on_restore(trainer, self._overrides, fitting.restored)
+            data = self.data = TrainingData(TrainLoop(self.callbacks), cohort, padded=settings.sync)
+            self._fitting = Fitting(state, data, model, Handover(data, model, described))
+            data.loop.hand_to(self._fitting, self._overrides)
+        evaluation.drive(self._overrides, self._fitting.validated if self._fitting else lambda: None)
         if not cohort.joining and (fits or cohort.size > 1):
             model.unify(None)
 
     def _open(self) -> None:
         trainer, cohort, setup, overrides = self._trainer, self._cohort, self._setup, self._overrides
         cohort.watchers.append(self._on_new_view)
-        overrides.mix_in(trainer, connectors.DrivenTrainer, on_save=self._save, on_log_dir=self.collectives.log_dir)
+        connectors.hand_to(self, trainer, setup.flavor, overrides)
         callers.mark_callers(trainer, overrides)
-        connectors.on_sampler(trainer, overrides, self._wrap_sampler)
-        connectors.on_resume(trainer, overrides, lambda path: resuming.choose(cohort, path))
-        connectors.prepare_data_with(setup.flavor, overrides, lambda: cohort.exchange(DataPrepared()))
-        metrics.sync_metrics_with(
-            overrides, lambda own: self.collectives.pool("a torchmetrics sync", own, Caller.METRIC)
-        )
+        metrics.sync_metrics_with(overrides, partial(self.collectives.pool, "a torchmetrics sync", Caller.METRIC))
         self._session.jobs += 1
         cohort.link.heartbeat_timeout = setup.settings.resilience.heartbeat_timeout
         if not cohort.joining:
@@ -160,7 +152,7 @@ class Call:
 
     def _close(self) -> None:
         self._cohort.watchers.remove(self._on_new_view)
-        self._cohort.remembering = False
+        self._cohort.remembering, self._setup.state.fall_back = False, None
         if self.data is not None:
             self.data.close()
         if self.model is not None:
@@ -168,22 +160,22 @@ class Call:
             self.model.reducer.close()
 
     def _save_path(self) -> Path:
-        return (
-            Path(self._setup.settings.resilience.save_path or self._run_dir / "shutdown.ckpt").expanduser().absolute()
-        )
+        chosen = self._setup.settings.resilience.save_path
+        return Path(chosen or self._run_dir / "shutdown.ckpt").expanduser().absolute()
 
-    def _save(self, request: SaveRequest) -> None:
-        if self._fitting is not None and self._fitting.epoch is not None:
-            self._fitting.epoch.save(request)
-        else:
+    def save(self, request: connectors.SaveRequest) -> None:
+        if not (self._fitting and self._fitting.epoch and self._fitting.epoch.takes(request)):
             self._cohort.meets("save_checkpoint", Caller.SIGNAL)
             connectors.save(self._trainer, request)
 
-    def _validated(self) -> None:
-        if self._fitting is not None and self._fitting.epoch is not None:
-            self._fitting.epoch.validated()
+    def choose_checkpoint(self, path: connectors.FilePath | None) -> connectors.FilePath | None:
+        """Hosts may resolve "last" differently, or not at all. A joining rank gets its state from the cohort."""
+        return None if self._cohort.joining else self._cohort.share(CheckpointPath, lambda: CheckpointPath(path)).path
 
-    def _wrap_sampler(self, injected: DistributedSampler[int], training: bool) -> Iterable[int]:
+    def data_prepared(self) -> None:
+        self._cohort.exchange(DataPrepared())
+
+    def wrap_sampler(self, injected: DistributedSampler[int], training: bool) -> Iterable[int]:
         basis = self._setup.state.basis
         sampler = CohortSampler(injected, basis, pads=not self._trainer.predicting)
         if training:

@@ -18,8 +18,7 @@ from .checkpoint import resuming, saving
 from .clock.progress import KEY, Basis
 from .environment import EnvironmentBase
 from .launcher import Launcher
-from .lifecycle import devices
-from .lifecycle import session as sessions
+from .lifecycle import devices, session as sessions
 from .lightning import types as pl
 from .lightning.connectors import Checkpoint, FilePath
 from .lightning.flavor import Flavor

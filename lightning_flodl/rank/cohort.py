@@ -4,13 +4,10 @@ import pickle
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
-from typing_extensions import dataclass_transform
-
 from ..core.protocol import states
-from ..core.protocol.messages import Gather, Gathered, Seat, View
+from ..core.protocol.messages import Gather, Gathered, Seat, Struct, View
 from ..core.training.phase import ALLOWED, Caller, Phase, Verdict
 from .link import Link
 
@@ -19,12 +16,8 @@ _LIBRARIES = ("lightning.", "pytorch_lightning.", "lightning_", "torch.", "torch
 _MAX_REMEMBERED = 2**16
 
 
-@dataclass_transform(frozen_default=True)
-class Record:
+class Record(Struct):
     """What ranks exchange. Its class names the meeting, so ranks that bring different ones are in a deadlock."""
-
-    def __init_subclass__(cls) -> None:
-        dataclass(frozen=True)(cls)
 
 
 _T = TypeVar("_T")

@@ -113,9 +113,7 @@ class Reducer(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
-
     @abstractmethod
     def _allocate(self, layout: Layout) -> None: ...
-
     @abstractmethod
     def _offer_seed(self) -> None: ...

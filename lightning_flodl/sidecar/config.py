@@ -8,8 +8,7 @@ import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from ..wire import linux
-from ..wire import secret as secrets_
+from ..wire import linux, secret as secrets_
 
 # How an agent tells the ranks that it starts who they are.
 AGENT, AGENT_KEY, SLOT, DEVICES = "FLODL_AGENT", "FLODL_AGENT_KEY", "FLODL_SLOT", "FLODL_DEVICES"

@@ -13,8 +13,7 @@ from ..core.cohort import commands as c
 from ..core.cohort.membership import Admission
 from ..core.coordinator import Coordinator, Event, Lost, Received, Tick
 from ..core.errors import UsageError
-from ..core.protocol import messages as m
-from ..core.protocol import states
+from ..core.protocol import messages as m, states
 from ..wire import files, recovery
 from ..wire.endpoint import Closed, Endpoint, poll
 from ..wire.shared import SharedMemoryShortage

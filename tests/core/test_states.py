@@ -7,8 +7,7 @@ import pytest
 from lightning_flodl.core.cohort.membership import Admission
 from lightning_flodl.core.coordinator import Coordinator, Received
 from lightning_flodl.core.options import Settings
-from lightning_flodl.core.protocol import messages as m
-from lightning_flodl.core.protocol import states
+from lightning_flodl.core.protocol import messages as m, states
 
 GATHER = m.Gather(tag="barrier", site="")
 

@@ -2,8 +2,7 @@
 
 from itertools import chain
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from lightning_flodl.plugin.evaluate.shares import split
 

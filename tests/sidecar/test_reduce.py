@@ -6,8 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from lightning_flodl.core.averaging import layout as layouts
-from lightning_flodl.core.averaging import mass
+from lightning_flodl.core.averaging import layout as layouts, mass
 from lightning_flodl.core.cohort.commands import OpenRoot
 from lightning_flodl.core.options import OuterRule
 from lightning_flodl.core.protocol.messages import Commit, Reduce, Share, Spoiled

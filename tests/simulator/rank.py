@@ -58,7 +58,7 @@ class Rank:
         while self._inbox and self.alive and not self._stepping:
             self._on(self._inbox.popleft())
         while self.alive and not self._stepping and self._window and self._window.state is not w.State.WAITING:
-            self._drive(w.Ready(self._busy, self._closed, pause=self.wants_pause))
+            self._drive(w.Ready(busy=self._busy, closed=self._closed, pause=self.wants_pause))
 
     def _on(self, item: Any) -> None:
         world = self.world
@@ -124,14 +124,14 @@ class Rank:
                     assert steps == len(self.taken)
                     self._timing = Timing(self._busy, self._busy / max(1, steps))
                     self.snapshot, self.taken, self._busy = self.taken, [], 0.0
-                case w.HandIn(standing):
+                case m.Standing() as standing:
                     finite = not (self.poisoned and standing.steps and self.world.scenario.settings.nccl)
                     self._send(m.Report(standing=standing, timing=self._timing, finite=finite))
                 case w.Adopt(_, how, outcome):
                     self.place.ledger = outcome.ledger
                     if how is w.How.RESTART:
                         self.taken, self._busy, self.poisoned = [], 0.0, False
-                case w.End(outcome):
+                case m.Outcome() as outcome:
                     self._end_segment(outcome)
 
     def _step(self) -> None:

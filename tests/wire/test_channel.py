@@ -2,8 +2,7 @@
 
 import msgpack
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from lightning_flodl.core.protocol import messages as m
 from lightning_flodl.core.version import PROTOCOL

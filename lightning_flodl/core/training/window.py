@@ -7,10 +7,9 @@ optimizer's step, and pass on each `Commit`. The average usually follows a windo
 lockstep, and before an aligned stop, it comes right after the step, so that `on_train_batch_end` sees what DDP's sees.
 """
 
-from dataclasses import dataclass
 from enum import Enum
 
-from ..protocol.messages import Begin, Commit, Outcome, Plan, Standing
+from ..protocol.messages import Begin, Commit, Outcome, Plan, Standing, Struct
 from .phase import Phase
 
 State = Enum("State", "PLANNED STEPPING SNAPPED AHEAD WAITING AVERAGED ENDED")
@@ -18,8 +17,7 @@ State = Enum("State", "PLANNED STEPPING SNAPPED AHEAD WAITING AVERAGED ENDED")
 How = Enum("How", "LOAD MERGE KEEP RESTART")
 
 
-@dataclass(slots=True)
-class Ready:
+class Ready(Struct, kw_only=True):
     """`busy` is the time in steps since the last snapshot, and `closed` the last window that was told to close."""
 
     busy: float = 0.0
@@ -30,52 +28,37 @@ class Ready:
     calls_collectives: bool = False
 
 
-@dataclass(slots=True)
-class Stepped:
+class Stepped(Struct):
     exhausted: bool = False
 
 
-@dataclass(slots=True)
-class Lease:
+class Lease(Struct):
     positions: tuple[int, ...]
 
 
-@dataclass(slots=True)
-class Step:
+class Step(Struct):
     """Step on the lease's next position. The clock will then show `tick`."""
 
     tick: int
 
 
-@dataclass(slots=True)
-class Show:
+class Show(Struct):
     tick: int
 
 
-@dataclass(slots=True)
-class Snapshot:
+class Snapshot(Struct):
     steps: int
 
 
-@dataclass(slots=True)
-class HandIn:
-    standing: Standing
-
-
-@dataclass(slots=True)
-class Adopt:
+class Adopt(Struct):
     commit: Commit
     how: How
     outcome: Outcome
 
 
-@dataclass(slots=True)
-class End:
-    outcome: Outcome
-
-
 Event = Ready | Stepped | Commit
-Instruction = Lease | Step | Show | Snapshot | HandIn | Adopt | End
+# A Standing is to be handed in, and an Outcome ends the segment.
+Instruction = Lease | Step | Show | Snapshot | Standing | Adopt | Outcome
 
 
 class Window:
@@ -122,7 +105,7 @@ class Window:
     def _open(self, following: Plan | Outcome) -> Instruction:
         if isinstance(following, Outcome):
             self.state = State.ENDED
-            return End(following)
+            return following
         self.state, self.plan, self._handed_in = State.STEPPING, following, 0
         return Lease(following.lease[self.steps :])
 
@@ -165,10 +148,10 @@ class Window:
         self.state, self._handed_in, self.steps = State.SNAPPED, self.steps, 0
         return Snapshot(self._handed_in)
 
-    def _hand_in(self, ready: Ready) -> HandIn:
+    def _hand_in(self, ready: Ready) -> Standing:
         blocking = not self.plan.ahead or not self._handed_in or self._held(ready)
         self.state = State.WAITING if blocking else State.AHEAD
-        standing = Standing(
+        return Standing(
             window=self.plan.terms.window,
             steps=self._handed_in,
             tick=self._tick,
@@ -177,7 +160,6 @@ class Window:
             exhausted=ready.exhausted,
             calls_collectives=ready.calls_collectives,
         )
-        return HandIn(standing)
 
     def _adopt(self, commit: Commit, outcome: Outcome) -> Adopt:
         report = outcome.report

@@ -17,16 +17,12 @@ from ...rank.tensors import Tensors, describe, views_of
 from ...wire import files, recovery
 from ..clock.progress import KEY, Progress
 from ..lightning import connectors
-from ..lightning.connectors import Checkpoint, FilePath
+from ..lightning.connectors import Checkpoint
 from ..lightning.flavor import Flavor
 from ..lightning.types import Trainer
 from .saving import is_local
 
 MOMENTUM, REPLAY = "momentum", "replay"
-
-
-class CheckpointPath(Record):
-    path: FilePath | None
 
 
 class CheckpointHash(Record):
@@ -35,11 +31,6 @@ class CheckpointHash(Record):
 
 class CheckpointFile(Record):
     content: bytes
-
-
-def choose(cohort: Cohort, path: FilePath | None) -> FilePath | None:
-    """Hosts may resolve "last" differently, or not at all. A joining rank gets its state from the cohort."""
-    return None if cohort.joining else cohort.share(CheckpointPath, lambda: CheckpointPath(path)).path
 
 
 def _fingerprint(path: str | Path) -> str | None:

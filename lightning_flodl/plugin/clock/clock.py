@@ -3,18 +3,17 @@
 import math
 from collections.abc import Sequence
 
-from ..lightning.callbacks import Callbacks
-from ..lightning.train_loop import Counters, TrainLoop
+from ..lightning.train_loop import TrainLoop
 from .hand_counts import HandCounts
 from .progress import Extent, Progress
 
 
 class Clock:
-    def __init__(self, loop: TrainLoop, callbacks: Callbacks, progress: Progress, extent: Extent) -> None:
-        self.loop, self.callbacks, self.progress, self.extent = loop, callbacks, progress, extent
+    def __init__(self, loop: TrainLoop, progress: Progress, extent: Extent) -> None:
+        self.loop, self.callbacks, self.progress, self.extent = loop, loop.callbacks, progress, extent
         self.hand = None if loop.trainer.lightning_module.automatic_optimization else HandCounts(loop.trainer)
         self.step_ceiling = math.inf
-        self._averagers, callbacks.batches = callbacks.averagers, self.batches
+        self._averagers, loop.callbacks.batches = loop.callbacks.averagers, self.batches
         self._logged = progress.first_logged + progress.tick
         self._show()
 
@@ -88,18 +87,14 @@ class Clock:
         return crosses
 
     def present(self, *, in_batch_end: bool = False, closing: bool = False) -> None:
-        """Until an epoch is `closing`, Lightning has not yet counted its latest step for the loggers."""
+        """Write the clock into Lightning's counters, which checkpoints store. The loggers' lags until `closing`."""
         progress, batches = self.progress, self.batches()
         logged = progress.first_logged + (progress.tick if closing else max(0, progress.tick - 1))
-        counters = Counters(
-            batches=batches,
-            total_batches=progress.first_batch + batches,
-            steps=self.global_step - progress.first_step,
-            global_step=self.global_step,
-            logged=max(logged, self.loop.logged),
-            last=progress.finished,
+        self.loop.set_batches(
+            batches, progress.first_batch + batches, last=progress.finished, in_batch_end=in_batch_end
         )
-        self.loop.present(counters, in_batch_end=in_batch_end)
+        self.loop.set_steps(self.global_step - progress.first_step, self.global_step)
+        self.loop.logged = max(logged, self.loop.logged)
 
     def _count_by_hand(self) -> None:
         if self.hand is not None:

@@ -3,7 +3,7 @@
 A tick is one of DDP's optimizer steps: `nominal` positions of the ledger.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
@@ -82,3 +82,5 @@ class FitState:
     basis: Basis = field(default_factory=Basis)
     progress: Progress | None = None
     momentum: Tensor | None = None
+    # While it runs: returns to the last committed average, in order to save it.
+    fall_back: Callable[[], None] | None = None

@@ -6,6 +6,7 @@ loses a rank, starts again with its metrics put back.
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from itertools import repeat
 from typing import Generic, TypeVar
 
 import torch
@@ -119,15 +120,11 @@ class Evaluation:
         loop.set_batches(loop.ddp_batches)
         cohort.phase = Phase.EQUAL_HOOKS
         # Predictions that are returned have no indices with them, so the caller may rely on DDP's order.
-        anonymous = (
-            loop.predicts and trainer.predict_loop.return_predictions and not self._callbacks.of("BasePredictionWriter")
-        )
+        returned = loop.predicts and trainer.predict_loop.return_predictions
+        anonymous = returned and not self._callbacks.of("BasePredictionWriter")
         if self._lockstep or anonymous or trainer.sanity_checking or cohort.size == 1 or not loop.sequential:
             return
-        found = [
-            Shareable.of(each, n, cohort.size)
-            for each, n in zip(loop.combined.flattened, loop.ddp_batches, strict=True)
-        ]
+        found = list(map(Shareable.of, loop.combined.flattened, loop.ddp_batches, repeat(cohort.size)))
         shares = [share for share in found if share is not None]
         lengths = self._meet([len(share.order) for share in shares] if len(shares) == len(found) else None)
         if lengths[0] is None or any(each != lengths[0] for each in lengths):

@@ -7,8 +7,7 @@ from dataclasses import replace
 
 from ...core.pacing.ledger import LedgerState
 from ...core.protocol.messages import Begin, Needs, Outcome, Pace, Stretch, Ticks
-from ...core.report import WindowReport
-from ...core.training.phase import Caller, Phase
+from ...core.training.phase import Phase
 from ...core.training.window import State
 from ...rank.cohort import Cohort, Record
 from ..clock.clock import Clock
@@ -19,7 +18,7 @@ from ..lightning.types import Trainer
 from ..loaders.sources import Source, Stream
 from ..sync.model import CohortModel
 from .stepper import Stepper
-from .windows import Windows
+from .windows import Announce, Windows
 
 
 class StopVote(Record):
@@ -44,9 +43,7 @@ def agree_on_stopping(trainer: Trainer, cohort: Cohort) -> None:
 
 
 class Epoch:
-    def __init__(
-        self, clock: Clock, source: Source, model: CohortModel, announce: Callable[[WindowReport, bool], None]
-    ) -> None:
+    def __init__(self, clock: Clock, source: Source, model: CohortModel, announce: Announce) -> None:
         self.clock, self.progress, self._source, self._model = clock, clock.progress, source, model
         self._loop, self._callbacks, self._trainer = clock.loop, clock.callbacks, clock.loop.trainer
         self._cohort = model.reducer.cohort
@@ -70,24 +67,23 @@ class Epoch:
             self._after_segment(self._segment())
         self._close()
 
-    def save(self, request: SaveRequest) -> None:
-        window = self._windows.window
-        if window is None or self._cohort.alone:
-            self._cohort.meets("save_checkpoint", Caller.SIGNAL)
-            connectors.save(self._trainer, request)
-        elif window.state is State.AVERAGED and self._cohort.phase is Phase.LOCKSTEP:
+    def takes(self, request: SaveRequest) -> bool:
+        """Inside a window a save waits for the segment's end, unless every rank asks for it with one model."""
+        if (window := self._windows.window) is None:
+            return False
+        if window.state is State.AVERAGED and self._cohort.phase is Phase.LOCKSTEP:
             self.clock.present(in_batch_end=True)
             connectors.save(self._trainer, request)
             self._loop.count_locally(self._stepper.batches + 1)
         else:
             self._windows.saves.append(request)
+        return True
 
     def validated(self) -> None:
         """The running validation's metrics are final, so a checkpoint from here on need not repeat it."""
         self.progress.validated = max(self.progress.validated, self._validating)
 
     def fall_back(self) -> None:
-        """Return to the last committed average, in order to save it."""
         progress = self.progress
         if self._windows.window is not None:
             self._model.reducer.load()

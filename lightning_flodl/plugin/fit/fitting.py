@@ -2,7 +2,6 @@
 
 import warnings
 from functools import partial
-from typing import cast
 
 from torch import Tensor
 
@@ -11,9 +10,7 @@ from ..checkpoint import resuming
 from ..clock.clock import Clock
 from ..clock.progress import KEY, FitState, Progress
 from ..lifecycle.handover import Handover
-from ..lightning.callbacks import Callbacks
 from ..lightning.connectors import Checkpoint
-from ..lightning.types import Tracker
 from ..loaders.data import TrainingData
 from ..sync.model import CohortModel
 from .epoch import Epoch, agree_on_stopping
@@ -25,27 +22,16 @@ class MonitoredValue(Record):
 
 
 class Fitting:
-    """The driver of `lightning.train_loop`. It has `begun` once there is something to save."""
+    """The driver of `lightning.train_loop`."""
 
-    def __init__(
-        self, state: FitState, data: TrainingData, model: CohortModel, callbacks: Callbacks, handover: Handover
-    ) -> None:
+    def __init__(self, state: FitState, data: TrainingData, model: CohortModel, handover: Handover) -> None:
         self.epoch: Epoch | None = None
-        self.begun = False
         self.reporting = Reporting(data.loop, model.reducer.cohort)
-        self._state, self._data, self._model, self._callbacks, self._handover = state, data, model, callbacks, handover
+        self._state, self._data, self._model, self._handover = state, data, model, handover
         self._loop, self._trainer, self._cohort = data.loop, data.loop.trainer, model.reducer.cohort
         self._resume: Progress | None = None
         self._earlier: Progress | None = None
         self._replay = False
-
-    @property
-    def position(self) -> int:
-        return self._data.source.position if self._data.source else -1
-
-    def fall_back(self) -> None:
-        if self.epoch is not None:
-            self.epoch.fall_back()
 
     def restored(self, checkpoint: Checkpoint) -> None:
         loop, stored = self._loop, checkpoint.get(KEY, {})
@@ -59,6 +45,10 @@ class Fitting:
             loop.set_steps(0, checkpoint["global_step"])
         elif self._resume is None and self._earlier:
             loop.logged = max(loop.logged, self._earlier.first_logged + self._earlier.tick)
+
+    def validated(self) -> None:
+        if self.epoch is not None:
+            self.epoch.validated()
 
     def resumes_in_epoch(self) -> bool:
         return self._resume is not None
@@ -84,18 +74,18 @@ class Fitting:
             resumed, self._resume = self._resume, None
             progress = self._take_up(resumed) if resumed is not None else self._fresh()
             extent = self._data.open(progress, resumed=resumed is not None)
-            if not self.begun:
+            if self._state.fall_back is None:
                 self._check_earlier_dataset(progress)
                 self._handover.describe()
             self._model.unify_trained()
         assert self._data.source is not None
-        self._state.progress, self.begun = progress, True
-        clock = Clock(self._loop, self._callbacks, progress, extent)
-        self.epoch = Epoch(clock, self._data.source, self._model, self.reporting.window_ended)
+        clock = Clock(self._loop, progress, extent)
+        epoch = Epoch(clock, self._data.source, self._model, self.reporting.window_ended)
+        self._state.progress, self._state.fall_back, self.epoch = progress, epoch.fall_back, epoch
         if self._replay:
             self._replay_schedulers(progress)
-        self.epoch.run(partial(self._handover.admit, progress, extent), admitted=joining)
-        self._earlier, self.epoch = progress, None
+        epoch.run(partial(self._handover.admit, progress, extent), admitted=joining)
+        self._earlier, self._state.fall_back, self.epoch = progress, lambda: None, None
 
     def _fresh(self) -> Progress:
         trainer, earlier = self._trainer, self._earlier
@@ -103,7 +93,7 @@ class Fitting:
             **vars(self._state.basis),
             epoch=trainer.current_epoch,
             first_step=trainer.global_step,
-            first_batch=cast(Tracker, self._loop.epochs.batch_progress.total).processed,
+            first_batch=vars(self._loop.epochs.batch_progress.total)["processed"],
             first_logged=self._loop.logged,
             accumulate=trainer.accumulate_grad_batches,
             window=earlier.window if earlier else 0,
@@ -111,7 +101,7 @@ class Fitting:
         )
 
     def _take_up(self, progress: Progress) -> Progress:
-        self._callbacks.catch_up_on_epoch()
+        self._loop.callbacks.catch_up_on_epoch()
         if not progress.accumulate:
             resuming.adopt_ddp_position(progress, self._trainer)
         self._trainer.accumulate_grad_batches = progress.accumulate

@@ -46,6 +46,5 @@ class Reporting:
     def sum_up(self, mode: str, run_dir: Path) -> None:
         totals = self._totals
         if totals.windows and self._cohort.size + len(totals.ranks) > 2:
-            rank_zero_info(
-                f"El Che, {mode}: {totals.windows} windows, recorded in {run_dir}\n{as_text(totals.table())}"
-            )
+            table = as_text(totals.table())
+            rank_zero_info(f"El Che, {mode}: {totals.windows} windows, recorded in {run_dir}\n{table}")

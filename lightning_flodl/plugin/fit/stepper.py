@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import cast
 
 from torch import Tensor
 
@@ -10,7 +9,6 @@ from ...core.protocol.messages import PATIENT, STEPPING
 from ...wire.shared import Pulse
 from ..clock.clock import Clock
 from ..lightning.train_loop import TrainLoop
-from ..lightning.types import Fetcher
 from ..loaders.sources import Source
 
 # A rank's first steps may compile, or start workers.
@@ -50,22 +48,20 @@ class Stepper:
         loop, source, clock = self.loop, self.source, self._clock
         self.logs_due |= clock.expect(tick)
         loop.log_now |= loop.trainer.should_stop
-        source.begin_step(last=tick == clock.extent.ticks)
-        self._pulse.beat(STEPPING if loop.steps_taken >= FIRST_STEPS else PATIENT, source.position)
+        activity = STEPPING if loop.steps_taken >= FIRST_STEPS else PATIENT
+        self._pulse.beat(activity, source.begin_step(last=tick == clock.extent.ticks))
         self._manual_steps, loop.first_of_step = loop.manual_steps, True
         try:
             while loop.first_of_step or source.accumulating():
                 source.begin_batch()
-                loop.epochs.advance(cast(Fetcher, source.fetcher))
+                loop.epochs.advance(source.fetcher)
                 loop.first_of_step = False
                 self.batches += 1
         except StopIteration:
-            if not (loop.skipped or source.exhausted):
-                raise RuntimeError(
-                    "A training hook raised StopIteration, which would end the epoch silently."
-                ) from None
             self.skip = loop.skipped
-        source.position = -1
+            if not (self.skip or source.exhausted):
+                raise RuntimeError("A training hook raised StopIteration, which would end the epoch early.") from None
+        self._pulse.beat(activity)
 
     def loss(self) -> Tensor | None:
         outputs = self.loop.outputs

@@ -18,6 +18,8 @@ from ..lightning.connectors import SaveRequest
 from ..sync.model import CohortModel
 from .stepper import Stepper
 
+Announce = Callable[[WindowReport, bool], None]
+
 
 class Windows:
     """`window` is set while the model may differ from the average. `saves` wait for the segment's end."""
@@ -25,9 +27,7 @@ class Windows:
     _outcome: Outcome
     _draft: Callable[[Standing], None]
 
-    def __init__(
-        self, model: CohortModel, clock: Clock, stepper: Stepper, announce: Callable[[WindowReport, bool], None]
-    ) -> None:
+    def __init__(self, model: CohortModel, clock: Clock, stepper: Stepper, announce: Announce) -> None:
         self.window: w.Window | None = None
         self.saves: list[SaveRequest] = []
         self.averaged_early = False
@@ -68,16 +68,12 @@ class Windows:
             self._report(block=False)
             if (message := self._link.poll()) and states.AVERAGING.accepts(message):
                 return message
-        stepper = self._stepper
+        stepper, outgrown = self._stepper, self._reducer.tensors.outgrown
         overdue = stepper.steps > self._steps_before and time.monotonic() >= self._due_at
         return w.Ready(
             busy=self._timer.elapsed(),
             closed=self._link.closed_window,
-            pause=bool(self.saves)
-            or stepper.skip
-            or stepper.loop.stopping
-            or overdue
-            or self._reducer.tensors.outgrown,
+            pause=bool(self.saves) or stepper.skip or stepper.loop.stopping or overdue or outgrown,
             skip=stepper.skip,
             exhausted=stepper.source.exhausted,
             calls_collectives=Phase.LOCKSTEP in self._cohort.noted,
@@ -97,11 +93,11 @@ class Windows:
                     self._stepper.source.lease(positions)
                 case w.Snapshot(steps):
                     self._snapshot(steps)
-                case w.HandIn(standing):
+                case Standing() as standing:
                     self._unsent = standing
                 case w.Adopt(commit, how, outcome):
                     self._adopt(commit, how, outcome)
-                case w.End():
+                case Outcome():
                     self._cohort.phase = window.phase
         if isinstance(event, Commit):
             self._cohort.phase = Phase.TOGETHER
@@ -111,9 +107,8 @@ class Windows:
     def _snapshot(self, steps: int) -> None:
         timer, hand = self._timer, self._clock.hand
         timer.suspend()
-        self._draft = partial(
-            self._send, timer, hand.hand_in() if hand else (), self._stepper.loss() if steps else None
-        )
+        loss = self._stepper.loss() if steps else None
+        self._draft = partial(self._send, timer, hand.hand_in() if hand else (), loss)
         started = time.perf_counter()
         if steps:
             self._reducer.snapshot()

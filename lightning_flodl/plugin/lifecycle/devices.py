@@ -51,7 +51,7 @@ def check(trainer: Trainer, session: Session, settings: Settings) -> dict[str, s
     if not settings.nccl:
         return {}
     kinds = cohort.exchange(DeviceKind(device.type))
-    if len(set(kinds.values())) > 1:
+    if any(kind.name != device.type for kind in kinds.values()):
         listed = ", ".join(f"{cohort.name(member)} has {kind.name}" for member, kind in kinds.items())
         raise ValueError(
             f'mode="{settings.mode}" needs every rank on a GPU, or none: {listed}. '

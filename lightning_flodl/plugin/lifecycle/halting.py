@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import FrameType
-from typing import Protocol
+from typing import cast
 
 import torch
 
@@ -21,9 +21,8 @@ from ...rank.cohort import RankLost
 from ...rank.link import Halt
 from ...wire import files
 from ..checkpoint import saving
-from ..clock.progress import FitState
+from ..clock.progress import FitState, Progress
 from ..lightning import connectors
-from ..lightning.overrides import Overrides
 from ..lightning.types import Trainer
 from .session import Session
 
@@ -49,25 +48,12 @@ def is_machine_fault(error: BaseException) -> bool:
     return any(fault in text for fault in _DEVICE_FAULTS) and "device-side assert" not in text
 
 
-class Training(Protocol):
-    """A `fit`, which has `begun` once there is something to save. `position` is the one being stepped, or -1."""
-
-    begun: bool
-
-    @property
-    def position(self) -> int: ...
-    def fall_back(self) -> None: ...
-
-
 class Halting:
-    def __init__(
-        self, trainer: Trainer, session: Session, state: FitState, overrides: Overrides, save_path: Callable[[], Path]
-    ) -> None:
-        self.training: Training | None = None
-        self._trainer, self._session, self._save_path = trainer, session, save_path
-        self._cohort, self._link = session.cohort, session.cohort.link
-        self._state, self._interrupts = state, 0
-        self._requeue = connectors.on_signals(trainer, overrides, self._on_requeue)
+    """`state.fall_back` is set once there is something to save."""
+
+    def __init__(self, trainer: Trainer, session: Session, state: FitState, save_path: Callable[[], Path]) -> None:
+        self._trainer, self._session, self._state, self._save_path = trainer, session, state, save_path
+        self._cohort, self._link, self._interrupts = session.cohort, session.cohort.link, 0
 
     @contextmanager
     def signals(self) -> Iterator[None]:
@@ -98,13 +84,13 @@ class Halting:
         leaves = number == signal.SIGTERM and self._session.replaceable
         self._link.send_from_signal(Leave() if leaves else Stop(name.lower(), f"The run was stopped by {name}."))
 
-    def _on_requeue(self) -> None:
+    def on_requeue(self) -> None:
         if os.getpid() == self._session.pid:
             self._link.send_from_signal(Stop("requeue", "SLURM asked the run to requeue."))
 
     def on_exception(self, error: BaseException) -> BaseException:
         """Tell the cohort, and take part in what follows. Returns what the Trainer call should raise."""
-        cohort, position = self._cohort, self.training.position if self.training else -1
+        cohort, position = self._cohort, self._link.pulse.read()[2]
         text = "".join(traceback.format_exception(error)).rstrip()
         if isinstance(error, RankLost):
             fail = Fail(text=str(error), reason="collective")
@@ -130,14 +116,17 @@ class Halting:
 
     def on_abort(self, abort: Abort) -> RunAborted:
         cohort, link, save_path = self._cohort, self._link, self._save_path()
-        can_save = self.training is not None and self.training.begun and not cohort.joining
+        fall_back = self._state.fall_back
         rank, ranks, path, saved = cohort.rank, cohort.size, None, False
         cohort.isolate(leading=False)
-        with suppress(Exception):  # The device may be what failed. If this rank is asked to save, that will show.
-            self._fall_back()
+        try:
+            if fall_back is not None:
+                fall_back()
+        except Exception:  # The device may be what failed. Such a rank must not save.
+            fall_back = None
         try:
             if not abort.alone:
-                link.send(Halted(can_save))
+                link.send(Halted(fall_back is not None))
                 while isinstance(order := link.wait(states.HALTED), Save):
                     path, saved = self._save(abort, save_path, ranks), True
                     link.send(Saved(self._hand_in(path)))
@@ -146,33 +135,22 @@ class Halting:
             abort = Abort(reason=abort.reason, text=abort.text, alone=True, save=halt.abort.save and not saved)
         if abort.alone:
             self._session.ended = abort
-            if abort.save and can_save:
+            if abort.save and fall_back:
                 # Hosts that have lost each other may all save, perhaps to one file system.
                 name = save_path.name if rank == 0 else f"{save_path.stem}.rank{rank}{save_path.suffix}"
                 path = self._save(abort, save_path.with_name(name), ranks)
         outcome = f"\nThe last committed model is in {path}. Pass it as ckpt_path to resume." if path else ""
         return RunAborted(abort.text + outcome, abort.reason, path)
 
-    def _fall_back(self) -> None:
-        if self.training is not None:
-            self.training.fall_back()
-
     def _save(self, abort: Abort, path: Path, ranks: int) -> str | None:
-        trainer = self._trainer
+        trainer, progress = self._trainer, cast(Progress, self._state.progress)
         try:
             self._cohort.isolate(leading=True)
-            self._fall_back()
             connectors.save(trainer, connectors.SaveRequest(path, weights_only=False))
-            facts = {
-                "epoch": self._state.progress and self._state.progress.epoch,
-                "step": trainer.global_step,
-                "ranks": ranks,
-            }
-            files.write_record(
-                files.metadata_path(path), kind="checkpoint", reason=abort.reason, text=abort.text, **facts
-            )
+            facts = {"reason": abort.reason, "text": abort.text, "epoch": progress.epoch, "step": trainer.global_step}
+            files.write_record(files.metadata_path(path), kind="checkpoint", **facts, ranks=ranks)
             if abort.reason == "requeue":
-                self._requeue(signal.SIGUSR1, None)
+                connectors.requeue(trainer)
         except Exception as error:
             log.error("flodl: this rank could not save %s: %r", path, error)
             self._cohort.isolate(leading=False)

@@ -10,7 +10,6 @@ from ...core.training.phase import Phase
 from ...rank.cohort import Record
 from ..clock.progress import Extent, Progress
 from ..lightning import connectors
-from ..lightning.callbacks import Callbacks, Unsaved
 from ..loaders.data import TrainingData
 from ..loaders.sources import Dealt
 from ..sync.model import CohortModel
@@ -35,18 +34,14 @@ class JoinState(Record):
     progress: Progress
     extent: Extent
     trainable: dict[str, bool]
-    callbacks: Unsaved
-    reloaded_epoch: float
-    should_stop: bool
-    logged: int
-    val_check_batch: float | None
+    unsaved: list[dict[str, object]]
 
 
 class Handover:
     """`signature` is what a joining rank must match, beside the data."""
 
-    def __init__(self, data: TrainingData, model: CohortModel, callbacks: Callbacks, signature: dict[str, str]) -> None:
-        self._data, self._model, self._callbacks, self._signature = data, model, callbacks, signature
+    def __init__(self, data: TrainingData, model: CohortModel, signature: dict[str, str]) -> None:
+        self._data, self._model, self._callbacks, self._signature = data, model, data.loop.callbacks, signature
         self._loop, self._trainer, self._cohort = data.loop, data.loop.trainer, model.reducer.cohort
 
     def describe(self) -> None:
@@ -75,13 +70,11 @@ class Handover:
             for name, parameter in trainer.lightning_module.named_parameters():
                 parameter.requires_grad_(state.trainable.get(name, parameter.requires_grad))
             connectors.restore(trainer, state.checkpoint, callbacks.restore_param_groups)
-            callbacks.load_unsaved_state(state.callbacks)
             callbacks.catch_up_on_epoch()
             if trainer.reload_dataloaders_every_n_epochs:
                 loop.drop_data()
                 trainer.fit_loop.setup_data()
-            loop.reloaded_epoch, loop.logged = state.reloaded_epoch, state.logged
-            trainer.should_stop, trainer.val_check_batch = state.should_stop, state.val_check_batch
+            callbacks.load_unsaved_state(state.unsaved)
             trainer.accumulate_grad_batches = state.progress.accumulate
             self._data.open(state.progress, resumed=True, joining=True)
         self._settle()
@@ -89,17 +82,8 @@ class Handover:
 
     def _publish(self, progress: Progress, extent: Extent) -> Published:
         trainer, buffer = self._trainer, io.BytesIO()
-        state = JoinState(
-            checkpoint=connectors.dump(trainer),
-            progress=progress,
-            extent=extent,
-            trainable={name: each.requires_grad for name, each in trainer.lightning_module.named_parameters()},
-            callbacks=self._callbacks.unsaved_state(),
-            reloaded_epoch=self._loop.reloaded_epoch,
-            should_stop=trainer.should_stop,
-            logged=self._loop.logged,
-            val_check_batch=trainer.val_check_batch,
-        )
+        trainable = {name: each.requires_grad for name, each in trainer.lightning_module.named_parameters()}
+        state = JoinState(connectors.dump(trainer), progress, extent, trainable, self._callbacks.unsaved_state())
         torch.save(state, buffer)
         self._cohort.link.store("set", _KEY, buffer.getvalue())
         return Published()

@@ -16,7 +16,9 @@ from .callers import called_as, calling_as
 from .flavor import Flavor
 from .overrides import Overrides
 
-UNSAVED = ("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation")
+# What the Trainer, its loops and ModelCheckpoint decide by, and leave out of a checkpoint.
+UNSAVED: tuple[str, ...] = ("should_stop", "val_check_batch", "_last_train_dl_reload_epoch", "_batches_that_stepped")
+UNSAVED += ("_has_run", "_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation")
 # The methods in which they make collective calls.
 STOCK = {
     "ModelCheckpoint": ("setup", "file_exists", "check_monitor_top_k", "_link_checkpoint"),
@@ -24,7 +26,6 @@ STOCK = {
     "Timer": ("_check_time_remaining",),
     "SpikeDetection": ("on_train_batch_end",),
 }
-Unsaved = tuple[list[dict[str, object]], bool]
 
 
 class HeldBack(pl.Callback):
@@ -114,11 +115,8 @@ class Callbacks:
             if saver._train_time_interval is not None and saver._last_time_checked is not None:
                 times.append(max(saver._last_time_checked, self.tried) + saver._train_time_interval.total_seconds())
         for timer in cast("list[pl.Timer]", self.of("Timer")):
-            if (
-                (left := timer.time_remaining()) is not None
-                and timer._interval == "step"
-                and not self.trainer.should_stop
-            ):
+            left = timer.time_remaining()
+            if left is not None and timer._interval == "step" and not self.trainer.should_stop:
                 times.append(time.monotonic() + left)
         return min(times)
 
@@ -135,15 +133,16 @@ class Callbacks:
         for callback in self.of("GradientAccumulationScheduler", "ProgressBar"):
             callback.on_train_epoch_start(self.trainer, self.trainer.lightning_module)
 
-    def unsaved_state(self) -> Unsaved:
-        """What ModelCheckpoint decides by and leaves out of a checkpoint."""
-        states = [{name: vars(each)[name] for name in UNSAVED if name in vars(each)} for each in self.savers]
-        return states, self.trainer.fit_loop.epoch_loop.val_loop._has_run
+    def deciders(self) -> list[object]:
+        fit = self.trainer.fit_loop
+        return [self.trainer, fit, fit.epoch_loop, fit.epoch_loop.val_loop, *self.savers]
 
-    def load_unsaved_state(self, state: Unsaved) -> None:
-        states, self.trainer.fit_loop.epoch_loop.val_loop._has_run = state
-        for callback, values in zip(self.savers, states, strict=False):
-            vars(callback).update(values)
+    def unsaved_state(self) -> list[dict[str, object]]:
+        return [{name: vars(each)[name] for name in UNSAVED if name in vars(each)} for each in self.deciders()]
+
+    def load_unsaved_state(self, state: list[dict[str, object]]) -> None:
+        for owner, values in zip(self.deciders(), state, strict=False):
+            vars(owner).update(values)
 
     def restore_param_groups(self) -> None:
         for callback in self.of("BaseFinetuning"):
@@ -170,9 +169,8 @@ class Callbacks:
 
     def continue_csv(self, logger: pl.CSVLogger) -> None:
         with Overrides() as overrides:  # A new writer would delete the file that the old rank 0 wrote.
-            overrides.patch(
-                self.flavor.get("loggers.csv_logs:ExperimentWriter"), "_check_log_dir_exists", lambda _: None
-            )
+            kind = self.flavor.get("loggers.csv_logs:ExperimentWriter")
+            overrides.patch(kind, "_check_log_dir_exists", lambda _: None)
             writer = logger.experiment
         if module := self.trainer.lightning_module:
             writer.log_hparams(dict(module.hparams_initial))

@@ -1,10 +1,11 @@
 """The Trainer itself, and its data, checkpoint and signal connectors."""
 
 import os
+import signal
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 from torch.utils.data import DistributedSampler
 
@@ -23,58 +24,63 @@ class SaveRequest(NamedTuple):
     storage_options: object = None
 
 
-class DrivenTrainer(pl.Trainer):
-    on_save: Callable[[SaveRequest], None]
-    on_log_dir: Callable[[Callable[[], str | None]], str | None]
+class Driver(Protocol):
+    def save(self, request: SaveRequest) -> None: ...
+    def log_dir(self, ask: Callable[[], str | None]) -> str | None: ...
+    def wrap_sampler(self, injected: DistributedSampler[int], training: bool) -> Iterable[int]: ...
+    def choose_checkpoint(self, path: FilePath | None) -> FilePath | None: ...
+    def data_prepared(self) -> None: ...
+    def on_requeue(self) -> None: ...
 
-    def save_checkpoint(
-        self, filepath: FilePath, weights_only: bool | None = None, storage_options: object = None
-    ) -> None:
-        self.on_save(SaveRequest(filepath, weights_only, storage_options))
+
+class DrivenTrainer(pl.Trainer):
+    driver: Driver
+
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        self.driver.save(SaveRequest(*args, **kwargs))
 
     @property
     def log_dir(self) -> str | None:
-        return self.on_log_dir(lambda: super(DrivenTrainer, self).log_dir)
+        return self.driver.log_dir(lambda: super(DrivenTrainer, self).log_dir)
 
 
 class WrapsSamplers(pl.DataConnector):
-    wrap: Callable[[DistributedSampler[int], bool], Iterable[int]]
+    driver: Driver
 
     def _resolve_sampler(self, dataloader: Loader, shuffle: bool, mode: Any = None) -> Iterable[int]:
-        sampler = super()._resolve_sampler(dataloader, shuffle=shuffle, mode=mode)
-        return (
-            sampler
-            if sampler is dataloader.sampler
-            else self.wrap(cast(DistributedSampler[int], sampler), mode == "train")
-        )
+        sampler = cast(DistributedSampler[int], super()._resolve_sampler(dataloader, shuffle=shuffle, mode=mode))
+        return sampler if sampler is dataloader.sampler else self.driver.wrap_sampler(sampler, mode == "train")
 
 
 class Resumes(pl.CheckpointConnector):
-    choose: Callable[[FilePath | None], FilePath | None]
+    driver: Driver
 
     def resume_start(self, checkpoint_path: FilePath | None = None, weights_only: bool | None = None) -> None:
-        super().resume_start(self.choose(checkpoint_path), weights_only=weights_only)  # type: ignore[arg-type]
-
-
-class Restores(pl.CheckpointConnector):
-    restored: Callable[[Checkpoint], None]
-
-    def restore_loops(self) -> None:
-        super().restore_loops()
-        if self._loaded_checkpoint:
-            self.restored(self._loaded_checkpoint)
+        super().resume_start(cast(str, self.driver.choose_checkpoint(checkpoint_path)), weights_only=weights_only)
 
 
 class QuietSignals(pl.SignalConnector):
-    """Lightning's handlers would make collective calls."""
+    driver: Driver
 
-    on_requeue: Callable[[], None]
+    def _sigterm_notifier_fn(self, signum: int, frame: FrameType | None) -> None:
+        """Lightning's would make a collective call."""
 
-    def _sigterm_notifier_fn(self, signum: int, frame: FrameType) -> None:
-        pass
+    def _slurm_sigusr_handler_fn(self, signum: int, frame: FrameType | None) -> None:
+        self.driver.on_requeue()
 
-    def _slurm_sigusr_handler_fn(self, signum: int, frame: FrameType) -> None:
-        self.on_requeue()
+
+def hand_to(driver: Driver, trainer: pl.Trainer, flavor: Flavor, overrides: Overrides) -> None:
+    @contextmanager
+    def preparing_data() -> Iterator[None]:
+        yield
+        driver.data_prepared()
+
+    overrides.mix_in(trainer, DrivenTrainer, driver=driver)
+    overrides.mix_in(trainer._data_connector, WrapsSamplers, driver=driver)
+    overrides.mix_in(trainer._checkpoint_connector, Resumes, driver=driver)
+    overrides.mix_in(trainer._signal_connector, QuietSignals, driver=driver)
+    # Lightning would wait for `prepare_data` in a gloo group of its own, with open ports and no bound.
+    overrides.patch(flavor.get("trainer.connectors.data_connector"), "_InfiniteBarrier", preparing_data)
 
 
 def save(trainer: pl.Trainer, request: SaveRequest) -> None:
@@ -82,39 +88,8 @@ def save(trainer: pl.Trainer, request: SaveRequest) -> None:
     super(DrivenTrainer, trainer).save_checkpoint(*request)  # type: ignore[misc]
 
 
-def on_sampler(
-    trainer: pl.Trainer, overrides: Overrides, wrap: Callable[[DistributedSampler[int], bool], Iterable[int]]
-) -> None:
-    """Pass each sampler that Lightning injects through `wrap`, with whether it is for training."""
-    overrides.mix_in(trainer._data_connector, WrapsSamplers, wrap=wrap)
-
-
-def on_resume(trainer: pl.Trainer, overrides: Overrides, choose: Callable[[FilePath | None], FilePath | None]) -> None:
-    """`choose` has the last word on the path."""
-    overrides.mix_in(trainer._checkpoint_connector, Resumes, choose=choose)
-
-
-def on_restore(trainer: pl.Trainer, overrides: Overrides, restored: Callable[[Checkpoint], None]) -> None:
-    """`restored` sees the checkpoint once the loops are restored from it."""
-    overrides.mix_in(trainer._checkpoint_connector, Restores, restored=restored)
-
-
-def on_signals(trainer: pl.Trainer, overrides: Overrides, on_requeue: Callable[[], None]) -> Callable[..., None]:
-    """Returns Lightning's handler that requeues under SLURM."""
-    requeue = trainer._signal_connector._slurm_sigusr_handler_fn
-    overrides.mix_in(trainer._signal_connector, QuietSignals, on_requeue=on_requeue)
-    return requeue
-
-
-def prepare_data_with(flavor: Flavor, overrides: Overrides, barrier: Callable[[], object]) -> None:
-    """Lightning would wait for `prepare_data` in a gloo group of its own, with open ports and no bound."""
-
-    @contextmanager
-    def waiting() -> Iterator[None]:
-        yield
-        barrier()
-
-    overrides.patch(flavor.get("trainer.connectors.data_connector"), "_InfiniteBarrier", waiting)
+def requeue(trainer: pl.Trainer) -> None:
+    super(QuietSignals, trainer._signal_connector)._slurm_sigusr_handler_fn(signal.SIGUSR1, None)  # type: ignore[misc]
 
 
 def dump(trainer: pl.Trainer) -> Checkpoint:

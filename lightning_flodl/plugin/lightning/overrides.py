@@ -16,11 +16,7 @@ class Overrides(ExitStack):
                 raise unsupported(f"{base.__name__}.{name}")
 
         def reduce(this: object, protocol: SupportsIndex) -> tuple[object, ...]:
-            return (
-                object.__new__ if base.__new__ is object.__new__ else base.__new__,
-                (base,),
-                *stock(this, protocol)[2:],
-            )
+            return base.__new__, (base,), *stock(this, protocol)[2:]
 
         stock: Callable[..., tuple[object, ...] | str] = base.__reduce_ex__
         names = {"__module__": base.__module__, "__qualname__": base.__qualname__}

@@ -1,39 +1,27 @@
 """Lightning's fit loop, driven from outside: its own `advance` runs each batch, and we say what the counters show."""
 
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from math import inf
 from typing import Any, Protocol, cast
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from . import types as pl
-from .flavor import Flavor
+from .callbacks import Callbacks
 from .overrides import Overrides
 
 
 class Driver(Protocol):
+    def restored(self, checkpoint: dict[str, Any]) -> None: ...
     def run_epoch(self) -> None: ...
     def data_loaded(self) -> None: ...
     def epoch_begins(self) -> None: ...
     def agree_on_stopping(self) -> None: ...
     def agree_on_monitor(self, value: Tensor | None) -> Tensor | float | None: ...
     def resumes_in_epoch(self) -> bool: ...
-
-
-@dataclass(frozen=True)
-class Counters:
-    """Where DDP would stand: `batches` and `steps` count within the epoch."""
-
-    batches: int
-    total_batches: int
-    steps: int
-    global_step: int
-    logged: int
-    last: bool
 
 
 def fill(tracker: pl.ShortTracker, count: int, lag: int = 0) -> None:
@@ -44,9 +32,10 @@ def fill(tracker: pl.ShortTracker, count: int, lag: int = 0) -> None:
 class TrainLoop:
     """The fields steer the next batch. While `stepping`, Lightning's own decisions are switched off."""
 
-    def __init__(self, trainer: pl.Trainer, flavor: Flavor) -> None:
-        self.trainer, self.flavor = trainer, flavor
-        self.fit, self.epochs = trainer.fit_loop, trainer.fit_loop.epoch_loop
+    def __init__(self, callbacks: Callbacks) -> None:
+        self.callbacks, self.trainer, self.flavor = callbacks, callbacks.trainer, callbacks.flavor
+        self.fit, self.epochs = self.trainer.fit_loop, self.trainer.fit_loop.epoch_loop
+        self.results = self.epochs._results
         self.global_step: int | None = None
         self.batch_idx: int | None = None
         self.stepping = self.log_now = self.epoch_complete = False
@@ -60,20 +49,14 @@ class TrainLoop:
         overrides.mix_in(self.fit, DrivenFit, driver=driver, steering=self)
         overrides.mix_in(self.epochs, DrivenEpochs, driver=driver, steering=self)
         overrides.mix_in(self.epochs.automatic_optimization, DrivenAutomatic, steering=self)
-        overrides.mix_in(self.epochs.manual_optimization, DrivenManual, steering=self)
+        for optimization in (self.epochs.automatic_optimization, self.epochs.manual_optimization):
+            overrides.mix_in(optimization, KeepsOutputs, steering=self)
+        overrides.mix_in(self.trainer._checkpoint_connector, Restores, driver=driver)
         overrides.mix_in(self.trainer._logger_connector, DrivenLogging, steering=self)
-
-    @property
-    def combined_loader(self) -> pl.CombinedLoader:
-        return self.fetcher.combined_loader
 
     @property
     def fetcher(self) -> pl.Fetcher:
         return cast(pl.Fetcher, self.fit._data_fetcher)
-
-    @property
-    def results(self) -> pl.Results:
-        return self.epochs._results
 
     @property
     def stopping(self) -> bool:
@@ -86,11 +69,7 @@ class TrainLoop:
     @property
     def validation_due_at(self) -> float:
         interval = self.trainer._val_check_time_interval
-        return (
-            float("inf")
-            if interval is None or not self.validates_this_epoch
-            else self.trainer._last_val_time + interval
-        )
+        return self.trainer._last_val_time + interval if interval is not None and self.validates_this_epoch else inf
 
     @property
     def validates_by_batches(self) -> bool:
@@ -107,14 +86,6 @@ class TrainLoop:
     @logged.setter
     def logged(self, step: int) -> None:
         self.epochs._batches_that_stepped = step
-
-    @property
-    def reloaded_epoch(self) -> float:
-        return self.fit._last_train_dl_reload_epoch
-
-    @reloaded_epoch.setter
-    def reloaded_epoch(self, epoch: float) -> None:
-        self.fit._last_train_dl_reload_epoch = epoch
 
     @property
     def skipped(self) -> bool:
@@ -135,13 +106,10 @@ class TrainLoop:
     def count_locally(self, batches: int) -> None:
         fill(self.epochs.batch_progress.current, batches)
 
-    def present(self, counters: Counters, *, in_batch_end: bool = False) -> None:
-        """Write the cohort's clock into Lightning's own counters, which is what checkpoints store."""
-        batches = self.epochs.batch_progress
-        fill(batches.current, counters.batches, in_batch_end)
-        fill(batches.total, counters.total_batches, in_batch_end)
-        batches.is_last_batch, self.logged = counters.last, counters.logged
-        self.set_steps(counters.steps, counters.global_step)
+    def set_batches(self, in_epoch: int, total: int, *, last: bool, in_batch_end: bool) -> None:
+        fill(self.epochs.batch_progress.current, in_epoch, in_batch_end)
+        fill(self.epochs.batch_progress.total, total, in_batch_end)
+        self.epochs.batch_progress.is_last_batch = last
 
     def set_steps(self, in_epoch: int, global_step: int) -> None:
         steps = self.epochs.manual_optimization.optim_step_progress
@@ -251,24 +219,29 @@ class DrivenEpochs(pl.EpochLoop):
         return self.driver.agree_on_monitor(super()._get_monitor_value(key))
 
 
-class DrivenAutomatic(pl.AutomaticOptimization):
+class KeepsOutputs(pl.ManualOptimization):
     steering: TrainLoop
 
-    def run(self, optimizer: Optimizer, batch_idx: int, kwargs: OrderedDict[str, object]) -> dict[str, Any]:
-        self.steering.outputs = outputs = super().run(optimizer, batch_idx, kwargs)
+    def run(self, *args: Any) -> dict[str, Any]:
+        self.steering.outputs = outputs = super().run(*args)
         return outputs
+
+
+class DrivenAutomatic(pl.AutomaticOptimization):
+    steering: TrainLoop
 
     def _make_zero_grad_fn(self, batch_idx: int, optimizer: Optimizer) -> Callable[[], None] | None:
         """A short last step can come before a whole one, so `batch_idx` does not tell when gradients start anew."""
         return super()._make_zero_grad_fn(int(not self.steering.first_of_step), optimizer)
 
 
-class DrivenManual(pl.ManualOptimization):
-    steering: TrainLoop
+class Restores(pl.CheckpointConnector):
+    driver: Driver
 
-    def run(self, kwargs: OrderedDict[str, object]) -> dict[str, Any]:
-        self.steering.outputs = outputs = super().run(kwargs)
-        return outputs
+    def restore_loops(self) -> None:
+        super().restore_loops()
+        if self._loaded_checkpoint:
+            self.driver.restored(self._loaded_checkpoint)
 
 
 class DrivenLogging(pl.LoggerConnector):

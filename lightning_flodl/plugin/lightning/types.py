@@ -4,20 +4,20 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from lightning.pytorch import Callback
-    from lightning.pytorch import Trainer as StockTrainer
+    from lightning.pytorch import Callback, Trainer as StockTrainer
     from lightning.pytorch.accelerators import Accelerator
     from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar, Timer, WeightAveraging
     from lightning.pytorch.loggers import CSVLogger
-    from lightning.pytorch.loops import _AutomaticOptimization as AutomaticOptimization
-    from lightning.pytorch.loops import _EvaluationLoop as EvaluationLoop
-    from lightning.pytorch.loops import _FitLoop as FitLoop
-    from lightning.pytorch.loops import _ManualOptimization as ManualOptimization
-    from lightning.pytorch.loops import _PredictionLoop as PredictionLoop
-    from lightning.pytorch.loops import _TrainingEpochLoop as EpochLoop
+    from lightning.pytorch.loops import (
+        _AutomaticOptimization as AutomaticOptimization,
+        _EvaluationLoop as EvaluationLoop,
+        _FitLoop as FitLoop,
+        _ManualOptimization as ManualOptimization,
+        _PredictionLoop as PredictionLoop,
+        _TrainingEpochLoop as EpochLoop,
+    )
     from lightning.pytorch.loops.fetchers import _DataFetcher as Fetcher
-    from lightning.pytorch.loops.progress import _ProcessedTracker as Tracker
-    from lightning.pytorch.loops.progress import _ReadyCompletedTracker as ShortTracker
+    from lightning.pytorch.loops.progress import _ProcessedTracker as Tracker, _ReadyCompletedTracker as ShortTracker
     from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision
     from lightning.pytorch.profilers import Profiler
     from lightning.pytorch.strategies import DDPStrategy, Strategy

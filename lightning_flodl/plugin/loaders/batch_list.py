@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import TypeVar
 
+from ..clock.progress import Progress
 from ..lightning.loaders import Indices, Loader, index_sampler, plain_batch_sampler
 from .sampler import CohortSampler, forked_rng
 
@@ -76,18 +77,14 @@ def _combine(per_loader: Sequence[Sequence[Indices]], spares: Sequence[Sequence[
 
 
 def draw(
-    loaders: Sequence[tuple[Loader, CohortSampler]],
-    mode: str,
-    *,
-    seed: int,
-    limit: int | None,
-    accumulate: int,
-    padded: bool,
+    loaders: Sequence[tuple[Loader, CohortSampler]], mode: str, progress: Progress, limit: int | None, *, padded: bool
 ) -> list[Step]:
     """Position `tick * nominal + rank` is what DDP's `rank` steps at that tick, until a rank's shard runs out."""
-    shards = [_shard_batches(loader, sampler, seed, padded=padded) for loader, sampler in loaders]
+    shards = [_shard_batches(loader, sampler, progress.seed, padded=padded) for loader, sampler in loaders]
     spares = [loader[0] for loader in shards]
-    ranks = [_cut(_combine(list(each), spares, mode)[:limit], accumulate) for each in zip(*shards, strict=True)]
+    ranks = [
+        _cut(_combine(list(each), spares, mode)[:limit], progress.accumulate) for each in zip(*shards, strict=True)
+    ]
     return [steps[tick] for tick in range(max(map(len, ranks))) for steps in ranks if tick < len(steps)]
 
 

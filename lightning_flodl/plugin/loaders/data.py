@@ -44,7 +44,7 @@ class TrainingData:
 
     def loaded(self) -> None:
         """Lightning has set up new loaders."""
-        trainer, combined, fetcher = self._trainer, self.loop.combined_loader, self.loop.fetcher
+        trainer, combined, fetcher = self._trainer, self.loop.fetcher.combined_loader, self.loop.fetcher
         self.close()
         self._loaded_for = () if self._cohort.joining else self._cohort.view.members
         self.signature = description.describe(combined.flattened, trainer.accumulate_grad_batches)
@@ -79,7 +79,7 @@ class TrainingData:
         dataset = {key: value for key, value in self.signature.items() if not key.startswith((SOFT, "accumulate"))}
         if progress.dataset and progress.dataset != dataset and resumed and not joining:
             changes = [
-                f"{k} was {v}, and is {dataset.get(k)}" for k, v in progress.dataset.items() if dataset.get(k) != v
+                f"{k} was {v}, and is {now}" for k, v in progress.dataset.items() if (now := dataset.get(k)) != v
             ]
             raise ValueError(
                 f"The checkpoint stands in the middle of epoch {progress.epoch} of another dataset: "
@@ -93,9 +93,9 @@ class TrainingData:
 
     def agree_on_list(self, source: Dealt) -> str:
         """Returns the list's hash. A sampler with randomness of its own, which we cannot seed, gets rank 0's list."""
-        digests = self._cohort.exchange(ListHash(batch_list.digest(source.steps)))
-        if len(set(digests.values())) == 1:
-            return digests[self._cohort.member].digest
+        own = ListHash(batch_list.digest(source.steps))
+        if all(each == own for each in self._cohort.exchange(own).values()):
+            return own.digest
         source.steps = self._cohort.share(BatchList, lambda: BatchList(source.steps)).steps
         return batch_list.digest(source.steps)
 
@@ -107,7 +107,7 @@ class TrainingData:
         return [each.batches for each in self._cohort.exchange(StreamLength(own)).values()]
 
     def _deal(self, source: Dealt, progress: Progress, *, resumed: bool, joining: bool) -> Extent:
-        cohort, combined, batches = self._cohort, self.loop.combined_loader, self._trainer.num_training_batches
+        cohort, combined, batches = self._cohort, self.loop.fetcher.combined_loader, self._trainer.num_training_batches
         generators = [generator for _, sampler in self._pairs if (generator := sampler.generator_in_use) is not None]
         if generators and not progress.generators:
             own = SamplerStates(tuple(generator.get_state().tolist() for generator in generators))
@@ -118,15 +118,8 @@ class TrainingData:
             sampler.set_epoch(progress.epoch)
         length = loaders.own_length(combined) or 0
         batches, limit = min(batches, length), int(batches) if batches < length else None
-        steps = batch_list.draw(
-            self._pairs,
-            loaders.combination(combined),
-            seed=progress.seed,
-            limit=limit,
-            accumulate=progress.accumulate,
-            padded=self._padded,
-        )
-        source.steps = steps
+        mode = loaders.combination(combined)
+        source.steps = batch_list.draw(self._pairs, mode, progress, limit, padded=self._padded)
         if not joining:
             digest = self.agree_on_list(source)
             if resumed and progress.digest not in ("", digest) and cohort.leads:
@@ -141,7 +134,7 @@ class TrainingData:
         return Extent(len(source.steps), batches, -(-batches // progress.accumulate), dealt=True)
 
     def _stream(self, source: Stream, progress: Progress, *, joining: bool) -> Extent:
-        cohort, combined, batches = self._cohort, self.loop.combined_loader, self._trainer.num_training_batches
+        cohort, combined, batches = self._cohort, self.loop.fetcher.combined_loader, self._trainer.num_training_batches
         length = loaders.own_length(combined)
         keeps_place = length is not None and not any(hasattr(each, "load_state_dict") for each in combined.flattened)
         skip = progress.consumed[cohort.rank] if keeps_place and len(progress.consumed) == cohort.size else 0

@@ -23,10 +23,8 @@ def describe(loaders: Sequence[Loader], accumulate: int) -> dict[str, str]:
     signature = {"accumulate_grad_batches": str(accumulate)}
     for number, loader in enumerate(loaders):
         which = f" of loader {number}" if len(loaders) > 1 else ""
-        batches = getattr(loader, "batch_sampler", None)
-        signature["batch size" + which] = str(
-            getattr(loader, "batch_size", None) or getattr(batches, "batch_size", None)
-        )
+        sizes = (getattr(each, "batch_size", None) for each in (loader, getattr(loader, "batch_sampler", None)))
+        signature["batch size" + which] = str(next(filter(None, sizes), None))
         if (sampler := sampler_of(loader)) is not None:
             signature["dataset" + which] = _of_dataset(loader.dataset)
             signature["samples per epoch" + which] = str(sampler.samples)

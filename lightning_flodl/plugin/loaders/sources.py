@@ -4,49 +4,40 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import cast
 
 from ..lightning import loaders
 from ..lightning.types import CombinedLoader, Fetcher, Profiler
 from .batch_list import Batch, Step
 
 
-class Source:
-    """`position` is the one being stepped, or -1, and `fetch_seconds` the time that its batches took to come."""
+class _Source:
+    """`begin_step` returns the step's position, or -1. `fetch_seconds` is the time that its batches took to come."""
 
-    fetcher: object
     depth = consumed = 0
-    position = -1
     fetch_seconds = 0.0
     sized = True
 
-    @property
-    def exhausted(self) -> bool:
-        return False
-
     def lease(self, positions: Sequence[int]) -> None: ...
-    def begin_step(self, *, last: bool) -> None: ...
     def begin_batch(self) -> None: ...
     def end_epoch(self) -> None: ...
     def close(self) -> None: ...
 
-    def accumulating(self) -> bool:
-        raise NotImplementedError
 
-
-class Dealt(Source):
+class Dealt(_Source):
     """Also the fetcher that Lightning's `advance` reads. Its `done` becomes `trainer.is_last_batch`."""
 
+    exhausted = False
+
     def __init__(self, combined: CombinedLoader, profiler: Profiler) -> None:
-        self.fetcher = self
-        self.done = False
+        self.fetcher = cast(Fetcher, self)
+        self.done = self._last = False
         self.steps: list[Step] = []
-        self._combined = combined
-        self._profiler = profiler
+        self._combined, self._profiler = combined, profiler
         self._loaders = [loaders.FedLoader(loader) for loader in combined.flattened]
         self.depth = max(loader.depth for loader in self._loaders)
         self._lease: deque[int] = deque()
         self._batches: deque[Batch] = deque()
-        self._last = False
 
     def lease(self, positions: Sequence[int]) -> None:
         self._lease = deque(positions)
@@ -54,9 +45,10 @@ class Dealt(Source):
             batches = (((p, k), batch[slot]) for p in positions for k, batch in enumerate(self.steps[p]))
             loader.want([(key, indices) for key, indices in batches if indices is not None])
 
-    def begin_step(self, *, last: bool) -> None:
-        self.position, self._last, self.fetch_seconds = self._lease.popleft(), last, 0.0
-        self._batches = deque(self.steps[self.position])
+    def begin_step(self, *, last: bool) -> int:
+        position, self._last, self.fetch_seconds = self._lease.popleft(), last, 0.0
+        self._batches = deque(self.steps[position])
+        return position
 
     def accumulating(self) -> bool:
         return bool(self._batches)
@@ -80,17 +72,13 @@ class Dealt(Source):
             loader.close()
 
 
-class Stream(Source):
+class Stream(_Source):
     """Lightning's own fetcher, of which the coordinator only counts the steps."""
-
-    fetcher: Fetcher
 
     def __init__(self, fetcher: Fetcher, *, started: bool) -> None:
         """`started`: the iteration that `setup_data` has begun is good for the first epoch."""
-        self.fetcher = fetcher
-        self._started = started
-        self._accumulate = 1
-        self._step_ends_at = 0
+        self.fetcher, self._started = fetcher, started
+        self._accumulate, self._step_ends_at = 1, 0
         self._idle = self.sized = False
 
     @property
@@ -109,11 +97,15 @@ class Stream(Source):
                 next(self.fetcher)
                 self.consumed += 1
 
-    def begin_step(self, *, last: bool) -> None:
+    def begin_step(self, *, last: bool) -> int:
         self._step_ends_at = self.consumed + self._accumulate
+        return -1
 
     def begin_batch(self) -> None:
         self.consumed += 1
 
     def accumulating(self) -> bool:
         return self.consumed < self._step_ends_at and not self.fetcher.done
+
+
+Source = Dealt | Stream

@@ -62,11 +62,11 @@ class Collectives:
 
     def average(self, parameters: list[Tensor]) -> None:
         stepped = [parameter.detach() for parameter in parameters if parameter.requires_grad]
-        parts = self.pool("an optimizer's step", [group.portable(each) for each in stepped], Caller.STOCK)
+        parts = self.pool("an optimizer's step", Caller.STOCK, [group.portable(each) for each in stepped])
         for parameter, values in zip(stepped, zip(*parts, strict=True), strict=True):
             parameter.copy_(torch.stack(values).mean(0))
 
-    def pool(self, name: str, value: _T, caller: Caller) -> list[_T]:
+    def pool(self, name: str, caller: Caller, value: _T) -> list[_T]:
         return self._cohort.collect(name, value, caller, EVERY_RANK if self.strict else None)
 
     def _reduce_logged(self, tensor: Tensor, op: group.Op) -> Tensor:
@@ -77,11 +77,9 @@ class Collectives:
                 warnings.warn(_LOCAL_STEP_VALUE, stacklevel=2)
             return tensor
         local = group.portable(tensor)
-        values, weights = zip(*self.pool("self.log", (local, self.weight), Caller.LOG), strict=True)
+        values, weights = zip(*self.pool("self.log", Caller.LOG, (local, self.weight)), strict=True)
         if group.op_name(op) != "AVG":
             return group.fold(values, op)
         if all(value.equal(local) for value in values):
             return local
-        return group.fold([value * weight for value, weight in zip(values, weights, strict=True)], "sum") / int(
-            sum(weights)
-        )
+        return group.fold(list(map(torch.mul, values, weights)), "sum") / int(sum(weights))

@@ -37,10 +37,8 @@ def short_hash(data: bytes) -> str:
 
 def of_setup(trainer: Trainer, settings: Settings, job: int) -> dict[str, str]:
     module = trainer.lightning_module
-    signature = {
-        "the Trainer call": f"{trainer.state.fn and trainer.state.fn.value} (call {job})",
-        "mode": settings.mode,
-    }
+    call = trainer.state.fn.value if trainer.state.fn else ""
+    signature = {"the Trainer call": f"{call} (call {job})", "mode": settings.mode}
     for group in (settings.pacing, settings.averaging, settings.resilience):
         options = {name: value for name, value in asdict(group).items() if name != "save_path"}
         signature |= {f"{type(group).__name__}({name})": repr(value) for name, value in options.items()}
@@ -51,15 +49,14 @@ def of_setup(trainer: Trainer, settings: Settings, job: int) -> dict[str, str]:
         script = Path(sys.modules["__main__"].__file__).read_bytes()  # type: ignore[arg-type]
         signature[SOFT + "the script"] = "hash " + short_hash(script.replace(b"\r\n", b"\n"))
     simple = (bool, int, float, str, type(None))
-    return signature | {
-        f"{SOFT}hyperparameter {k}": repr(v) for k, v in module.hparams.items() if isinstance(v, simple)
-    }
+    hparams = {name: value for name, value in module.hparams.items() if isinstance(value, simple)}
+    return signature | {f"{SOFT}hyperparameter {name}": repr(value) for name, value in hparams.items()}
 
 
 def compare(cohort: Cohort, signature: Mapping[str, str]) -> None:
     """Every rank raises the same error if one of them differs."""
     digest = hashlib.blake2b(repr(signature).encode()).digest()
-    if len(set(cohort.exchange(SignatureHash(digest)).values())) == 1:
+    if all(each.digest == digest for each in cohort.exchange(SignatureHash(digest)).values()):
         return
     (first, ours), *others = cohort.exchange(Signature(signature)).items()
     for member, theirs in others:
