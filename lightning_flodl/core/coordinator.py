@@ -239,7 +239,7 @@ class Coordinator:
                 self.settings, self.phase = settings, "training"
                 self.job = Job(settings, roster, self.outbox, self._numbers, self._now)
                 roster.busy, self._description = set(roster.active), None
-                self.outbox.put(c.OpenJob(first))
+                self.outbox.put(first)
             case m.Seed() if self.job:
                 self.job.seeds = cast(dict[int, m.Seed], requests)
             case m.Begin() if self.job:

@@ -9,8 +9,7 @@ class RunAborted(RuntimeError):
 
     def __init__(self, message: str, reason: str = "", checkpoint: str | None = None) -> None:
         super().__init__(message)
-        self.reason = reason
-        self.checkpoint = checkpoint
+        self.reason, self.checkpoint = reason, checkpoint
 
 
 class CannotGoOn(Exception):

@@ -62,6 +62,7 @@ class Pacing:
     max_batch_diff: int | None = None
     max_overshoot: int | None = None
     align_every: int | None = None
+    share_evaluation: bool | None = None
 
     def __post_init__(self) -> None:
         _whole(self, "window", 1, optional=True)
@@ -71,6 +72,8 @@ class Pacing:
         _whole(self, "max_batch_diff", 0, optional=True)
         _whole(self, "max_overshoot", 0, optional=True)
         _whole(self, "align_every", 1, optional=True)
+        if not isinstance(self.share_evaluation, bool | None):
+            raise _refuse(self, "share_evaluation", "True, False or None")
         if self.window is not None and not self.min_window <= self.window <= self.max_window:
             raise _refuse(self, "window", f"one from min_window={self.min_window} to max_window={self.max_window}")
         if self.ratios is not None:

@@ -58,10 +58,6 @@ class NextByte(lightning.LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
 
-def _as_is(batch: object) -> object:
-    return batch
-
-
 def main(system: str, batches: int, slowdown: float, result: Path) -> None:
     torch.set_num_threads(1)
     lightning.seed_everything(0)
@@ -75,7 +71,7 @@ def main(system: str, batches: int, slowdown: float, result: Path) -> None:
         accelerator="cpu", devices=1 if system == "solo" else 2, strategy=strategy, max_epochs=1, barebones=True
     )
     model = NextByte(slowdown)
-    trainer.fit(model, DataLoader(Snippets(rest, batches * BATCH), BATCH, collate_fn=_as_is))
+    trainer.fit(model, DataLoader(Snippets(rest, batches * BATCH), BATCH, collate_fn=torch.as_tensor))
     counts = trainer.strategy.all_gather(torch.tensor(model.batches)).flatten().tolist()
     if trainer.is_global_zero:
         snippets = Snippets(held_out, VALIDATION).__getitems__(list(range(VALIDATION)))

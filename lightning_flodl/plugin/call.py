@@ -26,7 +26,7 @@ from .lifecycle import devices
 from .lifecycle.halting import Halting
 from .lifecycle.handover import Handover
 from .lifecycle.session import Session
-from .lightning import callers, connectors, metrics
+from .lightning import callers, connectors, eval_loop, metrics
 from .lightning.callbacks import Callbacks
 from .lightning.flavor import Flavor
 from .lightning.overrides import Overrides
@@ -116,12 +116,11 @@ class Call:
         signature.compare(cohort, described)
         described |= devices.check(trainer, session, settings)
         model = self.model = CohortModel(trainer, cohort, settings, session.far_address)
-        evaluation = Evaluation(cohort, self.callbacks, self.collectives, state, lockstep=settings.sync)
+        eval_loop.hand_to(Evaluation(self.callbacks, self.collectives, state, settings), trainer, self._overrides)
         if fits:
             data = self.data = TrainingData(TrainLoop(self.callbacks), cohort, padded=settings.sync)
             self._fitting = Fitting(state, data, model, Handover(data, model, described))
             data.loop.hand_to(self._fitting, self._overrides)
-        evaluation.drive(self._overrides, self._fitting.validated if self._fitting else lambda: None)
         if not cohort.joining and (fits or cohort.size > 1):
             model.unify(None)
 
@@ -152,7 +151,7 @@ class Call:
 
     def _close(self) -> None:
         self._cohort.watchers.remove(self._on_new_view)
-        self._cohort.remembering, self._setup.state.fall_back = False, None
+        self._cohort.remembering, self._setup.state.fall_back, self._setup.state.validating = False, None, None
         if self.data is not None:
             self.data.close()
         if self.model is not None:
@@ -165,8 +164,9 @@ class Call:
 
     def save(self, request: connectors.SaveRequest) -> None:
         if not (self._fitting and self._fitting.epoch and self._fitting.epoch.takes(request)):
-            self._cohort.meets("save_checkpoint", Caller.SIGNAL)
-            connectors.save(self._trainer, request)
+            together = self._cohort.meets("save_checkpoint", Caller.SAVE)
+            with self._cohort.during(Phase.TOGETHER if together else Phase.ALONE):
+                connectors.save(self._trainer, request)
 
     def choose_checkpoint(self, path: connectors.FilePath | None) -> connectors.FilePath | None:
         """Hosts may resolve "last" differently, or not at all. A joining rank gets its state from the cohort."""
@@ -179,7 +179,7 @@ class Call:
         basis = self._setup.state.basis
         sampler = CohortSampler(injected, basis, pads=not self._trainer.predicting)
         if training:
-            sampler.place(self._cohort.rank % basis.nominal, basis.nominal)
+            sampler.rank, sampler.num_replicas = self._cohort.rank % basis.nominal, basis.nominal
             sampler.muted = True  # Lightning starts to iterate before any plan exists: let it load nothing.
         return sampler
 

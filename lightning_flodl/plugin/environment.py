@@ -22,9 +22,8 @@ def _started_by_agent() -> bool:
 def _slurm_tasks_here(node: int) -> int | None:
     """SLURM writes tasks per node as "2(x3),1"."""
     listed = os.environ.get("SLURM_STEP_TASKS_PER_NODE") or os.environ.get("SLURM_TASKS_PER_NODE", "")
-    counts = [
-        int(count) for count, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", listed) for _ in range(int(times or 1))
-    ]
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", listed)
+    counts = [int(count) for count, times in runs for _ in range(int(times or 1))]
     return counts[node] if node < len(counts) else None
 
 
@@ -32,13 +31,13 @@ class EnvironmentBase(ClusterEnvironment):
     """Wraps the environment that Lightning would have used, which says where the process was started."""
 
     flavor: ClassVar[Flavor]
-    under_slurm: ClassVar[type["EnvironmentBase"]]
 
     def __new__(cls, outer: ClusterEnvironment | None = None) -> Self:
         slurm = cls.flavor.get("plugins.environments:SLURMEnvironment")
         in_job = isinstance(outer, slurm) if outer is not None else slurm.detect()
         # Lightning requeues only for an instance of SLURMEnvironment.
-        return cast(Self, object.__new__(cls.under_slurm if in_job and not _started_by_agent() else cls))
+        kind = type(cls.__name__, (cls, slurm), {}) if in_job and not _started_by_agent() else cls
+        return cast(Self, object.__new__(kind))
 
     def __init__(self, outer: ClusterEnvironment | None = None) -> None:
         if outer is None:

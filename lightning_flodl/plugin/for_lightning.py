@@ -1,6 +1,6 @@
 """The public classes, for `lightning.pytorch`."""
 
-from lightning.pytorch.plugins.environments import ClusterEnvironment, SLURMEnvironment
+from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 
 from .environment import EnvironmentBase
@@ -14,15 +14,8 @@ class ElCheEnvironment(EnvironmentBase, ClusterEnvironment):
     flavor = Flavor("lightning.pytorch")
 
 
-class _UnderSlurm(ElCheEnvironment, SLURMEnvironment):
-    pass
-
-
 class ElCheStrategy(StrategyBase, DDPStrategy):
     """Data-parallel training for ranks of different speeds, which goes on when one is lost."""
 
     flavor = ElCheEnvironment.flavor
     environment_class = ElCheEnvironment
-
-
-ElCheEnvironment.under_slurm = _UnderSlurm

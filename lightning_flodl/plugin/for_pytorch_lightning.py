@@ -1,6 +1,6 @@
 """The public classes, for `pytorch_lightning`."""
 
-from pytorch_lightning.plugins.environments import ClusterEnvironment, SLURMEnvironment
+from pytorch_lightning.plugins.environments import ClusterEnvironment
 from pytorch_lightning.strategies import DDPStrategy
 
 from .environment import EnvironmentBase
@@ -14,15 +14,8 @@ class ElCheEnvironment(EnvironmentBase, ClusterEnvironment):
     flavor = Flavor("pytorch_lightning")
 
 
-class _UnderSlurm(ElCheEnvironment, SLURMEnvironment):
-    pass
-
-
 class ElCheStrategy(StrategyBase, DDPStrategy):  # type: ignore[misc]
     """Data-parallel training for ranks of different speeds, which goes on when one is lost."""
 
     flavor = ElCheEnvironment.flavor
     environment_class = ElCheEnvironment
-
-
-ElCheEnvironment.under_slurm = _UnderSlurm

@@ -3,7 +3,8 @@
 import os
 import signal
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from types import MethodType
 from typing import Any, cast
@@ -21,21 +22,12 @@ from .lightning import private_names
 from .lightning.types import DDPStrategy, StockLauncher, Trainer, WorkerLauncher
 
 
-@dataclass
-class _InWorker:
+def _in_worker(function: MethodType, access: Access, /, *args: object, **kwargs: object) -> object:
     """What a spawned or forked worker runs. `function` is a method of that worker's copy of the Trainer."""
-
-    function: MethodType
-    access: Access
-
-    def __call__(self, *args: object, **kwargs: object) -> object:
-        trainer = cast(Trainer, self.function.__self__)
-        launcher = cast(Launcher, trainer.strategy.launcher)
-        session = Session(replace(self.access, slot=int(os.environ["LOCAL_RANK"])), None, launcher.patience)
-        try:
-            return launcher.run(trainer, session, partial(self.function, *args, **kwargs))
-        finally:
-            session.close()
+    trainer = cast(Trainer, function.__self__)
+    launcher = cast(Launcher, trainer.strategy.launcher)
+    with closing(Session(replace(access, slot=int(os.environ["LOCAL_RANK"])), None, launcher.patience)) as session:
+        return launcher.run(trainer, session, partial(function, *args, **kwargs))
 
 
 class Launcher(StockLauncher):
@@ -43,15 +35,12 @@ class Launcher(StockLauncher):
         self.call: Call | None = None
         self.patience = setup.settings.stall_timeout
         self._strategy, self._setup = strategy, setup
+        self._environment = cast(EnvironmentBase, strategy.cluster_environment)
         self._workers = None if start_method == "popen" else setup.flavor.worker_launcher(strategy, start_method)
 
     @property
     def is_interactive_compatible(self) -> bool:
         return self._strategy.num_processes == 1 or bool(self._workers and self._workers.is_interactive_compatible)
-
-    @property
-    def _environment(self) -> EnvironmentBase:
-        return cast(EnvironmentBase, self._strategy.cluster_environment)
 
     def kill(self, signum: int) -> None:
         """The agent ends the ranks that it started."""
@@ -113,7 +102,7 @@ class Launcher(StockLauncher):
         sidecars.start([None] * here, None, ranks, vital=False)
         patience = 10.0
         try:
-            return workers.launch(_InWorker(function, sidecars.access(0)), *args, **kwargs)
+            return workers.launch(partial(_in_worker, function, sidecars.access(0)), *args, **kwargs)
         except (ProcessRaisedException, ProcessExitedException) as error:
             raise RunAborted(str(error).strip(), "exception") from None
         except KeyboardInterrupt:

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar, cast
@@ -57,7 +57,7 @@ class StrategyBase(pl.DDPStrategy):
             run_dir: Where the run record goes. By default, a new folder under the Trainer's `default_root_dir`.
             start_method: "popen" runs the script again for each rank. Use "fork" in a notebook, or "spawn".
         """
-        self.settings = Settings.parse(mode, pacing, averaging, resilience)
+        self.mode, self.settings = mode, Settings.parse(mode, pacing, averaging, resilience)
         if start_method not in _START_METHODS:
             raise ValueError(f"start_method={start_method!r} does not exist. {suggest(start_method, _START_METHODS)}")
         if run_dir is not None and (not saving.is_local(run_dir) or os.path.isfile(run_dir)):
@@ -75,10 +75,6 @@ class StrategyBase(pl.DDPStrategy):
     def __repr__(self) -> str:
         # A Trainer of the other tree refuses the strategy before it calls any of it, and prints this in its error.
         return f"ElCheStrategy(mode={self.mode!r}){'' if self.launcher else self.flavor.other_tree}"
-
-    @property
-    def mode(self) -> str:
-        return self.settings.mode
 
     @property
     def call(self) -> Call | None:
@@ -135,8 +131,7 @@ class StrategyBase(pl.DDPStrategy):
         if fits:
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
-        if fits:
-            self.flavor.move_optimizers(self.optimizers, self.root_device)
+        self.flavor.move_optimizers(self)
 
     def _choose_batch_norm(self) -> None:
         synchronized = self.settings.sync and self.root_device.type != "cpu"
@@ -153,14 +148,8 @@ class StrategyBase(pl.DDPStrategy):
             self.call.data.rng_before_iter = torch.get_rng_state()
         return dataloader
 
-    def optimizer_step(
-        self,
-        optimizer: Optimizer,
-        closure: Callable[[], object],
-        model: torch.nn.Module | None = None,
-        **kwargs: object,
-    ) -> object:
-        result = super().optimizer_step(optimizer, closure, model, **kwargs)
+    def optimizer_step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> object:
+        result = super().optimizer_step(optimizer, *args, **kwargs)
         if self.settings.sync and len(self.optimizers) > 1 and self.call is not None:
             # Under DDP the next optimizer, such as a GAN's generator, sees this one's step from all ranks.
             self.call.collectives.average([p for group in optimizer.param_groups for p in group["params"]])

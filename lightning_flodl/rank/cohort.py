@@ -14,6 +14,12 @@ from .link import Link
 EVERY_RANK = -1
 _LIBRARIES = ("lightning.", "pytorch_lightning.", "lightning_", "torch.", "torchmetrics.", "contextlib")
 _MAX_REMEMBERED = 2**16
+_IN_WINDOW = (
+    "inside a window, where ranks take different numbers of steps, so no other rank will answer it. Use "
+    'mode="cpu_sync" or "nccl_sync", where it works, or move it to `on_window_end` or to an epoch\'s end. '
+    "(A torchmetrics `compute()` makes such a call, and so does `dist_sync_on_step`.)"
+)
+_IN_SHARES = "in an evaluation whose samples are shared out by speed. Use Pacing(share_evaluation=False)."
 
 
 class Record(Struct):
@@ -26,10 +32,6 @@ _R = TypeVar("_R", bound=Record)
 
 class RankLost(BaseException):
     """A rank died in a collective whose result needs its part. Every survivor raises this in the same call."""
-
-
-class NeedsEqualShards(BaseException):
-    """The user's code makes a collective call in an evaluation that is shared out by speed."""
 
 
 def user_site() -> str:
@@ -99,14 +101,8 @@ class Cohort:
         verdict = ALLOWED[self.phase, caller]
         if verdict is Verdict.NOTE:
             self.noted.add(self.phase)
-        elif verdict is Verdict.REFUSE and self.phase is not Phase.WINDOW:
-            raise NeedsEqualShards
         elif verdict is Verdict.REFUSE:
-            raise RuntimeError(
-                f"{name} was called inside a window, where ranks take different numbers of steps, so no other rank "
-                'will answer it. Use mode="cpu_sync" or "nccl_sync", where it works, or move it to `on_window_end` or '
-                "to an epoch's end. (A torchmetrics `compute()` makes such a call, and so does `dist_sync_on_step`.)"
-            )
+            raise RuntimeError(f"{name} was called {_IN_WINDOW if self.phase is Phase.WINDOW else _IN_SHARES}")
         return verdict is not Verdict.LOCAL
 
     def exchange(self, record: _R, *, regroup: bool = False, admit: bool = False, site: str = "") -> dict[int, _R]:

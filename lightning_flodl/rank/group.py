@@ -19,7 +19,6 @@ from torch import Tensor
 from ..core.training.phase import Caller
 from . import torch_internals
 from .cohort import EVERY_RANK, Cohort
-from .torch_internals import finished_work
 
 BACKEND = "elche"
 _POLL_SECONDS = 0.005
@@ -124,8 +123,7 @@ class CohortGroup(dist.ProcessGroup):
         return BACKEND
 
     def _collect(self, name: str, tensors: Sequence[Tensor], needs: int = EVERY_RANK) -> list[list[Tensor]]:
-        caller = Caller.SIGNAL if name == "broadcast" else Caller.USER
-        return self._cohort.collect(name, [portable(tensor) for tensor in tensors], caller, needs)
+        return self._cohort.collect(name, [portable(tensor) for tensor in tensors], needs=needs)
 
     @staticmethod
     def _fill(targets: Sequence[Tensor], values: Sequence[Tensor]) -> dist.Work:
@@ -133,11 +131,11 @@ class CohortGroup(dist.ProcessGroup):
             if target.numel() != value.numel():
                 _check_shapes([target, value])
             target.data.copy_(value.reshape(target.shape))
-        return finished_work(list(targets))
+        return torch_internals.finished_work(list(targets))
 
     def barrier(self, opts: Options | None = None) -> dist.Work:
-        self._cohort.collect("barrier", None, Caller.SIGNAL, needs=None)
-        return finished_work([])
+        self._cohort.collect("barrier", None, needs=None)
+        return torch_internals.finished_work([])
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
         self.barrier()
@@ -154,7 +152,7 @@ class CohortGroup(dist.ProcessGroup):
 
     def reduce(self, tensors: list[Tensor], opts: Options) -> dist.Work:
         total = fold([part[0] for part in self._collect("reduce", tensors)], opts.reduceOp)
-        return self._fill(tensors, [total]) if opts.rootRank == self.rank() else finished_work(tensors)
+        return self._fill(tensors, [total]) if opts.rootRank == self.rank() else torch_internals.finished_work(tensors)
 
     def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Options | None = None) -> dist.Work:
         return self._fill(outputs[0], [part[0] for part in self._collect("all_gather", inputs)])
@@ -164,7 +162,7 @@ class CohortGroup(dist.ProcessGroup):
 
     def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Options) -> dist.Work:
         parts = [part[0] for part in self._collect("gather", inputs)]
-        return self._fill(outputs[0], parts) if outputs and outputs[0] else finished_work([])
+        return self._fill(outputs[0], parts) if outputs and outputs[0] else torch_internals.finished_work([])
 
     def scatter(self, outputs: list[Tensor], inputs: Sequence[Sequence[Tensor]], opts: Options) -> dist.Work:
         parts = self._collect("scatter", inputs[0] if inputs else [], opts.rootRank)[opts.rootRank]
@@ -180,14 +178,8 @@ class CohortGroup(dist.ProcessGroup):
     def alltoall(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Options | None = None) -> dist.Work:
         return self._fill(outputs, [part[self.rank()] for part in self._collect("all_to_all", inputs)])
 
-    def all_to_all_single(
-        self,
-        output: Tensor,
-        tensor: Tensor,
-        output_sizes: list[int],
-        input_sizes: list[int],
-        opts: Options | None = None,
-    ) -> dist.Work:
+    def all_to_all_single(self, output: Tensor, tensor: Tensor, *splits: list[int]) -> dist.Work:
+        output_sizes, input_sizes = splits[:2]
         outputs = output.split(output_sizes) if output_sizes else output.chunk(self.size())
         return self.alltoall(outputs, tensor.split(input_sizes) if input_sizes else tensor.chunk(self.size()))
 
@@ -203,15 +195,13 @@ class CohortGroup(dist.ProcessGroup):
         return f"message {self._counts[route]} from member {route[0]} to {route[1]}, tag {tag}"
 
     def send(self, tensors: list[Tensor], target: int, tag: int) -> dist.Work:
-        self._store.set(
-            self._message_key("send", self.rank(), target, tag), pickle.dumps([portable(t) for t in tensors])
-        )
-        return finished_work(tensors)
+        key = self._message_key("send", self.rank(), target, tag)
+        self._store.set(key, pickle.dumps([portable(tensor) for tensor in tensors]))
+        return torch_internals.finished_work(tensors)
 
     def recv(self, tensors: list[Tensor], source: int, tag: int) -> dist.Work:
-        return self._fill(
-            tensors, pickle.loads(self._store.get(self._message_key("recv", source, self.rank(), tag), "take"))
-        )
+        key = self._message_key("recv", source, self.rank(), tag)
+        return self._fill(tensors, pickle.loads(self._store.get(key, "take")))
 
 
 def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.ProcessGroup:

@@ -26,10 +26,6 @@ class Halt(BaseException):
         self.abort = abort
 
 
-def _agent_lost(what: str, *, save: bool = False) -> Abort:
-    return Abort(reason="agent", text=f"This host's agent {what}.", alone=True, save=save)
-
-
 class Link:
     def __init__(self, address: str, key: str) -> None:
         self.pulse = Pulse()
@@ -55,9 +51,9 @@ class Link:
             elif isinstance(event, Closed):
                 time.sleep(1.0)  # Long enough for a sidecar that is on its way out to show its exit code.
                 trouble()
-                raise Halt(_agent_lost(f"ended before the cohort formed: {event.cause}"))
+                raise self.orphaned(f"it ended before the cohort formed ({event.cause})")
             trouble()
-        raise Halt(_agent_lost("was waited for in vain, or the cohort did not form"))
+        raise self.orphaned("it was waited for in vain, or the cohort did not form")
 
     def send(self, message: Message) -> None:
         self._in_use = True
@@ -124,4 +120,5 @@ class Link:
         self._context.destroy()
 
     def orphaned(self, cause: str) -> Halt:
-        return Halt(_agent_lost(f"is lost: {cause}", save=self.saves_if_orphaned))
+        text = f"This host's agent is lost: {cause}."
+        return Halt(Abort(reason="agent", text=text, alone=True, save=self.saves_if_orphaned))

@@ -1,7 +1,6 @@
 """The cpu modes: the snapshot goes to shared memory, where the relay folds it."""
 
 import warnings
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,7 +8,7 @@ from torch.nn import Parameter
 
 from ..core.averaging.layout import CARRIED, TRAINED, Layout
 from ..core.protocol import states
-from ..core.protocol.messages import Commit, Share
+from ..core.protocol.messages import Commit, Share, Struct
 from ..wire.shared import Memory
 from . import torch_internals
 from .cohort import Cohort
@@ -19,8 +18,7 @@ from .tensors import on_grid, region_of, views_of
 _WORTH_HOUSING = 2**16
 
 
-@dataclass
-class _Mapped:
+class _Mapped(Struct):
     memory: Memory
     bytes: Tensor
     views: list[Tensor]
@@ -92,7 +90,7 @@ class SharedReducer(Reducer):
                     excess.mul_(alpha)
                 if region.kind == CARRIED or self._has_infinity:
                     excess.nan_to_num_(0.0)
-        for tensors, excesses in self.tensors.each_group(self.views, (TRAINED, CARRIED)):
+        for tensors, excesses in self.tensors.each_group(self.views, TRAINED, CARRIED):
             torch_internals.subtract_all(tensors, excesses)
 
     def close(self) -> None:
@@ -128,7 +126,7 @@ class SharedReducer(Reducer):
 
         Each gets a storage of its own, as a checkpoint expects. One that has aliases stays, or they would go stale.
         """
-        for tensors, views in self.tensors.each_group(self.views, (TRAINED, CARRIED)):
+        for tensors, views in self.tensors.each_group(self.views, TRAINED, CARRIED):
             for tensor, view in zip(tensors, views, strict=True):
                 fits = isinstance(tensor, Parameter) and tensor.dtype == view.dtype and tensor.is_contiguous()
                 fits = fits and tensor.data_ptr() != view.data_ptr()

@@ -31,7 +31,7 @@ def _exists(entry: Tensor | None) -> bool:
 def _walk(root: nn.Module) -> Iterator[tuple[str, Tensor, bool, bool]]:
     """Each tensor once, with its name and whether it is a parameter, and whether it is persistent."""
     seen: set[int] = set()
-    ignored = torch_internals.ignored_by_ddp(root)
+    ignored = set(getattr(root, "_ddp_params_and_buffers_to_ignore", ()))
     for prefix, module in root.named_modules():
         parameters, buffers, _ = torch_internals.tables_of(module)
         for key, tensor in (*parameters.items(), *buffers.items()):
@@ -40,11 +40,9 @@ def _walk(root: nn.Module) -> Iterator[tuple[str, Tensor, bool, bool]]:
                 continue
             seen.add(id(tensor))
             if tensor.layout == torch.strided and not tensor.is_meta:
-                yield name, tensor, key in parameters, torch_internals.is_persistent(module, key)
+                yield name, tensor, key in parameters, key not in torch_internals.transient(module)
             elif tensor.requires_grad:
-                raise TypeError(
-                    f"The parameter {name} is sparse or has no data, and cannot be averaged. Make it dense."
-                )
+                raise TypeError(f"The parameter {name} is sparse or has no data, so it has no average. Make it dense.")
 
 
 def describe(root: nn.Module, stepped: Collection[int] | None, leave_out: Collection[str] = ()) -> list[TensorSpec]:
@@ -58,17 +56,12 @@ def describe(root: nn.Module, stepped: Collection[int] | None, leave_out: Collec
             kind = BUFFER
         else:
             kind = TRAINED if tensor.requires_grad and (stepped is None or id(tensor) in stepped) else CARRIED
-        if name not in leave_out:
-            specs.append(TensorSpec(name, kind, _dtype_name(real), tuple(real.shape), real.element_size()))
-    return specs
+        specs.append(TensorSpec(name, kind, str(real.dtype).rpartition(".")[2], tuple(real.shape), real.element_size()))
+    return [spec for spec in specs if spec.name not in leave_out]
 
 
 def transient_names(root: nn.Module) -> set[str]:
     return {name for name, _, _, persistent in _walk(root) if not persistent}
-
-
-def _dtype_name(tensor: Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
 
 
 def region_of(flat: Tensor, region: Region, offset: int | None = None) -> Tensor:
@@ -130,13 +123,11 @@ class Tensors:
         self._bound: list[tuple[Tensor | None, torch.Size | None]] = []
         self._groups: list[tuple[list[int], list[Tensor]]] = []
 
-    def each_group(
-        self, views: Sequence[Tensor], kinds: Collection[str] | None = None
-    ) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+    def each_group(self, views: Sequence[Tensor], *kinds: str) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
         """The module's tensors and their views, in groups that one fused kernel can handle."""
         self._refresh()
         for indices, tensors in self._groups:
-            if kinds is None or self.layout.tensors[indices[0]].kind in kinds:
+            if not kinds or self.layout.tensors[indices[0]].kind in kinds:
                 yield tensors, [views[index] for index in indices]
 
     def copy(self, views: Sequence[Tensor], *, out: bool) -> None:
@@ -171,9 +162,8 @@ class Tensors:
             if real is not None and index not in self.misfits:
                 if real is not tensor:
                     self._bound[index] = (None, None)  # A derived view must be made anew each time.
-                indices, tensors = groups.setdefault(
-                    (spec.kind, real.dtype, real.device, real.is_contiguous()), ([], [])
-                )
+                alike = (spec.kind, real.dtype, real.device, real.is_contiguous())
+                indices, tensors = groups.setdefault(alike, ([], []))
                 indices.append(index)
                 tensors.append(real.data if real.is_inference() else real)
         self._groups = list(groups.values())

@@ -10,6 +10,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 
+subtract_all = torch._foreach_sub_
+
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     if targets[0].is_cpu:  # There is no fused kernel to lose here, and a tensor may be its own target.
@@ -18,10 +20,6 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
                 target.copy_(source)
     else:
         torch._foreach_copy_(list(targets), list(sources))
-
-
-def subtract_all(targets: Sequence[Tensor], terms: Sequence[Tensor]) -> None:
-    torch._foreach_sub_(list(targets), list(terms))
 
 
 def pin(tensor: Tensor) -> int:
@@ -80,9 +78,5 @@ def tables_of(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[s
     return module._parameters, module._buffers, module._modules
 
 
-def is_persistent(module: nn.Module, name: str) -> bool:
-    return name not in module._non_persistent_buffers_set
-
-
-def ignored_by_ddp(module: nn.Module) -> set[str]:
-    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+def transient(module: nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set

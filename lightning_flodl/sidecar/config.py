@@ -12,7 +12,7 @@ from ..wire import linux, secret as secrets_
 
 # How an agent tells the ranks that it starts who they are.
 AGENT, AGENT_KEY, SLOT, DEVICES = "FLODL_AGENT", "FLODL_AGENT_KEY", "FLODL_SLOT", "FLODL_DEVICES"
-DEFAULT_PORT = 1337
+DEFAULT_PORT, JOIN_SECONDS = 1337, 300.0
 LOG_FORMAT = "flodl: %(message)s"
 _BOOT = "import sys; sys.path[0] = sys.argv[1]; from lightning_flodl.sidecar.main import main; main(sys.argv[2])"
 
@@ -46,7 +46,7 @@ class AgentConfig:
     vital: bool = False
     supervised: bool = False
     max_restarts: int = 0
-    connect_timeout: float = 300.0
+    connect_timeout: float = JOIN_SECONDS
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,6 @@ class CoordinatorConfig:
     run: str
     ranks: int
     owner: int
-    timeout: float
 
 
 def start(config: AgentConfig | CoordinatorConfig) -> subprocess.Popen[bytes]:

@@ -12,12 +12,12 @@ from ..core.errors import UsageError
 from ..core.protocol.messages import Stop
 from ..wire import linux
 from .agent import AgentShell
-from .config import LOG_FORMAT, AgentConfig, CoordinatorConfig
+from .config import JOIN_SECONDS, LOG_FORMAT, AgentConfig, CoordinatorConfig
 from .server import Server
 
 
 def _coordinate(config: CoordinatorConfig) -> int:
-    server = Server(config.secret, Admission(config.ranks, timeout=config.timeout), config.run, folder=None)
+    server = Server(config.secret, Admission(config.ranks, timeout=JOIN_SECONDS), config.run, folder=None)
 
     def watch() -> Stop | None:
         abandoned = server.core.gathering and linux.process_state(config.owner) == "gone"

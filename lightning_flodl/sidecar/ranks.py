@@ -70,15 +70,9 @@ class Process:
 
     def start(self, command: list[str], config: AgentConfig, rank: Rank, host: str) -> None:
         stream = subprocess.PIPE if config.supervised else None
+        env, arm, cwd, null = environment(config, rank), linux.dying_with_parent(), config.cwd, subprocess.DEVNULL
         self._child = subprocess.Popen(
-            command,
-            cwd=config.cwd,
-            env=environment(config, rank),
-            stdin=subprocess.DEVNULL,
-            stdout=stream,
-            stderr=stream,
-            start_new_session=True,
-            preexec_fn=linux.dying_with_parent(),
+            command, cwd=cwd, env=env, stdin=null, stdout=stream, stderr=stream, start_new_session=True, preexec_fn=arm
         )
         self._pid = self._child.pid
         for pipe, target in ((self._child.stdout, sys.stdout), (self._child.stderr, sys.stderr)):

@@ -140,7 +140,7 @@ class Server:
                     if peer := peers.pop(host, None):
                         del self._hosts[peer]
                         self._endpoint.hang_up(peer)
-            case c.OpenJob(configure):
+            case m.Configure() as configure:
                 chosen = configure.run_dir_chosen and roster.host_of(roster.active[0]).hello.local and not self._fixed
                 folder = Path(configure.run_dir) if chosen or self._folder is None else self._folder
                 self.records.open_job(folder)

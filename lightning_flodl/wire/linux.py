@@ -1,7 +1,5 @@
 """Every call that only Linux has."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import signal

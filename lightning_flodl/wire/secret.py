@@ -31,9 +31,7 @@ def read(path: Path) -> str:
     try:
         return _checked(path.read_text(encoding="utf-8-sig"), str(path))
     except (OSError, UnicodeError) as error:
-        raise UsageError(
-            f"Cannot read the secret file {path}: {error}. Copy it from the launcher's run folder."
-        ) from error
+        raise UsageError(f"Cannot read the secret file {path}: {error}. Copy it from the run folder.") from error
 
 
 def from_environment() -> str | None:

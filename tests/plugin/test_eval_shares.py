@@ -12,5 +12,12 @@ seeded = settings(derandomize=True, deadline=None, database=None)
 @seeded
 @given(st.integers(4, 300), st.integers(1, 9), st.lists(st.floats(0.01, 1), min_size=1, max_size=4))
 def test_an_evaluation_has_each_sample_once_and_no_idle_rank(samples, size, costs):
-    spans = split(samples, size, costs)
-    assert all(spans) and list(chain.from_iterable(spans)) == list(range(samples))
+    shares = split(range(samples), size, costs)
+    assert all(shares) and sorted(chain.from_iterable(shares)) == list(range(samples))
+
+
+@seeded
+@given(st.integers(4, 300), st.integers(1, 9), st.lists(st.floats(0.01, 1), min_size=1, max_size=4))
+def test_every_share_has_both_halves_of_data_in_class_order(samples, size, costs):
+    for share in split(range(samples), size, costs):
+        assert abs(sum(index < samples / 2 for index in share) - len(share) / 2) <= 2

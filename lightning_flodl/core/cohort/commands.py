@@ -16,12 +16,6 @@ class Disconnect(Struct):
     host: int
 
 
-class OpenJob(Struct):
-    """Choose the run folder, and tell the cohort."""
-
-    configure: Configure
-
-
 class OpenRoot(Struct):
     reduce: Reduce
     layout: Layout
@@ -56,7 +50,8 @@ class Recover(Struct):
     text: str
 
 
-Command = Send | Disconnect | OpenJob | OpenRoot | Committed | Note | KeepCopy | Recover
+# For a Configure, the shell chooses the run folder and tells the cohort.
+Command = Send | Disconnect | Configure | OpenRoot | Committed | Note | KeepCopy | Recover
 
 
 class Outbox:

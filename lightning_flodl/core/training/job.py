@@ -1,5 +1,6 @@
 """A job: the segments and rounds of one call of `fit`, or the first broadcast of an evaluation."""
 
+import textwrap
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -16,11 +17,6 @@ from ..protocol.messages import Begin, Broken, Commit, Plan, Progress, Reduce, R
 from .segment import Round, Segment
 
 GROUP_TRIES = 3
-
-
-def _spans(positions: tuple[int, ...]) -> str:
-    shown = ", ".join(map(str, positions[:20]))
-    return shown + (f" and {len(positions) - 20} more" if len(positions) > 20 else "")
 
 
 class Job:
@@ -88,7 +84,8 @@ class Job:
             positions = segment.ledger.lease(member)[: segment.reports[member].standing.steps]
             again = tuple(position for position in positions if (epoch, position) in self._rejected_batches)
             if again or member in self._rejected_members:
-                which = f"positions {_spans(again or positions)} of epoch {epoch}" if positions else "its stream"
+                shown = textwrap.shorten(", ".join(map(str, again or positions)), 120)
+                which = f"positions {shown} of epoch {epoch}" if positions else "its stream"
                 raise CannotGoOn(
                     "non_finite",
                     f"Parameters became NaN or infinite a second time, now for {who}, on the batches at {which}. "

@@ -169,11 +169,10 @@ class Segment:
             overlapped=overlapped,
             done=self._share_of_fit(),
         )
+        ahead = [overlapped and not report.standing.blocking for report in reports]
         counted = zip(reports, steps.values(), strict=True)
         losses = [(report.loss, count) for report, count in counted if count and report.loss is not None]
-        waits = [
-            r.timing.blocked if overlapped and not r.standing.blocking else seconds - r.timing.busy for r in reports
-        ]
+        waits = [t.blocked if went_on else seconds - t.busy for t, went_on in zip(timings, ahead, strict=True)]
         return WindowReport(
             window=number,
             epoch=begin.stretch.epoch,

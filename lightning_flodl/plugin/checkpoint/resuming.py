@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from ...core.pacing.ledger import LedgerState
@@ -16,8 +17,7 @@ from ...rank.cohort import Cohort, Record
 from ...rank.tensors import Tensors, describe, views_of
 from ...wire import files, recovery
 from ..clock.progress import KEY, Progress
-from ..lightning import connectors
-from ..lightning.connectors import Checkpoint
+from ..lightning.connectors import Checkpoint, blank_checkpoint, stock_position
 from ..lightning.flavor import Flavor
 from ..lightning.types import Trainer
 from .saving import is_local
@@ -36,11 +36,7 @@ class CheckpointFile(Record):
 def _fingerprint(path: str | Path) -> str | None:
     if not is_local(path) or not os.path.isfile(path):
         return None
-    digest = hashlib.blake2b()
-    with open(path, "rb") as file:
-        while piece := file.read(2**22):
-            digest.update(piece)
-    return digest.hexdigest()
+    return hashlib.blake2b(np.memmap(path, mode="r").data if os.path.getsize(path) else b"").hexdigest()
 
 
 def load_everywhere(cohort: Cohort, path: str | Path, load: Callable[[str | Path], Checkpoint]) -> Checkpoint:
@@ -91,12 +87,12 @@ def _from_recovery(trainer: Trainer, flavor: Flavor, path: str | Path) -> Checkp
     progress = replace(progress, scheduled=progress.tick, counts=(steps,) if progress.tallies else (), consumed=())
     state = progress.to_dict() | {MOMENTUM: flat[layout.model_bytes :].clone(), REPLAY: True}
     facts = {"epoch": progress.epoch, "global_step": stored["global_step"], KEY: state}
-    return connectors.blank_checkpoint(trainer, flavor) | facts
+    return blank_checkpoint(trainer, flavor) | facts
 
 
 def position(checkpoint: Checkpoint, blank: Progress) -> tuple[int, Progress | None]:
     """The epoch to go on with, and the place within it, if it has begun. DDP's place is a prefix of the list."""
-    epoch, within, batches, total_batches, logged = connectors.stock_position(checkpoint)
+    epoch, within, batches, total_batches, logged = stock_position(checkpoint)
     if KEY in checkpoint:
         progress = Progress.from_dict(checkpoint[KEY])
         if not progress.finished or (within and epoch == progress.epoch) or checkpoint[KEY].get(REPLAY):

@@ -27,12 +27,10 @@ def is_local(path: object) -> bool:
     return isinstance(path, (str, os.PathLike)) and "://" not in os.fspath(path)
 
 
-def write(
-    plugin: CheckpointIO, flavor: Flavor, checkpoint: Checkpoint, path: FilePath, storage_options: object
-) -> None:
+def write(plugin: CheckpointIO, flavor: Flavor, checkpoint: Checkpoint, path: FilePath, options: object) -> None:
     plain = type(plugin) is flavor.get("plugins.io:TorchCheckpointIO")
-    if not (plain and is_local(path) and storage_options is None):
-        plugin.save_checkpoint(checkpoint, cast(str, path), storage_options=storage_options)
+    if not (plain and is_local(path) and options is None):
+        plugin.save_checkpoint(checkpoint, cast(str, path), storage_options=options)
         return
     # Lightning drafts the file in the temporary folder, and a move from another file system is not atomic.
     with files.atomic(Path(path).expanduser()) as file:

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
+from ...core.protocol.messages import Ticks
 from ..lightning.train_loop import TrainLoop
 from .hand_counts import HandCounts
 from .progress import Extent, Progress
@@ -15,7 +17,7 @@ class Clock:
         self.step_ceiling = math.inf
         self._averagers, loop.callbacks.batches = loop.callbacks.averagers, self.batches
         self._logged = progress.first_logged + progress.tick
-        self._show()
+        self.loop.global_step = self.global_step
 
     @property
     def global_step(self) -> int:
@@ -34,6 +36,10 @@ class Clock:
         if self.hand is None:
             return 1.0
         return progress.tallies[0] / progress.ledger.done if progress.tallies and progress.ledger.done else None
+
+    def ticks(self, stop: float) -> Ticks:
+        span = Ticks(nominal=self.progress.nominal, tick=self.progress.tick, stop=stop, tallies=self.progress.tallies)
+        return replace(span, global_step=self.global_step, steps_per_tick=self.steps_per_tick() or 1.0)
 
     def share_of_fit(self, tick: float) -> float:
         """How much of the whole `fit` is done by then, as far as `max_steps` and `max_epochs` tell."""
@@ -55,17 +61,17 @@ class Clock:
         while progress.tick < tick:
             progress.tick = progress.scheduled = progress.tick + 1
             self._count_by_hand()
-            self._show()
+            self.loop.global_step = self.global_step
             if self.hand is None:
                 self.loop.step_schedulers("step", self.batches())
             if self._averagers:
                 self.callbacks.end_batch(self._averagers, self.loop.outputs)
-        self._show()
+        self.loop.global_step = self.global_step
 
     def finish_epoch(self) -> None:
         self.progress.finished = True
         self._count_by_hand()
-        self._show()
+        self.loop.global_step = self.global_step
         self.loop.step_schedulers("epoch", self.batches())
 
     def raise_counts(self, counts: Sequence[int]) -> None:
@@ -74,7 +80,7 @@ class Clock:
         for number, (old, new) in enumerate(zip(before[1:], counts[1:], strict=False)):
             self.hand.step_scheduler(number, new - old)
         self.progress.counts = tuple(max(pair) for pair in zip(before, counts, strict=False))
-        self._show()
+        self.loop.global_step = self.global_step
 
     def expect(self, tick: int) -> bool:
         """Say whether the step that leads to `tick` is logged: it is if it crosses a multiple of the interval."""
@@ -90,9 +96,8 @@ class Clock:
         """Write the clock into Lightning's counters, which checkpoints store. The loggers' lags until `closing`."""
         progress, batches = self.progress, self.batches()
         logged = progress.first_logged + (progress.tick if closing else max(0, progress.tick - 1))
-        self.loop.set_batches(
-            batches, progress.first_batch + batches, last=progress.finished, in_batch_end=in_batch_end
-        )
+        total = progress.first_batch + batches
+        self.loop.set_batches(batches, total, last=progress.finished, in_batch_end=in_batch_end)
         self.loop.set_steps(self.global_step - progress.first_step, self.global_step)
         self.loop.logged = max(logged, self.loop.logged)
 
@@ -102,6 +107,3 @@ class Clock:
             if not (self.steps_per_tick() or 0.0).is_integer():  # An estimate must not jump over a checkpoint's step.
                 counts[0] = int(min(counts[0], self.step_ceiling - self.progress.first_step))
             self.raise_counts(counts)
-
-    def _show(self) -> None:
-        self.loop.global_step = self.global_step

@@ -82,5 +82,7 @@ class FitState:
     basis: Basis = field(default_factory=Basis)
     progress: Progress | None = None
     momentum: Tensor | None = None
+    # While a validation runs: the count of DDP's batches at which it falls.
+    validating: int | None = None
     # While it runs: returns to the last committed average, in order to save it.
     fall_back: Callable[[], None] | None = None

@@ -38,14 +38,12 @@ class Stops:
         if not (progress.finished or stopping):
             # DDP validates in the middle of an accumulation, at the same `global_step`.
             reach = int(min(reach + progress.accumulate - 1, clock.extent.batches - 1))
+        # A stream may end before its length, or have none.
+        at_end = clock.loop.validates_by_batches and self._trainer.val_check_batch == clock.extent.batches
         batch = self._next_validation()
-        if progress.finished and batch > reach > progress.validated and self._validates_at_end():
+        if progress.finished and batch > reach > progress.validated and at_end:
             return reach
         return int(batch) if batch <= reach else None
-
-    def _validates_at_end(self) -> bool:
-        """A stream may end before its length, or have none."""
-        return self._clock.loop.validates_by_batches and self._trainer.val_check_batch == self._clock.extent.batches
 
     def _next_validation(self) -> float:
         trainer, progress = self._trainer, self._clock.progress

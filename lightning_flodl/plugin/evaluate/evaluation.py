@@ -1,27 +1,21 @@
-"""Validation, test and prediction on a rank.
-
-Samples are shared out by speed where that is sound. An evaluation that turns out to need DDP's equal shards, or that
-loses a rank, starts again with its metrics put back.
-"""
+"""Validation, test and prediction on a rank: on DDP's shards, or shared out by speed where no code can notice."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from itertools import repeat
-from typing import Generic, TypeVar
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
+from ...core.options import Settings
 from ...core.protocol.messages import PATIENT, STEPPING
 from ...core.training.phase import Phase
-from ...rank.cohort import Cohort, NeedsEqualShards, RankLost, Record
+from ...rank.cohort import RankLost, Record
 from ..clock.progress import FitState
 from ..lightning import loaders, metrics
 from ..lightning.callbacks import Callbacks
 from ..lightning.eval_loop import EvalLoop
-from ..lightning.overrides import Overrides
-from ..loaders.sampler import sampler_of
 from ..sync.collectives import Collectives
-from .shares import Shareable
+from .shares import Shares
 
 _PROBE_BATCHES = 3
 _T = TypeVar("_T")
@@ -30,172 +24,126 @@ _T = TypeVar("_T")
 class EvaluationStart(Record):
     cost: float
     step_cost: float
-    lockstep: bool
+    observed: bool
+    noticed: bool
 
 
-class EvaluationPoint(Record, Generic[_T]):
-    """A rank that brings no value asks all to start again on DDP's shards."""
+class ShareOffer(Record):
+    """`samples` is empty if a loader cannot be shared out. `probe` batches show a rank's speed."""
 
-    values: list[_T]
-
-
-class _StartAgain(BaseException):
-    pass
+    samples: list[int]
+    probe: int
 
 
-def _list_rewinder(owners: Sequence[object]) -> Callable[[], None]:
-    """Hooks often collect their outputs in lists, which a second start must not find half full."""
-    values = [value for owner in owners for value in vars(owner).values()]
-    values += [inner for value in values if isinstance(value, dict) for inner in value.values()]
-    saved = [(value, value[:]) for value in values if type(value) is list]
+class BatchCost(Record):
+    seconds: float
 
-    def rewind() -> None:
-        for live, before in saved:
-            live[:] = before
 
-    return rewind
+class EpochHooksEnd(Record):
+    """The metrics are final if every rank gets here."""
 
 
 class Evaluation:
-    def __init__(
-        self, cohort: Cohort, callbacks: Callbacks, collectives: Collectives, state: FitState, *, lockstep: bool
-    ) -> None:
-        self._cohort, self._callbacks, self._collectives, self._state = cohort, callbacks, collectives, state
-        self._trainer, self._lockstep = callbacks.trainer, lockstep
-        self._shared, self._batches = False, 0
-        self._cost = self._first_done = 0.0
-        self._costs: list[float] = []
+    """The driver of `lightning.eval_loop`. Once a validation has been `observed`, `noticed` says if shards matter."""
 
-    def drive(self, overrides: Overrides, on_final: Callable[[], None]) -> None:
-        trainer, self._on_final = self._trainer, on_final
-        for loop in (trainer.validate_loop, trainer.test_loop, trainer.fit_loop.epoch_loop.val_loop):
-            EvalLoop(loop, overrides, self)
-        EvalLoop(trainer.predict_loop, overrides, self)
+    _shares: Shares
+
+    def __init__(self, callbacks: Callbacks, collectives: Collectives, state: FitState, settings: Settings) -> None:
+        self._callbacks, self._collectives, self._state, self._settings = callbacks, collectives, state, settings
+        self._trainer, self._cohort = callbacks.trainer, collectives.cohort
+        self._observed = self._noticed = self._shared = False
+        self._batches, self._cost, self._first_done = 0, 0.0, 0.0
 
     def data_loaded(self, loop: EvalLoop) -> None:
         loop.sharded_for, loop.ddp_batches = () if self._cohort.alone else self._cohort.view.members, list(loop.batches)
 
     def run(self, loop: EvalLoop, stock: Callable[[], _T]) -> _T | list[_T]:
-        cohort, module = self._cohort, self._trainer.lightning_module
+        cohort, costs = self._cohort, self._state.progress.costs if self._state.progress else ()
         if cohort.joining:
             return []
-        rewinders = (metrics.metric_rewinder(module), _list_rewinder([module, *self._trainer.callbacks]))
-        while True:
-            self._begin(loop)
-            try:
-                with cohort.during(cohort.phase):
-                    return stock()
-            except RankLost:
-                if not self._collectives.strict or loop.predicts:
-                    raise
-            except (NeedsEqualShards, _StartAgain) as needs:
-                self._lockstep = True
-                if isinstance(needs, NeedsEqualShards):
-                    cohort.exchange(EvaluationPoint([]))
-            finally:
-                self._collectives.weight, self._collectives.strict = 1, False
-                if loop.swapped:
-                    self._callbacks.swap_averages_back()
-                    loop.swapped = False
-            loop.abandon()
-            for rewind in rewinders:
-                rewind()
-
-    def _begin(self, loop: EvalLoop) -> None:
-        cohort, costs = self._cohort, self._state.progress.costs if self._state.progress else ()
-        lockstep = self._lockstep or not cohort.noted.isdisjoint((Phase.EQUAL_BATCHES, Phase.EQUAL_HOOKS))
-        own = EvaluationStart(self._cost, costs[cohort.rank] if len(costs) == cohort.size else 0.0, lockstep)
+        self._noticed |= not cohort.noted.isdisjoint((Phase.EQUAL_BATCHES, Phase.EQUAL_HOOKS))
+        step_cost = costs[cohort.rank] if len(costs) == cohort.size else 0.0
+        own = EvaluationStart(self._cost, step_cost, self._observed, self._noticed)
         ranks = cohort.exchange(own, regroup=True).values()
         self._costs = next(filter(all, ([each.cost for each in ranks], [each.step_cost for each in ranks])), [])
-        self._lockstep = any(each.lockstep for each in ranks)
+        self._observed, self._noticed = any(each.observed for each in ranks), any(each.noticed for each in ranks)
         if loop.sharded_for != cohort.view.members:
             loop.drop_data()
-        self._batches, self._shared, self._collectives.strict = 0, False, True
+        try:
+            with cohort.during(cohort.phase):
+                return stock()
+        finally:
+            self._collectives.weight, self._collectives.strict = 1, False
+            if loop.swapped:
+                self._callbacks.swap_averages_back()
 
     def share_out(self, loop: EvalLoop) -> None:
-        cohort, trainer = self._cohort, self._trainer
-        for loader in loop.combined.flattened:
-            if (sampler := sampler_of(loader)) is not None:
-                sampler.assign(None)
-        loop.set_batches(loop.ddp_batches)
-        cohort.phase = Phase.EQUAL_HOOKS
+        cohort, trainer, asked = self._cohort, self._trainer, self._settings.pacing.share_evaluation
+        self._shares = shares = Shares(loop, cohort)
+        self._batches, self._shared, cohort.phase = 0, False, Phase.EQUAL_HOOKS
+        wanted = self._observed and not self._noticed and not self._settings.sync if asked is None else asked
         # Predictions that are returned have no indices with them, so the caller may rely on DDP's order.
         returned = loop.predicts and trainer.predict_loop.return_predictions
         anonymous = returned and not self._callbacks.of("BasePredictionWriter")
-        if self._lockstep or anonymous or trainer.sanity_checking or cohort.size == 1 or not loop.sequential:
+        if not wanted or anonymous or trainer.sanity_checking or cohort.size == 1:
             return
-        found = list(map(Shareable.of, loop.combined.flattened, loop.ddp_batches, repeat(cohort.size)))
-        shares = [share for share in found if share is not None]
-        lengths = self._meet([len(share.order) for share in shares] if len(shares) == len(found) else None)
-        if lengths[0] is None or any(each != lengths[0] for each in lengths):
-            return
-        self._shared, cohort.phase = True, Phase.SHARED_HOOKS
-        counts = self._assign(shares, self._costs or [1.0] * cohort.size)
-        probe = loaders.prefetch_depth(loop.combined.flattened[0]) + _PROBE_BATCHES
-        probe = max(self._meet(probe)) if not self._costs else 0
-        if probe and len(shares[0].order) >= 4 * probe * shares[0].batch_size * cohort.size:
-            first = shares[0]
-            first.sampler.assign_lazily(lambda: self._probing(loop, shares, probe), len(first.sampler))
-        loop.set_batches(counts)
-
-    def _assign(self, shares: Sequence[Shareable], costs: Sequence[float]) -> list[float]:
-        for share in shares:
-            share.sampler.assign(share.part(self._cohort.rank, costs))
-        return [share.batches(len(share.sampler)) for share in shares]
-
-    def _probing(self, loop: EvalLoop, shares: list[Shareable], batches: int) -> Iterator[int]:
-        """With no speeds known, every rank times a few batches, and the rest are shared out by that."""
-        first, rank = shares[0], self._cohort.rank
-        size = batches * first.batch_size
-        yield from first.order[rank * size : (rank + 1) * size]
-        costs = self._meet(self._measure())
-        costs = costs if all(costs) else [1.0] * len(costs)
-        rest = first.part(rank, costs, start=size * len(costs))
-        loop.set_batches([batches + first.batches(len(rest)), *self._assign(shares[1:], costs)], running=True)
-        yield from rest
+        own = ShareOffer(shares.offer(), loaders.prefetch_depth(loop.combined.flattened[0]) + _PROBE_BATCHES)
+        offers = cohort.exchange(own).values()
+        if own.samples and [offer.samples for offer in offers] == [own.samples] * cohort.size:
+            self._shared, cohort.phase = True, self._phase_of_hooks(shared=True)
+            shares.split(self._costs or [1.0] * cohort.size)
+            if not self._costs:
+                shares.probe(max(offer.probe for offer in offers), self._agree_on_costs)
 
     def batch(self, step: Callable[[], None]) -> None:
-        link = self._cohort.link
-        link.pulse.beat(STEPPING if self._batches >= _PROBE_BATCHES else PATIENT)
-        self._cohort.phase = Phase.SHARED_BATCHES if self._shared else Phase.EQUAL_BATCHES
-        link.glance()
+        cohort, self._collectives.strict = self._cohort, False
+        cohort.link.pulse.beat(STEPPING if self._batches >= _PROBE_BATCHES else PATIENT)
+        cohort.phase = Phase.SHARED_BATCHES if self._shared or self._shares.lost else Phase.EQUAL_BATCHES
+        cohort.link.glance()
         step()
         self._batches += 1
         if self._batches == 1:
             self._first_done = self._now()
 
     def loader_ends(self, loop: EvalLoop) -> None:
-        in_batches = self._cohort.phase in (Phase.SHARED_BATCHES, Phase.EQUAL_BATCHES)
-        if in_batches and self._batches >= _PROBE_BATCHES and not self._trainer.sanity_checking:
+        """The survivors run a lost rank's batches here, so that the hooks at the end have every sample."""
+        cohort, trainer, shares = self._cohort, self._trainer, self._shares
+        if self._batches >= _PROBE_BATCHES and not trainer.sanity_checking:
             self._cost = self._measure()
-        self._cohort.phase = Phase.SHARED_HOOKS if self._shared else Phase.EQUAL_HOOKS
-        self._collectives.weight = self._batches if self._shared else 1
-        if loop.results is None:
-            self._meet(None)
-        else:
-            ranks = self._meet(metrics.epoch_values(loop.results))
-            metrics.settle(self._callbacks.flavor, self._trainer, loop.results, ranks, pool_means=self._shared)
+        while True:
+            loop.run_further(shares.take_inherited())
+            ranks = cohort.exchange(metrics.epoch_values(loop.results), regroup=True)
+            if trainer.sanity_checking or not shares.inherit(ranks, in_step=Phase.EQUAL_BATCHES in cohort.noted):
+                break
+        cohort.phase = self._phase_of_hooks(shared=self._shared)
+        self._collectives.weight = self._batches if self._shared or shares.lost else 1
+        self._collectives.strict = not trainer.sanity_checking
+        if loop.results is not None:
+            pooled = self._shared or not self._settings.sync
+            metrics.settle(self._callbacks.flavor, trainer, loop.results, list(ranks.values()), pool_means=pooled)
 
     def metrics_are_final(self) -> None:
-        self._meet(None)
+        cohort, living = self._cohort, self._cohort.exchange(EpochHooksEnd())
+        if self._collectives.strict and (lost := [each for each in cohort.view.members if each not in living]):
+            raise RankLost(f"{cohort.name(lost[0])} was lost in the hooks that end an evaluation, which run only once.")
         self._collectives.strict = False
-        self._on_final()
+        self._observed |= not self._trainer.sanity_checking
+        if progress := self._state.progress:  # A checkpoint from here on need not repeat this validation.
+            progress.validated = max(progress.validated, self._state.validating or 0)
+
+    def _phase_of_hooks(self, *, shared: bool) -> Phase:
+        asked = self._settings.pacing.share_evaluation
+        return Phase.TOGETHER if asked else Phase.SHARED_HOOKS if shared else Phase.EQUAL_HOOKS
+
+    def _agree_on_costs(self) -> list[float]:
+        ranks, members = self._cohort.exchange(BatchCost(self._measure())), self._cohort.view.members
+        costs = [ranks[member].seconds if member in ranks else 0.0 for member in members]
+        return costs if all(costs) else [1.0] * len(costs)
 
     def _now(self) -> float:
-        device = self._trainer.strategy.root_device
-        if device.type == "cuda":
+        if (device := self._trainer.strategy.root_device).type == "cuda":
             torch.cuda.synchronize(device)
         return time.perf_counter()
 
     def _measure(self) -> float:
         return (self._now() - self._first_done) / (self._batches - 1) if self._batches > 1 else 0.0
-
-    def _meet(self, value: _T) -> list[_T]:
-        cohort = self._cohort
-        parts = cohort.exchange(EvaluationPoint([value]))
-        if not all(part.values for part in parts.values()):
-            raise _StartAgain
-        if len(parts) < cohort.size and not cohort.alone:
-            lost = next(member for member in cohort.view.members if member not in parts)
-            raise RankLost(f"{cohort.name(lost)} was lost with its share of the predictions. Run `predict` again.")
-        return [part.values[0] for part in parts.values()]

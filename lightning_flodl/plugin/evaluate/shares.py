@@ -1,48 +1,104 @@
-"""Shares an evaluation's samples out by speed, each sample once."""
-
-from __future__ import annotations
+"""Which rank evaluates which batches: DDP's shards or shares by speed, and what it inherits from a lost rank."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+import numpy as np
 
 from ...core.pacing.cadence import finish_together
-from ..lightning.loaders import Loader, plain_batch_sampler
+from ...rank.cohort import Cohort, RankLost
+from ..lightning.eval_loop import EvalLoop, Further
+from ..lightning.loaders import Indices, plain_batch_sampler, shard_batches
+from ..loaders.batch_list import cut
 from ..loaders.sampler import CohortSampler, sampler_of
 
 
-def split(samples: int, batch_size: int, costs: Sequence[float]) -> list[range]:
-    """A run of whole batches for each rank, and none empty. There must be a sample for each."""
-    ranks = len(costs)
-    size = batch_size if samples >= batch_size * ranks else 1
-    counts = finish_together(-(-samples // size), dict(enumerate(costs)), dict.fromkeys(range(ranks), 1))
-    ends = [min(samples, end * size) for end in accumulate(counts.values())]
-    return [range(start, end) for start, end in zip([0, *ends], ends, strict=False)]
+def split(order: Sequence[int], batch_size: int, costs: Sequence[float]) -> list[list[int]]:
+    """Whole batches for each rank, and none empty. Data are often in class order, so every share spans all of them."""
+    size = batch_size if len(order) >= batch_size * len(costs) else 1
+    counts = finish_together(-(-len(order) // size), dict(enumerate(costs)), dict.fromkeys(range(len(costs)), 1))
+    sizes = np.diff(np.minimum(len(order), np.cumsum([0, *counts.values()]) * size))
+    places = np.concatenate([(np.arange(each) + 0.5) / each for each in sizes])
+    owners = np.repeat(np.arange(len(costs)), sizes)[np.argsort(places, kind="stable")]
+    return [[order[at] for at in np.flatnonzero(owners == rank).tolist()] for rank in range(len(costs))]
 
 
-@dataclass(frozen=True)
-class Shareable:
-    """A loader whose samples we may split as we like. `order` has those that DDP would evaluate, unpadded."""
+class Shares:
+    """One evaluation's. It starts on DDP's shards, and ranks keep the numbers that they had then."""
 
-    sampler: CohortSampler
-    batch_size: int
-    order: list[int]
+    def __init__(self, loop: EvalLoop, cohort: Cohort) -> None:
+        self.lost = False
+        self._loop, self._member, self._rank, self._members = loop, cohort.member, cohort.rank, cohort.view.members
+        self._living = {member: cohort.name(member) for member in self._members}
+        # For each loader: its sampler, batch size and samples, and once they are split, each rank's part.
+        self._offered: list[tuple[CohortSampler, int, list[int]]] = []
+        self._parts: list[list[list[int]]] = []
+        self._inherited: dict[int, Further] = {member: [] for member in self._members}
+        self._waiting: Further = []
+        for loader in loop.combined.flattened:
+            if (sampler := sampler_of(loader)) is not None:
+                sampler.assign(None)
+        loop.set_batches(loop.ddp_batches)
 
-    @classmethod
-    def of(cls, loader: Loader, ddp_batches: float, ranks: int) -> Shareable | None:
-        sampler = sampler_of(loader)
-        batches = plain_batch_sampler(loader) if sampler is not None else None
-        if sampler is None or batches is None or batches.drop_last or ddp_batches == math.inf:
-            return None
-        order = sampler.order()
-        if ddp_batches < len(loader):
-            order = order[: int(ddp_batches) * batches.batch_size * ranks]
-        return cls(sampler, batches.batch_size, order) if len(order) >= ranks else None
+    def offer(self) -> list[int]:
+        """How many samples DDP would evaluate of each loader, unpadded, if we may split them all as we like."""
+        for loader, limit in zip(self._loop.combined.flattened, self._loop.ddp_batches, strict=True):
+            sampler = sampler_of(loader)
+            batches = plain_batch_sampler(loader) if sampler is not None and self._loop.sequential else None
+            if sampler is None or batches is None or batches.drop_last or limit == math.inf:
+                return []
+            order = sampler.order()[: int(limit) * batches.batch_size * len(self._members)]
+            if len(order) < len(self._members):
+                return []
+            self._offered.append((sampler, batches.batch_size, order))
+        return [len(order) for _, _, order in self._offered]
 
-    def part(self, rank: int, costs: Sequence[float], start: int = 0) -> list[int]:
-        span = split(len(self.order) - start, self.batch_size, costs)[rank]
-        return self.order[start + span.start : start + span.stop]
+    def split(self, costs: Sequence[float], probed: int = 0) -> None:
+        """Each rank has run `probed` samples of the first loader already."""
+        ranks, self._parts, counts = len(costs), [], []
+        for sampler, size, order in self._offered:
+            head = 0 if self._parts else probed * ranks
+            parts = [order[rank:head:ranks] + rest for rank, rest in enumerate(split(order[head:], size, costs))]
+            self._parts.append(parts)
+            sampler.assign(parts[self._rank])
+            counts.append(math.ceil(len(parts[self._rank]) / size))
+        self._loop.set_batches(counts, running=bool(probed))
 
-    def batches(self, samples: int) -> int:
-        return -(-samples // self.batch_size)
+    def probe(self, batches: int, costs: Callable[[], list[float]]) -> None:
+        """With no speeds known, every rank times a few batches, and the rest are shared out by that."""
+        (sampler, size, order), ranks = self._offered[0], len(self._members)
+
+        def indices() -> Iterator[int]:
+            yield from order[self._rank : batches * size * ranks : ranks]
+            self.split(costs(), batches * size)
+            yield from self._parts[0][self._rank][batches * size :]
+
+        if len(order) >= 4 * batches * size * ranks:
+            sampler.assign(self._parts[0][self._rank], indices)
+
+    def inherit(self, living: Collection[int], *, in_step: bool) -> bool:
+        """Deal out the batches of the ranks that are gone, if any. `in_step`, batches make collective calls."""
+        gone, orphans = [member for member in self._living if member not in living], []
+        for member in gone:
+            name, numbers = self._living.pop(member), range(len(self._loop.combined.flattened))
+            own = [self._batches(number, self._members.index(member)) for number in numbers]
+            if in_step or self._loop.predicts or None in own:
+                raise RankLost(f"{name} was lost in an evaluation, and no other rank can run its batches.")
+            orphans += [(number, batch) for number in numbers for batch in own[number] or ()] + self._inherited[member]
+        for turn, member in enumerate(living):
+            self._inherited[member] += orphans[turn :: len(living)]
+            self._waiting += orphans[turn :: len(living)] if member == self._member else []
+        self.lost |= bool(gone)
+        return bool(gone)
+
+    def take_inherited(self) -> Further:
+        """Those of the loaders that have ended."""
+        due = [each for each in self._waiting if each[0] <= self._loop.loader]
+        self._waiting = [each for each in self._waiting if each[0] > self._loop.loader]
+        return due
+
+    def _batches(self, number: int, rank: int) -> Sequence[Indices] | None:
+        if self._parts:
+            return cut(self._parts[number][rank], self._offered[number][1])
+        loader, limit = self._loop.combined.flattened[number], self._loop.ddp_batches[number]
+        return shard_batches(loader, rank, limit) if self._loop.sequential else None

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ...core.pacing.ledger import LedgerState
-from ...core.protocol.messages import Begin, Needs, Outcome, Pace, Stretch, Ticks
+from ...core.protocol.messages import Begin, Needs, Outcome, Pace, Stretch
 from ...core.training.phase import Phase
 from ...core.training.window import State
 from ...rank.cohort import Cohort, Record
 from ..clock.clock import Clock
+from ..clock.progress import FitState
 from ..clock.stops import Stops
 from ..lightning import connectors, metrics
-from ..lightning.connectors import SaveRequest
 from ..lightning.types import Trainer
 from ..loaders.sources import Source, Stream
 from ..sync.model import CohortModel
@@ -28,13 +28,14 @@ class StopVote(Record):
 class SegmentEnd(Record):
     """What a rank wants done, now that all stand still. `consumed` is its place in its stream."""
 
-    saves: list[SaveRequest]
+    saves: list[connectors.SaveRequest]
     skip_epoch: bool
     should_stop: bool
     validation_due: bool
     counts: tuple[int, ...]
     step_values: dict[str, float]
     consumed: int
+    model_changed: bool
 
 
 def agree_on_stopping(trainer: Trainer, cohort: Cohort) -> None:
@@ -43,22 +44,21 @@ def agree_on_stopping(trainer: Trainer, cohort: Cohort) -> None:
 
 
 class Epoch:
-    def __init__(self, clock: Clock, source: Source, model: CohortModel, announce: Announce) -> None:
+    def __init__(self, state: FitState, clock: Clock, source: Source, model: CohortModel, announce: Announce) -> None:
         self.clock, self.progress, self._source, self._model = clock, clock.progress, source, model
         self._loop, self._callbacks, self._trainer = clock.loop, clock.callbacks, clock.loop.trainer
-        self._cohort = model.reducer.cohort
+        self._cohort, self._state = model.reducer.cohort, state
         self._stepper = Stepper(clock.loop, source, clock, self._cohort.link.pulse)
         self._windows = Windows(model, clock, self._stepper, announce)
         self._stops = Stops(clock, model.settings.pacing.align_every)
         self._stop = self._limit = math.inf
-        self._validating = 0
 
     def run(self, admit: Callable[[], None], *, admitted: bool) -> None:
         """A rank that has just been `admitted` enters where the others let it in."""
-        if not admitted:
-            self._finish_if_complete(drained=False)
         self.clock.present()
         if not admitted:
+            self._finish_if_complete(drained=False)
+            self.clock.present()
             self._validate(forced=False)
         while admitted or not self._over():
             if not admitted:
@@ -67,7 +67,7 @@ class Epoch:
             self._after_segment(self._segment())
         self._close()
 
-    def takes(self, request: SaveRequest) -> bool:
+    def takes(self, request: connectors.SaveRequest) -> bool:
         """Inside a window a save waits for the segment's end, unless every rank asks for it with one model."""
         if (window := self._windows.window) is None:
             return False
@@ -79,14 +79,11 @@ class Epoch:
             self._windows.saves.append(request)
         return True
 
-    def validated(self) -> None:
-        """The running validation's metrics are final, so a checkpoint from here on need not repeat it."""
-        self.progress.validated = max(self.progress.validated, self._validating)
-
     def fall_back(self) -> None:
         progress = self.progress
-        if self._windows.window is not None:
+        if self._windows.window is not None or self._state.validating is not None:  # A hook may have swapped weights.
             self._model.reducer.load()
+        if self._windows.window is not None:
             if progress.ledger.done < self._limit:
                 progress.tick = int(min(progress.tick, self._stop - 1))
             self._windows.window = None
@@ -112,14 +109,7 @@ class Epoch:
         span = (clock.share_of_fit(progress.tick), clock.share_of_fit(stop))
         begin = Begin(
             stretch=Stretch(epoch=progress.epoch, total=total, ledger=progress.ledger, limit=limit),
-            ticks=Ticks(
-                nominal=progress.nominal,
-                tick=progress.tick,
-                stop=stop,
-                global_step=clock.global_step,
-                steps_per_tick=clock.steps_per_tick() or 1.0,
-                tallies=progress.tallies,
-            ),
+            ticks=clock.ticks(stop),
             needs=Needs(
                 prefetch=self._source.depth,
                 lockstep=settings.sync or self._callbacks.need_lockstep,
@@ -144,6 +134,7 @@ class Epoch:
                 counts=self.progress.counts,
                 step_values=metrics.step_values(self._trainer),
                 consumed=self._source.consumed,
+                model_changed=self._windows.averaged_early or self._model.reducer.tensors.outgrown,
             )
         self._windows.saves, self._stepper.skip = [], False
         return list(self._cohort.exchange(own, regroup=True).values())
@@ -155,7 +146,9 @@ class Epoch:
             self.progress.consumed = tuple(each.consumed for each in ranks)
         if counts := [each.counts for each in ranks if each.counts]:
             clock.raise_counts([max(column) for column in zip(*counts, strict=False)])
-        self._model.after_segment(self._callbacks.averaged_models(), hooks_ran_since=self._windows.averaged_early)
+        if any(each.model_changed for each in ranks):
+            self._model.unify_trained()
+        self._model.share_moving_averages(self._callbacks.averaged_models())
         self._finish_if_complete(drained=bool(outcome and outcome.drained), skipped=skipped)
         agreed = {name: value for each in reversed(ranks) for name, value in each.step_values.items()}
         clock.present(in_batch_end=True)
@@ -181,9 +174,9 @@ class Epoch:
 
     def _validate(self, *, forced: bool) -> None:
         while (batch := self._stops.validation_due(stopping=self._at_max_steps())) is not None or forced:
-            forced, self._validating = False, batch or 0
+            forced, self._state.validating = False, batch or 0
             self._loop.validate()
-            self.validated()
+            self.progress.validated, self._state.validating = max(self.progress.validated, batch or 0), None
             if self._loop.stopping:
                 break
 

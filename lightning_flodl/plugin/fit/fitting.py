@@ -1,6 +1,7 @@
 """The epochs of one `fit`: where each begins, be that afresh, from a checkpoint or in a running cohort."""
 
 import warnings
+from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
@@ -32,6 +33,8 @@ class Fitting:
         self._resume: Progress | None = None
         self._earlier: Progress | None = None
         self._replay = False
+        self.data_loaded, self.epoch_begins = data.loaded, data.reshard_streams
+        self.agree_on_stopping = partial(agree_on_stopping, self._trainer, self._cohort)
 
     def restored(self, checkpoint: Checkpoint) -> None:
         loop, stored = self._loop, checkpoint.get(KEY, {})
@@ -46,21 +49,8 @@ class Fitting:
         elif self._resume is None and self._earlier:
             loop.logged = max(loop.logged, self._earlier.first_logged + self._earlier.tick)
 
-    def validated(self) -> None:
-        if self.epoch is not None:
-            self.epoch.validated()
-
     def resumes_in_epoch(self) -> bool:
         return self._resume is not None
-
-    def data_loaded(self) -> None:
-        self._data.loaded()
-
-    def epoch_begins(self) -> None:
-        self._data.reshard_streams()
-
-    def agree_on_stopping(self) -> None:
-        agree_on_stopping(self._trainer, self._cohort)
 
     def agree_on_monitor(self, value: Tensor | None) -> Tensor | float | None:
         ranks = self._cohort.exchange(MonitoredValue(None if value is None else float(value))).values()
@@ -80,7 +70,7 @@ class Fitting:
             self._model.unify_trained()
         assert self._data.source is not None
         clock = Clock(self._loop, progress, extent)
-        epoch = Epoch(clock, self._data.source, self._model, self.reporting.window_ended)
+        epoch = Epoch(self._state, clock, self._data.source, self._model, self.reporting.window_ended)
         self._state.progress, self._state.fall_back, self.epoch = progress, epoch.fall_back, epoch
         if self._replay:
             self._replay_schedulers(progress)
@@ -89,16 +79,10 @@ class Fitting:
 
     def _fresh(self) -> Progress:
         trainer, earlier = self._trainer, self._earlier
-        return Progress(
-            **vars(self._state.basis),
-            epoch=trainer.current_epoch,
-            first_step=trainer.global_step,
-            first_batch=vars(self._loop.epochs.batch_progress.total)["processed"],
-            first_logged=self._loop.logged,
-            accumulate=trainer.accumulate_grad_batches,
-            window=earlier.window if earlier else 0,
-            costs=earlier.costs if earlier else (),
-        )
+        progress = Progress(**vars(self._state.basis), epoch=trainer.current_epoch, first_step=trainer.global_step)
+        progress.first_batch = vars(self._loop.epochs.batch_progress.total)["processed"]
+        progress.first_logged, progress.accumulate = self._loop.logged, trainer.accumulate_grad_batches
+        return replace(progress, window=earlier.window, costs=earlier.costs) if earlier else progress
 
     def _take_up(self, progress: Progress) -> Progress:
         self._loop.callbacks.catch_up_on_epoch()

@@ -25,7 +25,7 @@ class Windows:
     """`window` is set while the model may differ from the average. `saves` wait for the segment's end."""
 
     _outcome: Outcome
-    _draft: Callable[[Standing], None]
+    _taken: tuple[WindowTimer, tuple[int, ...], Tensor | None]
 
     def __init__(self, model: CohortModel, clock: Clock, stepper: Stepper, announce: Announce) -> None:
         self.window: w.Window | None = None
@@ -107,8 +107,7 @@ class Windows:
     def _snapshot(self, steps: int) -> None:
         timer, hand = self._timer, self._clock.hand
         timer.suspend()
-        loss = self._stepper.loss() if steps else None
-        self._draft = partial(self._send, timer, hand.hand_in() if hand else (), loss)
+        self._taken = (timer, hand.hand_in() if hand else (), self._stepper.loss() if steps else None)
         started = time.perf_counter()
         if steps:
             self._reducer.snapshot()
@@ -117,13 +116,10 @@ class Windows:
 
     def _report(self, *, block: bool) -> None:
         """The report goes once the device has finished the window's work and the snapshot."""
-        if self._unsent is not None and self._reducer.ready(block=block):
-            self._draft(self._unsent)
-            self._unsent = None
-
-    def _send(self, timer: WindowTimer, tallies: tuple[int, ...], loss: Tensor | None, standing: Standing) -> None:
-        value, finite = None if loss is None else float(loss), self._reducer.finite or not standing.steps
-        self._link.send(Report(standing=standing, timing=timer.read(), tallies=tallies, loss=value, finite=finite))
+        if (standing := self._unsent) is not None and self._reducer.ready(block=block):
+            (timer, tallies, loss), self._unsent = self._taken, None
+            value, finite = None if loss is None else float(loss), self._reducer.finite or not standing.steps
+            self._link.send(Report(standing=standing, timing=timer.read(), tallies=tallies, loss=value, finite=finite))
 
     def _adopt(self, commit: Commit, how: w.How, outcome: Outcome) -> None:
         reducer, progress, self._outcome = self._reducer, self._clock.progress, outcome

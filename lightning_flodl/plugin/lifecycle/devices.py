@@ -35,9 +35,7 @@ def check_own(device: torch.device, accelerator_is_cpu: bool) -> None:
             "--devices cuda:0,cpu, and check CUDA_VISIBLE_DEVICES."
         )
     if accelerator_is_cpu:
-        raise ValueError(
-            f'This rank was given {device}, and the script asks for the CPU. Use Trainer(accelerator="auto").'
-        )
+        raise ValueError(f'This rank has {device}, and the script asks for the CPU. Use Trainer(accelerator="auto").')
 
 
 def check(trainer: Trainer, session: Session, settings: Settings) -> dict[str, str]:

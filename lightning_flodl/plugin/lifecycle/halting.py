@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+import re
 import signal
 import threading
 import traceback
@@ -29,14 +30,7 @@ from .session import Session
 log = logging.getLogger(__name__)
 # A wrong path fails on every rank alike, so it is a bug and not a fault of one machine.
 _MISTAKES = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
-_DEVICE_FAULTS = (
-    "out of memory",
-    "can't allocate memory",
-    "CUDA error",
-    "CUBLAS_STATUS_",
-    "CUDNN_STATUS_",
-    "is killed by signal",
-)
+_DEVICE_FAULT = re.compile("out of memory|can't allocate memory|CUDA error|CU(BLAS|DNN)_STATUS_|is killed by signal")
 
 
 def is_machine_fault(error: BaseException) -> bool:
@@ -45,7 +39,7 @@ def is_machine_fault(error: BaseException) -> bool:
     if isinstance(error, OSError):
         return not isinstance(error, _MISTAKES) and error.errno != errno.EINVAL
     text = str(error) if isinstance(error, RuntimeError) else ""
-    return any(fault in text for fault in _DEVICE_FAULTS) and "device-side assert" not in text
+    return bool(_DEVICE_FAULT.search(text)) and "device-side assert" not in text
 
 
 class Halting:
@@ -57,11 +51,9 @@ class Halting:
 
     @contextmanager
     def signals(self) -> Iterator[None]:
-        if threading.current_thread() is not threading.main_thread():
-            yield
-            return
-        before = {number: signal.signal(number, self._on_signal) for number in (signal.SIGTERM, signal.SIGINT)}
-        self._earlier_sigterm = before[signal.SIGTERM]
+        numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+        before = {number: signal.signal(number, self._on_signal) for number in numbers}
+        self._earlier_sigterm = before.get(signal.SIGTERM)
         try:
             yield
         finally:
@@ -165,16 +157,9 @@ class Halting:
         return copy or path
 
     def _record_death(self, error: BaseException, text: str, position: int) -> None:
-        cohort = self._cohort
+        rank, trainer = self._cohort.rank, self._trainer
+        who = {"kind": "death", "rank": rank, "host": self._cohort.view.hosts[rank]}
+        when = {"epoch": trainer.current_epoch, "step": trainer.global_step, "position": position}
         with suppress(OSError):  # The disk may be what failed.
-            files.write_record(
-                f"{self._save_path()}.rank{cohort.rank}.death.json",
-                kind="death",
-                rank=cohort.rank,
-                host=cohort.view.hosts[cohort.rank],
-                epoch=self._trainer.current_epoch,
-                step=self._trainer.global_step,
-                position=position,
-                error=type(error).__name__,
-                traceback=text,
-            )
+            path = f"{self._save_path()}.rank{rank}.death.json"
+            files.write_record(path, **who, **when, error=type(error).__name__, traceback=text)

@@ -17,10 +17,6 @@ from ..sync.model import CohortModel
 _KEY = "the state for joining ranks"
 
 
-class RollCall(Record):
-    """The first rank that answers describes the run."""
-
-
 class SegmentStart(Record):
     """Ranks leave and join here."""
 
@@ -47,9 +43,8 @@ class Handover:
     def describe(self) -> None:
         """Tell the coordinator what a joining rank must match. It admits none before this."""
         cohort, self._cohort.remembering = self._cohort, False
-        if next(iter(cohort.exchange(RollCall()))) == cohort.member:
-            broadcasts = b"" if cohort.joining else pickle.dumps(cohort.remembered)
-            cohort.link.send(Describe(self._signature | self._data.signature, broadcasts))
+        broadcasts = b"" if cohort.joining else pickle.dumps(cohort.remembered)
+        cohort.link.send(Describe(self._signature | self._data.signature, broadcasts))
 
     def admit(self, progress: Progress, extent: Extent) -> None:
         """Let go of the ranks that are leaving, and take in those that are ready."""
@@ -69,7 +64,7 @@ class Handover:
             loop.set_epoch(state.progress.epoch, within=True)
             for name, parameter in trainer.lightning_module.named_parameters():
                 parameter.requires_grad_(state.trainable.get(name, parameter.requires_grad))
-            connectors.restore(trainer, state.checkpoint, callbacks.restore_param_groups)
+            connectors.restore(trainer, state.checkpoint, lambda: callbacks.call("on_fit_start", "BaseFinetuning"))
             callbacks.catch_up_on_epoch()
             if trainer.reload_dataloaders_every_n_epochs:
                 loop.drop_data()

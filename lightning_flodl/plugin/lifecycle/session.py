@@ -1,7 +1,5 @@
 """This process's place in a cohort. Like a process group, it lasts from the first Trainer call to the script's end."""
 
-from __future__ import annotations
-
 import atexit
 import os
 import sys
@@ -15,13 +13,14 @@ from ...core.protocol.messages import Abort, Bye, Fail
 from ...rank import group, torch_internals
 from ...rank.cohort import Cohort
 from ...rank.link import Halt, Link
-from .sidecars import JOIN_SECONDS, Access, Sidecars
+from ...sidecar.config import JOIN_SECONDS
+from .sidecars import Access, Sidecars
 
 _ORPHANED_SECONDS = 10.0
-_current: Session | None = None
+_current: "Session | None" = None
 
 
-def current() -> Session | None:
+def current() -> "Session | None":
     return _current if _current is not None and _current.pid == os.getpid() else None
 
 

@@ -7,14 +7,13 @@ import socket
 import subprocess
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...core.errors import UsageError
 from ...sidecar import config
 from ...wire import linux, secret
 from ..lightning.types import ClusterEnvironment
 
-JOIN_SECONDS = 300.0
 _EXIT_SECONDS = 5.0
 
 
@@ -66,23 +65,11 @@ class Sidecars:
         coordinator = config.new_address() if node == 0 else f"tcp://{environment.main_address}:{port}"
         if node == 0:
             addresses = [coordinator, *([f"tcp://0.0.0.0:{port}"] if self._nodes > 1 else [])]
-            settings = (addresses, self._secret, config.new_run_name(), ranks, os.getpid(), JOIN_SECONDS)
+            settings = (addresses, self._secret, config.new_run_name(), ranks, os.getpid())
             self._processes.append(config.start(config.CoordinatorConfig(*settings)))
-        agent = config.AgentConfig(
-            coordinator,
-            self._secret,
-            socket.gethostname(),
-            self._devices,
-            commands,
-            address=self.address,
-            key=self.key,
-            cwd=cwd,
-            local=node == 0,
-            order=node,
-            owner=os.getpid(),
-            vital=vital,
-            connect_timeout=JOIN_SECONDS,
-        )
+        name, owner = socket.gethostname(), os.getpid()
+        agent = config.AgentConfig(coordinator, self._secret, name, self._devices, commands, self.address, self.key)
+        agent = replace(agent, cwd=cwd, local=node == 0, order=node, owner=owner, vital=vital)
         self._processes.append(config.start(agent))
 
     def check(self) -> None:

@@ -1,7 +1,5 @@
 """Lightning's own callbacks and loggers, where they assume that ranks move in step or that rank 0 stays."""
 
-from __future__ import annotations
-
 import csv
 import math
 import time
@@ -31,7 +29,7 @@ STOCK = {
 class HeldBack(pl.Callback):
     """Ends a batch only when we say so: where DDP's clock has one end, and not at each of this rank's."""
 
-    cohort: Callbacks
+    cohort: "Callbacks"
 
     def on_train_batch_end(self, *args: Any) -> None:
         if self.cohort.ending:
@@ -39,7 +37,7 @@ class HeldBack(pl.Callback):
 
 
 class OnCohortTime(pl.Callback):
-    cohort: Callbacks
+    cohort: "Callbacks"
 
     def on_train_batch_end(self, *args: Any) -> None:
         super().on_train_batch_end(*args[:4], self.cohort.batches() - 1)  # type: ignore[call-arg]
@@ -124,14 +122,16 @@ class Callbacks:
         return [each._average_model for each in self.averagers if each._average_model is not None]
 
     def swap_averages_back(self) -> None:
-        for callback in self.averagers:
-            if callback._average_model is not None:
-                callback._swap_models(self.trainer.lightning_module)
+        for callback in (each for each in self.averagers if each._average_model is not None):
+            callback._swap_models(self.trainer.lightning_module)
+
+    def call(self, hook: str, *kinds: str) -> None:
+        for callback in self.of(*kinds):
+            getattr(callback, hook)(self.trainer, self.trainer.lightning_module)
 
     def catch_up_on_epoch(self) -> None:
         """Lightning skips `on_train_epoch_start` when it resumes within an epoch, and these two depend on it."""
-        for callback in self.of("GradientAccumulationScheduler", "ProgressBar"):
-            callback.on_train_epoch_start(self.trainer, self.trainer.lightning_module)
+        self.call("on_train_epoch_start", "GradientAccumulationScheduler", "ProgressBar")
 
     def deciders(self) -> list[object]:
         fit = self.trainer.fit_loop
@@ -143,10 +143,6 @@ class Callbacks:
     def load_unsaved_state(self, state: list[dict[str, object]]) -> None:
         for owner, values in zip(self.deciders(), state, strict=False):
             vars(owner).update(values)
-
-    def restore_param_groups(self) -> None:
-        for callback in self.of("BaseFinetuning"):
-            callback.on_fit_start(self.trainer, self.trainer.lightning_module)
 
     def loggers(self, *names: str) -> list[pl.CSVLogger]:
         kinds = tuple(self.flavor.get(f"loggers:{name}") for name in names or ("CSVLogger", "TensorBoardLogger"))

@@ -33,9 +33,11 @@ class Driver(Protocol):
     def on_requeue(self) -> None: ...
 
 
-class DrivenTrainer(pl.Trainer):
+class Given:
     driver: Driver
 
+
+class DrivenTrainer(Given, pl.Trainer):
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         self.driver.save(SaveRequest(*args, **kwargs))
 
@@ -44,24 +46,18 @@ class DrivenTrainer(pl.Trainer):
         return self.driver.log_dir(lambda: super(DrivenTrainer, self).log_dir)
 
 
-class WrapsSamplers(pl.DataConnector):
-    driver: Driver
-
+class WrapsSamplers(Given, pl.DataConnector):
     def _resolve_sampler(self, dataloader: Loader, shuffle: bool, mode: Any = None) -> Iterable[int]:
         sampler = cast(DistributedSampler[int], super()._resolve_sampler(dataloader, shuffle=shuffle, mode=mode))
         return sampler if sampler is dataloader.sampler else self.driver.wrap_sampler(sampler, mode == "train")
 
 
-class Resumes(pl.CheckpointConnector):
-    driver: Driver
-
+class Resumes(Given, pl.CheckpointConnector):
     def resume_start(self, checkpoint_path: FilePath | None = None, weights_only: bool | None = None) -> None:
         super().resume_start(cast(str, self.driver.choose_checkpoint(checkpoint_path)), weights_only=weights_only)
 
 
-class QuietSignals(pl.SignalConnector):
-    driver: Driver
-
+class QuietSignals(Given, pl.SignalConnector):
     def _sigterm_notifier_fn(self, signum: int, frame: FrameType | None) -> None:
         """Lightning's would make a collective call."""
 

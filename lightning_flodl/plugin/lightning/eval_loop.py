@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from inspect import signature
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, Protocol, TypeVar, cast
 
 from . import types as pl
+from .loaders import FedLoader, Indices
 from .overrides import Overrides
 
 T = TypeVar("T")
+Further = list[tuple[int, Indices]]  # Batches, each with the number of its loader.
 
 
 class Driver(Protocol):
@@ -22,10 +27,11 @@ class Driver(Protocol):
 
 
 class EvalLoop:
-    """`swapped` is true while WeightAveraging has put its weights into the module."""
+    """`loader` numbers the running one. While `swapped`, WeightAveraging's weights are in the module."""
 
     def __init__(self, loop: pl.EvaluationLoop | pl.PredictionLoop, overrides: Overrides, driver: Driver) -> None:
-        self.loop, self.predicts, self.swapped = loop, loop is loop.trainer.predict_loop, False
+        self.loop, self.predicts, self.swapped, self.loader = loop, loop is loop.trainer.predict_loop, False, 0
+        self.results = loop._results
         self.sharded_for: tuple[int, ...] = ()
         self.ddp_batches: list[float] = []
         overrides.mix_in(loop, Driven, driver=driver, steering=self)
@@ -50,11 +56,7 @@ class EvalLoop:
         step = getattr(trainer.lightning_module, f"{stage}_step")
         return self.combined._mode == "sequential" and "dataloader_iter" not in signature(step).parameters
 
-    @property
-    def results(self) -> pl.Results | None:
-        return self.loop._results
-
-    def set_batches(self, counts: list[float], *, running: bool = False) -> None:
+    def set_batches(self, counts: Sequence[float], *, running: bool = False) -> None:
         self.batches[:] = counts
         if running and (fetcher := self.loop._data_fetcher):
             fetcher.length, fetcher.done = int(sum(counts)), False
@@ -64,18 +66,32 @@ class EvalLoop:
             self.loop._combined_loader.reset()
         self.loop._combined_loader = self.loop._data_fetcher = None
 
-    def abandon(self) -> None:
-        """Undo what a run that was cut short has left behind."""
-        if not self.predicts:
-            self.loop.trainer._logger_connector.reset_results()
-            cast(pl.EvaluationLoop, self.loop)._on_evaluation_model_train()
+    def run_further(self, batches: Further) -> None:
+        """Run more batches of loaders that have ended."""
+        loop, ended = cast(pl.EvaluationLoop, self.loop), self.loader
+        for number, group in groupby(sorted(batches, key=itemgetter(0)), itemgetter(0)):
+            with closing(FedLoader(self.combined.flattened[number])) as loader:
+                loader.want(wanted := list(enumerate(indices for _, indices in group)))
+                for _ in wanted:
+                    self.batches[number] += 1
+                    loop._evaluation_step(loader.take(), int(self.batches[number]) - 1, number, None)
+        if self.loader != ended:
+            self.loader = loop._results.dataloader_idx = ended
 
 
-class Driven(pl.EvaluationLoop):
-    """What the prediction loop has too."""
+def hand_to(driver: Driver, trainer: pl.Trainer, overrides: Overrides) -> None:
+    for loop in (trainer.validate_loop, trainer.test_loop, trainer.fit_loop.epoch_loop.val_loop):
+        EvalLoop(loop, overrides, driver)
+    EvalLoop(trainer.predict_loop, overrides, driver)
 
+
+class Given:
     driver: Driver
     steering: EvalLoop
+
+
+class Driven(Given, pl.EvaluationLoop):
+    """What the prediction loop has too."""
 
     def run(self) -> Any:
         return self.driver.run(self.steering, super().run)
@@ -87,14 +103,12 @@ class Driven(pl.EvaluationLoop):
             self.driver.data_loaded(self.steering)
 
     def reset(self) -> None:
+        self.steering.loader, self.steering.swapped = 0, False
         self.driver.share_out(self.steering)
         super().reset()
 
 
-class DrivenPrediction(pl.PredictionLoop):
-    driver: Driver
-    steering: EvalLoop
-
+class DrivenPrediction(Given, pl.PredictionLoop):
     def _predict_step(self, *args: Any) -> None:
         self.driver.batch(lambda: super(DrivenPrediction, self)._predict_step(*args))
 
@@ -103,11 +117,9 @@ class DrivenPrediction(pl.PredictionLoop):
         return super().on_run_end()
 
 
-class DrivenEvaluation(pl.EvaluationLoop):
-    driver: Driver
-    steering: EvalLoop
-
+class DrivenEvaluation(Given, pl.EvaluationLoop):
     def _evaluation_step(self, *args: Any) -> None:
+        self.steering.loader = args[2]
         self.driver.batch(lambda: super(DrivenEvaluation, self)._evaluation_step(*args))
 
     def _store_dataloader_outputs(self) -> None:

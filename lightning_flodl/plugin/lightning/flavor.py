@@ -2,12 +2,10 @@
 
 import importlib
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
-from torch.optim import Optimizer
 
 from .types import DDPStrategy, WorkerLauncher
 
@@ -49,8 +47,8 @@ class Flavor:
     def worker_launcher(self, strategy: DDPStrategy, start_method: str) -> WorkerLauncher:
         return cast(WorkerLauncher, self.get("strategies.launchers:_MultiProcessingLauncher")(strategy, start_method))
 
-    def move_optimizers(self, optimizers: Sequence[Optimizer], device: torch.device) -> None:
-        self.get("strategies.ddp:_optimizers_to_device")(optimizers, device)
+    def move_optimizers(self, strategy: DDPStrategy) -> None:
+        self.get("strategies.ddp:_optimizers_to_device")(strategy.optimizers, strategy.root_device)
 
     def choose_batch_norm(self, strategy: DDPStrategy, *, synchronized: bool) -> bool:
         """Returns whether the script asked for the synchronized kind, and does not get it."""

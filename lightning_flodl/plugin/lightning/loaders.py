@@ -1,7 +1,5 @@
 """A copy of the user's DataLoader that loads the batches we name, and keeps its workers between windows."""
 
-from __future__ import annotations
-
 import copy
 import math
 from collections import deque
@@ -33,6 +31,16 @@ def plain_batch_sampler(loader: Loader) -> BatchSampler | None:
     """The loader's batch sampler, if it is torch's own: only of that one do we know how it cuts."""
     batches = getattr(loader.batch_sampler, "_batch_sampler", loader.batch_sampler)
     return batches if type(batches) is BatchSampler else None
+
+
+def shard_batches(loader: object, rank: int, limit: float) -> list[Indices] | None:
+    """The batches that another rank draws, if a DistributedSampler alone makes the difference."""
+    batches = plain_batch_sampler(loader) if isinstance(loader, DataLoader) else None
+    if batches is None or not isinstance(batches.sampler, DistributedSampler):
+        return None
+    theirs = copy.copy(batches.sampler)
+    theirs.rank = rank
+    return [batch for at, batch in enumerate(BatchSampler(theirs, batches.batch_size, batches.drop_last)) if at < limit]
 
 
 def prefetch_depth(loader: Loader) -> int:
@@ -96,7 +104,7 @@ class Feed:
         self.loading: deque[Hashable | None] = deque()
         self.original = original
 
-    def __iter__(self) -> Feed:
+    def __iter__(self) -> "Feed":
         return self
 
     def __next__(self) -> Indices:

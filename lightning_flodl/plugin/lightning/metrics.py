@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from copy import copy
 from dataclasses import fields
 from typing import Any
 
@@ -36,9 +35,9 @@ class EpochValues(Record):
     logged: dict[str, Logged]
 
 
-def epoch_values(results: pl.Results) -> EpochValues:
+def epoch_values(results: pl.Results | None) -> EpochValues:
     logged = {}
-    for key, entry in results.valid_items():
+    for key, entry in () if results is None else results.valid_items():
         meta = entry.meta
         if meta.on_epoch and not meta.sync.rank_zero_only and meta.sync.group is None:
             options = {field.name: getattr(meta, field.name) for field in fields(meta) if field.name != "_sync"}
@@ -111,27 +110,6 @@ def sync_metrics_with(overrides: Overrides, collect: Callable[[State], list[Stat
 
     stock = Metric._sync_dist
     overrides.patch(Metric, "_sync_dist", sync)
-
-
-def metric_rewinder(module: torch.nn.Module) -> Callable[[], None]:
-    """A function that puts every metric of the module back to its present state."""
-    saved = [
-        (metric, metric._update_count, {name: duplicate(getattr(metric, name)) for name in metric._defaults})
-        for metric in module.modules()
-        if isinstance(metric, Metric)
-    ]
-
-    def rewind() -> None:
-        for metric, count, state in saved:
-            metric._update_count, metric._computed, metric._is_synced, metric._cache = count, None, False, None
-            for name, value in state.items():
-                setattr(metric, name, duplicate(value))
-
-    return rewind
-
-
-def duplicate(state: object) -> object:
-    return state.clone() if isinstance(state, Tensor) else copy(state)
 
 
 def step_values(trainer: pl.Trainer) -> dict[str, float]:

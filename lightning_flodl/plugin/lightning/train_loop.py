@@ -147,10 +147,12 @@ class TrainLoop:
         connector._first_loop_iter = first_loop_iter
 
 
-class DrivenFit(pl.FitLoop):
+class Given:
     driver: Driver
     steering: TrainLoop
 
+
+class DrivenFit(Given, pl.FitLoop):
     def setup_data(self) -> None:
         before = self._combined_loader
         super().setup_data()
@@ -179,10 +181,7 @@ class DrivenFit(pl.FitLoop):
         self.driver.agree_on_stopping()
 
 
-class DrivenEpochs(pl.EpochLoop):
-    driver: Driver
-    steering: TrainLoop
-
+class DrivenEpochs(Given, pl.EpochLoop):
     @property
     def global_step(self) -> int:
         return super().global_step if self.steering.global_step is None else self.steering.global_step
@@ -219,34 +218,26 @@ class DrivenEpochs(pl.EpochLoop):
         return self.driver.agree_on_monitor(super()._get_monitor_value(key))
 
 
-class KeepsOutputs(pl.ManualOptimization):
-    steering: TrainLoop
-
+class KeepsOutputs(Given, pl.ManualOptimization):
     def run(self, *args: Any) -> dict[str, Any]:
         self.steering.outputs = outputs = super().run(*args)
         return outputs
 
 
-class DrivenAutomatic(pl.AutomaticOptimization):
-    steering: TrainLoop
-
+class DrivenAutomatic(Given, pl.AutomaticOptimization):
     def _make_zero_grad_fn(self, batch_idx: int, optimizer: Optimizer) -> Callable[[], None] | None:
         """A short last step can come before a whole one, so `batch_idx` does not tell when gradients start anew."""
         return super()._make_zero_grad_fn(int(not self.steering.first_of_step), optimizer)
 
 
-class Restores(pl.CheckpointConnector):
-    driver: Driver
-
+class Restores(Given, pl.CheckpointConnector):
     def restore_loops(self) -> None:
         super().restore_loops()
         if self._loaded_checkpoint:
             self.driver.restored(self._loaded_checkpoint)
 
 
-class DrivenLogging(pl.LoggerConnector):
-    steering: TrainLoop
-
+class DrivenLogging(Given, pl.LoggerConnector):
     @property
     def should_update_logs(self) -> bool:
         return self.steering.log_now if self.steering.stepping else super().should_update_logs

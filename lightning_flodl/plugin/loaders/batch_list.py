@@ -15,7 +15,7 @@ Step = list[Batch]
 _T = TypeVar("_T")
 
 
-def _cut(indices: list[_T], size: int) -> list[list[_T]]:
+def cut(indices: list[_T], size: int) -> list[list[_T]]:
     return [indices[start : start + size] for start in range(0, len(indices), size)]
 
 
@@ -28,13 +28,13 @@ def cut_without_padding(shards: Sequence[list[int]], size: int, *, drop_last: bo
     longest = max(map(len, shards))
     if drop_last:
         kept = longest // size * size
-        batches = [_cut(shard[:kept], size) for shard in shards]
+        batches = [cut(shard[:kept], size) for shard in shards]
         short = [shard for shard in batches if shard and len(shard[-1]) < size]
         pool = list(chain.from_iterable(shard.pop() for shard in short))
-        for shard, batch in zip(short, _cut(pool[: len(pool) // size * size], size), strict=False):
+        for shard, batch in zip(short, cut(pool[: len(pool) // size * size], size), strict=False):
             shard.append(batch)
         return batches
-    batches = [_cut(shard, size) for shard in shards]
+    batches = [cut(shard, size) for shard in shards]
     if size == 1 or (longest - 2) % size:
         return batches
     for shard in batches:
@@ -82,9 +82,7 @@ def draw(
     """Position `tick * nominal + rank` is what DDP's `rank` steps at that tick, until a rank's shard runs out."""
     shards = [_shard_batches(loader, sampler, progress.seed, padded=padded) for loader, sampler in loaders]
     spares = [loader[0] for loader in shards]
-    ranks = [
-        _cut(_combine(list(each), spares, mode)[:limit], progress.accumulate) for each in zip(*shards, strict=True)
-    ]
+    ranks = [cut(_combine(list(each), spares, mode)[:limit], progress.accumulate) for each in zip(*shards, strict=True)]
     return [steps[tick] for tick in range(max(map(len, ranks))) for steps in ranks if tick < len(steps)]
 
 

@@ -60,7 +60,7 @@ class TrainingData:
             self.source = Dealt(combined, trainer.profiler)
             return
         for _, sampler in self._pairs:
-            sampler.place(self._cohort.rank, self._cohort.size)
+            sampler.rank, sampler.num_replicas = self._cohort.rank, self._cohort.size
         self.source = Stream(fetcher, started=not self._pairs)
         lengths = self._lengths(trainer.num_training_batches)
         if len(set(lengths)) > 1:
@@ -77,10 +77,8 @@ class TrainingData:
     def open(self, progress: Progress, *, resumed: bool, joining: bool = False) -> Extent:
         """A joining rank does this alone, from the cohort's `progress`."""
         dataset = {key: value for key, value in self.signature.items() if not key.startswith((SOFT, "accumulate"))}
-        if progress.dataset and progress.dataset != dataset and resumed and not joining:
-            changes = [
-                f"{k} was {v}, and is {now}" for k, v in progress.dataset.items() if (now := dataset.get(k)) != v
-            ]
+        if (stored := progress.dataset) and stored != dataset and resumed and not joining:
+            changes = [f"{k} was {v}, and is {now}" for k, v in stored.items() if (now := dataset.get(k)) != v]
             raise ValueError(
                 f"The checkpoint stands in the middle of epoch {progress.epoch} of another dataset: "
                 f"{'; '.join(changes)}. Resume with the same data, or load only the weights with load_from_checkpoint."

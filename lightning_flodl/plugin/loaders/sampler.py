@@ -56,14 +56,9 @@ class CohortSampler(DistributedSampler[int]):
         self.epoch = epoch
         self._whole.set_epoch(epoch)
 
-    def place(self, rank: int, size: int) -> None:
-        self.rank, self.num_replicas = rank, size
-
-    def assign(self, indices: Sequence[int] | None) -> None:
-        self._assigned = None if indices is None else (lambda: iter(indices), len(indices))
-
-    def assign_lazily(self, indices: Callable[[], Iterator[int]], estimate: int) -> None:
-        self._assigned = (indices, estimate)
+    def assign(self, indices: Sequence[int] | None, lazily: Callable[[], Iterator[int]] | None = None) -> None:
+        """With `lazily`, the indices are only an estimate."""
+        self._assigned = None if indices is None else (lazily or indices.__iter__, len(indices))
 
     def order(self) -> list[int]:
         self._whole.num_samples = self._whole.total_size = self.samples

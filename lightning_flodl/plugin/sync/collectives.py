@@ -24,31 +24,31 @@ class Collectives:
 
     def __init__(self, cohort: Cohort, hook: Callable[[], str] = str) -> None:
         self.weight, self.strict = 1, False
-        self._cohort, self._hook = cohort, hook
+        self.cohort, self._hook = cohort, hook
         self._log_dir: str | None = None
         self._warned = False
 
     def barrier(self) -> None:
-        self._cohort.collect("barrier", None, Caller.STOCK if CALLER.get() is Caller.STOCK else Caller.SIGNAL, None)
+        self.cohort.collect("barrier", None, CALLER.get(), None)
 
     def decide(self, decision: bool, *, unanimous: bool) -> bool:
-        votes = self._cohort.collect("a vote", bool(decision), CALLER.get(), None)
+        votes = self.cohort.collect("a vote", bool(decision), CALLER.get(), None)
         return all(votes) if unanimous else any(votes)
 
     def broadcast(self, value: _T, source: int) -> _T:
-        cohort = self._cohort
+        cohort = self.cohort
 
         def agree() -> _T:
             if CALLER.get() is Caller.STOCK:  # Every rank has a good value, so the first that lives gives its own.
                 return cohort.collect("broadcast", value, Caller.STOCK, None)[0]
             own = value if cohort.rank == source or cohort.alone else None
-            return cast(_T, cohort.collect("broadcast", own, Caller.SIGNAL, source)[source])
+            return cast(_T, cohort.collect("broadcast", own, Caller.USER, source)[source])
 
         return cohort.remember(f"a broadcast in {self._hook()}", value, agree)
 
     def log_dir(self, ask: Callable[[], str | None]) -> str | None:
         """Once training has begun, any rank may ask for it at any time."""
-        if self._log_dir is None or self._cohort.remembering or self._cohort.joining:
+        if self._log_dir is None or self.cohort.remembering or self.cohort.joining:
             with calling_as(Caller.STOCK):
                 self._log_dir = ask()
         return self._log_dir
@@ -57,7 +57,7 @@ class Collectives:
         if (caller := CALLER.get()) is Caller.LOG:
             return self._reduce_logged(tensor, op).to(tensor.device)
         needs = None if caller is Caller.STOCK else EVERY_RANK
-        total = group.fold(self._cohort.collect("all_reduce", group.portable(tensor), caller, needs), op)
+        total = group.fold(self.cohort.collect("all_reduce", group.portable(tensor), caller, needs), op)
         return tensor.detach().copy_(total) if tensor.requires_grad else tensor.copy_(total)
 
     def average(self, parameters: list[Tensor]) -> None:
@@ -67,10 +67,10 @@ class Collectives:
             parameter.copy_(torch.stack(values).mean(0))
 
     def pool(self, name: str, caller: Caller, value: _T) -> list[_T]:
-        return self._cohort.collect(name, value, caller, EVERY_RANK if self.strict else None)
+        return self.cohort.collect(name, value, caller, EVERY_RANK if self.strict else None)
 
     def _reduce_logged(self, tensor: Tensor, op: group.Op) -> Tensor:
-        cohort = self._cohort
+        cohort = self.cohort
         if not cohort.meets("self.log", Caller.LOG):
             if cohort.leads and not (self._warned or cohort.alone):
                 self._warned = True

@@ -8,8 +8,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from ...core.cohort import handshake
-from ...core.cohort.handshake import SOFT
+from ...core.cohort.handshake import SOFT, differences, mismatch
 from ...core.options import Settings
 from ...core.version import __version__
 from ...rank.cohort import Cohort, Record
@@ -21,10 +20,6 @@ _TRAINER_OPTIONS = (
     *("limit_train_batches", "limit_val_batches", "num_sanity_val_steps", "reload_dataloaders_every_n_epochs"),
 )
 SUBSET = SOFT + "the Subset"
-
-
-class SignatureHash(Record):
-    digest: bytes
 
 
 class Signature(Record):
@@ -55,15 +50,12 @@ def of_setup(trainer: Trainer, settings: Settings, job: int) -> dict[str, str]:
 
 def compare(cohort: Cohort, signature: Mapping[str, str]) -> None:
     """Every rank raises the same error if one of them differs."""
-    digest = hashlib.blake2b(repr(signature).encode()).digest()
-    if all(each.digest == digest for each in cohort.exchange(SignatureHash(digest)).values()):
-        return
     (first, ours), *others = cohort.exchange(Signature(signature)).items()
     for member, theirs in others:
         sides = (ours.words, theirs.words, cohort.name(first), cohort.name(member))
-        if error := handshake.mismatch(*sides):
+        if error := mismatch(*sides):
             raise ValueError(error)
-        if cohort.leads and (warning := handshake.differences(*sides, soft=True)):
+        if cohort.leads and (warning := differences(*sides, soft=True)):
             if SUBSET.removeprefix(SOFT) in warning:
                 warning += (
                     "\nTHE RANKS HOLD DIFFERENT SUBSETS, so samples are repeated or left out, and validation data may "

@@ -1,4 +1,9 @@
-from tests.compat.cases import callbacks, clock, collectives, data, entry_points, metrics, optimization, promises
-from tests.compat.kit import CASES
+"""Every module here registers its cases as it is imported."""
 
-__all__ = ["CASES", "callbacks", "clock", "collectives", "data", "entry_points", "metrics", "optimization", "promises"]
+import importlib
+import pkgutil
+
+from tests.compat.kit import CASES as CASES
+
+for module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{module.name}")

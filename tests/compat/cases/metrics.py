@@ -12,6 +12,8 @@ from torchmetrics.functional.classification import binary_auroc
 
 from tests.compat.kit import Net, case, dataset, everyone, loader
 
+ALWAYS = {"pacing": {"share_evaluation": True}}
+
 
 @case
 def epoch_values(kit):
@@ -112,13 +114,11 @@ class Evaluating(Net):
 @case(ddp=False)
 def evaluation_is_shared_by_speed(kit):
     model = Evaluating()
-    size = 203 if kit.windowed else 204
-    results = kit.trainer().test(model, [loader(size), loader(12)], verbose=False)
+    results = kit.trainer(elche=ALWAYS).test(model, [loader(203), loader(12)], verbose=False)
     seen = everyone(model.seen)
-    assert sorted(index for each in seen for index in each) == sorted([*range(size), *range(12)])
-    if kit.windowed:
-        assert len(seen[0]) < len(seen[1]) / 2
-        assert [round(value, 3) for result in results for value in result.values()] == [101, 5.5]
+    assert sorted(index for each in seen for index in each) == sorted([*range(203), *range(12)])
+    assert len(seen[0]) < len(seen[1]) / 2
+    assert [round(value, 3) for result in results for value in result.values()] == [101, 5.5]
 
 
 @case
@@ -148,7 +148,7 @@ def predict(kit):
             ]
 
     writer = Writer("epoch")
-    kit.trainer(writer).predict(Evaluating(), loader(203))
+    kit.trainer(writer, elche=ALWAYS).predict(Evaluating(), loader(203))
     pairs = everyone(writer.pairs)
     assert sorted(pair for each in pairs for pair in each) == [(index, index) for index in range(203)]
     assert not kit.windowed or len(pairs[0]) < len(pairs[1]) / 2
