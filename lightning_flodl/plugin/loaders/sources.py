@@ -32,7 +32,7 @@ class Dealt(_Source):
     def __init__(self, combined: CombinedLoader, profiler: Profiler) -> None:
         self.fetcher = cast(Fetcher, self)
         self.done = self._last = False
-        self.steps: list[Step] = []
+        self.steps: Sequence[Step] = []
         self._combined, self._profiler = combined, profiler
         self._loaders = [loaders.FedLoader(loader) for loader in combined.flattened]
         self.depth = max(loader.depth for loader in self._loaders)

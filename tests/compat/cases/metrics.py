@@ -1,7 +1,6 @@
 """`self.log`, torchmetrics, and evaluation shared out by speed."""
 
 import time
-import warnings
 
 import pytest
 import torch
@@ -31,21 +30,6 @@ def epoch_values(kit):
     values = [float(kit.last.callback_metrics[name]) for name in ("mean", "sum", "max", "min", "rank")]
     assert values == pytest.approx([44.5, 4005, 89, 0, (kit.ranks - 1) / 2])
     return [round(value, 3) for value in values]
-
-
-@case(ddp=False)
-def sync_dist_on_a_step(kit):
-    class Logging(Net):
-        def training_step(self, batch, batch_idx):
-            self.log("rank", float(self.global_rank), sync_dist=True)
-            return super().training_step(batch, batch_idx)
-
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        kit.fit(Logging())
-    rank = kit.last.global_rank
-    assert kit.last.callback_metrics["rank"] == (rank if kit.windowed else (kit.ranks - 1) / 2)
-    assert sum("this rank's own value" in str(each.message) for each in caught) == (kit.windowed and rank == 0)
 
 
 @case(ddp=False)

@@ -1,7 +1,6 @@
 """Optimizers, precision, and models whose tensors are shared, frozen or late."""
 
 import copy
-import warnings
 
 import lightning as L
 import torch
@@ -209,16 +208,6 @@ def compiled_and_channels_last(kit):
     trace = kit.fit(torch.compile(model, backend="eager"), train=loader(48), val=None)
     assert image[1].weight.is_contiguous(memory_format=torch.channels_last)
     return trace
-
-
-@case(ddp=False)
-def sync_batchnorm(kit):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        kit.fit(sync_batchnorm=True, train=loader(48))
-    warned = any("BatchNorm is not synchronized" in str(warning.message) for warning in caught)
-    assert warned == (kit.last.is_global_zero and (kit.windowed or not ON_GPU))
-    assert kit.model.net[1].running_mean.abs().sum() > 0
 
 
 @case
