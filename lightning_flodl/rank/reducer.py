@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from ..core.averaging.layout import BUFFER, Layout
+from ..core.averaging.layout import Layout
 from ..core.protocol.messages import Commit, Seed
 from .cohort import Cohort
 from .tensors import Tensors, on_grid, region_of
@@ -30,7 +30,6 @@ class Reducer(ABC):
         self.device = device
         self.finite = True
         self.seeded = False
-        self._unbounded: list[int] = []
         self._momentum: Tensor | None = None
 
     @property
@@ -43,16 +42,13 @@ class Reducer(ABC):
             self._allocate(tensors.layout)
         self.tensors, self.seeded = tensors, False
         self._momentum = momentum
+        tensors.hold_types()
         self._copy_out()
         self._offer_seed()
         self.cohort.link.send(Seed(tensors.layout, source))
         self.accept(self.wait())
         self.load()
         self.seeded, self._momentum = True, None
-        buffers = [index for index, spec in enumerate(self.layout.tensors) if spec.kind == BUFFER]
-        regions = [region_of(self.average, region) for region in self.layout.regions if region.kind == BUFFER]
-        bounded = all(values.isfinite().all() for values in regions)
-        self._unbounded = [] if bounded else [i for i in buffers if not self.average_views[i].isfinite().all()]
 
     def momentum(self) -> Tensor | None:
         has_state = self.seeded and any(region.momentum >= 0 for region in self.layout.regions)
@@ -77,16 +73,10 @@ class Reducer(ABC):
             else:
                 state.zero_()
             return
-        tensors.set_aside(self._left_infinity, self._unbounded)
         tensors.copy(self.views, out=True)
         for index in tensors.misfits:
             dtype = getattr(torch, self.layout.tensors[index].dtype)
             self.views[index].copy_(self.average_views[index].to(dtype))
-
-    def _left_infinity(self, index: int, tensor: Tensor) -> bool:
-        """A running minimum starts at infinity, and no step leads from there: such a buffer needs a new seed."""
-        start = self.average_views[index].to(tensor.device)
-        return tensor.shape == start.shape and bool((tensor.isfinite() & ~start.isfinite()).any())
 
     @abstractmethod
     def snapshot(self) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from ..core.averaging.layout import CARRIED, TRAINED, Layout
+from ..core.averaging.layout import CARRIED, EXACT, TRAINED, Layout
 from ..core.protocol import states
 from ..core.protocol.messages import Commit, Share, Struct
 from ..wire.shared import Memory
@@ -76,11 +76,17 @@ class SharedReducer(Reducer):
     def merge(self, alpha: float | None) -> None:
         """Move the parameters by `average - snapshot`, which keeps the steps taken since, or blend by `alpha`.
 
-        Buffers stay as they are: they are running values, and the next round averages them again.
+        Statistics stay as they are: the next round averages them again. Other buffers are replaced, except on the
+        rank that gave them, which has gone on from there.
         """
-        average = self.average
+        assert self._slot is not None
+        average, slot = self.average, self._slot.bytes
         if self._stream is not None:
             average = self._from_host(torch.empty_like(self.flat))
+        for region in self.layout.regions:
+            if region.kind == EXACT and not region_of(slot, region).equal(region_of(self.average, region)):
+                region_of(self.flat, region).copy_(region_of(average, region))
+                self.tensors.copy(self.views, EXACT, out=False)
         if alpha is not None:
             self._copy_out()
         for region in self.layout.regions:

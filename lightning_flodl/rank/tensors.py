@@ -1,17 +1,21 @@
 """A module's parameters and buffers, bound by name to their places in a flat buffer."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ..core.averaging.layout import BUFFER, CARRIED, EXACT, TRAINED, WIDTH, Layout, Region, TensorSpec, storage_of
+from ..core.averaging.layout import CARRIED, EXACT, STATISTIC, TRAINED, WIDTH, Layout, Region, TensorSpec, storage_of
 from . import torch_internals
 
 _FLOATING = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+_NORM_CLASS = re.compile(r"[Nn]orm|BN(?!N)")
+_RUNNING_MEAN, _RUNNING_SPREAD = (re.compile(f"_?(running|moving)_{what}") for what in ("mean", "(var|std)"))
+_MOMENT = re.compile(r"_?((running|moving|ema|stored|pop)_)?(mean|var|variance|std|cov|covar|covariance)s?")
 
 
 def _real(tensor: Tensor) -> Tensor:
@@ -28,8 +32,21 @@ def _exists(entry: Tensor | None) -> bool:
     return entry is not None and not is_lazy(entry)
 
 
-def _walk(root: nn.Module) -> Iterator[tuple[str, Tensor, bool, bool]]:
-    """Each tensor once, with its name and whether it is a parameter, and whether it is persistent."""
+def _is_statistic(module: nn.Module, key: str, buffer: Tensor) -> bool:
+    """A norm layer is known by its class's name, or by a running mean beside a running spread.
+
+    In doubt the answer is no, which gives what DDP gives. No step leads from NaN or infinity, so they have no mean.
+    """
+    if not _MOMENT.fullmatch(key):
+        return False
+    keys = torch_internals.tables_of(module)[1]
+    paired = any(map(_RUNNING_MEAN.match, keys)) and any(map(_RUNNING_SPREAD.match, keys))
+    named = any(_NORM_CLASS.search(cls.__name__) for cls in type(module).__mro__)
+    return (paired or named) and bool(buffer.isfinite().all())
+
+
+def _walk(root: nn.Module) -> Iterator[tuple[str, Tensor, nn.Module, str]]:
+    """Each tensor once, with its full name, its module and its key there."""
     seen: set[int] = set()
     ignored = set(getattr(root, "_ddp_params_and_buffers_to_ignore", ()))
     for prefix, module in root.named_modules():
@@ -40,7 +57,7 @@ def _walk(root: nn.Module) -> Iterator[tuple[str, Tensor, bool, bool]]:
                 continue
             seen.add(id(tensor))
             if tensor.layout == torch.strided and not tensor.is_meta:
-                yield name, tensor, key in parameters, key not in torch_internals.transient(module)
+                yield name, tensor, module, key
             elif tensor.requires_grad:
                 raise TypeError(f"The parameter {name} is sparse or has no data, so it has no average. Make it dense.")
 
@@ -48,12 +65,12 @@ def _walk(root: nn.Module) -> Iterator[tuple[str, Tensor, bool, bool]]:
 def describe(root: nn.Module, stepped: Collection[int] | None, leave_out: Collection[str] = ()) -> list[TensorSpec]:
     """`stepped` holds the ids of the parameters that an optimizer has, once that is known."""
     specs = []
-    for name, tensor, is_parameter, _ in _walk(root):
+    for name, tensor, module, key in _walk(root):
         real = _real(tensor)
         if real.dtype not in _FLOATING:
             kind = EXACT
-        elif not is_parameter:
-            kind = BUFFER
+        elif key not in torch_internals.tables_of(module)[0]:
+            kind = STATISTIC if _is_statistic(module, key, real) else EXACT
         else:
             kind = TRAINED if tensor.requires_grad and (stepped is None or id(tensor) in stepped) else CARRIED
         specs.append(TensorSpec(name, kind, str(real.dtype).rpartition(".")[2], tuple(real.shape), real.element_size()))
@@ -61,7 +78,7 @@ def describe(root: nn.Module, stepped: Collection[int] | None, leave_out: Collec
 
 
 def transient_names(root: nn.Module) -> set[str]:
-    return {name for name, _, _, persistent in _walk(root) if not persistent}
+    return {name for name, _, module, key in _walk(root) if key in torch_internals.transient(module)}
 
 
 def region_of(flat: Tensor, region: Region, offset: int | None = None) -> Tensor:
@@ -116,6 +133,7 @@ class Tensors:
         self.outgrown = False
         self.misfits: set[int] = set()
         self._places = [_bind(root, spec, device) for spec in layout.tensors]
+        self._types: dict[int, torch.dtype] = {}
         self._transient = transient_names(root)
         self._tables = [table for module in root.modules() for table in torch_internals.tables_of(module)]
         self._unborn = [(table, key) for table in self._tables for key in table if not _exists(table[key])]
@@ -130,18 +148,18 @@ class Tensors:
             if not kinds or self.layout.tensors[indices[0]].kind in kinds:
                 yield tensors, [views[index] for index in indices]
 
-    def copy(self, views: Sequence[Tensor], *, out: bool) -> None:
+    def copy(self, views: Sequence[Tensor], *kinds: str, out: bool) -> None:
         with torch.no_grad():
-            for tensors, places in self.each_group(views):
+            for tensors, places in self.each_group(views, *kinds):
                 torch_internals.copy_all(*((places, tensors) if out else (tensors, places)))
 
-    def set_aside(self, test: Callable[[int, Tensor], bool], among: Collection[int]) -> None:
-        """Treat the tensors that pass `test` as ones that no longer fit."""
-        for index in among:
-            table, key = self._places[index]
-            if index not in self.misfits and key in table and test(index, table[key]):
-                self.misfits.add(index)
-                self.outgrown, self._bound = True, []
+    def hold_types(self) -> None:
+        """Give what is copied whole the layout's type. With another it would be rounded, so then it no longer fits."""
+        for index, ((table, key), spec) in enumerate(zip(self._places, self.layout.tensors, strict=True)):
+            if spec.kind == EXACT:
+                dtype = self._types[index] = getattr(torch, spec.dtype)
+                if _real(table[key]).dtype != dtype:
+                    table[key].data = table[key].to(dtype.to_complex() if table[key].is_complex() else dtype)
 
     def _refresh(self) -> None:
         current = [table.get(key) for table, key in self._places]
@@ -156,7 +174,7 @@ class Tensors:
         self._bound = [(tensor, getattr(tensor, "shape", None)) for tensor in current]
         for index, (tensor, spec) in enumerate(zip(current, self.layout.tensors, strict=True)):
             real = None if tensor is None else _real(tensor)
-            if real is None or tuple(real.shape) != spec.shape:
+            if real is None or tuple(real.shape) != spec.shape or real.dtype != self._types.get(index, real.dtype):
                 self.misfits.add(index)
                 self.outgrown |= spec.name not in self._transient
             if real is not None and index not in self.misfits:

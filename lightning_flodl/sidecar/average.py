@@ -44,7 +44,7 @@ def round_to_bfloat16(values: np.ndarray) -> np.ndarray:
 
 
 def _narrowed(piece: Piece, reduce: Reduce) -> bool:
-    # Buffers stay wide: a rounded step could take a running variance below zero.
+    # Statistics stay wide: a rounded step could take a running variance below zero.
     narrow = reduce.wire_dtype == "bfloat16" and not reduce.seed
     return narrow and piece.region.dtype == "float32" and piece.region.kind in (TRAINED, CARRIED)
 

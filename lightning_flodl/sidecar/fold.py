@@ -37,7 +37,7 @@ def fold(
     scratch: np.ndarray,
     scale: float = 1.0,
 ) -> None:
-    """Write the sum of `scale * weight * (average - snapshot)` to `out`. Integers wrap around, which is exact."""
+    """Write the sum of `scale * weight * (average - snapshot)` to `out`. Bytes wrap around, which is exact."""
     region = piece.region
     start = _on_grid(piece.of(average), region)
     factor = scale if region.kind == TRAINED else 1

@@ -20,6 +20,11 @@ def test_weights_sum_to_one_over_the_ranks_that_stepped(steps, gamma):
         assert sum(weight.of(kind) for weight in weights.values()) == pytest.approx(float(any(steps)))
 
 
+def test_the_first_rank_that_stepped_gives_the_buffers():
+    weights = mass.weigh({7: 0.0, 5: 1.0, 2: 30.0})
+    assert {member: weight.exact for member, weight in weights.items()} == {5: 1, 2: 0}
+
+
 def test_the_outer_rules():
     orthogonal = {0: mass.Products(9, 0, 0), 1: mass.Products(4, 0, 0)}
     assert mass.step_scale(OuterRule("restore"), orthogonal, mass.MeanProducts(4, 0, 0)) == 1.5

@@ -9,8 +9,8 @@ from typing_extensions import Self
 
 TRAINED = "trained"  # Weighted by mass, then moved by the outer rule.
 CARRIED = "carried"  # Parameters that no optimizer steps, such as an EMA teacher: weighted by mass.
-BUFFER = "buffer"  # Floating buffers: equal weight for each rank that stepped.
-EXACT = "exact"  # Integers and booleans: one rank's bytes.
+STATISTIC = "buffer"  # A norm layer's running statistics: equal weight for each rank that stepped.
+EXACT = "exact"  # All other buffers, and parameters that are not floating: one rank's bytes.
 
 WIDTH = {"float32": 4, "float64": 8, "uint8": 1}
 _ALIGNMENT = 64

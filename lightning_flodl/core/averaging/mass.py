@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from ..options import OuterRule
-from .layout import BUFFER, EXACT
+from .layout import EXACT, STATISTIC
 
 
 def mass_of(steps: int, gamma: float) -> float:
@@ -21,22 +21,25 @@ class Weight:
     """A rank's part in a round. Each field sums to 1 over the accepted ranks, so relays and the root only add."""
 
     parameters: float
-    buffers: float
+    statistics: float
     exact: int
 
     def of(self, kind: str) -> float:
         if kind == EXACT:
             return self.exact
-        return self.buffers if kind == BUFFER else self.parameters
+        return self.statistics if kind == STATISTIC else self.parameters
 
 
 def weigh(masses: Mapping[int, float]) -> dict[int, Weight]:
-    """Divide by the accepted mass. Ranks of mass zero are left out; the first of the heaviest gives the integers."""
+    """Divide by the accepted mass. Ranks of mass zero are left out. `masses` is in rank order.
+
+    The first rank that stepped gives the buffers, however slow it is: DDP keeps what only rank 0 writes to them.
+    """
     accepted = {member: mass for member, mass in masses.items() if mass > 0}
     if not accepted:
         return {}
     total = math.fsum(accepted.values())
-    donor = max(accepted, key=accepted.__getitem__)
+    donor = next(iter(accepted))
     by_mass = {mass: Weight(mass / total, 1 / len(accepted), 0) for mass in set(accepted.values())}
     weights = {member: by_mass[mass] for member, mass in accepted.items()}
     return weights | {donor: replace(weights[donor], exact=1)}

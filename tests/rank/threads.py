@@ -1,0 +1,154 @@
+"""Real reducers as threads of one process. Whenever all of them wait, the coordinator's part is played by hand."""
+
+import threading
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+
+import torch
+
+from lightning_flodl.core.averaging import mass
+from lightning_flodl.core.averaging.layout import lay_out
+from lightning_flodl.core.cohort.commands import OpenRoot
+from lightning_flodl.core.options import OuterRule
+from lightning_flodl.core.protocol import messages as m
+from lightning_flodl.rank.cohort import Cohort
+from lightning_flodl.rank.group_reducer import GroupReducer
+from lightning_flodl.rank.shared_reducer import SharedReducer
+from lightning_flodl.rank.tensors import Tensors, describe
+from lightning_flodl.sidecar.relay import Relay
+from lightning_flodl.sidecar.root import Root
+
+CPU, SECONDS = torch.device("cpu"), 20
+
+
+class Group:
+    """One rank's end of a process group. The first `failures` collectives spoil their tensor, and raise."""
+
+    def __init__(self, member, tensors, barrier):
+        self.failures, self._member, self._tensors, self._barrier = 0, member, tensors, barrier
+
+    def run(self, reduce, name, start):
+        start(self)
+
+    def allreduce(self, tensors):
+        self._combine(tensors[0], sum)
+
+    def broadcast(self, tensors, options):
+        self._combine(tensors[0], lambda all_of_them: all_of_them[options.rootRank])
+
+    def close(self):
+        pass
+
+    def _combine(self, tensor, combine):
+        if self.failures:
+            self.failures -= 1
+            tensor.fill_(99)
+            raise RuntimeError("the connection was reset\nand a long trace")
+        self._tensors[self._member] = tensor.clone()
+        self._barrier.wait()
+        tensor.copy_(combine(self._tensors))
+        self._barrier.wait()
+
+
+class Ranks:
+    """`way` is "one host", "hosts" with a rank each, or "group". `told` has what the coordinator has heard."""
+
+    def __init__(self, way, modules, rule="mean", *, in_place=False):
+        self.modules, self.members, self.told = modules, tuple(range(len(modules))), []
+        self._way, self._rule, self._round, self._inbox = way, OuterRule(rule, 1.0, 0.5), 0, deque()
+        self._barrier = threading.Barrier(len(modules), self._coordinate, SECONDS)
+        self._hosts = [self.members] if way == "one host" else [(member,) for member in self.members]
+        self._root = Root(lambda host, chunk: self._inbox.append(partial(self._relays[host].chunk, chunk)))
+        self._relays = [Relay(self.told.append, partial(self._up, host)) for host in range(len(self._hosts))]
+        meeting = [None] * len(modules), threading.Barrier(len(modules), timeout=SECONDS)
+        self.groups = [Group(member, *meeting) for member in self.members]
+        self.reducers = [self._reducer(member, in_place) for member in self.members]
+        self.seed()
+
+    def seed(self, source=0, momentum=None):
+        self._layout = lay_out(describe(self.modules[source], None), momentum=self._rule.has_momentum)
+        self._order = {"weights": mass.weigh({source: 1}), "seed": True}
+        self._each(lambda reducer, module: reducer.seed(Tensors(module, self._layout, CPU), source, momentum))
+
+    def snapshot(self):
+        for reducer in self.reducers:
+            reducer.snapshot()
+
+    def reduce(self, steps, **options):
+        self._order = {"weights": mass.weigh(dict(enumerate(steps))), **options}
+        self._each(lambda reducer, _: reducer.accept(reducer.wait()))
+
+    def average(self, steps, **options):
+        self.snapshot()
+        self.reduce(steps, **options)
+        for reducer in self.reducers:
+            reducer.load()
+
+    def spoiled(self):
+        """The members whose snapshots would be rejected."""
+        self.snapshot()
+        if self._way == "group":
+            return [member for member in self.members if not self.reducers[member].finite]
+        self._order = {"weights": mass.weigh(dict.fromkeys(self.members, 1))}
+        self._relay(self._open())
+        return [member for each in self.told if isinstance(each, m.Spoiled) for member in each.members]
+
+    def _reducer(self, member, in_place):
+        link = SimpleNamespace(send=partial(self._hear, member), wait=partial(self._wait, member))
+        view = m.View(self.members, ("host",) * len(self.members), self.members)
+        cohort = Cohort(link, m.Seat(member=member, slot=0, view=view))
+        if self._way == "group":
+            return GroupReducer(cohort, CPU, self.groups[member])
+        return SharedReducer(cohort, CPU, in_place=in_place)
+
+    def _each(self, work):
+        with ThreadPoolExecutor(len(self.members)) as pool:
+            list(pool.map(work, self.reducers, self.modules))
+
+    def _hear(self, member, message):
+        if isinstance(message, m.Share):
+            self._relays[member % len(self._relays)].share(member, message)
+        elif not isinstance(message, m.Seed):
+            self.told.append(message)
+
+    def _wait(self, member, state):
+        self._barrier.wait()
+        answer = self._answers[member % len(self._answers)]
+        assert state.accepts(answer)
+        return answer
+
+    def _up(self, host, chunk):
+        self._inbox.append(partial(self._root.chunk, host, chunk))
+
+    def _open(self):
+        self._round += 1
+        self.told.clear()
+        hosts = len(self._hosts) * (self._way == "hosts")
+        return m.Reduce(round=self._round, rule=self._rule, hosts=hosts, group=self.members, **self._order)
+
+    def _relay(self, reduce):
+        self._root.open(OpenRoot(reduce, self._layout, tuple(range(len(self._hosts)))))
+        for relay, members in zip(self._relays, self._hosts, strict=True):
+            relay.reduce(replace(reduce, weights={k: weight for k, weight in reduce.weights.items() if k in members}))
+        while self._inbox:
+            self._inbox.popleft()()
+
+    def _coordinate(self):
+        if self._way != "group":
+            self._relay(self._open())
+            commit = self._commit()
+            self._answers = [replace(commit, average=relay.commit(commit)) for relay in self._relays]
+        elif self.told and all(isinstance(each, m.Staged) for each in self.told):
+            self._answers = [self._commit()]
+        else:
+            self.broken = list(self.told)
+            self._answers = [self._open()]
+
+    def _commit(self):
+        products = {member: each for staged in self.told for member, each in staged.ranks.items()}
+        scale = mass.step_scale(self._rule, products, self.told[0].mean)
+        self.told.clear()
+        return m.Commit(round=self._round, scale=scale)
