@@ -100,7 +100,7 @@ def run(options: Namespace) -> int:
         named = cluster.coordinator or (socket.gethostname() if bind in ("0.0.0.0", "::") else bind)
         public, how = parsing.with_port(named, port), ["--secret-file", str(secret_file)] if secret_file else []
         needed = "a copy of the secret file" if secret_file else secrets.VARIABLE
-        log.info("run %s, recorded in %s, live at http://%s/", name, folder, public)
+        log.info("run %s, recorded in %s, live at http://%s%s", name, folder, public, server.status.link)
         log.info("to add a host, give it %s and run there:", needed)
         log.info("  " + shlex.join(["flodl-lightning", "join", public, *how, *options.script]))
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

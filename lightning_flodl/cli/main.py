@@ -77,7 +77,11 @@ _COMMANDS = {
         "add this host to a run, before or during training",
         "address --secret-file --devices --name --join-timeout --max-restarts --listed script",
     ),
-    "status": ("remote:status", "show a run's phase, hosts, ranks, speeds and shares", "address --json --watch"),
+    "status": (
+        "remote:status",
+        "show a run's hosts, ranks, speeds and shares, or without its secret the phase",
+        "address --secret-file --json --watch",
+    ),
     "start": ("remote:control", "start a run that is staging", "address --secret-file"),
     "stop": ("remote:control", "save a checkpoint and end a run", "address --secret-file"),
     "doctor": ("doctor:run", "check this host, and a cluster file's", "--cluster --devices --bind --port --reach"),

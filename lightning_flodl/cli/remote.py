@@ -18,22 +18,39 @@ from . import parsing
 
 ANSWER_SECONDS = 5.0
 WATCH_SECONDS = 1.0
-_MAX_STATE = 2**24
+_MAX_ANSWER = 2**16
+_HOW_TO_SEE_MORE = f"To see hosts, ranks and speeds, pass --secret-file or set {secrets.VARIABLE}."
 
 
-def _state(address: str) -> Row:
+def _ask(address: str, secret: str, verb: str) -> str:
+    context, deadline = zmq.Context(), time.monotonic() + ANSWER_SECONDS
+    try:
+        endpoint = uplink.dial(context, f"tcp://{address}", secret, deadline, bool)
+        endpoint.send(Control(verb))
+        answer = uplink.expect(Finish, endpoint, address, deadline, bool)
+    finally:
+        context.destroy()
+    if not answer.ok:
+        raise UsageError(answer.text)
+    return answer.text
+
+
+def _state(address: str, secret: str | None) -> Row:
+    """HTTP comes first also with a secret: it tells at once that nobody listens, where a channel keeps dialing."""
     try:
         with closing(http.client.HTTPConnection(address, timeout=ANSWER_SECONDS)) as connection:
             connection.request("GET", "/state.json")
-            state = json.loads(connection.getresponse().read(_MAX_STATE))
-        return {"phase": state["phase"], **state}
+            phase = str(json.loads(connection.getresponse().read(_MAX_ANSWER))["phase"])
     except (OSError, ValueError, TypeError, KeyError, http.client.HTTPException) as error:
         raise UsageError(
             f"No coordinator answers at {address} ({error}). Use the address that `launch` printed, while it runs."
         ) from error
+    return {"phase": phase} if secret is None else json.loads(_ask(address, secret, "status"))
 
 
-def _describe(state: Row) -> str:
+def _describe(state: Row, address: str) -> str:
+    if "run" not in state:
+        return as_text([[f"the run's phase: {state['phase']}"], [_HOW_TO_SEE_MORE]])
     facts = [state["phase"], *([state["mode"]] if state["mode"] else [])]
     if state["window"]:
         facts += [f"epoch {state['epoch']}", f"step {state['global_step']}", f"window {state['window']}"]
@@ -45,36 +62,29 @@ def _describe(state: Row) -> str:
         speed, share = rank["steps_per_second"], rank["share"]
         measured = (f"{speed:.1f}" if speed else "-", "-" if share is None else f"{share:.0%}")
         ranks.append((str(rank["rank"]), rank["host"], rank["device"], *measured))
-    title = as_text([[f"run {state['run']}: {', '.join(facts)}"]])
+    title = as_text([[f"run {state['run']}: {', '.join(facts)}"], [f"live at http://{address}{state['page']}"]])
     return "\n\n".join([title, as_text(hosts), *([as_text(ranks)] if state["ranks"] else [])])
 
 
 def status(options: Namespace) -> int:
     address = parsing.host_and_port(options.address)
-    state = _state(address)
+    secret = secrets.read(options.secret_file) if options.secret_file else secrets.from_environment()
+    state = _state(address, secret)
+    if secret is None and options.json:
+        print(_HOW_TO_SEE_MORE, file=sys.stderr)
     while True:
         clear = "\x1b[H\x1b[2J" if options.watch and not options.json and sys.stdout.isatty() else ""
-        print(clear + (json.dumps(state) if options.json else _describe(state)), flush=True)
+        print(clear + (json.dumps(state) if options.json else _describe(state, address)), flush=True)
         if not options.watch:
             return 0
         time.sleep(WATCH_SECONDS)
         try:
-            state = _state(address)
+            state = _state(address, secret)
         except UsageError:
             print("The coordinator no longer answers: the run is over.", file=sys.stderr)
             return 0
 
 
 def control(options: Namespace) -> int:
-    address, secret = f"tcp://{parsing.host_and_port(options.address)}", secrets.find(options.secret_file)
-    context, deadline = zmq.Context(), time.monotonic() + ANSWER_SECONDS
-    try:
-        endpoint = uplink.dial(context, address, secret, deadline, bool)
-        endpoint.send(Control(options.command))
-        answer = uplink.expect(Finish, endpoint, address, deadline, bool)
-    finally:
-        context.destroy()
-    if not answer.ok:
-        raise UsageError(answer.text)
-    print(answer.text)
+    print(_ask(parsing.host_and_port(options.address), secrets.find(options.secret_file), options.command))
     return 0

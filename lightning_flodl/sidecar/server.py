@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import json
 import logging
 from collections.abc import Callable
 from dataclasses import asdict
@@ -36,7 +37,8 @@ class Server:
         self.records = Records(folder)
         self._folder, self._fixed = folder, fixed
         self._context = zmq.Context()
-        self._endpoint = Endpoint(self._context, secret, Status(self.core, self.records).respond)
+        self.status = Status(self.core, self.records)
+        self._endpoint = Endpoint(self._context, secret, self.status.respond)
         self._root = Root(lambda host, chunk: self._send(self._data, host, chunk))
         self._host_numbers = itertools.count()
         self._hosts: dict[bytes, int] = {}
@@ -109,9 +111,13 @@ class Server:
 
     def _obey(self, verb: str) -> m.Finish:
         core = self.core
+        if verb == "status":
+            return m.Finish(True, json.dumps(self.status.state()))
         if verb == "stop":
             self.handle(m.Stop("stop", "`flodl-lightning stop` asked the run to end."))
             return m.Finish(True, "The run is stopping.")
+        if verb != "start":
+            return m.Finish(False, f"The coordinator has no command {verb!r}. Install the same release on both hosts.")
         if not core.gathering:
             return m.Finish(False, f"The run is already {core.phase}.")
         ranks, least = core.roster.slots, core.admission.min_ranks

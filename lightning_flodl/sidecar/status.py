@@ -1,6 +1,8 @@
-"""Read-only HTTP on the coordinator's port: the state as JSON, and the live page."""
+"""Read-only HTTP on the coordinator's port: the state as JSON, and the live page. A stranger gets the phase alone."""
 
+import hmac
 import json
+import secrets
 import time
 from collections import Counter
 
@@ -27,22 +29,30 @@ def _response(status: str, kind: str, body: bytes) -> bytes:
 
 
 class Status:
+    """`link` holds the view token. It is random, since one made from the secret would let its holder test guesses."""
+
     def __init__(self, core: Coordinator, records: Records) -> None:
         self._core, self._records = core, records
+        self._proof = f"view={secrets.token_hex(16)}".encode()
+        self.link = f"/?{self._proof.decode()}"
         self._cache: dict[bytes, tuple[float, bytes]] = {}
 
     def respond(self, request: bytes) -> bytes:
         words = request.split(None, 2)
         if len(words) < 2 or words[0] != b"GET":
             return _response("405 Method Not Allowed", "text/plain", b"Only GET is served here.\n")
-        path = words[1].partition(b"?")[0]
+        path, _, query = words[1].partition(b"?")
         if path not in (b"/", b"/state.json"):
             return _response("404 Not Found", "text/plain", b"Try / or /state.json.\n")
+        if not any(hmac.compare_digest(part, self._proof) for part in query.split(b"&")):
+            if path == b"/":
+                return _response("200 OK", "text/html", page.render_phase(self._core.phase).encode())
+            return _response("200 OK", "application/json", json.dumps({"phase": self._core.phase}).encode())
         until, response = self._cache.get(path, (0.0, b""))
         started = time.monotonic()
         if started >= until:
             if path == b"/":
-                # Tracebacks can quote the user's data, and this port asks for no secret.
+                # Tracebacks can quote the user's data, and the page travels unencrypted.
                 events = [row | {"text": row["text"].partition("\n")[0]} for row in self._records.events]
                 html = page.render(self._core.run, list(self._records.windows), events, phase=self._core.phase)
                 response, keep = _response("200 OK", "text/html", html.encode()), FRESH_SECONDS
@@ -76,6 +86,7 @@ class Status:
             "release": __version__,
             "run": self._core.run,
             "phase": core.phase,
+            "page": self.link,
             "mode": core.settings.mode if core.job else None,
             "hosts": [{"name": host.name, "devices": host.hello.devices} for host in roster.hosts.values()],
             "ranks": ranks,

@@ -106,20 +106,30 @@ def _body(rows: Sequence[Row], events: Sequence[Row]) -> str:
     )
 
 
-def render(run: str, rows: Sequence[Row], events: Sequence[Row], *, phase: str | None = None) -> str:
-    """With a `phase` the page is live, and reloads itself."""
-    refresh = '<meta http-equiv="refresh" content="2">' if phase else ""
-    facts = [phase] if phase else []
-    if rows:
-        facts += [f"epoch {int(rows[-1]['epoch'])}", f"step {int(rows[-1]['global_step'])}"]
-    items = "".join(f"<li>{event['time']:.1f} s: {escape(event['text'])}</li>" for event in events)
+def _document(title: str, body: str, *, live: bool) -> str:
+    refresh = '<meta http-equiv="refresh" content="2">' if live else ""
     return (
         f'<!doctype html><html lang="en"><meta charset="utf-8">{refresh}'
         f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">'
         '<meta name="viewport" content="width=device-width,initial-scale=1">'
-        f"<title>{escape(run)} · lightning-flodl</title><style>{_STYLE}</style>"
+        f"<title>{escape(title)} · lightning-flodl</title><style>{_STYLE}</style>{body}</html>"
+    )
+
+
+def render_phase(phase: str) -> str:
+    how = "To see more, open the link that <code>launch</code> printed, or give <code>status</code> the secret."
+    return _document(phase, f"<h1>{phase}</h1><p>{how}</p>", live=True)
+
+
+def render(run: str, rows: Sequence[Row], events: Sequence[Row], *, phase: str | None = None) -> str:
+    """With a `phase` the page is live, and reloads itself."""
+    facts = [phase] if phase else []
+    if rows:
+        facts += [f"epoch {int(rows[-1]['epoch'])}", f"step {int(rows[-1]['global_step'])}"]
+    items = "".join(f"<li>{event['time']:.1f} s: {escape(event['text'])}</li>" for event in events)
+    body = (
         f'<h1>{escape(run)} <small id="facts">{" · ".join(facts)}</small></h1>'
         f'<p id="advice">{escape(advise(rows))}</p>{_body(rows, events) if rows else ""}'
         + (f'<h2>Events</h2><ul id="events">{items}</ul>' if items else "")
-        + "</html>"
     )
+    return _document(run, body, live=bool(phase))

@@ -49,9 +49,11 @@ def test_the_live_page_and_the_report(browser, processes):
     run = Run(processes, hold=True, samples=480, faults=[kill("step", 1, 12)])
     launcher = run.launch(1, "--min-ranks", 2)
     processes.cli("join", run.address, "--name", MARKUP, "--devices", 1, *run.script)
-    browser.get(f"http://{run.address}/")
+    browser.get(run.link)
     assert "No window has ended yet" in shown(browser)["text"]
     live = launcher.until(lambda: (page := shown(browser))["deaths"] and page, "the page to show the death by itself")
+    browser.get(f"http://{run.address}/")
+    assert shown(browser)["text"].startswith("training\n") and "is lost" not in browser.page_source
     run.let_go()
     launcher.succeeds()
     processes.cli("report", "run").succeeds()

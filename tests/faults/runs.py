@@ -32,7 +32,8 @@ class Run:
         launcher = self.processes.cli(
             "launch", *address, "--run-dir", "run", "--devices", devices, *options, *self.script
         )
-        self.address = launcher.until(lambda: re.search(r"http://(\S+)/", launcher.output), "its address")[1]
+        link = launcher.until(lambda: re.search(r"http://(\S+)/\?view=(\w+)\n", launcher.output), "its address")
+        self.link, self.address, self.token = link[0].strip(), link[1], link[2]
         return launcher
 
     def join(self, name, devices, *options):

@@ -16,8 +16,8 @@ from tests.faults.runs import Run
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def state(run):
-    with HTTP.open(f"http://{run.address}/state.json", timeout=10) as response:
+def state(run, query=""):
+    with HTTP.open(f"http://{run.address}/state.json{query}", timeout=10) as response:
         return json.load(response)
 
 
@@ -31,6 +31,8 @@ def test_manual_start_status_and_strangers(processes):
     launcher.until(lambda: state(run)["phase"] == "staging", "staging")
     wrong = {"FLODL_SECRET": "not the secret of this run"}
     processes.cli("start", run.address, env=wrong).fails("the secret was refused")
+    processes.cli("status", run.address, env=wrong).fails("the secret was refused")
+    processes.cli("stop", run.address, env={"FLODL_SECRET": run.token}).fails("the secret was refused")
     processes.cli("join", run.address, *run.script, env=wrong).fails("the secret was refused", "FLODL_SECRET")
     processes.cli("launch", "--bind", "127.0.0.1", "--port", port, *run.script).fails(
         "Address already in use", "--port"
@@ -52,7 +54,12 @@ def test_manual_start_status_and_strangers(processes):
     assert (shown["phase"], [rank["host"] for rank in shown["ranks"]][1:]) == ("training", ["early", "early"])
     assert sum(rank["share"] for rank in shown["ranks"]) == pytest.approx(1)
     assert processes.env["FLODL_SECRET"] not in json.dumps(shown)
-    assert "steps/s" in processes.cli("status", run.address).succeeds()
+    assert state(run) == {"phase": "training"} and state(run, f"?view={run.token}")["hosts"] == shown["hosts"]
+    (run.folder / "secret").write_text(processes.env.pop("FLODL_SECRET"))
+    told = processes.cli("status", run.address, "--secret-file", "secret").succeeds()
+    assert "steps/s" in told and run.link in told
+    told = processes.cli("status", run.address).succeeds()
+    assert "training" in told and "--secret-file" in told and "early" not in told
     run.let_go()
     assert "is lost" not in launcher.succeeds()
     early.succeeds()

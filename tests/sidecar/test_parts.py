@@ -1,6 +1,5 @@
 """The sidecars' parts that need no process and no socket."""
 
-import json
 import os
 
 import numpy as np
@@ -8,15 +7,12 @@ import numpy as np
 from lightning_flodl.core.agent import Rank
 from lightning_flodl.core.averaging.layout import Region
 from lightning_flodl.core.cohort.commands import Note
-from lightning_flodl.core.cohort.membership import Admission
-from lightning_flodl.core.coordinator import Coordinator
 from lightning_flodl.core.protocol import messages as m
 from lightning_flodl.sidecar import clock
 from lightning_flodl.sidecar.average import cut, round_to_bfloat16
 from lightning_flodl.sidecar.config import AgentConfig
 from lightning_flodl.sidecar.ranks import Output, environment
 from lightning_flodl.sidecar.records import Records
-from lightning_flodl.sidecar.status import Status
 
 
 def test_the_clock_stands_still_while_the_process_does(monkeypatch):
@@ -75,12 +71,3 @@ def test_a_record_that_cannot_be_written_warns_once(tmp_path, caplog):
         records.note(Note("death", "rank 1 is lost", 1))
     records.close()
     assert len(records.events) == 2 and caplog.text.count("cannot write the run record") == 1
-
-
-def test_the_status_is_read_only_and_quotes_no_traceback():
-    records = Records(None)
-    records.note(Note("abort", "rank 0 ended the run:\nprivate data"))
-    respond = Status(Coordinator(Admission(), "run", 0.0), records).respond
-    assert b" 405 " in respond(b"POST / HTTP/1.1") and b" 404 " in respond(b"GET /other HTTP/1.1")
-    assert json.loads(respond(b"GET /state.json HTTP/1.1").partition(b"\r\n\r\n")[2])["phase"] == "waiting"
-    assert b"ended the run" in (page := respond(b"GET / HTTP/1.1")) and b"private" not in page
