@@ -108,6 +108,7 @@ class Coordinator:
             survival.evict(member)
 
     def _on_loss(self, member: int, position: int) -> None:
+        self._store.apply(m.StoreOp("set", f"lost {member}"))  # Ends the waits for its messages.
         if self.job:
             self.job.lose(member, position)
 

@@ -4,6 +4,7 @@ import pickle
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 from ..core.protocol import states
@@ -12,6 +13,7 @@ from ..core.training.phase import ALLOWED, Caller, Phase, Verdict
 from .link import Link
 
 EVERY_RANK = -1
+LISTENER: ContextVar[Callable[[str], None] | None] = ContextVar("listener", default=None)
 _LIBRARIES = ("lightning.", "pytorch_lightning.", "lightning_", "torch.", "torchmetrics.", "contextlib")
 _MAX_REMEMBERED = 2**16
 _IN_WINDOW = (
@@ -32,6 +34,16 @@ _R = TypeVar("_R", bound=Record)
 
 class RankLost(BaseException):
     """A rank died in a collective whose result needs its part. Every survivor raises this in the same call."""
+
+
+@contextmanager
+def listening(listener: Callable[[str], None] | None) -> Iterator[None]:
+    """The listener hears the name of each of the user's collective calls first, and may refuse it."""
+    token = LISTENER.set(listener)
+    try:
+        yield
+    finally:
+        LISTENER.reset(token)
 
 
 def user_site() -> str:
@@ -99,6 +111,8 @@ class Cohort:
     def meets(self, name: str, caller: Caller) -> bool:
         """Whether this call goes to the other ranks. Raises if the phase refuses it."""
         verdict = ALLOWED[self.phase, caller]
+        if caller is Caller.USER and self.size > 1 and (listener := LISTENER.get()):
+            listener(name)
         if verdict is Verdict.NOTE:
             self.noted.add(self.phase)
         elif verdict is Verdict.REFUSE:

@@ -8,7 +8,7 @@ from typing import TypeVar
 import zmq
 
 from ..core.protocol import states
-from ..core.protocol.messages import PATIENT, WAITING, Abort, Attach, Close, Message, StoreOp, Welcome
+from ..core.protocol.messages import PATIENT, WAITING, Abort, Attach, Bequest, Close, Message, StoreOp, Welcome
 from ..wire.endpoint import Closed, Endpoint, Opened
 from ..wire.shared import Pulse
 
@@ -30,7 +30,8 @@ class Link:
     def __init__(self, address: str, key: str) -> None:
         self.pulse = Pulse()
         self.heartbeat_timeout = 30.0
-        self.closed_window = 0
+        self.closed_window, self.waited = 0, 0.0
+        self.bequests: list[Bequest] = []
         self.saves_if_orphaned = False
         self._context = zmq.Context()
         self._endpoint = Endpoint(self._context, key).dial(address)
@@ -82,6 +83,9 @@ class Link:
             if isinstance(message, Close):
                 self.closed_window = message.window
                 continue
+            if isinstance(message, Bequest):
+                self.bequests.append(message)
+                continue
             if isinstance(message, Abort):
                 raise Halt(message)
             if isinstance(message, Closed):
@@ -106,6 +110,7 @@ class Link:
                 self.check_agent(quiet_since)
         finally:
             self.pulse.beat(PATIENT)
+            self.waited += time.monotonic() - quiet_since
 
     def check_agent(self, since: float) -> None:
         limit = max(_LEAST_SILENCE, 2 * self.heartbeat_timeout)

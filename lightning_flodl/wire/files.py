@@ -10,16 +10,17 @@ from typing import BinaryIO
 from ..core.version import METADATA_FORMAT, __version__, check_format
 
 
-def partial_path(path: Path) -> Path:
+def partial_path(path: Path, writer: int = 0) -> Path:
     """Beside the target, because a rename is atomic only within one file system."""
-    return path.with_name(f".{path.name}.partial")
+    return path.with_name(f".{path.name}.{writer}.partial")
 
 
 @contextmanager
-def atomic(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+def atomic(path: str | os.PathLike[str], writer: int = 0) -> Iterator[BinaryIO]:
+    """Those that may write one file at once each give another number."""
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = partial_path(target)
+    partial = partial_path(target, writer)
     try:
         with open(partial, "wb") as file:
             yield file

@@ -12,7 +12,7 @@ from lightning_flodl.core.averaging.mass import MeanProducts
 from lightning_flodl.core.pacing.ledger import LedgerState
 from lightning_flodl.core.pacing.speed import Timing
 from lightning_flodl.core.protocol import messages as m
-from lightning_flodl.core.training import window as w
+from lightning_flodl.core.training import marks, window as w
 
 if TYPE_CHECKING:
     from tests.simulator.world import Simulation
@@ -41,6 +41,7 @@ class Rank:
         self.taken: list[int] = []
         self.snapshot: list[int] = []
         self._busy, self._closed, self._stepping = 0.0, 0, False
+        self._epoch, self._shown, self.shown = -1, 0, []
         self._window: w.Window | None = None
         self._lease: deque[int] = deque()
         self._inbox: deque[Any] = deque()
@@ -99,10 +100,13 @@ class Rank:
         ticks, every = -(-scenario.steps // nominal), scenario.stop_every
         stop = min(ticks, (place.tick // every + 1) * every) if every else ticks
         aligned, limit = scenario.settings.pacing.align_every is not None, min(scenario.steps, stop * nominal)
+        self._stop, self._shown = stop, self._shown if place.epoch == self._epoch else place.tick
+        self._epoch, self._shown = place.epoch, marks.after_average(self._shown, self._marks(), place.tick)
+        needs = {"lockstep": scenario.settings.sync, "aligned": aligned, "everyone": aligned or stop == ticks}
         self._begun = m.Begin(
             stretch=m.Stretch(epoch=place.epoch, total=scenario.steps, ledger=place.ledger, limit=limit),
             ticks=m.Ticks(nominal=nominal, tick=place.tick, stop=stop),
-            needs=m.Needs(prefetch=scenario.depth, lockstep=scenario.settings.sync, aligned=aligned, everyone=aligned),
+            needs=m.Needs(prefetch=scenario.depth, marks=self._marks_ahead(), **needs),
             pace=m.Pace(),
         )
         self._send(self._begun)
@@ -116,8 +120,8 @@ class Rank:
                     assert len(plan.lease) >= plan.steps + plan.ahead, "the lease is short"
                     assert plan.steps >= len(self.taken), "the plan is short"
                     self._lease = deque(positions)
-                case w.Step():
-                    self._step()
+                case w.Step() as step:
+                    self._step(step)
                 case w.Show(tick):
                     self.place.tick = max(self.place.tick, tick)
                 case w.Snapshot(steps):
@@ -126,15 +130,24 @@ class Rank:
                     self.snapshot, self.taken, self._busy = self.taken, [], 0.0
                 case m.Standing() as standing:
                     finite = not (self.poisoned and standing.steps and self.world.scenario.settings.nccl)
-                    self._send(m.Report(standing=standing, timing=self._timing, finite=finite))
+                    self._send(
+                        m.Report(standing=standing, timing=self._timing, finite=finite, marks=self._marks_ahead())
+                    )
                 case w.Adopt(_, how, outcome):
                     self.place.ledger = outcome.ledger
+                    self._shown = marks.after_average(self._shown, self._marks(), outcome.tick)
                     if how is w.How.RESTART:
                         self.taken, self._busy, self.poisoned = [], 0.0, False
                 case m.Outcome() as outcome:
                     self._end_segment(outcome)
 
-    def _step(self) -> None:
+    def _marks(self) -> list[int]:
+        return marks.upcoming(self.world.scenario.marks, self._shown, self._stop)
+
+    def _marks_ahead(self) -> tuple[int, ...]:
+        return tuple(mark for mark in self._marks() if mark > self._shown)
+
+    def _step(self, step: w.Step) -> None:
         world = self.world
         seconds = self.cost * (1 + world.scenario.noise * world.rng.uniform(-1, 1))
         self._stepping = True
@@ -143,6 +156,8 @@ class Rank:
             if self.alive and self.stalled_at == math.inf:
                 self.taken.append(self._lease.popleft())
                 self._busy, self._stepping = self._busy + seconds, False
+                before, self._shown = self._shown, marks.after_step(self._shown, self._marks(), step, self._stop)
+                self.shown.append((before, self._shown, step.tick))
                 self._drive(w.Stepped())
                 self._read()
 

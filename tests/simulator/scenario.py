@@ -13,7 +13,10 @@ FAULTS = ("kill", "host", "silence", "nan", "slow", "join", "leave", "pause", "s
 
 @dataclass
 class Scenario:
-    """`costs` has a list per host, with each rank's seconds per step. A fault is a time and a name from FAULTS."""
+    """`costs` has a list per host, with each rank's seconds per step. A fault is a time and a name from FAULTS.
+
+    `marks` are the ticks of an epoch that hooks wait for.
+    """
 
     costs: list[list[float]]
     steps: int
@@ -25,6 +28,7 @@ class Scenario:
     reduce_seconds: float = 1e-3
     noise: float = 0.0
     faults: list[tuple[float, str]] = field(default_factory=list)
+    marks: tuple[int, ...] = ()
 
     @classmethod
     def drawn(cls, seed: int, max_ranks: int = 64) -> Scenario:
@@ -49,4 +53,6 @@ class Scenario:
         ]
         settings = Settings(mode, pacing, resilience=resilience)
         stop_every = pacing.align_every or rng.choice((None, 3, 11))
-        return cls(hosts, steps, settings, rng.randint(1, 2), stop_every, rng.choice((0, 4)), noise=0.2, faults=faults)
+        drawn = cls(hosts, steps, settings, rng.randint(1, 2), stop_every, rng.choice((0, 4)), noise=0.2, faults=faults)
+        drawn.marks = tuple(range(0, 200, rng.choice((2, 7, 500))))
+        return drawn

@@ -109,7 +109,7 @@ class Simulation:
             if isinstance(command, c.Send):
                 self._note_weights(command.message)
                 self.after(self.scenario.latency, partial(self._on_host, command.host, command.message))
-            elif isinstance(command, c.OpenJob):
+            elif isinstance(command, m.Configure):
                 self.core.outbox.tell(self.core.roster.active, m.Configured(self.core.roster.view(), ""))
                 self.after(0.0, partial(self._handle, Tick()))
             elif isinstance(command, c.Committed) and command.commit.outcome is not None:

@@ -4,7 +4,7 @@ A position stands for one optimizer step's batches.
 """
 
 import heapq
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 
@@ -16,6 +16,12 @@ class LedgerState:
     done: int = 0
     cursor: int = 0
     open: tuple[int, ...] = ()
+
+    def including(self, positions: Sequence[int]) -> "LedgerState":
+        """With these steps committed too. A step on a stream has the position -1."""
+        cursor = max(self.cursor, max(positions, default=-1) + 1)
+        unseen = {*self.open, *range(self.cursor, cursor)} - set(positions)
+        return LedgerState(self.done + len(positions), cursor, tuple(sorted(unseen)))
 
 
 class Ledger:

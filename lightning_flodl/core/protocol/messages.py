@@ -212,13 +212,18 @@ class Ticks(Message, kw_only=True):
 
 
 class Needs(Message, kw_only=True):
-    """With `everyone` no rank is idle in the last window, and with `aligned` none leaves it unfinished either."""
+    """With `everyone` no rank is idle in the last window, and with `aligned` none leaves it unfinished either.
+
+    The rank needs a step for each of its `marks`. With `even`, its data last only for an equal share of the steps.
+    """
 
     prefetch: int = 0
     lockstep: bool = False
     aligned: bool = False
     everyone: bool = False
     exhausted: bool = False
+    even: bool = False
+    marks: tuple[int, ...] = ()
 
 
 class Pace(Message, kw_only=True):
@@ -254,14 +259,24 @@ class Standing(Message, kw_only=True):
     calls_collectives: bool = False
 
 
+class Bequest(Message):
+    """What a rank has logged in the epoch: its `latest` sums, and the `pieces` of its lists, which only grow."""
+
+    epoch: int
+    latest: bytes
+    pieces: tuple[bytes, ...]
+
+
 class Report(Message, kw_only=True):
-    """A rank's window is over and its snapshot is ready."""
+    """A rank's window is over and its snapshot is ready. `bequest` is for the others, should the rank be lost."""
 
     standing: Standing
     timing: Timing
     tallies: tuple[int, ...] = ()
     loss: float | None = None
     finite: bool = True
+    marks: tuple[int, ...] = ()
+    bequest: Bequest | None = None
 
 
 class Describe(Message):

@@ -13,7 +13,7 @@ from ..options import OuterRule, Settings
 from ..pacing.cadence import Cadence
 from ..pacing.ledger import Ledger
 from ..protocol import states
-from ..protocol.messages import Begin, Broken, Commit, Plan, Progress, Reduce, Report, Seed, Spoiled, Staged
+from ..protocol.messages import Begin, Bequest, Broken, Commit, Plan, Progress, Reduce, Report, Seed, Spoiled, Staged
 from .segment import Round, Segment
 
 GROUP_TRIES = 3
@@ -34,6 +34,7 @@ class Job:
         self._progress: Progress | None = None
         self._generation = next(numbers)
         self._group_failures = 0
+        self._bequests: dict[int, Bequest] = {}
         self._rejected_members: set[int] = set()
         self._rejected_batches: set[tuple[int, int]] = set()
         self._deadly_batches: set[tuple[int, int]] = set()
@@ -50,6 +51,8 @@ class Job:
             ledger = previous.ledger  # Its leases match what the ranks have prefetched.
         self.segment = Segment(begin, self._settings, roster, self._outbox, self._cadence, ledger)
         self.segment.exhausted = {member for member, each in begins.items() if each.needs.exhausted}
+        self.segment.marks = {member: each.needs.marks for member, each in begins.items()}
+        self.segment.even = any(needs.even for needs in asked)
         self.segment.calls_collectives = bool(previous and previous.calls_collectives)
         for member, plan in self.segment.plan(next(self._numbers), now).items():
             self._outbox.tell([member], plan)
@@ -109,6 +112,8 @@ class Job:
     def lose(self, member: int, position: int) -> None:
         """The member has left the roster. `position` is what it was stepping, if it died of it or during it."""
         self._round = None
+        if bequest := self._bequests.pop(member, None):
+            self._outbox.tell(self._roster.active, bequest)
         if self.segment is None:
             if self._previous:
                 self._previous.ledger.release(member)
@@ -183,6 +188,11 @@ class Job:
         outcome = segment.conclude(done, scale, self._windows, self._started, now)
         stepped = {member for member, report in segment.reports.items() if report.standing.steps}
         self._rejected_members = (self._rejected_members - stepped) | segment.rejected
+        for member, report in segment.reports.items():
+            if (bequest := report.bequest) and member not in segment.rejected:
+                before = self._bequests.get(member)
+                pieces = before.pieces if before and before.epoch == bequest.epoch else ()
+                self._bequests[member] = replace(bequest, pieces=pieces + bequest.pieces)
         begin, ledger = segment.begin, outcome.ledger
         self._progress = begin.progress | {
             "ledger": {"done": ledger.done, "cursor": ledger.cursor, "open": ledger.open},

@@ -13,7 +13,7 @@ _TABLE = """
 ALONE           LOCAL  LOCAL  LOCAL   LOCAL   LOCAL     a joining rank that starts up, or a halted one
 TOGETHER        MEET   MEET   MEET    MEET    MEET      all ranks run the same line, with one model
 LOCKSTEP        NOTE   NOTE   NOTE    NOTE    NOTE      a window in which every rank takes one step
-WINDOW          LOCAL  LOCAL  REFUSE  REFUSE  REFUSE    any other window
+WINDOW          LOCAL  LOCAL  REFUSE  LOCAL   REFUSE    any other window
 EQUAL_BATCHES   MEET   MEET   NOTE    NOTE    NOTE      an evaluation on DDP's shards: its batches
 EQUAL_HOOKS     MEET   MEET   MEET    MEET    NOTE      and the hooks around them
 SHARED_BATCHES  LOCAL  LOCAL  REFUSE  REFUSE  REFUSE    an evaluation that is shared out by speed: its batches

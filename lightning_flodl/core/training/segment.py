@@ -8,10 +8,11 @@ from ..averaging.layout import Layout
 from ..cohort.commands import Outbox
 from ..cohort.membership import Roster
 from ..options import Settings
-from ..pacing.cadence import Cadence
+from ..pacing.cadence import Cadence, Shares, finish_together
 from ..pacing.ledger import Ledger
 from ..protocol.messages import Begin, Close, Outcome, Plan, Reduce, Report, Terms
 from ..report import WindowReport
+from . import marks
 
 
 @dataclass
@@ -31,7 +32,10 @@ class Segment:
     ) -> None:
         self.begin, self.ledger = begin, ledger
         self.exhausted: set[int] = set()
-        self.calls_collectives = self._pausing = False
+        self.marks: dict[int, tuple[int, ...]] = {}
+        self.calls_collectives = self.even = self._pausing = False
+        self._last_steps: dict[int, int] = {}
+        self._finished: set[int] = set()
         self._roster, self._outbox, self._cadence = roster, outbox, cadence
         self._gamma = settings.averaging.gamma
         self._overlapped = settings.asynchronous and not begin.needs.lockstep
@@ -46,9 +50,10 @@ class Segment:
         if asked.lockstep or not working:
             shares, seconds = dict.fromkeys(working[: int(min(remaining, len(working)))], 1), 0.0
         else:
-            shares, seconds = self._cadence.plan(working, remaining, self._ahead, everyone=asked.everyone)
+            shares, seconds = self._share_out(working, remaining)
         steps = {member: shares.get(member, 0) for member in members}
         total = sum(steps.values())
+        self._last_steps = shares if total >= remaining else {}
         self._ahead = self._look_ahead(shares, remaining - total)
         needs = steps | {member: steps[member] + ahead for member, ahead in self._ahead.items()}
         self.ledger.deal(needs, asked.prefetch)
@@ -83,7 +88,9 @@ class Segment:
 
     def take(self, member: int, report: Report) -> None:
         standing = report.standing
-        self.reports[member] = report
+        self.reports[member], self.marks[member] = report, report.marks
+        if standing.steps and standing.steps == self._last_steps.get(member):
+            self._finished.add(member)
         self.calls_collectives |= standing.calls_collectives
         if standing.exhausted:
             self.exhausted.add(member)
@@ -128,6 +135,22 @@ class Segment:
             report=report, ledger=ledger, tallies=tallies, tick=tick, ended=ended, drained=drained, view=view
         )
 
+    def _share_out(self, working: list[int], remaining: float) -> Shares:
+        """By speed, and then so that each rank has a step for each of its marks."""
+        ticks, done, everyone = self.begin.ticks, self.ledger.done, self.begin.needs.everyone
+        # A rank that has run what it took for its last batch gets no more, while another can run them.
+        working = [member for member in working if member not in self._finished] or working
+        waiting = {member: self.marks[member] for member in working if self.marks.get(member)}
+        reach = min(remaining, max(len(working), marks.horizon(waiting.values()) * ticks.nominal - done))
+        shares, seconds = self._cadence.plan(working, reach, self._ahead, everyone=everyone)
+        if waiting:
+            by_speed, kept = shares, {member: self._ahead.get(member, 0) for member in working}
+            if self.even:
+                shares = finish_together(sum(shares.values()), dict.fromkeys(working, 1.0), kept)
+            shares = marks.honour(shares, waiting, kept, ticks, done, remaining, everyone=everyone)
+            seconds = seconds if shares == by_speed else 0.0
+        return shares, 0.0 if (waiting or everyone) and sum(shares.values()) >= remaining else seconds
+
     def _steps(self) -> dict[int, int]:
         left_out = self.rejected | self._shadows
         return {m: 0 if m in left_out else self.reports[m].standing.steps for m in self._roster.active}
@@ -143,9 +166,11 @@ class Segment:
     def _look_ahead(self, shares: dict[int, int], spare: float) -> dict[int, int]:
         if not self._overlapped or self._pausing or len(self._roster.active) == 1:
             return {}
+        if any(marks.crowded(each, self.ledger.done // self.begin.ticks.nominal) for each in self.marks.values()):
+            return {}
         wanted = {member: self._cadence.look_ahead(member, count) for member, count in shares.items()}
-        # One step each stays back, so that the window before a stop is never an empty one.
-        room = max(0.0, spare - len(wanted))
+        # A step stays back for each mark, and one at least, so that the window before a stop is never an empty one.
+        room = max(0.0, spare - sum(max(1, len(self.marks.get(member, ()))) for member in wanted))
         part = min(1.0, room / max(1, sum(wanted.values())))
         return {member: int(count * part) for member, count in wanted.items()}
 

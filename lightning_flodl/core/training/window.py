@@ -37,9 +37,11 @@ class Lease(Struct):
 
 
 class Step(Struct):
-    """Step on the lease's next position. The clock will then show `tick`."""
+    """Step on the lease's next position. The clock will then be at `tick`, and `left` steps later at `end`."""
 
     tick: int
+    left: int
+    end: int
 
 
 class Show(Struct):
@@ -130,7 +132,9 @@ class Window:
         # An aligned step shows once: as the last of its segment, and never again in the next.
         tick = min(max(position // ticks.nominal, ticks.tick + self._needs.aligned), ticks.stop - 1)
         self._next_tick = int(ticks.stop if sure and terms.final and done >= self.plan.steps else tick)
-        return Step(self._next_tick)
+        end = ticks.stop if terms.final else min((terms.start + terms.total) // ticks.nominal, ticks.stop - 1)
+        planned = sure and done <= self.plan.steps
+        return Step(self._next_tick, max(0, self.plan.steps - done), int(end) if planned else 0)
 
     def _count_step(self, exhausted: bool) -> Instruction:
         self.steps += 1

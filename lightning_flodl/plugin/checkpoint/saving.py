@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import cast
 
 import torch
+import torch.distributed as dist
 
 from ...core.protocol import states
 from ...core.protocol.messages import Keep
+from ...core.training.phase import Phase
 from ...rank.cohort import Cohort, Record, user_site
 from ...rank.link import Link
 from ...wire import files
@@ -33,7 +35,7 @@ def write(plugin: CheckpointIO, flavor: Flavor, checkpoint: Checkpoint, path: Fi
         plugin.save_checkpoint(checkpoint, cast(str, path), storage_options=options)
         return
     # Lightning drafts the file in the temporary folder, and a move from another file system is not atomic.
-    with files.atomic(Path(path).expanduser()) as file:
+    with files.atomic(Path(path).expanduser(), dist.get_rank() if dist.is_initialized() else 0) as file:
         try:
             torch.save(checkpoint, file)
         except RuntimeError as error:
@@ -44,6 +46,8 @@ def write(plugin: CheckpointIO, flavor: Flavor, checkpoint: Checkpoint, path: Fi
 
 def write_once(cohort: Cohort, write: Callable[[], None], copied: FilePath | None) -> None:
     """Rank 0 writes, and the next rank if that one dies over it. The file `copied` then goes to the coordinator."""
+    if cohort.phase is Phase.WINDOW:  # No rank waits for another here, so each that asks writes its own model.
+        return write()
     writer = None
     while writer not in cohort.view.members:
         writer = cohort.view.members[0]

@@ -5,16 +5,24 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...core.protocol.messages import Ticks
+from ...core.training.window import Step
 from ..lightning.train_loop import TrainLoop
+from .dial import Dial
 from .hand_counts import HandCounts
 from .progress import Extent, Progress
 
 
 class Clock:
-    def __init__(self, loop: TrainLoop, progress: Progress, extent: Extent) -> None:
+    """In a segment the hooks see the `dial`, which is `watched` unless every rank takes one step in each tick."""
+
+    def __init__(self, loop: TrainLoop, progress: Progress, extent: Extent, dial: Dial) -> None:
         self.loop, self.callbacks, self.progress, self.extent = loop, loop.callbacks, progress, extent
         self.hand = None if loop.trainer.lightning_module.automatic_optimization else HandCounts(loop.trainer)
-        self.step_ceiling = math.inf
+        self.step_ceiling, self.dial, self.watched = math.inf, dial, False
+        # A stream that is read to its end: the rank's own place in it is DDP's.
+        self.has_own_batches = not extent.dealt and (extent.batches == math.inf or not loop.is_limited)
+        self._in_segment, self._shown = False, 0
+        dial.begin_epoch(progress, extent)
         self._averagers, loop.callbacks.batches = loop.callbacks.averagers, self.batches
         self._logged = progress.first_logged + progress.tick
         self.loop.global_step = self.global_step
@@ -53,6 +61,24 @@ class Clock:
             shares.append((progress.epoch + tick / max(1, self.extent.ticks)) / trainer.max_epochs)
         return min(1.0, max(shares))
 
+    def begin_segment(self, stop: float, *, watched: bool) -> None:
+        self._in_segment, self.watched = True, watched
+        self.dial.begin_segment(stop)
+        self._show()
+
+    def end_segment(self) -> None:
+        self._in_segment = False
+        self._show()
+
+    def stepped(self, step: Step) -> None:
+        if self.hand is not None:
+            self.dial.set_rate(self.hand.rate(self.progress))
+        self.dial.stepped(step)
+
+    def averaged(self, tick: int) -> None:
+        self.dial.catch_up(tick)
+        self._show()
+
     def advance(self, tick: int) -> None:
         """Move forward, never back, taking along all that follows the clock step by step."""
         progress = self.progress
@@ -66,7 +92,7 @@ class Clock:
                 self.loop.step_schedulers("step", self.batches())
             if self._averagers:
                 self.callbacks.end_batch(self._averagers, self.loop.outputs)
-        self.loop.global_step = self.global_step
+        self._show()
 
     def finish_epoch(self) -> None:
         self.progress.finished = True
@@ -107,3 +133,11 @@ class Clock:
             if not (self.steps_per_tick() or 0.0).is_integer():  # An estimate must not jump over a checkpoint's step.
                 counts[0] = int(min(counts[0], self.step_ceiling - self.progress.first_step))
             self.raise_counts(counts)
+
+    def _show(self) -> None:
+        value, dial = self.global_step, self.dial
+        if self._in_segment:
+            if dial.shown != self.progress.tick:
+                value = self.progress.first_step + int(dial.shown * dial.rate)
+            value = self._shown = max(value, self._shown)
+        self.loop.global_step = dial.global_step(value) if self._in_segment and self.watched else value

@@ -55,6 +55,10 @@ class HandCounts:
         tallies, self.open, self.steps = tuple(self.open), [0] * len(self.open), 0
         return tallies
 
+    def rate(self, progress: Progress) -> float:
+        """The optimizers' steps for each of a rank's."""
+        return (self.open[0] + sum(progress.tallies[:1])) / max(1, progress.ledger.done + self.steps)
+
     def due(self, progress: Progress, tick: int, *, finished: bool) -> list[int]:
         """DDP's count of optimizer steps, and of each scheduler's, after `tick` steps of the epoch."""
         tallies = [sum(pair) for pair in zip_longest(self.open, progress.tallies, fillvalue=0)]

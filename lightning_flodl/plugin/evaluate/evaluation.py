@@ -11,11 +11,12 @@ from ...core.protocol.messages import PATIENT, STEPPING
 from ...core.training.phase import Phase
 from ...rank.cohort import RankLost, Record
 from ..clock.progress import FitState
-from ..lightning import loaders, metrics
+from ..lightning import callers, loaders, metrics
 from ..lightning.callbacks import Callbacks
 from ..lightning.eval_loop import EvalLoop
 from ..sync.collectives import Collectives
 from .shares import Shares
+from .watch import Watch
 
 _PROBE_BATCHES = 3
 _T = TypeVar("_T")
@@ -52,6 +53,7 @@ class Evaluation:
         self._callbacks, self._collectives, self._state, self._settings = callbacks, collectives, state, settings
         self._trainer, self._cohort = callbacks.trainer, collectives.cohort
         self._observed = self._noticed = self._shared = False
+        self._watch: Watch | None = None
         self._batches, self._cost, self._first_done = 0, 0.0, 0.0
 
     def data_loaded(self, loop: EvalLoop) -> None:
@@ -74,6 +76,9 @@ class Evaluation:
                 return stock()
         finally:
             self._collectives.weight, self._collectives.strict = 1, False
+            if watch := self._watch:
+                self._noticed, self._watch = self._noticed or watch.noticed, None
+                watch.close()
             if loop.swapped:
                 self._callbacks.swap_averages_back()
 
@@ -81,7 +86,10 @@ class Evaluation:
         cohort, trainer, asked = self._cohort, self._trainer, self._settings.pacing.share_evaluation
         self._shares = shares = Shares(loop, cohort)
         self._batches, self._shared, cohort.phase = 0, False, Phase.EQUAL_HOOKS
-        wanted = self._observed and not self._noticed and not self._settings.sync if asked is None else asked
+        undecided = asked is None and trainer.state.fn == "fit" and not (self._settings.sync or self._noticed)
+        if undecided and not self._observed:
+            self._watch = Watch(self._callbacks, loop.combined.flattened, lambda: callers.running_hook(trainer))
+        wanted = asked or (undecided and self._observed)
         # Predictions that are returned have no indices with them, so the caller may rely on DDP's order.
         returned = loop.predicts and trainer.predict_loop.return_predictions
         anonymous = returned and not self._callbacks.of("BasePredictionWriter")
@@ -100,6 +108,8 @@ class Evaluation:
         cohort.link.pulse.beat(STEPPING if self._batches >= _PROBE_BATCHES else PATIENT)
         cohort.phase = Phase.SHARED_BATCHES if self._shared or self._shares.lost else Phase.EQUAL_BATCHES
         cohort.link.glance()
+        if self._watch and not self._trainer.sanity_checking:  # What changes in the sanity check may be a cache.
+            self._watch.batches_begin()
         step()
         self._batches += 1
         if self._batches == 1:
@@ -110,6 +120,9 @@ class Evaluation:
         cohort, trainer, shares = self._cohort, self._trainer, self._shares
         if self._batches >= _PROBE_BATCHES and not trainer.sanity_checking:
             self._cost = self._measure()
+        if self._watch and loop.results is not None:
+            self._watch.batches_end()
+            self._watch.noticed |= metrics.depends_on_shard(loop.results)
         while True:
             loop.run_further(shares.take_inherited())
             ranks = cohort.exchange(metrics.epoch_values(loop.results), regroup=True)
@@ -143,7 +156,7 @@ class Evaluation:
     def _now(self) -> float:
         if (device := self._trainer.strategy.root_device).type == "cuda":
             torch.cuda.synchronize(device)
-        return time.perf_counter()
+        return time.monotonic() - self._cohort.link.waited  # A collective in a batch would make all ranks look alike.
 
     def _measure(self) -> float:
         return (self._now() - self._first_done) / (self._batches - 1) if self._batches > 1 else 0.0

@@ -10,13 +10,16 @@ from ...core.protocol.messages import Begin, Needs, Outcome, Pace, Stretch
 from ...core.training.phase import Phase
 from ...core.training.window import State
 from ...rank.cohort import Cohort, Record
+from ..checkpoint import saving
 from ..clock.clock import Clock
 from ..clock.progress import FitState
 from ..clock.stops import Stops
 from ..lightning import connectors, metrics
+from ..lightning.overrides import Overrides
 from ..lightning.types import Trainer
 from ..loaders.sources import Source, Stream
 from ..sync.model import CohortModel
+from ..sync.optimizers import is_foreign
 from .stepper import Stepper
 from .windows import Announce, Windows
 
@@ -28,14 +31,23 @@ class StopVote(Record):
 class SegmentEnd(Record):
     """What a rank wants done, now that all stand still. `consumed` is its place in its stream."""
 
-    saves: list[connectors.SaveRequest]
     skip_epoch: bool
     should_stop: bool
     validation_due: bool
+    callback_due: bool
     counts: tuple[int, ...]
     step_values: dict[str, float]
     consumed: int
     model_changed: bool
+
+
+class EpochEnd(Record):
+    values: metrics.EpochValues
+    bequests: int
+
+
+class Inherited(Record):
+    values: list[metrics.EpochValues]
 
 
 def agree_on_stopping(trainer: Trainer, cohort: Cohort) -> None:
@@ -52,6 +64,7 @@ class Epoch:
         self._windows = Windows(model, clock, self._stepper, announce)
         self._stops = Stops(clock, model.settings.pacing.align_every)
         self._stop = self._limit = math.inf
+        self._written: set[connectors.FilePath] = set()
 
     def run(self, admit: Callable[[], None], *, admitted: bool) -> None:
         """A rank that has just been `admitted` enters where the others let it in."""
@@ -68,15 +81,29 @@ class Epoch:
         self._close()
 
     def takes(self, request: connectors.SaveRequest) -> bool:
-        """Inside a window a save waits for the segment's end, unless every rank asks for it with one model."""
+        """Inside a window a rank saves its own model, unless every rank asks for it with the average."""
         if (window := self._windows.window) is None:
             return False
-        if window.state is State.AVERAGED and self._cohort.phase is Phase.LOCKSTEP:
+        together = window.state is State.AVERAGED and self._cohort.phase is Phase.LOCKSTEP
+        progress, own = self.progress, self._windows.uncommitted
+        ledger, read = progress.ledger.including(own), list(progress.consumed)
+        if len(read) == self._cohort.size:
+            read[self._cohort.rank] += len(own) * progress.accumulate
+        # As after a halt, the clock stands before its stop until the ledger has got there.
+        tick = int(min(progress.tick, self._stop - (ledger.done < self._limit)))
+        self._state.progress = self.clock.progress = replace(progress, ledger=ledger, tick=tick, consumed=tuple(read))
+        counters = self._loop.counters()
+        try:
             self.clock.present(in_batch_end=True)
-            connectors.save(self._trainer, request)
-            self._loop.count_locally(self._stepper.batches + 1)
-        else:
-            self._windows.saves.append(request)
+            if together:
+                connectors.save(self._trainer, request)
+            else:
+                with self._cohort.during(Phase.WINDOW):
+                    self._loop.save_alone(*request)
+                self._written.add(request.filepath)
+        finally:
+            self._state.progress = self.clock.progress = progress
+            counters.close()
         return True
 
     def fall_back(self) -> None:
@@ -88,6 +115,7 @@ class Epoch:
                 progress.tick = int(min(progress.tick, self._stop - 1))
             self._windows.window = None
         self.clock.advance(progress.tick)
+        self.clock.end_segment()
         self.clock.present()
 
     def _at_max_steps(self) -> bool:
@@ -100,43 +128,55 @@ class Epoch:
     def _segment(self) -> Outcome | None:
         progress, clock, extent, settings = self.progress, self.clock, self.clock.extent, self._model.settings
         stop = self._stop = self._stops.next_tick()
-        limit = self._limit = extent.steps if stop >= extent.ticks else min(stop * progress.nominal, extent.steps)
+        lockstep, size = settings.sync or self._callbacks.need_lockstep, self._cohort.size
+        # A step for each rank is kept for the epoch's last segment, so that each can tell its last batch.
+        most = extent.steps - (size if extent.dealt and not lockstep else 0)
+        limit = self._limit = extent.steps if stop >= extent.ticks else min(stop * progress.nominal, most)
         if progress.ledger.done >= limit:  # The list is shorter than DDP's padded one.
             clock.advance(int(stop))
             return None
         self._callbacks.adopt()
         aligned, total = settings.pacing.align_every is not None, int(extent.steps) if extent.dealt else None
         span = (clock.share_of_fit(progress.tick), clock.share_of_fit(stop))
+        clock.begin_segment(stop, watched=not (size == progress.nominal and (lockstep or size == 1)))
+        if not extent.dealt and not progress.ledger.done:
+            progress.consumed = (0,) * size
         begin = Begin(
             stretch=Stretch(epoch=progress.epoch, total=total, ledger=progress.ledger, limit=limit),
             ticks=clock.ticks(stop),
             needs=Needs(
                 prefetch=self._source.depth,
-                lockstep=settings.sync or self._callbacks.need_lockstep,
+                lockstep=lockstep,
                 aligned=aligned,
-                # Epoch-end hooks often assume that their rank has run a batch.
-                everyone=aligned or (stop >= extent.ticks and not self._stepper.steps),
+                everyone=aligned or stop >= extent.ticks or bool(self._callbacks.subclassed),
+                even=clock.has_own_batches and extent.steps < math.inf,
+                marks=clock.dial.marks_ahead(),
                 exhausted=self._source.exhausted,
             ),
             pace=Pace(window=progress.window, costs=progress.costs, span=span),
             progress=replace(progress, ledger=LedgerState()).to_dict(),
         )
         due_at = min(self._callbacks.due_at(), self._loop.validation_due_at)
-        return self._windows.run(begin, due_at if self._cohort.leads else math.inf)
+        with Overrides() as overrides:
+            if any(map(is_foreign, self._trainer.optimizers)):
+                self._loop.check_optimizers(self._model.optimizer_check, overrides)
+            outcome = self._windows.run(begin, due_at if self._cohort.leads else math.inf)
+        clock.end_segment()
+        return outcome
 
     def _meet(self) -> list[SegmentEnd]:
         with self._loop.as_batch_end():
             own = SegmentEnd(
-                saves=self._windows.saves,
                 skip_epoch=self._stepper.skip,
                 should_stop=self._trainer.should_stop,
                 validation_due=self._cohort.leads and time.monotonic() >= self._loop.validation_due_at,
+                callback_due=time.monotonic() >= self._callbacks.due_at(),
                 counts=self.progress.counts,
                 step_values=metrics.step_values(self._trainer),
                 consumed=self._source.consumed,
                 model_changed=self._windows.averaged_early or self._model.reducer.tensors.outgrown,
             )
-        self._windows.saves, self._stepper.skip = [], False
+        self._stepper.skip = False
         return list(self._cohort.exchange(own, regroup=True).values())
 
     def _after_segment(self, outcome: Outcome | None) -> None:
@@ -153,10 +193,12 @@ class Epoch:
         agreed = {name: value for each in reversed(ranks) for name, value in each.step_values.items()}
         clock.present(in_batch_end=True)
         with loop.as_batch_end(), metrics.agreed_step_values(trainer, agreed):
-            self._callbacks.end_segment(loop.outputs)
+            due = bool(outcome) and (self.progress.tick >= self._stop or any(each.callback_due for each in ranks))
+            self._callbacks.end_segment(loop.outputs, due=due)
         clock.present()
-        for request in {str(save.filepath): save for each in ranks for save in each.saves}.values():
-            connectors.save(trainer, request)
+        while self._written:  # Inside a window the link carries the average.
+            if (path := self._written.pop()) and self._cohort.leads and self._model.is_remote:
+                saving.copy_to_coordinator(self._cohort.link, path)
         if not skipped:
             self._validate(forced=any(r.validation_due for r in ranks) or (loop.stopping and loop.validates_this_epoch))
         if self.progress.tick >= self._stop:
@@ -186,5 +228,10 @@ class Epoch:
         loop.epoch_complete = self.progress.finished
         self.clock.present(closing=True)
         loop.global_step = None
-        ranks = self._cohort.exchange(metrics.epoch_values(loop.results), regroup=True)
-        metrics.settle(loop.flavor, self._trainer, loop.results, list(ranks.values()), pool_means=False)
+        self._callbacks.batch, cohort = None, self._cohort
+        ranks = cohort.exchange(EpochEnd(metrics.epoch_values(loop.results), len(cohort.link.bequests)), regroup=True)
+        values, bequests, cohort.link.bequests = [each.values for each in ranks.values()], cohort.link.bequests, []
+        if any(each.bequests for each in ranks.values()):  # Rank 0 has been in the cohort longest, and has them all.
+            inherited = self._windows.bequests.inherit(bequests if cohort.leads else [], loop.after_epoch)
+            values += cohort.share(Inherited, lambda: Inherited(inherited)).values
+        metrics.settle(loop.flavor, self._trainer, loop.results, values, pool_means=False)

@@ -9,6 +9,7 @@ from torch import Tensor
 from ...rank.cohort import Record
 from ..checkpoint import resuming
 from ..clock.clock import Clock
+from ..clock.dial import Dial
 from ..clock.progress import KEY, FitState, Progress
 from ..lifecycle.handover import Handover
 from ..lightning.connectors import Checkpoint
@@ -32,7 +33,7 @@ class Fitting:
         self._loop, self._trainer, self._cohort = data.loop, data.loop.trainer, model.reducer.cohort
         self._resume: Progress | None = None
         self._earlier: Progress | None = None
-        self._replay = False
+        self._replay, self._dial = False, Dial()
         self.data_loaded, self.epoch_begins = data.loaded, data.reshard_streams
         self.agree_on_stopping = partial(agree_on_stopping, self._trainer, self._cohort)
 
@@ -69,7 +70,7 @@ class Fitting:
                 self._handover.describe()
             self._model.unify_trained()
         assert self._data.source is not None
-        clock = Clock(self._loop, progress, extent)
+        clock = Clock(self._loop, progress, extent, self._dial)
         epoch = Epoch(self._state, clock, self._data.source, self._model, self.reporting.window_ended)
         self._state.progress, self._state.fall_back, self.epoch = progress, epoch.fall_back, epoch
         if self._replay:

@@ -14,32 +14,34 @@ from ...core.training import window as w
 from ...core.training.phase import Phase
 from ...rank.timer import WindowTimer
 from ..clock.clock import Clock
-from ..lightning.connectors import SaveRequest
 from ..sync.model import CohortModel
+from .bequests import Bequests, Latest, Piece
 from .stepper import Stepper
 
 Announce = Callable[[WindowReport, bool], None]
 
 
 class Windows:
-    """`window` is set while the model may differ from the average. `saves` wait for the segment's end."""
+    """`window` is set while the model may differ from the average, by the steps at the positions `uncommitted`."""
 
     _outcome: Outcome
-    _taken: tuple[WindowTimer, tuple[int, ...], Tensor | None]
+    _taken: tuple[WindowTimer, tuple[int, ...], Tensor | None, tuple[Latest, Piece] | None]
 
     def __init__(self, model: CohortModel, clock: Clock, stepper: Stepper, announce: Announce) -> None:
         self.window: w.Window | None = None
-        self.saves: list[SaveRequest] = []
+        self.uncommitted: list[int] = []
+        self.bequests = Bequests(clock.loop, clock.progress.epoch)
         self.averaged_early = False
         self._model, self._clock, self._stepper, self._announce = model, clock, stepper, announce
         self._reducer, self._cohort, self._link = model.reducer, model.reducer.cohort, model.reducer.cohort.link
         self._timer = WindowTimer(model.reducer.device)
         self._unsent: Standing | None = None
-        self._due_at, self._steps_before = math.inf, 0
+        self._due_at, self._stop, self._steps_before, self._handed_in = math.inf, math.inf, 0, 0
 
     def run(self, begin: Begin, due_at: float) -> Outcome:
         """One segment. `due_at` is when, on the monotonic clock, something wants it to end."""
-        self._due_at, self._steps_before = due_at, self._stepper.steps
+        self._due_at, self._stop, self._steps_before = due_at, begin.ticks.stop, self._stepper.steps
+        self.bequests.begin_segment()
         self._link.send(begin)
         plan = self._link.wait(states.BEGINNING)
         window = self.window = w.Window(begin, plan, self._cohort.member, sized=self._stepper.source.sized)
@@ -50,6 +52,7 @@ class Windows:
         return self._outcome
 
     def _after_step(self, window: w.Window) -> None:
+        self.uncommitted.append(self._stepper.position)
         self._timer.fetch += self._stepper.source.fetch_seconds
         self._handle(window, w.Stepped(self._stepper.source.exhausted))
         while window.state in (w.State.SNAPPED, w.State.WAITING):
@@ -73,7 +76,7 @@ class Windows:
         return w.Ready(
             busy=self._timer.elapsed(),
             closed=self._link.closed_window,
-            pause=bool(self.saves) or stepper.skip or stepper.loop.stopping or overdue or outgrown,
+            pause=stepper.skip or stepper.loop.stopping or overdue or outgrown,
             skip=stepper.skip,
             exhausted=stepper.source.exhausted,
             calls_collectives=Phase.LOCKSTEP in self._cohort.noted,
@@ -82,9 +85,9 @@ class Windows:
     def _handle(self, window: w.Window, event: w.Event) -> None:
         for instruction in window.handle(event):
             match instruction:
-                case w.Step(tick):
+                case w.Step() as step:
                     self._timer.step_begins()
-                    self._stepper.step(tick)
+                    self._stepper.step(step, self._stop)
                     self._timer.step_ended()
                 case w.Show(tick):
                     self._clock.advance(tick)
@@ -100,6 +103,7 @@ class Windows:
                 case Outcome():
                     self._cohort.phase = window.phase
         if isinstance(event, Commit):
+            self._clock.averaged(self._outcome.tick)
             self._cohort.phase = Phase.TOGETHER
             self._announce(self._outcome.report, self._stepper.logs_due)
             self._cohort.phase, self._stepper.logs_due = window.phase, False
@@ -107,7 +111,9 @@ class Windows:
     def _snapshot(self, steps: int) -> None:
         timer, hand = self._timer, self._clock.hand
         timer.suspend()
-        self._taken = (timer, hand.hand_in() if hand else (), self._stepper.loss() if steps else None)
+        logged = self.bequests.take() if steps and self._cohort.size > 1 else None
+        self._taken = (timer, hand.hand_in() if hand else (), self._stepper.loss() if steps else None, logged)
+        self._handed_in = steps
         started = time.perf_counter()
         if steps:
             self._reducer.snapshot()
@@ -117,9 +123,17 @@ class Windows:
     def _report(self, *, block: bool) -> None:
         """The report goes once the device has finished the window's work and the snapshot."""
         if (standing := self._unsent) is not None and self._reducer.ready(block=block):
-            (timer, tallies, loss), self._unsent = self._taken, None
-            value, finite = None if loss is None else float(loss), self._reducer.finite or not standing.steps
-            self._link.send(Report(standing=standing, timing=timer.read(), tallies=tallies, loss=value, finite=finite))
+            (timer, tallies, loss, logged), self._unsent = self._taken, None
+            report = Report(
+                standing=standing,
+                timing=timer.read(),
+                tallies=tallies,
+                loss=None if loss is None else float(loss),
+                finite=self._reducer.finite or not standing.steps,
+                marks=self._clock.dial.marks_ahead(),
+                bequest=logged and self.bequests.pack(*logged),
+            )
+            self._link.send(report)
 
     def _adopt(self, commit: Commit, how: w.How, outcome: Outcome) -> None:
         reducer, progress, self._outcome = self._reducer, self._clock.progress, outcome
@@ -128,6 +142,10 @@ class Windows:
         reducer.accept(commit)
         progress.ledger, progress.tallies = outcome.ledger, outcome.tallies
         progress.window, progress.costs = outcome.report.window_size, outcome.report.step_seconds
+        del self.uncommitted[: None if how is w.How.RESTART else self._handed_in]
+        if len(progress.consumed) == len(steps := outcome.report.steps):
+            read = zip(progress.consumed, steps, strict=True)
+            progress.consumed = tuple(before + count * progress.accumulate for before, count in read)
         self._cohort.adopt(outcome.view or self._cohort.view)
         if how is w.How.MERGE:
             reducer.merge(self._model.settings.averaging.easgd_alpha)

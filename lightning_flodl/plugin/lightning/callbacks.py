@@ -4,8 +4,10 @@ import csv
 import math
 import time
 from collections.abc import Callable, Sequence
+from functools import partial, wraps
 from typing import Any, cast
 
+from lightning_utilities.core.rank_zero import rank_zero_only
 from torch import nn
 
 from ...core.training.phase import Caller
@@ -24,6 +26,9 @@ STOCK = {
     "Timer": ("_check_time_remaining",),
     "SpikeDetection": ("on_train_batch_end",),
 }
+STARTS = ["setup", "on_fit_start", "on_sanity_check_start"]
+STARTS += [f"on_{stage}{part}_start" for stage in ("train", "validation", "test", "predict") for part in ("", "_epoch")]
+DECORATED = rank_zero_only(print).__code__
 
 
 class HeldBack(pl.Callback):
@@ -36,6 +41,16 @@ class HeldBack(pl.Callback):
             super().on_train_batch_end(*args)
 
 
+class HeldAtStops(pl.Callback):
+    """A subclass's own hook ends every batch. For the one before a stop, it waits for the average."""
+
+    cohort: "Callbacks"
+
+    def on_train_batch_end(self, *args: Any) -> None:
+        if self.cohort.ending or not self.cohort.at_stop():
+            super().on_train_batch_end(*args)
+
+
 class OnCohortTime(pl.Callback):
     cohort: "Callbacks"
 
@@ -44,29 +59,65 @@ class OnCohortTime(pl.Callback):
 
 
 class Callbacks:
-    """`batches` gives the cohort's count of this epoch's batches."""
+    """`batches` gives the cohort's count of this epoch's batches. `at_stop` says if a batch ends its segment."""
 
     def __init__(self, trainer: pl.Trainer, flavor: Flavor, overrides: Overrides) -> None:
         self.trainer, self.flavor, self.overrides = trainer, flavor, overrides
         self.batches: Callable[[], int] = int
+        self.at_stop: Callable[[], bool] = bool
         self.ending = False
+        self.batch: object = None
+        self.subclassed: list[pl.Callback] = []
+        self.unstarted: dict[tuple[int, str], tuple[Callable[[], None], Any]] = {}
         self.adopted: dict[int, pl.Callback] = {}
         self.stock_bars: list[pl.Callback] = []
         self.tried = 0.0
+        for kind in (flavor.get(f"callbacks:{name}") for name in ("ModelCheckpoint", "Timer")):
+            overrides.patch(kind, "on_train_batch_end", self.when_ending(kind.on_train_batch_end))
+
+    def when_ending(self, stock: Callable[..., None]) -> Callable[..., None]:
+        return wraps(stock)(lambda *args, **kwargs: stock(*args, **kwargs) if self.ending else None)
+
+    def keep(self, batch: object) -> None:
+        """Only the user's own code looks at the batch, which takes memory on the device."""
+        self.batch = batch if self.subclassed else None
 
     def adopt(self) -> None:
         """Take in the callbacks that have come since the last time."""
         for callback in (each for each in self.trainer.callbacks if id(each) not in self.adopted):
             self.adopted[id(callback)] = callback
+            own = not callback.on_train_batch_end.__module__.startswith(self.flavor.package)
+            self.start_late_on_rank_zero(callback)
             if self.is_a(callback, "ProgressBar"):
                 # A bar of the user's own may look at the batch, and at a segment's end there is none.
-                self.stock_bars += [callback] * callback.on_train_batch_end.__module__.startswith(self.flavor.package)
+                self.stock_bars += [] if own else [callback]
                 self.overrides.mix_in(callback, OnCohortTime, cohort=self)
-            if self.is_a(callback, "ModelCheckpoint", "Timer", "WeightAveraging"):
+            if self.is_a(callback, "WeightAveraging"):
                 self.overrides.mix_in(callback, HeldBack, cohort=self)
+            if own and self.is_a(callback, "ModelCheckpoint", "Timer"):
+                self.overrides.mix_in(callback, HeldAtStops, cohort=self)
+            if own and self.is_a(callback, "ModelCheckpoint", "Timer", "WeightAveraging"):
+                self.subclassed.append(callback)
             for kind, names in STOCK.items():
                 if self.is_a(callback, kind):
                     self.overrides.mix_in(callback, called_as(Caller.STOCK, *names))
+
+    def start_late_on_rank_zero(self, owner: object) -> None:
+        """Keep the calls of start hooks that `rank_zero_only` has swallowed, for when this rank becomes rank 0."""
+
+        def kept(name: str) -> Callable[..., None]:
+            def hook(this: object, *args: object, **kwargs: object) -> None:
+                call = partial(getattr(super(mixin, this), name), *args, **kwargs)
+                if not self.trainer.is_global_zero:
+                    self.unstarted[id(this), name] = (call, self.trainer.state.stage)
+                call()
+
+            return hook
+
+        names = [name for name in STARTS if getattr(getattr(owner, name, None), "__code__", None) is DECORATED]
+        mixin: type = type("StartsLate", (), {name: kept(name) for name in names})
+        if names:
+            self.overrides.mix_in(owner, mixin)
 
     def is_a(self, callback: pl.Callback, *names: str) -> bool:
         return isinstance(callback, tuple(self.flavor.get(f"callbacks:{name}") for name in names))
@@ -88,20 +139,28 @@ class Callbacks:
         kind = self.flavor.get("tuner.lr_finder:_LRCallback")
         return any(isinstance(callback, kind) for callback in self.trainer.callbacks)
 
+    def users_objects(self) -> tuple[list[object], set[str]]:
+        """The module, the datamodule and the user's own callbacks, with the attributes that Lightning sets on them."""
+        trainer, stock = self.trainer, ("ProgressBar", "ThroughputMonitor")
+        owners = [trainer.lightning_module, vars(trainer).get("datamodule")]
+        return [*owners, *(each for each in trainer.callbacks if not self.is_a(each, *stock))], {"_metric_attributes"}
+
     def end_batch(self, callbacks: Sequence[pl.Callback], outputs: pl.Outputs) -> None:
         self.ending, module = True, self.trainer.lightning_module
         try:
             with calling_as(Caller.STOCK):
                 for callback in callbacks:
-                    callback.on_train_batch_end(self.trainer, module, outputs, None, self.batches() - 1)
+                    callback.on_train_batch_end(self.trainer, module, outputs, self.batch, self.batches() - 1)
         finally:
             self.ending = False
 
-    def end_segment(self, outputs: pl.Outputs) -> None:
+    def end_segment(self, outputs: pl.Outputs, *, due: bool) -> None:
+        """Unless a stop is `due`, a subclass has ended the last batch already."""
         if (now := time.monotonic()) >= self.due_at():
             self.tried = now
         bars = [bar for bar in self.stock_bars if bar in self.trainer.callbacks]
-        self.end_batch([*bars, *self.of("Timer", "ModelCheckpoint")], outputs)
+        held = [each for each in self.of("Timer", "ModelCheckpoint") if due or each not in self.subclassed]
+        self.end_batch([*bars, *held], outputs)
 
     def step_periods(self) -> list[int]:
         return [saver._every_n_train_steps for saver in self.savers if saver._every_n_train_steps]
@@ -153,8 +212,8 @@ class Callbacks:
             logger._version = version
 
     def take_over(self, *, in_epoch: bool) -> None:
-        """This rank has become rank 0: go on with the logs and the progress bar."""
-        trainer = self.trainer
+        """This rank has become rank 0: go on with the logs and the progress bar, and start what only rank 0 starts."""
+        trainer, now = self.trainer, self.trainer.state.stage
         for logger in self.loggers("CSVLogger"):
             if logger._experiment is None:
                 self.continue_csv(logger)
@@ -162,6 +221,12 @@ class Callbacks:
             bar.enable()
             bar.on_train_start(trainer, trainer.lightning_module)
             bar.on_train_epoch_start(trainer, trainer.lightning_module)
+        try:
+            for (_, name), (call, trainer.state.stage) in self.unstarted.items():
+                if trainer.state.stage in (now, "train") or name in STARTS[:2]:
+                    call()
+        finally:
+            trainer.state.stage, self.unstarted = now, {}
 
     def continue_csv(self, logger: pl.CSVLogger) -> None:
         with Overrides() as overrides:  # A new writer would delete the file that the old rank 0 wrote.

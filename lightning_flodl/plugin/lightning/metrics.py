@@ -3,7 +3,9 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
-from typing import Any
+from functools import partial
+from itertools import chain, zip_longest
+from typing import Any, cast
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -12,7 +14,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from ...rank.cohort import Record
+from ...rank.cohort import LISTENER, Record, listening
 from ...rank.group import portable
 from . import types as pl
 from .callers import LogSync
@@ -20,6 +22,7 @@ from .flavor import Flavor
 from .overrides import Overrides
 
 State = dict[str, Tensor | list[Tensor]]
+INHERITED = "states_of_lost_ranks"
 
 
 class Logged(Record):
@@ -35,7 +38,7 @@ class EpochValues(Record):
     logged: dict[str, Logged]
 
 
-def epoch_values(results: pl.Results | None) -> EpochValues:
+def epoch_values(results: pl.Results | None, copy: Callable[[Tensor], Tensor] = portable) -> EpochValues:
     logged = {}
     for key, entry in () if results is None else results.valid_items():
         meta = entry.meta
@@ -43,7 +46,7 @@ def epoch_values(results: pl.Results | None) -> EpochValues:
             options = {field.name: getattr(meta, field.name) for field in fields(meta) if field.name != "_sync"}
             options["reduce_fx"] = meta.reduce_fx.__name__
             weight = int(entry.cumulated_batch_size) if entry.is_tensor and meta.is_mean_reduction else 1
-            logged[key] = Logged(options, meta.sync.should, portable(entry.value) if entry.is_tensor else None, weight)
+            logged[key] = Logged(options, meta.sync.should, copy(entry.value) if entry.is_tensor else None, weight)
     return EpochValues(logged)
 
 
@@ -85,31 +88,69 @@ def settle(
         results[key], entry.has_reset, entry._update_count = entry, False, max(1, entry._update_count)
 
 
-def sync_metrics_with(overrides: Overrides, collect: Callable[[State], list[State]]) -> None:
-    """Have torchmetrics trade a metric's whole state at once.
+def depends_on_shard(results: pl.Results) -> bool:
+    """Whether a logged value would change with the size of this rank's share, since it is not pooled."""
+    metas = [entry.meta for _, entry in results.valid_items() if entry.is_tensor]
+    apart = [meta.sync.rank_zero_only or meta.sync.group is not None for meta in metas]
+    sums = [meta for meta in metas if not meta.is_mean_reduction]
+    return any(apart) or any(meta.on_step if meta.sync.should else meta.on_epoch for meta in sums)
+
+
+def is_pooled(value: object) -> bool:
+    return isinstance(value, Metric) and value.sync_on_compute
+
+
+def state_of(metric: Metric) -> State | None:
+    """None unless it is all tensors."""
+    state = {name: getattr(metric, name) for name in metric._reductions}
+    tensors = (each for value in state.values() for each in (value if isinstance(value, list) else [value]))
+    return state if all(isinstance(each, Tensor) for each in tensors) else None
+
+
+def sync_metrics_with(overrides: Overrides, collect: Callable[[list[State | None]], list[list[State | None]]]) -> None:
+    """Have torchmetrics trade a metric's whole state at once, along with the states that lost ranks left.
 
     Its own way takes a collective per tensor, and so needs lists of one length on all ranks, and all ranks alive.
     """
 
-    def sync(
+    def sync_dist(
         metric: Metric, dist_sync_fn: Callable[..., object] = gather_all_tensors, process_group: object = None
     ) -> None:
         if dist_sync_fn is not gather_all_tensors or (process_group or metric.process_group) is not None:
-            stock(metric, dist_sync_fn, process_group)
-            return
-        state = {name: getattr(metric, name) for name in metric._reductions}
+            return stock_dist(metric, dist_sync_fn, process_group)
+        own = [state_of(metric), *vars(metric).get(INHERITED, ())]
+        for state in filter(None, own):
+            for name, value in state.items():
+                if metric._reductions[name] is dim_zero_cat and isinstance(value, list) and value:
+                    state[name] = [dim_zero_cat(value)]
+        states = list(chain.from_iterable(collect(apply_to_collection(own, Tensor, portable))))
+        if None in states:
+            return stock_dist(metric, dist_sync_fn, process_group)
+        moved: list[State] = apply_to_collection(states, Tensor, lambda tensor: tensor.to(metric.device))
         for name, reduction in metric._reductions.items():
-            if reduction is dim_zero_cat and isinstance(state[name], list) and state[name]:
-                state[name] = [dim_zero_cat(state[name])]
-        states = collect(apply_to_collection(state, Tensor, portable))
-        states = apply_to_collection(states, Tensor, lambda tensor: tensor.to(metric.device))
-        for name, reduction in metric._reductions.items():
-            parts = [each[name] for each in states]
-            joined = torch.stack(parts) if isinstance(parts[0], Tensor) else [x for part in parts for x in part]
+            parts = [each[name] for each in moved]
+            if isinstance(parts[0], Tensor):
+                joined: Tensor | list[Tensor] = torch.stack(cast(list[Tensor], parts))
+            else:  # Interleaved by rank, as torchmetrics does it: a subclass may gather other lists to match.
+                joined = [each for row in zip_longest(*parts) for each in row if each is not None]
+                if len(lengths := [len(part) for part in parts]) * min(lengths) < len(joined):
+                    LISTENER.set(partial(refuse_own_gather, metric, lengths))
             setattr(metric, name, reduction(joined) if callable(reduction) and len(joined) else joined)
 
-    stock = Metric._sync_dist
-    overrides.patch(Metric, "_sync_dist", sync)
+    def sync(*args: Any, **kwargs: Any) -> None:
+        with listening(None):
+            stock_sync(*args, **kwargs)
+
+    stock_dist, stock_sync = Metric._sync_dist, Metric.sync
+    overrides.patch(Metric, "_sync_dist", sync_dist)
+    overrides.patch(Metric, "sync", sync)
+
+
+def refuse_own_gather(metric: Metric, lengths: list[int], call: str) -> None:
+    raise RuntimeError(
+        f"{type(metric).__name__} syncs some of its state itself, by {call}, which needs as many updates on each rank, "
+        f'and the ranks have made {lengths}. Use it in validation only, or use mode="cpu_sync" or "nccl_sync".'
+    )
 
 
 def step_values(trainer: pl.Trainer) -> dict[str, float]:

@@ -2,8 +2,11 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from inspect import unwrap
 from math import inf
+from types import CodeType
 from typing import Any, Protocol, cast
 
 from torch import Tensor
@@ -11,7 +14,15 @@ from torch.optim import Optimizer
 
 from . import types as pl
 from .callbacks import Callbacks
+from .connectors import FilePath
+from .loaders import fetches_itself, own_length
 from .overrides import Overrides
+
+
+class OptimizerCheck(Protocol):
+    def step(self, optimizer: Optimizer, stock: Callable[[], object]) -> object: ...
+    def users_code(self) -> AbstractContextManager[None]: ...
+    def gradient_is_known(self, optimizer: Optimizer) -> None: ...
 
 
 class Driver(Protocol):
@@ -30,7 +41,10 @@ def fill(tracker: pl.ShortTracker, count: int, lag: int = 0) -> None:
 
 
 class TrainLoop:
-    """The fields steer the next batch. While `stepping`, Lightning's own decisions are switched off."""
+    """The fields steer the next batch. While `stepping`, Lightning's own decisions are switched off.
+
+    A batch was `skipped` if `on_train_batch_start` returned -1 for it.
+    """
 
     def __init__(self, callbacks: Callbacks) -> None:
         self.callbacks, self.trainer, self.flavor = callbacks, callbacks.trainer, callbacks.flavor
@@ -38,12 +52,13 @@ class TrainLoop:
         self.results = self.epochs._results
         self.global_step: int | None = None
         self.batch_idx: int | None = None
-        self.stepping = self.log_now = self.epoch_complete = False
-        self.first_of_step = True
+        self.stepping = self.log_now = self.epoch_complete = self.is_last = self.skipped = False
+        self.gradient_is_spent = True
         self.steps_taken = 0
         self.accumulating: Callable[[], bool] = bool
         self.after_step: Callable[[], None] = lambda: None
         self.outputs: pl.Outputs = None
+        self.after_epoch = callbacks.overrides.enter_context(Overrides())
 
     def hand_to(self, driver: Driver, overrides: Overrides) -> None:
         overrides.mix_in(self.fit, DrivenFit, driver=driver, steering=self)
@@ -51,12 +66,18 @@ class TrainLoop:
         overrides.mix_in(self.epochs.automatic_optimization, DrivenAutomatic, steering=self)
         for optimization in (self.epochs.automatic_optimization, self.epochs.manual_optimization):
             overrides.mix_in(optimization, KeepsOutputs, steering=self)
-        overrides.mix_in(self.trainer._checkpoint_connector, Restores, driver=driver)
+        overrides.mix_in(self.trainer._checkpoint_connector, Restores, restored=driver.restored)
         overrides.mix_in(self.trainer._logger_connector, DrivenLogging, steering=self)
 
     @property
     def fetcher(self) -> pl.Fetcher:
         return cast(pl.Fetcher, self.fit._data_fetcher)
+
+    @property
+    def is_limited(self) -> bool:
+        """Whether `limit_train_batches` ends the epoch before the data do."""
+        limit, length = self.trainer.limit_train_batches, own_length(self.fetcher.combined_loader)
+        return limit < (length or inf) if isinstance(limit, int) else limit < 1
 
     @property
     def stopping(self) -> bool:
@@ -87,11 +108,13 @@ class TrainLoop:
     def logged(self, step: int) -> None:
         self.epochs._batches_that_stepped = step
 
-    @property
-    def skipped(self) -> bool:
-        """Whether `on_train_batch_start` returned -1 for the last batch."""
-        current = cast(pl.Tracker, self.epochs.batch_progress.current)
-        return current.processed > current.started
+    def compiled_step(self) -> CodeType | None:
+        """The code of `training_step`, if torch.compile runs it."""
+        step = self.trainer.lightning_module.training_step
+        return getattr(unwrap(step), "__code__", None) if hasattr(step, "get_compiler_config") else None
+
+    def check_optimizers(self, check: OptimizerCheck, overrides: Overrides) -> None:
+        overrides.mix_in(self.trainer.precision_plugin, CheckedSteps, check=check)
 
     def drop_data(self) -> None:
         """Have the next `setup_data` ask for the loaders again."""
@@ -102,6 +125,20 @@ class TrainLoop:
     def set_epoch(self, epoch: int, *, within: bool) -> None:
         for tracker in (self.fit.epoch_progress.total, self.fit.epoch_progress.current):
             vars(tracker).update(ready=epoch + within, started=epoch + within, processed=epoch, completed=epoch)
+
+    def save_alone(self, path: FilePath, weights_only: bool | None, storage_options: object) -> None:
+        """The Trainer's own save, less its barrier."""
+        checkpoint = self.trainer._checkpoint_connector.dump_checkpoint(weights_only)
+        self.trainer.strategy.save_checkpoint(checkpoint, cast(str, path), storage_options=storage_options)
+
+    def counters(self) -> Overrides:
+        """Closing it puts the count of this rank's batches back."""
+        overrides, progress = Overrides(), self.epochs.batch_progress
+        overrides.callback(progress.load_state_dict, progress.state_dict())
+        overrides.callback(setattr, self, "logged", self.logged)
+        steps = self.epochs.manual_optimization.optim_step_progress
+        overrides.callback(steps.load_state_dict, steps.state_dict())
+        return overrides
 
     def count_locally(self, batches: int) -> None:
         fill(self.epochs.batch_progress.current, batches)
@@ -120,11 +157,11 @@ class TrainLoop:
 
     def step_schedulers(self, interval: str, batches: int, *, plateau: bool = False) -> None:
         """Step them as DDP does after this many batches of the epoch."""
-        self.batch_idx = batches - 1
+        before, self.batch_idx = self.batch_idx, batches - 1
         try:
             self.epochs._update_learning_rates(interval, plateau)
         finally:
-            self.batch_idx = None
+            self.batch_idx = before
 
     @contextmanager
     def as_batch_end(self) -> Iterator[None]:
@@ -178,6 +215,7 @@ class DrivenFit(Given, pl.FitLoop):
 
     def on_advance_end(self) -> None:
         super().on_advance_end()
+        self.steering.after_epoch.close()
         self.driver.agree_on_stopping()
 
 
@@ -220,24 +258,53 @@ class DrivenEpochs(Given, pl.EpochLoop):
 
 class KeepsOutputs(Given, pl.ManualOptimization):
     def run(self, *args: Any) -> dict[str, Any]:
+        self.steering.skipped = False
         self.steering.outputs = outputs = super().run(*args)
         return outputs
 
 
 class DrivenAutomatic(Given, pl.AutomaticOptimization):
     def _make_zero_grad_fn(self, batch_idx: int, optimizer: Optimizer) -> Callable[[], None] | None:
-        """A short last step can come before a whole one, so `batch_idx` does not tell when gradients start anew."""
-        return super()._make_zero_grad_fn(int(not self.steering.first_of_step), optimizer)
+        """Steps differ in length, and a batch that is None runs nothing, so `batch_idx` does not tell when."""
+        spent, self.steering.gradient_is_spent = self.steering.gradient_is_spent, not self.steering.accumulating()
+        return super()._make_zero_grad_fn(int(not spent), optimizer)
 
 
-class Restores(Given, pl.CheckpointConnector):
+class CheckedSteps(pl.Precision):
+    check: OptimizerCheck
+
+    def optimizer_step(self, optimizer: Optimizer, model: Any, closure: Callable[[], object], **kwargs: Any) -> object:  # type: ignore[override]
+        def users_closure() -> object:
+            with self.check.users_code():
+                return closure()
+
+        return self.check.step(optimizer, partial(super().optimizer_step, optimizer, model, users_closure, **kwargs))
+
+    def _after_closure(self, model: Any, optimizer: Optimizer) -> None:  # type: ignore[override]
+        with self.check.users_code():
+            super()._after_closure(model, optimizer)
+        self.check.gradient_is_known(optimizer)
+
+
+class Restores(pl.CheckpointConnector):
+    restored: Callable[[dict[str, Any]], None]
+
     def restore_loops(self) -> None:
         super().restore_loops()
         if self._loaded_checkpoint:
-            self.driver.restored(self._loaded_checkpoint)
+            self.restored(self._loaded_checkpoint)
 
 
 class DrivenLogging(Given, pl.LoggerConnector):
+    def on_batch_start(self, batch: object, dataloader_idx: int | None = None) -> None:
+        """The last call before a batch's hooks."""
+        super().on_batch_start(batch, dataloader_idx)
+        if (loop := self.steering).stepping and loop.batch_idx is not None:
+            loop.batch_idx += 1
+            loop.epochs.batch_progress.is_last_batch |= loop.is_last
+            loop.skipped = batch is not None or fetches_itself(loop.fetcher)
+            loop.callbacks.keep(batch)
+
     @property
     def should_update_logs(self) -> bool:
         return self.steering.log_now if self.steering.stepping else super().should_update_logs

@@ -86,5 +86,5 @@ def draw(
     return [steps[tick] for tick in range(max(map(len, ranks))) for steps in ranks if tick < len(steps)]
 
 
-def digest(steps: list[Step]) -> str:
+def digest(steps: Sequence[Step]) -> str:
     return hashlib.blake2b(repr(steps).encode(), digest_size=8).hexdigest()

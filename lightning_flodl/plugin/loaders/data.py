@@ -94,7 +94,7 @@ class TrainingData:
         own = ListHash(batch_list.digest(source.steps))
         if all(each == own for each in self._cohort.exchange(own).values()):
             return own.digest
-        source.steps = self._cohort.share(BatchList, lambda: BatchList(source.steps)).steps
+        source.steps = self._cohort.share(BatchList, lambda: BatchList(list(source.steps))).steps
         return batch_list.digest(source.steps)
 
     def close(self) -> None:

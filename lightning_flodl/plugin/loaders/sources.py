@@ -19,19 +19,17 @@ class _Source:
     sized = True
 
     def lease(self, positions: Sequence[int]) -> None: ...
-    def begin_batch(self) -> None: ...
     def end_epoch(self) -> None: ...
     def close(self) -> None: ...
 
 
 class Dealt(_Source):
-    """Also the fetcher that Lightning's `advance` reads. Its `done` becomes `trainer.is_last_batch`."""
+    """Also the fetcher that Lightning's `advance` reads."""
 
-    exhausted = False
+    exhausted = done = False
 
     def __init__(self, combined: CombinedLoader, profiler: Profiler) -> None:
         self.fetcher = cast(Fetcher, self)
-        self.done = self._last = False
         self.steps: Sequence[Step] = []
         self._combined, self._profiler = combined, profiler
         self._loaders = [loaders.FedLoader(loader) for loader in combined.flattened]
@@ -45,20 +43,21 @@ class Dealt(_Source):
             batches = (((p, k), batch[slot]) for p in positions for k, batch in enumerate(self.steps[p]))
             loader.want([(key, indices) for key, indices in batches if indices is not None])
 
-    def begin_step(self, *, last: bool) -> int:
-        position, self._last, self.fetch_seconds = self._lease.popleft(), last, 0.0
+    def begin_step(self) -> int:
+        position, self.fetch_seconds = self._lease.popleft(), 0.0
         self._batches = deque(self.steps[position])
         return position
+
+    def begin_batch(self) -> None:
+        self._wanted = self._batches.popleft()
 
     def accumulating(self) -> bool:
         return bool(self._batches)
 
     def __next__(self) -> tuple[object, int, int]:
-        started = time.perf_counter()
-        wanted = self._batches.popleft()
+        started, wanted = time.perf_counter(), self._wanted
         with self._profiler.profile("[_TrainingEpochLoop].train_dataloader_next"):
             parts = [None if i is None else loader.take() for loader, i in zip(self._loaders, wanted, strict=True)]
-        self.done = self._last and not self._batches
         self.fetch_seconds += time.perf_counter() - started
         return loaders.unflatten(self._combined, parts), 0, 0
 
@@ -97,7 +96,7 @@ class Stream(_Source):
                 next(self.fetcher)
                 self.consumed += 1
 
-    def begin_step(self, *, last: bool) -> int:
+    def begin_step(self) -> int:
         self._step_ends_at = self.consumed + self._accumulate
         return -1
 

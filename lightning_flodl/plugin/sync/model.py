@@ -14,6 +14,7 @@ from ...rank.reducer import Reducer
 from ...rank.shared_reducer import SharedReducer
 from ...rank.tensors import Tensors, describe, transient_names
 from ..lightning.types import Trainer
+from .optimizers import OptimizerCheck
 
 
 class ModelCheck(Record):
@@ -51,6 +52,7 @@ class CohortModel:
         self.settings, self._trainer, self.module = settings, trainer, trainer.lightning_module
         self.loaded_momentum: Tensor | None = None
         self._local: set[str] = set()
+        self.optimizer_check, self.is_remote = OptimizerCheck(cohort), bool(far_address)
 
     def momentum(self) -> Tensor | None:
         return self.reducer.momentum() if self.loaded_momentum is None else self.loaded_momentum

@@ -16,7 +16,7 @@ from torch.optim import lr_scheduler
 from torch.optim.swa_utils import get_ema_avg_fn
 
 from lightning_flodl import RunAborted
-from tests.compat.kit import Net, case, everyone, loader, scheduled
+from tests.compat.kit import Counting, Net, case, everyone, loader, scheduled
 
 
 class Scripted(Net):
@@ -140,6 +140,45 @@ def log_dir_and_saving_from_a_step(kit):
     kit.last.save_checkpoint(kit.folder / "after.ckpt")
     assert everyone(kit.last.log_dir) == [str(kit.folder / "lightning_logs" / "version_0")] * kit.ranks
     assert "after.ckpt" in kit.checkpoints()
+
+
+@case(ddp=False)
+def a_save_in_a_step_holds_what_the_module_held(kit):
+    class Exporting(Counting):
+        def on_train_batch_end(self, *_):
+            if self.global_step == 17:
+                path = kit.folder / f"{self.global_rank if kit.windowed else 0}.ckpt"
+                trained = self.net[0].bias.data.clone()
+                self.net[0].bias.data.fill_(42)
+                self.trainer.save_checkpoint(path)
+                self.net[0].bias.data.copy_(trained)
+                self.saved = torch.load(path, weights_only=True)
+                assert self.saved["state_dict"]["visits.rows"].equal(self.visits.rows)
+
+    model, options = Exporting(200), {"train": loader(200), "val": None, "max_epochs": 1, "elche": kit.uneven()}
+    whole = kit.fit(model, **options)
+    assert model.saved["global_step"] == 17 and (model.saved["state_dict"]["net.0.bias"] == 42).all()
+    assert model.counts == [1] * 200
+    for name in kit.checkpoints():
+        assert kit.fit(Counting(200), ckpt_path=kit.folder / name, **options) == whole
+        assert kit.model.counts == [1] * 200
+
+
+@case
+def a_checkpoint_subclass_ends_every_batch(kit):
+    class Gated(c.ModelCheckpoint):
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            assert len(batch) == 3 and outputs["loss"] > 0
+            self.batches.append(batch[2].tolist())
+            if trainer.global_step == 7:
+                trainer.save_checkpoint(kit.folder / "seven.ckpt")
+            if trainer.global_step > 5:
+                super().on_train_batch_end(trainer, module, outputs, batch, batch_idx)
+
+    saver = Gated(kit.folder, "{step}", every_n_train_steps=5, save_top_k=-1)
+    saver.batches = []
+    kit.fit(Net(), saver, train=loader(128), max_epochs=1, elche=kit.uneven())
+    return [kit.checkpoints(), sorted(batch for batches in everyone(saver.batches) for batch in batches)]
 
 
 @case(ddp=False)

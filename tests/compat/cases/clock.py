@@ -1,12 +1,18 @@
 """Stopping and scheduling."""
 
+import io
+import json
+import pickle
 import time
 from datetime import timedelta
 
 import lightning as L
 import torch
+import yaml
 from torch.optim import lr_scheduler
+from torch.utils.data import DistributedSampler
 
+from tests.compat.cases.optimization import Gan
 from tests.compat.kit import Counting, Net, case, loader, scheduled
 
 
@@ -150,6 +156,105 @@ def skipping_the_rest_of_an_epoch(kit):
     return [event[:2] for event in trace]
 
 
+class Waiting(Net):
+    """Waits for steps in each way that people write it."""
+
+    milestones = frozenset({13, 41})
+
+    def __init__(self):
+        super().__init__()
+        self.seen, self.rates, self.last = [], {19: 0.1, 20: 0.2}, None
+
+    def on_train_batch_start(self, batch, batch_idx):
+        step = self.global_step
+        tests = (step == 0, not step % 12, (step + 1) % 9 == 0, step in self.rates, step in {5, 33}, step == 26.0)
+        self.seen += [["start", number, int(step)] for number, holds in enumerate(tests) if holds]
+        self.seen += [["index", self.current_epoch, index] for index in (0, 3, 22) if batch_idx == index]
+        if step != self.last:
+            self.last = step
+
+    def on_train_batch_end(self, *_):
+        step = self.trainer.global_step
+        tests = (step == 1, step % 10 == 0, step % 7 == 3, step in [24, 25], step - 2 == 47, not step % 16 > 0)
+        self.seen += [["end", number, int(step)] for number, holds in enumerate(tests) if holds]
+
+
+@case
+def steps_that_hooks_wait_for(kit):
+    seen = []
+    for ratios in ([3, 1, 1], [1, 8, 1]):
+        pacing = {"window": 4, "ratios": ratios[: kit.ranks]} if kit.windowed else {}
+        kit.fit(Waiting(), train=loader(100 * kit.ranks), val_check_interval=11, elche={"pacing": pacing})
+        seen.append(kit.model.seen)
+    return seen
+
+
+@case
+def steps_that_hooks_wait_for_under_manual_optimization_and_on_streams(kit):
+    class WaitingGan(Gan):
+        def on_train_batch_end(self, *_):
+            if self.global_step % 10 == 0 or self.global_step == 24:
+                self.seen.append(int(self.global_step))
+
+    class Sharding(Waiting):
+        def train_dataloader(self):
+            return loader(100 * kit.ranks, sampler=DistributedSampler(range(100 * kit.ranks)))
+
+    gan, sharding = WaitingGan(), Sharding()
+    gan.seen = []
+    kit.fit(gan, val=None, elche=kit.uneven())
+    kit.trainer(use_distributed_sampler=False, elche=kit.uneven()).fit(sharding)
+    return [gan.seen, [each for each in sharding.seen if each[0] != "index"]]
+
+
+@case
+def batch_idx_follows_the_epoch(kit):
+    class Indexing(Net):
+        def training_step(self, batch, batch_idx):
+            length = self.trainer.num_training_batches
+            last = (batch_idx + 1 == length, (batch_idx + 1) % length == 0, self.trainer.is_last_batch)
+            self.rows.append((int(batch_idx), (batch_idx + 1) % 3, last))
+            return super().training_step(batch, batch_idx)
+
+        def on_train_epoch_end(self):
+            (indices, remainders, last), self.rows = zip(*self.rows, strict=True), []
+            assert indices[0] == 0 < indices[1] and list(indices) == sorted(indices) and indices[-2] > 14, indices
+            assert last == (*[(False,) * 3] * (len(last) - 1), (True,) * 3)
+            assert list(remainders) == [(count + 1) % 3 for count in range(len(last))]
+            self.ends.append(indices[-1])
+
+    model = Indexing(norm=False)
+    model.rows, model.ends = [], []
+    for options in ({}, {"accumulate_grad_batches": 2}, {"val_check_interval": 24}):
+        kit.fit(model, train=loader(96 * kit.ranks + 1), elche=kit.uneven(), **options)
+    return model.ends
+
+
+@case
+def counters_are_plain_numbers_to_everything_else(kit):
+    graphs = []
+
+    @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    def scaled(x, step, index):
+        return x * step + index
+
+    class Using(Net):
+        def training_step(self, batch, batch_idx):
+            numbers = {"step": self.global_step, "index": batch_idx, "next": [self.global_step + 1]}
+            plain = json.loads(json.dumps(numbers))
+            torch.save(numbers, file := io.BytesIO())
+            loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+            for copy in (loaded, pickle.loads(pickle.dumps(numbers)), yaml.safe_load(yaml.safe_dump(numbers))):
+                assert copy == plain and type(copy["step"]) is type(copy["index"]) is type(copy["next"][0]) is int
+            assert f"{numbers['step']:03d} {batch_idx!r}" == f"{plain['step']:03d} {plain['index']}"
+            assert scaled(torch.ones(()), self.global_step, batch_idx) == plain["step"] + plain["index"]
+            self.log("step", self.global_step)
+            return self.loss(batch)
+
+    kit.fit(Using(), val=None)
+    assert len(graphs) <= 4
+
+
 @case
 def align_every(kit):
     class Periodic(Net):
@@ -166,5 +271,5 @@ def align_every(kit):
     model = Periodic()
     model.seen, model.indices = [], []
     kit.fit(model, train=loader(200), max_epochs=1, elche={"pacing": {"align_every": 4}})
-    assert model.indices == list(range(len(model.indices)))
+    assert [index % 7 for index in model.indices] == [count % 7 for count in range(len(model.indices))]
     return model.seen

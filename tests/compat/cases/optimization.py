@@ -3,10 +3,13 @@
 import copy
 
 import lightning as L
+import pytest
 import torch
 from lightning.pytorch.callbacks import BaseFinetuning, GradientAccumulationScheduler, ModelCheckpoint, ModelPruning
 from torch import nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import lr_scheduler
+from torch.utils.data import default_collate
 
 from tests.compat.kit import ON_GPU, Counting, Net, case, everyone, lag, loader, sgd
 
@@ -99,6 +102,83 @@ def manual_optimization(kit):
     trace = kit.fit(Gan(), saver, val=None)
     weights = torch.cat([parameter.flatten() for parameter in kit.model.parameters()]).tolist()
     return {"all": [trace, kit.checkpoints(), kit.fit(Gan(), val=None, max_steps=9)], "sync": weights}
+
+
+@case(ddp=False)
+def a_batch_that_is_none(kit):
+    def collate(samples):
+        indices = [int(sample[2]) for sample in samples]
+        return dropped.extend(indices) if {8, 9, 25} & set(indices) else default_collate(samples)
+
+    for accumulate in (1, 2):
+        dropped = []
+        train = loader(160, collate_fn=collate)
+        kit.fit(Counting(160), train=train, max_epochs=1, accumulate_grad_batches=accumulate, elche=kit.uneven())
+        dropped = {index for each in everyone(dropped) for index in each}
+        assert dropped and kit.model.counts == [int(index not in dropped) for index in range(160)]
+
+
+class Plain(torch.optim.Optimizer):
+    """SGD of the user's own, which keeps its weights within bounds."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.01})
+
+    @torch.no_grad()
+    def step(self, closure):
+        with torch.enable_grad():
+            closure()
+        for parameter in self.param_groups[0]["params"]:
+            self.update(parameter, self.state[parameter], -0.01 * parameter.grad)
+
+    def update(self, parameter, state, change):
+        state.setdefault("first", parameter.clone())
+        parameter.add_(change).clamp_(-0.4, 0.4)
+
+
+class Master(Plain):
+    def update(self, parameter, state, change):
+        parameter.copy_(state.setdefault("master", parameter.double()).add_(change))
+
+
+class Lookahead(Plain):
+    def update(self, parameter, state, change):
+        slow, state["step"] = state.setdefault("slow", parameter.clone()), state.get("step", 0) + 1
+        parameter.add_(change)
+        if state["step"] % 5 == 0:
+            parameter.copy_(slow.lerp_(parameter, 0.5))
+
+
+class ScheduleFree(Plain):
+    def update(self, parameter, state, change):
+        fast, state["step"] = state.setdefault("z", parameter.clone()), state.get("step", 0) + 1
+        parameter.lerp_(fast, 1 / state["step"]).add_(change * (1 - 0.9 * (1 - 1 / state["step"])))
+        fast.add_(change)
+
+
+@case(ddp=False)
+def optimizers_that_undo_the_average(kit):
+    def fit(make):
+        model = Net(lambda module: make(module.parameters()), norm=False)
+        model.net.insert(1, nn.Linear(8, 8))
+        model.net.insert(1, nn.Sequential(nn.Linear(8, 64), nn.Linear(64, 8)))
+        kit.fit(model, train=loader(160), val=loader(8), max_epochs=1, elche=kit.uneven())
+
+    fit(Plain)
+    for kind in (Master, Lookahead, ScheduleFree):
+        with pytest.raises(RuntimeError, match=f"{kind.__name__} keeps its own copy of the weights"):
+            fit(kind)
+    with pytest.raises(RuntimeError, match="ZeroRedundancyOptimizer calls broadcast in its step"):
+        fit(lambda parameters: ZeroRedundancyOptimizer(parameters, torch.optim.SGD, lr=0.01))
+
+
+@case
+def the_check_of_an_optimizer_leaves_no_trace(kit):
+    class Subclass(torch.optim.SGD):
+        pass
+
+    kit.fit(Net(lambda module: Subclass(module.parameters(), 0.02), norm=False), val=None)
+    return {"sync": torch.cat([parameter.flatten() for parameter in kit.model.parameters()]).tolist()}
 
 
 @case

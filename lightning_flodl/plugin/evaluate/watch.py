@@ -1,0 +1,103 @@
+"""Watches for what makes the user's code depend on DDP's shards, other than a collective call."""
+
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from inspect import getclosurevars, isfunction, unwrap
+from numbers import Number
+from types import ModuleType
+
+import numpy as np
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+from ..lightning import metrics
+from ..lightning.callbacks import Callbacks
+from ..lightning.overrides import Overrides
+from ..loaders.sampler import sampler_of
+
+# Of a longer container only the length counts, and of a larger array a spread of its values.
+_MOST_ITEMS, _MOST_VALUES, _MOST_DEPTH = 1000, 2**20, 32
+_BATCH_HOOKS = ("validation_step", "on_validation_batch_start", "on_validation_batch_end")
+_FRAMEWORKS = ("lightning.", "pytorch_lightning.", "lightning_fabric.", "lightning_flodl.", "logging")
+_TORCH_OWN = set(vars(nn.Module())) - {"_modules", "_buffers"}
+
+
+def _checksum(values: Tensor | np.ndarray) -> float:
+    flat = values.reshape(-1)
+    flat = flat[:: 1 + len(flat) // _MOST_VALUES]
+    return zlib.crc32(flat.tobytes()) if isinstance(flat, np.ndarray) else abs(complex(flat.sum().nan_to_num().item()))
+
+
+def _parts(value: object, framework: set[str]) -> Iterable[object]:
+    if isinstance(value, Mapping | list | tuple | set | deque):
+        items = value.values() if isinstance(value, Mapping) else value
+        return [len(value), *(items if len(value) <= _MOST_ITEMS else ())]
+    if isinstance(value, DataLoader | Dataset | type) or type(value).__module__.startswith(_FRAMEWORKS):
+        return ()
+    if metrics.is_pooled(value) or (callable(value) and not isinstance(value, nn.Module)):
+        return ()
+    shared = (item for kind in type(value).__mro__ for item in vars(kind).items())
+    own = {name: each for name, each in shared if type(each) in (list, dict) and not name.startswith("__")}
+    own |= {} if isinstance(value, ModuleType) else getattr(value, "__dict__", {})
+    return [each for name, each in own.items() if name not in framework and name not in _TORCH_OWN]
+
+
+def fingerprint(roots: Iterable[object], framework: set[str]) -> list[object]:
+    """What can be reached from the roots, but for the attributes that the `framework` sets. Outputs change it."""
+    seen: dict[int, object] = {}
+
+    def walk(value: object, depth: int) -> Iterator[object]:
+        if value is None or isinstance(value, Number | str | bytes):
+            yield value if value == value else "nan"
+        elif isinstance(value, Tensor | np.ndarray):
+            dense = isinstance(value, np.ndarray) or not (value.is_sparse or value.is_meta or value.is_quantized)
+            yield tuple(value.shape), _checksum(value) if dense and not isinstance(value, nn.Parameter) else 0
+        elif id(value) not in seen and depth < _MOST_DEPTH:
+            seen[id(value)] = value
+            for part in _parts(value, framework):
+                yield from walk(part, depth + 1)
+
+    return [each for root in roots for each in walk(root, 0)]
+
+
+def _outer_variables(owner: object) -> Iterator[object]:
+    """The globals and closure variables that its batch hooks name."""
+    for hook in (unwrap(getattr(type(owner), name, int)) for name in _BATCH_HOOKS):
+        if isfunction(hook) and not hook.__module__.startswith(_FRAMEWORKS):
+            found = getclosurevars(hook)
+            yield from (*found.nonlocals.values(), *found.globals.values())
+
+
+class _LookedAt:
+    tell: Callable[[], None]
+
+    def __getattribute__(self, name: str) -> object:
+        type(self).tell()
+        return super().__getattribute__(name)
+
+
+class Watch(Overrides):
+    """One validation on DDP's shards. It has `noticed` if a hook looked at a sampler, or the batches left outputs."""
+
+    def __init__(self, callbacks: Callbacks, loaders: Iterable[object], hook: Callable[[], str]) -> None:
+        super().__init__()
+        self.noticed = False
+        self._callbacks, self._hook = callbacks, hook
+        self._before: list[object] | None = None
+        for sampler in {id(each): each for each in map(sampler_of, loaders) if each is not None}.values():
+            self.mix_in(sampler, _LookedAt, tell=self._on_look)
+
+    def batches_begin(self) -> None:
+        self._before = self._before or self._state()
+
+    def batches_end(self) -> None:
+        self.noticed |= self._before is not None and self._before != self._state()
+        self._before = None
+
+    def _on_look(self) -> None:
+        self.noticed |= bool(self._hook())
+
+    def _state(self) -> list[object]:
+        owners, framework = self._callbacks.users_objects()
+        return fingerprint([*owners, *(each for owner in owners for each in _outer_variables(owner))], framework)

@@ -1,0 +1,50 @@
+"""Has torch and PyYAML, which go by exact types, take our subclasses of `int` for plain numbers."""
+
+# ruff: noqa: SLF001
+import functools
+from collections.abc import Callable
+from types import ModuleType
+
+import torch
+import yaml
+from lightning_utilities.core.apply_func import apply_to_collection
+from wrapt import register_post_import_hook
+
+
+def _holds(value: object, kind: type) -> bool:
+    if isinstance(value, dict):
+        return any(_holds(each, kind) for pair in value.items() for each in pair)
+    return any(_holds(each, kind) for each in value) if isinstance(value, list | tuple) else isinstance(value, kind)
+
+
+def _plain(value: object, kind: type[int]) -> object:
+    """A copy of only those containers that hold such a number."""
+    if not _holds(value, kind):
+        return value
+    if isinstance(value, dict):
+        pairs, copied = [(_plain(key, kind), _plain(each, kind)) for key, each in value.items()], value.copy()
+        copied.clear()
+        copied.update(pairs)
+        return copied
+    if type(value) in (list, tuple):
+        return type(value)(_plain(each, kind) for each in value)  # type: ignore[call-arg,attr-defined]
+    return apply_to_collection(value, kind, int)
+
+
+@functools.cache
+def register(*kinds: type[int]) -> None:
+    """The first is the others' base. This lasts beyond the Trainer call, as such a number may be stored anywhere."""
+
+    def teach_compiler(builder: ModuleType) -> None:
+        # It would compile anew for each value. `real` is the plain number, in its guards too.
+        for kind in kinds:
+            for numpy in (True, False):
+                table = builder.VariableBuilder._type_dispatch_impl(numpy)
+                table[kind] = lambda of, value: type(of)(of.tx, builder.AttrSource(of.source, "real"))(value.real)
+
+    register_post_import_hook(teach_compiler, "torch._dynamo.variables.builder")
+    # They pickle as a call of `int`, which `torch.load(weights_only=True)` refuses.
+    stock: Callable[..., None] = torch.serialization._save
+    torch.serialization._save = lambda value, *args, **kwargs: stock(_plain(value, kinds[0]), *args, **kwargs)
+    for dumper in (yaml.SafeDumper, yaml.Dumper):
+        dumper.add_multi_representer(kinds[0], yaml.SafeDumper.represent_int)
