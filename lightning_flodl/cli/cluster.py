@@ -99,7 +99,8 @@ def _host(entry: object, where: str) -> RemoteHost:
     if "address" not in values:
         raise UsageError(f"{where} has no address. Add one, as you would give it to ssh.")
     if isinstance(values.get("devices"), list):
-        values["devices"] = ",".join(_word(each, f"{where}: devices") for each in values["devices"])
+        listed = ",".join(_word(each, f"{where}: devices") for each in values["devices"])
+        values["devices"] = f"cuda:{listed}" if listed.isdecimal() else listed
     env = values.pop("env", {})
     words = {key: _word(value, f"{where}: {key}").strip() for key, value in values.items()}
     if not re.fullmatch(r"[^\s-]\S*", address := words["address"]):

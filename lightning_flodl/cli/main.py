@@ -40,7 +40,7 @@ _ARGUMENTS = {
     "script": _option("the training script, and its own arguments", nargs=argparse.PARSER, metavar="SCRIPT"),
     "run_dir": _option("the folder that holds windows.jsonl", type=Path),
     "--devices": _option(
-        "this host's ranks: a count, or a list such as cuda:0,cuda:2,cpu (default: every GPU, or one CPU rank)",
+        "this host's ranks: a count, or a list such as 0,2 or cuda:0,cpu (default: every GPU, or one CPU rank)",
         default="auto",
     ),
     "--bind": _option("the address to listen on", default="0.0.0.0"),

@@ -1,5 +1,6 @@
 """A rank's view of the cohort, and the exchange on which every collective is built."""
 
+import inspect
 import pickle
 import traceback
 from collections.abc import Callable, Iterator
@@ -14,7 +15,10 @@ from .link import Link
 
 EVERY_RANK = -1
 LISTENER: ContextVar[Callable[[str], None] | None] = ContextVar("listener", default=None)
-_LIBRARIES = ("lightning.", "pytorch_lightning.", "lightning_", "torch.", "torchmetrics.", "contextlib")
+_LIBRARIES = {
+    *("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "lightning_flodl"),
+    *("torch", "torchmetrics", "contextlib"),
+}
 _MAX_REMEMBERED = 2**16
 _IN_WINDOW = (
     "inside a window, where ranks take different numbers of steps, so no other rank will answer it. Use "
@@ -48,8 +52,8 @@ def listening(listener: Callable[[str], None] | None) -> Iterator[None]:
 
 def user_site() -> str:
     """The innermost line of the user's own code, for an error to quote."""
-    for frame, line in traceback.walk_stack(None):
-        if not frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
+    for frame, line in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
             return f"{frame.f_code.co_filename}:{line}"
     return ""
 

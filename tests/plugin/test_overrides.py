@@ -61,7 +61,7 @@ def test_mixins_stack_over_a_users_subclass():
         assert loop.advance() == ["ours", "user", "stock"]
 
 
-@pytest.mark.parametrize("mixins", [[Driven]])
+@pytest.mark.parametrize("mixins", [[Driven], [Driven, Counted]])
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda loop: pickle.loads(pickle.dumps(loop))])
 def test_a_copy_is_of_the_stock_class(duplicate, mixins):
     loop = Loop()

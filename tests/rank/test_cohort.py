@@ -61,7 +61,7 @@ def test_a_collective_fails_only_without_a_rank_that_it_needs():
     assert cohort_of({4: "a"}).collect("barrier", "b", needs=None) == ["a", "b"]
     assert cohort_of({4: "a"}).collect("broadcast", "b", needs=0)[0] == "a"
     for needs in ({}, {"needs": 2}):
-        with pytest.raises(RankLost, match=r"rank 2 on b was lost, and reduce at \S+ cannot"):
+        with pytest.raises(RankLost, match=r"rank 2 on b was lost, and reduce at .*test_cohort.py:\d+ cannot"):
             cohort_of({4: "a"}).collect("reduce", "b", **needs)
 
 

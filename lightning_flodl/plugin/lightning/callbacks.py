@@ -4,16 +4,16 @@ import csv
 import math
 import time
 from collections.abc import Callable, Sequence
-from functools import partial, wraps
+from functools import wraps
 from typing import Any, cast
 
-from lightning_utilities.core.rank_zero import rank_zero_only
 from torch import nn
 
 from ...core.training.phase import Caller
 from . import types as pl
 from .callers import called_as, calling_as
 from .flavor import Flavor
+from .late_starts import LateStarts
 from .overrides import Overrides
 
 # What the Trainer, its loops and ModelCheckpoint decide by, and leave out of a checkpoint.
@@ -26,9 +26,6 @@ STOCK = {
     "Timer": ("_check_time_remaining",),
     "SpikeDetection": ("on_train_batch_end",),
 }
-STARTS = ["setup", "on_fit_start", "on_sanity_check_start"]
-STARTS += [f"on_{stage}{part}_start" for stage in ("train", "validation", "test", "predict") for part in ("", "_epoch")]
-DECORATED = rank_zero_only(print).__code__
 
 
 class HeldBack(pl.Callback):
@@ -68,7 +65,8 @@ class Callbacks:
         self.ending = False
         self.batch: object = None
         self.subclassed: list[pl.Callback] = []
-        self.unstarted: dict[tuple[int, str], tuple[Callable[[], None], Any]] = {}
+        self.late = LateStarts(trainer, overrides)
+        self.late.watch(trainer.lightning_module)
         self.adopted: dict[int, pl.Callback] = {}
         self.stock_bars: list[pl.Callback] = []
         self.tried = 0.0
@@ -87,7 +85,7 @@ class Callbacks:
         for callback in (each for each in self.trainer.callbacks if id(each) not in self.adopted):
             self.adopted[id(callback)] = callback
             own = not callback.on_train_batch_end.__module__.startswith(self.flavor.package)
-            self.start_late_on_rank_zero(callback)
+            self.late.watch(callback)
             if self.is_a(callback, "ProgressBar"):
                 # A bar of the user's own may look at the batch, and at a segment's end there is none.
                 self.stock_bars += [] if own else [callback]
@@ -101,23 +99,6 @@ class Callbacks:
             for kind, names in STOCK.items():
                 if self.is_a(callback, kind):
                     self.overrides.mix_in(callback, called_as(Caller.STOCK, *names))
-
-    def start_late_on_rank_zero(self, owner: object) -> None:
-        """Keep the calls of start hooks that `rank_zero_only` has swallowed, for when this rank becomes rank 0."""
-
-        def kept(name: str) -> Callable[..., None]:
-            def hook(this: object, *args: object, **kwargs: object) -> None:
-                call = partial(getattr(super(mixin, this), name), *args, **kwargs)
-                if not self.trainer.is_global_zero:
-                    self.unstarted[id(this), name] = (call, self.trainer.state.stage)
-                call()
-
-            return hook
-
-        names = [name for name in STARTS if getattr(getattr(owner, name, None), "__code__", None) is DECORATED]
-        mixin: type = type("StartsLate", (), {name: kept(name) for name in names})
-        if names:
-            self.overrides.mix_in(owner, mixin)
 
     def is_a(self, callback: pl.Callback, *names: str) -> bool:
         return isinstance(callback, tuple(self.flavor.get(f"callbacks:{name}") for name in names))
@@ -213,7 +194,7 @@ class Callbacks:
 
     def take_over(self, *, in_epoch: bool) -> None:
         """This rank has become rank 0: go on with the logs and the progress bar, and start what only rank 0 starts."""
-        trainer, now = self.trainer, self.trainer.state.stage
+        trainer = self.trainer
         for logger in self.loggers("CSVLogger"):
             if logger._experiment is None:
                 self.continue_csv(logger)
@@ -221,12 +202,7 @@ class Callbacks:
             bar.enable()
             bar.on_train_start(trainer, trainer.lightning_module)
             bar.on_train_epoch_start(trainer, trainer.lightning_module)
-        try:
-            for (_, name), (call, trainer.state.stage) in self.unstarted.items():
-                if trainer.state.stage in (now, "train") or name in STARTS[:2]:
-                    call()
-        finally:
-            trainer.state.stage, self.unstarted = now, {}
+        self.late.catch_up()
 
     def continue_csv(self, logger: pl.CSVLogger) -> None:
         with Overrides() as overrides:  # A new writer would delete the file that the old rank 0 wrote.

@@ -16,14 +16,15 @@ class Overrides(ExitStack):
                 raise unsupported(f"{base.__name__}.{name}")
 
         def reduce(this: object, protocol: SupportsIndex) -> tuple[object, ...]:
-            return base.__new__, (base,), *stock(this, protocol)[2:]
+            return own.__new__, (own,), *stock(this, protocol)[2:]
 
+        own = vars(base).get("stock class", base)
         stock: Callable[..., tuple[object, ...] | str] = base.__reduce_ex__
         names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
         # The first base gives the class its layout in memory, which must stay the owner's.
         bases = (type(base.__name__, (base,), dict(names)), mixin, base)
         static = {name: staticmethod(part) for name, part in parts.items()}  # type: ignore[arg-type,var-annotated]
-        owner.__class__ = type(base.__name__, bases, names | static | {"__reduce_ex__": reduce})
+        owner.__class__ = type(base.__name__, bases, names | static | {"__reduce_ex__": reduce, "stock class": own})
         self.callback(setattr, owner, "__class__", base)
 
     def patch(self, owner: object, name: str, value: object) -> None:

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from lightning.pytorch.trainer.connectors.logger_connector import _LoggerConnector as LoggerConnector
     from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection as Results
     from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector as SignalConnector
+    from lightning.pytorch.trainer.states import RunningStage
     from lightning.pytorch.utilities import CombinedLoader
     from lightning.pytorch.utilities.types import STEP_OUTPUT as Outputs
 

@@ -1,0 +1,69 @@
+"""Start hooks that do nothing but on rank 0 run when a rank becomes rank 0, since its later hooks rely on them."""
+
+import ast
+import inspect
+import re
+import textwrap
+from collections.abc import Callable
+from functools import partial
+
+from lightning_utilities.core.rank_zero import rank_zero_only
+
+from . import types as pl
+from .overrides import Overrides
+
+FOR_THE_CALL = ("setup", "on_fit_start")
+STAGES = ("train", "validation", "test", "predict")
+STARTS = (*FOR_THE_CALL, *(f"on_{stage}{part}_start" for stage in STAGES for part in ("", "_epoch")))
+DECORATED = rank_zero_only(print).__code__
+IS_ZERO = re.compile(r"[\w.]+\.(is_global_zero|global_rank == 0)( and .*)?")
+IS_OTHER = re.compile(r"(not [\w.]+\.is_global_zero|[\w.]+\.global_rank( [!>]=? 0)?)( or .*)?")
+
+
+def only_on_rank_zero(hook: Callable[..., object]) -> bool:
+    """By its decorator, or by an `if` that guards its whole body."""
+    code = getattr(hook, "__code__", None)
+    if code is None or code is DECORATED or not {"is_global_zero", "global_rank"} & set(code.co_names):
+        return code is DECORATED
+    try:
+        function = ast.parse(textwrap.dedent(inspect.getsource(hook))).body[0]
+    except (OSError, SyntaxError):
+        return False
+    body = function.body[bool(ast.get_docstring(function)) :] if isinstance(function, ast.FunctionDef) else []
+    match body:
+        case [ast.If(test, [ast.Return()], []), *_] if IS_OTHER.fullmatch(ast.unparse(test)):
+            return True
+        case [ast.If(test, _, [])]:
+            return bool(IS_ZERO.fullmatch(ast.unparse(test)))
+    return False
+
+
+class LateStarts:
+    def __init__(self, trainer: pl.Trainer, overrides: Overrides) -> None:
+        self.trainer, self.overrides = trainer, overrides
+        self.missed: dict[tuple[int, str], tuple[Callable[[], None], pl.RunningStage | None]] = {}
+
+    def watch(self, owner: object) -> None:
+        def kept(name: str) -> Callable[..., None]:
+            def hook(this: object, *args: object, **kwargs: object) -> None:
+                call = partial(getattr(super(mixin, this), name), *args, **kwargs)
+                if not self.trainer.is_global_zero:
+                    self.missed[id(this), name] = (call, self.trainer.state.stage)
+                call()
+
+            return hook
+
+        names = [name for name in STARTS if only_on_rank_zero(getattr(owner, name, print))]
+        mixin: type = type("StartsLate", (), {name: kept(name) for name in names})
+        if names:
+            self.overrides.mix_in(owner, mixin)
+
+    def catch_up(self) -> None:
+        """Each sees the stage that it would have seen. An evaluation that is over needs no start."""
+        state, now, missed, self.missed = self.trainer.state, self.trainer.state.stage, self.missed, {}
+        try:
+            for (_, name), (call, state.stage) in missed.items():
+                if state.stage in (now, "train") or name in FOR_THE_CALL:
+                    call()
+        finally:
+            state.stage = now

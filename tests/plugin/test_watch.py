@@ -1,0 +1,43 @@
+"""Which changes count as outputs that a validation keeps."""
+
+from collections import defaultdict
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torchmetrics import MeanMetric
+
+from lightning_flodl.plugin.evaluate.watch import fingerprint
+
+
+class Holder(torch.nn.Module):
+    shared = []  # noqa: RUF012
+
+    def __init__(self):
+        super().__init__()
+        self.pooled, self.local = MeanMetric(), MeanMetric(sync_on_compute=False)
+        self.by_class, self.meter, self.array = defaultdict(list), SimpleNamespace(total=0.0), np.zeros(4)
+        self.register_buffer("confusion", torch.zeros(2, 2, dtype=torch.long))
+        self.norm, self.nan, self.meter.owner = torch.nn.BatchNorm1d(2).eval(), float("nan"), self
+
+
+@pytest.mark.parametrize(
+    ("step", "kept"),
+    [
+        (lambda holder: holder.pooled(torch.ones(2)), False),
+        (lambda holder: holder.norm(torch.ones(3, 2)), False),
+        (lambda holder: holder.local.update(torch.ones(2)), True),
+        (lambda holder: holder.by_class[1].append("a name"), True),
+        (lambda holder: setattr(holder.meter, "total", 0.5), True),
+        (lambda holder: holder.array.put(2, 1), True),
+        (lambda holder: holder.confusion.data[0].add_(1), True),
+        (lambda holder: holder.shared.append(1), True),
+        (lambda holder: setattr(holder, "last", torch.zeros(1)), True),
+    ],
+)
+def test_outputs_change_the_fingerprint(step, kept):
+    holder = Holder()
+    before = fingerprint([holder], set())
+    step(holder)
+    assert (fingerprint([holder], set()) != before) == kept
