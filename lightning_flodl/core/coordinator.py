@@ -1,6 +1,7 @@
 """The coordinator's state machine: it forms the cohort, routes its messages and holds its meetings."""
 
 import itertools
+from dataclasses import replace
 from functools import partial
 from typing import cast
 
@@ -14,6 +15,8 @@ from .training.job import Job
 
 # How long a stop waits for the ranks to hand in their window.
 HAND_IN_SECONDS = 10.0
+# The key, in the store and in a recovery file, of an epoch's list that no rank could draw again.
+LIST = "the epoch's list"
 
 
 class Received(m.Struct):
@@ -244,7 +247,10 @@ class Coordinator:
             case m.Seed() if self.job:
                 self.job.seeds = cast(dict[int, m.Seed], requests)
             case m.Begin() if self.job:
-                self.job.begin(cast(dict[int, m.Begin], requests), self._now)
+                begins = cast(dict[int, m.Begin], requests)
+                if drawn := self._store.apply(m.StoreOp("get", LIST)):
+                    begins[roster.active[0]] = replace(first, progress=first.progress | {LIST: drawn.decode()})
+                self.job.begin(begins, self._now)
 
     def _gather(self, gathers: dict[int, m.Gather], first: m.Gather) -> None:
         roster = self.roster

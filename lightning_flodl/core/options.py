@@ -3,7 +3,7 @@
 import difflib
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import TypeVar
@@ -110,19 +110,24 @@ class Averaging:
 
 @dataclass(frozen=True)
 class Resilience:
-    """When a rank counts as lost, and when the run gives up."""
+    """When a rank counts as lost, when the run gives up, and in what ranks may differ."""
 
     heartbeat_timeout: float = 30.0
     stall_timeout: float | None = None
     min_ranks: int = 1
     max_failures: int | None = None
     save_path: str | os.PathLike[str] | None = None
+    may_differ: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         _number(self, "heartbeat_timeout", "(0, inf)")
         _number(self, "stall_timeout", "(0, inf)", optional=True)
         _whole(self, "min_ranks", 1)
         _whole(self, "max_failures", 0, optional=True)
+        given = (self.may_differ,) if isinstance(self.may_differ, str) else self.may_differ
+        if not isinstance(given, Collection) or not all(isinstance(name, str) for name in given):
+            raise _refuse(self, "may_differ", 'the names of hyperparameters, or "samples", such as ["lr"]')
+        object.__setattr__(self, "may_differ", tuple(given))
         if self.save_path is not None:
             if not isinstance(self.save_path, (str, os.PathLike)) or not os.fspath(self.save_path):
                 raise _refuse(self, "save_path", "the path of a file, or None")

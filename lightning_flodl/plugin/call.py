@@ -29,6 +29,7 @@ from .lifecycle.session import Session
 from .lightning import callers, connectors, eval_loop, metrics
 from .lightning.callbacks import Callbacks
 from .lightning.flavor import Flavor
+from .lightning.loaders import Loader
 from .lightning.overrides import Overrides
 from .lightning.train_loop import TrainLoop
 from .lightning.types import Trainer
@@ -56,7 +57,7 @@ class LoggerVersions(Record):
 
 
 class CheckpointPath(Record):
-    path: connectors.FilePath | None
+    path: str | None
 
 
 class DataPrepared(Record):
@@ -75,6 +76,8 @@ class Call:
         self._overrides = Overrides()
         self._led = session.cohort.leads
         self._fitting: Fitting | None = None
+        self._injected: CohortSampler | None = None
+        self._log_dir: str | None = None
         self.model: CohortModel | None = None
         self.data: TrainingData | None = None
         self.collectives = Collectives(session.cohort, lambda: callers.running_hook(trainer))
@@ -83,7 +86,7 @@ class Call:
         root = trainer.default_root_dir if saving.is_local(trainer.default_root_dir) else os.getcwd()
         self._run_dir = Path(setup.run_dir or Path(root) / "elche" / session.run).absolute()
         self._halting = Halting(trainer, session, setup.state, self._save_path)
-        self.log_dir, self.on_requeue = self.collectives.log_dir, self._halting.on_requeue
+        self.on_requeue = self._halting.on_requeue
 
     def run(self, function: Callable[[], _T]) -> _T:
         if (ended := self._session.ended) is not None:
@@ -112,15 +115,17 @@ class Call:
         trainer, cohort, session = self._trainer, self._cohort, self._session
         settings, state = self._setup.settings, self._setup.state
         state.basis, fits = cohort.agree(state.basis), trainer.state.fn == "fit"
+        connectors.make_numbers_plain(trainer)
         described = signature.of_setup(trainer, settings, session.jobs)
         signature.compare(cohort, described)
         described |= devices.check(trainer, session, settings)
         model = self.model = CohortModel(trainer, cohort, settings, session.far_address)
         eval_loop.hand_to(Evaluation(self.callbacks, self.collectives, state, settings), trainer, self._overrides)
         if fits:
-            data = self.data = TrainingData(TrainLoop(self.callbacks), cohort, padded=settings.sync)
+            data = self.data = TrainingData(TrainLoop(self.callbacks), cohort, state, settings)
             self._fitting = Fitting(state, data, model, Handover(data, model, described))
             data.loop.hand_to(self._fitting, self._overrides)
+            connectors.load_within(data.loading, trainer, self._overrides)
         if not cohort.joining and (fits or cohort.size > 1):
             model.unify(None)
 
@@ -162,6 +167,11 @@ class Call:
         chosen = self._setup.settings.resilience.save_path
         return Path(chosen or self._run_dir / "shutdown.ckpt").expanduser().absolute()
 
+    def log_dir(self, ask: Callable[[], str | None]) -> str | None:
+        if self._log_dir is None or self._setup.state.fall_back is None:
+            self._log_dir = self.collectives.log_dir(ask)
+        return self._log_dir
+
     def save(self, request: connectors.SaveRequest) -> None:
         if not (self._fitting and self._fitting.epoch and self._fitting.epoch.takes(request)):
             together = self._cohort.meets("save_checkpoint", Caller.SAVE)
@@ -170,18 +180,27 @@ class Call:
 
     def choose_checkpoint(self, path: connectors.FilePath | None) -> connectors.FilePath | None:
         """Hosts may resolve "last" differently, or not at all. A joining rank gets its state from the cohort."""
-        return None if self._cohort.joining else self._cohort.share(CheckpointPath, lambda: CheckpointPath(path)).path
+        if self._cohort.joining:
+            return None
+        name = os.fspath(path) if isinstance(path, str | os.PathLike) else None  # An open file has none.
+        chosen = self._cohort.share(CheckpointPath, lambda: CheckpointPath(name)).path
+        return path if chosen == name else chosen
 
     def data_prepared(self) -> None:
         self._cohort.exchange(DataPrepared())
 
-    def wrap_sampler(self, injected: DistributedSampler[int], training: bool) -> Iterable[int]:
-        basis = self._setup.state.basis
-        sampler = CohortSampler(injected, basis, pads=not self._trainer.predicting)
-        if training:
-            sampler.rank, sampler.num_replicas = self._cohort.rank % basis.nominal, basis.nominal
-            sampler.muted = True  # Lightning starts to iterate before any plan exists: let it load nothing.
+    def wrap_sampler(self, injected: DistributedSampler[int], loader: Loader, training: bool) -> Iterable[int]:
+        sampler = CohortSampler(injected, self._setup.state.basis, pads=not self._trainer.predicting)
+        if training and self.data is not None:
+            self.data.shard(sampler, loader)
+            self._injected = sampler
         return sampler
+
+    def training_loader_prepared(self, loader: Loader) -> None:
+        """A batch sampler that plans once need not keep its sampler, so we cannot find it there."""
+        injected, self._injected = self._injected, None
+        if self.data is not None:
+            self.data.prepared(loader, injected)
 
     def _on_new_view(self) -> None:
         if self._cohort.leads and not self._led:

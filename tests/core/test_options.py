@@ -26,6 +26,7 @@ from lightning_flodl.core.options import Settings
         (lambda: Averaging(wire_dtype="float16"), '"bfloat16"'),
         (lambda: Averaging(outer_lr=0.5), '"nesterov"'),
         (lambda: Resilience(heartbeat_timeout="30"), "heartbeat_timeout='30'"),
+        (lambda: Resilience(may_differ=True), 'such as ["lr"]'),
     ],
 )
 def test_bad_options_name_the_fix(build, text):

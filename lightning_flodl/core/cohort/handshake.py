@@ -3,15 +3,48 @@
 A signature maps a readable key to a readable value. A difference under a key that starts with `SOFT` is a warning.
 """
 
+import math
 from collections.abc import Mapping
+from contextlib import suppress
 
 SOFT = "~"
+# The value of what a rank has exempted.
+ANY = "*"
+# A key that starts with this goes on with a name that can be exempted, and has a number for its value.
+NUMBER = "hyperparameter "
+SPLIT = "the split"
 _SHOWN = 5
+_ROUNDING = 1e-6
+
+
+def exemption(*names: str) -> str:
+    return f"If the difference is meant, pass Resilience(may_differ={list(names)})."
+
+
+SPLIT_FIX = (
+    "With another Subset, samples are repeated or left out, and validation data are trained on. Call "
+    f"seed_everything first, or give random_split a seeded generator. {exemption('samples')}"
+)
+
+
+def alike(key: str, ours: str | None, theirs: str | None) -> bool:
+    if ours == theirs or ANY in (ours, theirs):
+        return True
+    with suppress(ValueError):
+        whole = all(value and value.lstrip("-").isdigit() for value in (ours, theirs))
+        if key.startswith(NUMBER) and not whole:
+            return math.isclose(float(ours or ""), float(theirs or ""), rel_tol=_ROUNDING)
+    return False
+
+
+def _keys(ours: Mapping[str, str], theirs: Mapping[str, str], *, soft: bool) -> list[str]:
+    keys = [key for key in {**ours, **theirs} if key.startswith(SOFT) == soft]
+    return [key for key in keys if not alike(key, ours.get(key), theirs.get(key))]
 
 
 def differences(ours: Mapping[str, str], theirs: Mapping[str, str], us: str, them: str, *, soft: bool) -> str:
     """The hard or the soft differences as text, or "" if there are none."""
-    keys = [key for key in {**ours, **theirs} if key.startswith(SOFT) == soft and ours.get(key) != theirs.get(key)]
+    keys = _keys(ours, theirs, soft=soft)
     lines = [
         f"  {key.removeprefix(SOFT)}: {ours.get(key, 'missing')} for {us}, {theirs.get(key, 'missing')} for {them}"
         for key in keys[:_SHOWN]
@@ -22,5 +55,12 @@ def differences(ours: Mapping[str, str], theirs: Mapping[str, str], us: str, the
 
 
 def mismatch(ours: Mapping[str, str], theirs: Mapping[str, str], us: str, them: str) -> str:
-    text = differences(ours, theirs, us, them, soft=False)
-    return text and f"{text}\nEvery rank needs the same model, dataset, batch size and options. Make them alike."
+    keys = _keys(ours, theirs, soft=False)
+    if all(key.startswith(NUMBER) for key in keys):
+        names = sorted({key.removeprefix(NUMBER).partition(" (")[0].partition(".")[0] for key in keys})
+        fix = f"Ranks train one model, so give them the same value. {exemption(*names)}"
+    elif all(key.startswith(SPLIT) for key in keys):
+        fix = SPLIT_FIX
+    else:
+        fix = "Every rank needs the same model, dataset, batch size and options. Make them alike."
+    return f"{differences(ours, theirs, us, them, soft=False)}\n{fix}" if keys else ""

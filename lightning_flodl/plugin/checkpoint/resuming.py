@@ -16,7 +16,7 @@ from ...core.pacing.ledger import LedgerState
 from ...rank.cohort import Cohort, Record
 from ...rank.tensors import Tensors, describe, views_of
 from ...wire import files, recovery
-from ..clock.progress import KEY, Progress
+from ..clock.progress import KEY, Progress, recovered_list
 from ..lightning.connectors import Checkpoint, blank_checkpoint, stock_position
 from ..lightning.flavor import Flavor
 from ..lightning.types import Trainer
@@ -41,6 +41,8 @@ def _fingerprint(path: str | Path) -> str | None:
 
 def load_everywhere(cohort: Cohort, path: str | Path, load: Callable[[str | Path], Checkpoint]) -> Checkpoint:
     """Every rank loads rank 0's file. It is sent to them unless all have it."""
+    if isinstance(path, str | os.PathLike):  # Lightning opens files through fsspec, which takes these too.
+        path = os.path.expanduser(os.fspath(path).removeprefix("file://"))
     if len(set(cohort.view.nodes)) == 1 or not is_local(path):
         return load(path)
     prints = [each.digest for each in cohort.exchange(CheckpointHash(_fingerprint(path))).values()]
@@ -85,6 +87,7 @@ def _from_recovery(trainer: Trainer, flavor: Flavor, path: str | Path) -> Checkp
     progress = Progress.from_dict(stored)
     steps = stored["global_step"] - progress.first_step
     progress = replace(progress, scheduled=progress.tick, counts=(steps,) if progress.tallies else (), consumed=())
+    progress.drawn = recovered_list(stored)
     state = progress.to_dict() | {MOMENTUM: flat[layout.model_bytes :].clone(), REPLAY: True}
     facts = {"epoch": progress.epoch, "global_step": stored["global_step"], KEY: state}
     return blank_checkpoint(trainer, flavor) | facts

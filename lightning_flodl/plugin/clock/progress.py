@@ -3,12 +3,16 @@
 A tick is one of DDP's optimizer steps: `nominal` positions of the ledger.
 """
 
+import base64
+import io
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from ...core.coordinator import LIST
 from ...core.pacing.ledger import LedgerState
 from ...core.version import CHECKPOINT_FORMAT, check_format
 from ...rank.cohort import Record
@@ -58,21 +62,45 @@ class Progress:
     digest: str = ""
     generators: tuple[list[int], ...] = ()
     consumed: tuple[int, ...] = ()
+    # A few samples' fingerprints, and the random generators' states when loaders that reload were last asked for.
+    samples: dict[str, str] = field(default_factory=dict)
+    loader_rng: str = ""
+    # The clock's length in DDP's batches, if they were pooled.
+    batches: int = 0
+    # The epoch's list, if it cannot be drawn again. It is large, so copies of the progress go without it.
+    drawn: dict[str, object] | None = field(default=None, init=False, repr=False)
     # Pacing.
     window: int = 0
     costs: tuple[float, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """Plain types only, so that `torch.load(weights_only=True)` takes it."""
-        return {"version": CHECKPOINT_FORMAT, **asdict(self)}
+        return {"version": CHECKPOINT_FORMAT, **asdict(replace(self)), "drawn": None if self.finished else self.drawn}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Progress":
         check_format(stored.get("version"), CHECKPOINT_FORMAT, "The El Che state in this checkpoint")
-        values = {each.name: stored[each.name] for each in fields(cls) if each.name in stored}
+        values = {each.name: stored[each.name] for each in fields(cls) if each.init and each.name in stored}
         values = {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
         ledger = values["ledger"]
-        return cls(**{**values, "ledger": LedgerState(ledger["done"], ledger["cursor"], tuple(ledger["open"]))})
+        progress = cls(**{**values, "ledger": LedgerState(ledger["done"], ledger["cursor"], tuple(ledger["open"]))})
+        progress.drawn = stored.get("drawn")
+        return progress
+
+
+def encode_list(progress: Progress) -> bytes:
+    """As text, which the coordinator can put into a recovery file."""
+    buffer = io.BytesIO()
+    torch.save({progress.digest: progress.drawn}, buffer)
+    return base64.b64encode(buffer.getvalue())
+
+
+def recovered_list(stored: Mapping[str, object]) -> dict[str, object] | None:
+    """The coordinator keeps the last list that it was given, which may be that of another epoch."""
+    if not isinstance(text := stored.get(LIST), str):
+        return None
+    lists: dict[object, dict[str, object]] = torch.load(io.BytesIO(base64.b64decode(text)), weights_only=True)
+    return lists.get(stored["digest"])
 
 
 @dataclass

@@ -13,7 +13,9 @@ from ..clock.dial import Dial
 from ..clock.progress import KEY, FitState, Progress
 from ..lifecycle.handover import Handover
 from ..lightning.connectors import Checkpoint
+from ..loaders import description
 from ..loaders.data import TrainingData
+from ..sync import signature
 from ..sync.model import CohortModel
 from .epoch import Epoch, agree_on_stopping
 from .reporting import Reporting
@@ -34,7 +36,7 @@ class Fitting:
         self._resume: Progress | None = None
         self._earlier: Progress | None = None
         self._replay, self._dial = False, Dial()
-        self.data_loaded, self.epoch_begins = data.loaded, data.reshard_streams
+        self.data_loaded = data.loaded
         self.agree_on_stopping = partial(agree_on_stopping, self._trainer, self._cohort)
 
     def restored(self, checkpoint: Checkpoint) -> None:
@@ -45,13 +47,21 @@ class Fitting:
         self._state.progress = self._resume if stored and self._resume else self._earlier
         self._model.loaded_momentum = stored.get(resuming.MOMENTUM)
         loop.set_epoch(epoch, within=self._resume is not None)
+        if self._resume is not None:
+            self._data.load_as_for(self._resume)
         if self._replay:
             loop.set_steps(0, checkpoint["global_step"])
         elif self._resume is None and self._earlier:
             loop.logged = max(loop.logged, self._earlier.first_logged + self._earlier.tick)
 
     def resumes_in_epoch(self) -> bool:
-        return self._resume is not None
+        """If so, Lightning skips `on_train_epoch_start`. A joining rank runs it once it knows the epoch."""
+        return self._resume is not None or self._cohort.joining
+
+    def epoch_begins(self) -> None:
+        self._data.reshard()
+        if self._state.fall_back is not None:
+            self._handover.remember_anew()
 
     def agree_on_monitor(self, value: Tensor | None) -> Tensor | float | None:
         ranks = self._cohort.exchange(MonitoredValue(None if value is None else float(value))).values()
@@ -66,8 +76,10 @@ class Fitting:
             progress = self._take_up(resumed) if resumed is not None else self._fresh()
             extent = self._data.open(progress, resumed=resumed is not None)
             if self._state.fall_back is None:
+                signature.compare(self._cohort, signature.of_optimizers(self._trainer, self._model.settings))
                 self._check_earlier_dataset(progress)
                 self._handover.describe()
+            self._cohort.remembering = False
             self._model.unify_trained()
         assert self._data.source is not None
         clock = Clock(self._loop, progress, extent, self._dial)
@@ -82,7 +94,7 @@ class Fitting:
         trainer, earlier = self._trainer, self._earlier
         progress = Progress(**vars(self._state.basis), epoch=trainer.current_epoch, first_step=trainer.global_step)
         progress.first_batch = vars(self._loop.epochs.batch_progress.total)["processed"]
-        progress.first_logged, progress.accumulate = self._loop.logged, trainer.accumulate_grad_batches
+        progress.first_logged, progress.accumulate = self._loop.logged, int(trainer.accumulate_grad_batches)
         return replace(progress, window=earlier.window, costs=earlier.costs) if earlier else progress
 
     def _take_up(self, progress: Progress) -> Progress:
@@ -93,10 +105,10 @@ class Fitting:
         return progress
 
     def _check_earlier_dataset(self, progress: Progress) -> None:
-        earlier, reloads = self._earlier, self._trainer.reload_dataloaders_every_n_epochs
-        if earlier is not None and earlier.dataset != progress.dataset and self._cohort.leads and not reloads:
+        changes = description.changes(self._earlier, progress.dataset) if self._earlier else []
+        if changes and self._cohort.leads and not self._data.reloads:
             warnings.warn(
-                f"The checkpoint was trained on another dataset: {earlier.dataset}, and now {progress.dataset}. "
+                f"The checkpoint was trained on another dataset: {'; '.join(changes)}. "
                 "Its epoch was complete, so training goes on with the new one.",
                 stacklevel=2,
             )

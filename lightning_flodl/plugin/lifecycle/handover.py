@@ -11,8 +11,8 @@ from ...rank.cohort import Record
 from ..clock.progress import Extent, Progress
 from ..lightning import connectors
 from ..loaders.data import TrainingData
-from ..loaders.sources import Dealt
 from ..sync.model import CohortModel
+from .tuning import Tuning
 
 _KEY = "the state for joining ranks"
 
@@ -29,8 +29,10 @@ class JoinState(Record):
     checkpoint: connectors.Checkpoint
     progress: Progress
     extent: Extent
-    trainable: dict[str, bool]
+    tuning: Tuning
     unsaved: list[dict[str, object]]
+    loaded_in: int
+    broadcasts: bytes
 
 
 class Handover:
@@ -42,9 +44,14 @@ class Handover:
 
     def describe(self) -> None:
         """Tell the coordinator what a joining rank must match. It admits none before this."""
-        cohort, self._cohort.remembering = self._cohort, False
+        cohort, data = self._cohort, self._data
         broadcasts = b"" if cohort.joining else pickle.dumps(cohort.remembered)
-        cohort.link.send(Describe(self._signature | self._data.signature, broadcasts))
+        # Loaders that reload may depend on the epoch, so those are compared once the joining rank knows it.
+        cohort.link.send(Describe(self._signature | ({} if data.reloads else data.signature), broadcasts))
+
+    def remember_anew(self) -> None:
+        """Keep what is broadcast at this epoch's start, for the ranks that join in it."""
+        self._cohort.remembered, self._cohort.remembering = {}, True
 
     def admit(self, progress: Progress, extent: Extent) -> None:
         """Let go of the ranks that are leaving, and take in those that are ready."""
@@ -54,39 +61,53 @@ class Handover:
             self._settle()
 
     def join(self) -> tuple[Progress, Extent]:
-        cohort, trainer, loop, callbacks = self._cohort, self._trainer, self._loop, self._callbacks
+        cohort = self._cohort
         self.describe()
         cohort.await_admission()
         cohort.share(Published, Published)
         # This came from an authenticated rank of the same run.
         state: JoinState = torch.load(io.BytesIO(cohort.link.store("get", _KEY) or b""), "cpu", weights_only=False)
         with cohort.during(Phase.ALONE):  # The others have long been through these hooks and loaders.
-            loop.set_epoch(state.progress.epoch, within=True)
-            for name, parameter in trainer.lightning_module.named_parameters():
-                parameter.requires_grad_(state.trainable.get(name, parameter.requires_grad))
-            connectors.restore(trainer, state.checkpoint, lambda: callbacks.call("on_fit_start", "BaseFinetuning"))
-            callbacks.catch_up_on_epoch()
-            if trainer.reload_dataloaders_every_n_epochs:
-                loop.drop_data()
-                trainer.fit_loop.setup_data()
-            callbacks.load_unsaved_state(state.unsaved)
-            trainer.accumulate_grad_batches = state.progress.accumulate
-            self._data.open(state.progress, resumed=True, joining=True)
+            cohort.joining, cohort.remembered = True, pickle.loads(state.broadcasts)
+            try:
+                self._catch_up(state)
+            finally:
+                cohort.joining = False
         self._settle()
         return state.progress, state.extent
 
+    def _catch_up(self, state: JoinState) -> None:
+        """The epoch's start runs on the cohort's state, and what it does to saved state is undone: that has it."""
+        trainer, loop, data, progress = self._trainer, self._loop, self._data, state.progress
+        with connectors.restoring(trainer, loop.flavor, state.checkpoint) as undo:
+            loop.set_steps(0, progress.first_step)
+            if data.reloads and state.loaded_in:
+                loop.set_epoch(state.loaded_in, within=True)
+                data.load_as_for(progress)
+                loop.drop_data()
+                trainer.fit_loop.setup_data()
+            loop.set_epoch(progress.epoch, within=True)
+            connectors.start_epoch(trainer, loop.flavor)
+            undo()
+            self._callbacks.call("on_fit_start", "BaseFinetuning")
+            state.tuning.apply(trainer)
+        self._callbacks.load_unsaved_state(state.unsaved)
+        trainer.accumulate_grad_batches = progress.accumulate
+        data.join(progress, state.extent)
+
     def _publish(self, progress: Progress, extent: Extent) -> Published:
         trainer, buffer = self._trainer, io.BytesIO()
-        trainable = {name: each.requires_grad for name, each in trainer.lightning_module.named_parameters()}
-        state = JoinState(connectors.dump(trainer), progress, extent, trainable, self._callbacks.unsaved_state())
+        with self._cohort.during(Phase.ALONE):  # `on_save_checkpoint` may gather, and no other rank is in it.
+            checkpoint = connectors.dump(trainer)
+        unsaved, broadcasts = self._callbacks.unsaved_state(), pickle.dumps(self._cohort.remembered)
+        state = JoinState(checkpoint, progress, extent, Tuning.of(trainer), unsaved, self._data.loaded_in, broadcasts)
         torch.save(state, buffer)
         self._cohort.link.store("set", _KEY, buffer.getvalue())
         return Published()
 
     def _settle(self) -> None:
         """Every rank, old and new, runs this."""
-        if isinstance(self._data.source, Dealt):
-            self._data.agree_on_list(self._data.source)
+        self._data.agree_on_list()
         self._model.unify_trained()
         self._cohort.fresh = ()
         if self._cohort.leads:

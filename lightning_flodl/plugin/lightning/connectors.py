@@ -1,21 +1,27 @@
 """The Trainer itself, and its data, checkpoint and signal connectors."""
 
+import copy
 import os
 import signal
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType
-from typing import Any, NamedTuple, Protocol, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
-from torch.utils.data import DistributedSampler
+from torch.utils._pytree import tree_flatten, tree_map
+from torch.utils.data import DataLoader, DistributedSampler
 
 from . import types as pl
 from .flavor import Flavor
 from .loaders import Loader
 from .overrides import Overrides
 
+if TYPE_CHECKING:
+    from lightning.pytorch.trainer.states import RunningStage
+
 Checkpoint = dict[str, Any]
 FilePath = str | os.PathLike[str]
+Loading = Callable[[bool], AbstractContextManager[None]]
 
 
 class SaveRequest(NamedTuple):
@@ -27,7 +33,8 @@ class SaveRequest(NamedTuple):
 class Driver(Protocol):
     def save(self, request: SaveRequest) -> None: ...
     def log_dir(self, ask: Callable[[], str | None]) -> str | None: ...
-    def wrap_sampler(self, injected: DistributedSampler[int], training: bool) -> Iterable[int]: ...
+    def wrap_sampler(self, injected: DistributedSampler[int], loader: Loader, training: bool) -> Iterable[int]: ...
+    def training_loader_prepared(self, loader: Loader) -> None: ...
     def choose_checkpoint(self, path: FilePath | None) -> FilePath | None: ...
     def data_prepared(self) -> None: ...
     def on_requeue(self) -> None: ...
@@ -49,12 +56,34 @@ class DrivenTrainer(Given, pl.Trainer):
 class WrapsSamplers(Given, pl.DataConnector):
     def _resolve_sampler(self, dataloader: Loader, shuffle: bool, mode: Any = None) -> Iterable[int]:
         sampler = cast(DistributedSampler[int], super()._resolve_sampler(dataloader, shuffle=shuffle, mode=mode))
-        return sampler if sampler is dataloader.sampler else self.driver.wrap_sampler(sampler, mode == "train")
+        if sampler is dataloader.sampler:
+            return sampler
+        return self.driver.wrap_sampler(sampler, dataloader, mode == "train")
+
+    def _prepare_dataloader(self, dataloader: object, shuffle: bool, mode: "RunningStage") -> object:
+        prepared = super()._prepare_dataloader(dataloader, shuffle=shuffle, mode=mode)
+        if mode == "train" and isinstance(prepared, DataLoader):
+            self.driver.training_loader_prepared(prepared)
+        return prepared
+
+
+class LoadsData(pl.FitLoop):
+    loading: Loading
+
+    def setup_data(self) -> None:
+        due = bool(self._should_reload_train_dl)
+        with self.loading(due) if due or self._combined_loader is None else nullcontext():
+            super().setup_data()
 
 
 class Resumes(Given, pl.CheckpointConnector):
     def resume_start(self, checkpoint_path: FilePath | None = None, weights_only: bool | None = None) -> None:
         super().resume_start(cast(str, self.driver.choose_checkpoint(checkpoint_path)), weights_only=weights_only)
+
+
+class KeepsItsTuning:
+    def finetune_function(self, *args: object) -> None: ...
+    def _store(self, *args: object) -> None: ...
 
 
 class QuietSignals(Given, pl.SignalConnector):
@@ -79,6 +108,20 @@ def hand_to(driver: Driver, trainer: pl.Trainer, flavor: Flavor, overrides: Over
     overrides.patch(flavor.get("trainer.connectors.data_connector"), "_InfiniteBarrier", preparing_data)
 
 
+def load_within(loading: Loading, trainer: pl.Trainer, overrides: Overrides) -> None:
+    """`loading` encloses each request for the training loaders, and is told whether a reload is due."""
+    overrides.mix_in(trainer.fit_loop, LoadsData, loading=loading)
+
+
+def make_numbers_plain(trainer: pl.Trainer) -> None:
+    """Lightning takes numpy's and torch's numbers for these. They end up in messages and checkpoints."""
+    limits = ("max_steps", "min_steps", "min_epochs", "accumulate_grad_batches", "log_every_n_steps")
+    names = (*limits, "_every_n_train_steps")
+    for owner in (trainer, trainer.fit_loop, trainer.fit_loop.epoch_loop, *trainer.checkpoint_callbacks):
+        given = {name: value for name, value in vars(owner).items() if name in names}
+        vars(owner).update({name: value.item() for name, value in given.items() if hasattr(value, "item")})
+
+
 def save(trainer: pl.Trainer, request: SaveRequest) -> None:
     """Save as Lightning does, here and now."""
     super(DrivenTrainer, trainer).save_checkpoint(*request)  # type: ignore[misc]
@@ -92,19 +135,49 @@ def dump(trainer: pl.Trainer) -> Checkpoint:
     return trainer._checkpoint_connector.dump_checkpoint(False)
 
 
-def restore(trainer: pl.Trainer, checkpoint: Checkpoint, between: Callable[[], None]) -> None:
-    """Restore all but the loops. `between` runs before the optimizers are restored."""
-    connector = trainer._checkpoint_connector
-    connector._loaded_checkpoint = checkpoint
+@contextmanager
+def restoring(trainer: pl.Trainer, flavor: Flavor, checkpoint: Checkpoint) -> Iterator[Callable[[], None]]:
+    """Restore all but the loops: the optimizers after the block, and the rest before it.
+
+    The block may run hooks whose effects the checkpoint already has, and then call what it is given to undo them.
+    """
+    connector, attributes = trainer._checkpoint_connector, vars(trainer.lightning_module)
+    large = {name: checkpoint[name] for name in ("state_dict", "optimizer_states")}
+    states = {name: checkpoint[name] for name in checkpoint.keys() - large.keys()}
+    before = {name: tree_flatten(value)[0] for name, value in attributes.items()}
+
+    def undo() -> None:
+        """`on_load_checkpoint` runs only once, so what it has set is put back by hand."""
+        connector._loaded_checkpoint = checkpoint
+        attributes.update(restored)
+        connector.restore_datamodule()
+        flavor.get("trainer.call:_call_callbacks_load_state_dict")(trainer, checkpoint)
+
+    connector._loaded_checkpoint = large | copy.deepcopy(states)
     try:
         connector.restore_model()
         connector.restore_datamodule()
         connector.restore_callbacks()
-        between()
+        restored = {
+            name: tree_map(lambda leaf: leaf, value)
+            for name, value in attributes.items()
+            if list(map(id, tree_flatten(value)[0])) != list(map(id, before.get(name, ())))
+        }
+        yield undo
         connector.restore_precision_plugin_state()
         connector.restore_optimizers_and_schedulers()
     finally:
         connector._loaded_checkpoint = {}
+
+
+def start_epoch(trainer: pl.Trainer, flavor: Flavor) -> None:
+    """Run `on_train_epoch_start`. BaseFinetuning tunes nothing in it: its state has all that it has done."""
+    callbacks, kind = trainer.callbacks, flavor.get("callbacks:BaseFinetuning")
+    with Overrides() as overrides:
+        for each in (each for each in callbacks if isinstance(each, kind)):
+            overrides.mix_in(each, KeepsItsTuning)
+        flavor.get("trainer.call:_call_callback_hooks")(trainer, "on_train_epoch_start")
+    flavor.get("trainer.call:_call_lightning_module_hook")(trainer, "on_train_epoch_start")
 
 
 def blank_checkpoint(trainer: pl.Trainer, flavor: Flavor) -> Checkpoint:

@@ -4,11 +4,12 @@ import copy
 import math
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator, Sequence, Sized
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import cast
 
 from torch.utils._pytree import tree_unflatten
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+from torch.utils.data._utils import worker
 
 from .types import CombinedLoader, Fetcher
 
@@ -31,6 +32,33 @@ def plain_batch_sampler(loader: Loader) -> BatchSampler | None:
     """The loader's batch sampler, if it is torch's own: only of that one do we know how it cuts."""
     batches = getattr(loader.batch_sampler, "_batch_sampler", loader.batch_sampler)
     return batches if type(batches) is BatchSampler else None
+
+
+def has_own_batch_sampler(loader: Loader) -> bool:
+    return loader.batch_sampler is not None and plain_batch_sampler(loader) is None
+
+
+def index_sampler_name(loader: Loader) -> str:
+    return "sampler" if loader.batch_sampler is None else "batch_sampler"
+
+
+@contextmanager
+def muted(loader: Loader) -> Iterator[None]:
+    """The loader keeps its length, and yields nothing."""
+    name, original = index_sampler_name(loader), index_sampler(loader)
+    vars(loader)[name] = Feed(original)
+    try:
+        yield
+    finally:
+        vars(loader)[name] = original
+
+
+def act_as_worker(loader: Loader) -> None:
+    """Make a forked process what the dataset expects, if the loader reads it in workers."""
+    if loader.num_workers:
+        worker._worker_info = worker.WorkerInfo(id=0, num_workers=loader.num_workers, seed=0, dataset=loader.dataset)
+        if loader.worker_init_fn is not None:
+            loader.worker_init_fn(0)
 
 
 def shard_batches(loader: object, rank: int, limit: float) -> list[Indices] | None:
@@ -90,7 +118,7 @@ def set_length(fetcher: Fetcher, length: int | None) -> None:
 
 def stop_fetcher(fetcher: Fetcher) -> None:
     """End the iteration that Lightning starts before any plan exists."""
-    if iterator := fetcher.combined_loader._iterator:
+    if (iterator := fetcher.combined_loader._iterator) is not None:
         iterator.reset()
     for loader in fetcher.combined_loader.flattened:
         stop_workers(loader)
@@ -128,8 +156,7 @@ class FedLoader:
         self.depth = prefetch_depth(loader)
         self.feed = Feed(index_sampler(loader))
         self.loader = copy.copy(loader)
-        name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-        vars(self.loader).update({name: self.feed, "_iterator": None, "in_order": True})
+        vars(self.loader).update({index_sampler_name(loader): self.feed, "_iterator": None, "in_order": True})
         self.iterator: Iterator[object] | None = None
 
     def want(self, batches: Sequence[tuple[Hashable, Indices]]) -> None:

@@ -1,18 +1,25 @@
 """The training data of one `fit`: whether it can be dealt, and each epoch's source and length."""
 
 import math
-import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import cast
 
 import torch
 
-from ...core.cohort.handshake import SOFT
+from ...core.options import Settings
 from ...core.pacing.ledger import LedgerState
 from ...rank.cohort import Cohort, Record
-from ..clock.progress import Extent, Progress
+from ..clock.progress import Extent, FitState, Progress
 from ..lightning import loaders
+from ..lightning.overrides import Overrides
 from ..lightning.train_loop import TrainLoop
 from ..sync import signature
-from . import batch_list, description
+from . import description
+from .batch_list import EpochList
+from .dealer import Dealer, agree_on_list
+from .pooling import Endless, ShardLost
+from .randomness import borrowed_rng, rng_states
 from .sampler import CohortSampler, sampler_of
 from .sources import Dealt, Stream
 
@@ -21,81 +28,138 @@ class StreamLength(Record):
     batches: float
 
 
-class ListHash(Record):
-    digest: str
+class StatedLength(Record):
+    batches: float
 
 
-class BatchList(Record):
-    steps: list[batch_list.Step]
+class LoaderRandomness(Record):
+    states: str
 
 
-class SamplerStates(Record):
-    generators: tuple[list[int], ...]
+class Resharding(Record):
+    """The ranks are numbered anew before they ask for their loaders again."""
 
 
 class TrainingData:
-    def __init__(self, loop: TrainLoop, cohort: Cohort, *, padded: bool) -> None:
+    """`loaded_in` is the epoch in which the loaders were last due."""
+
+    _dealer: Dealer
+
+    def __init__(self, loop: TrainLoop, cohort: Cohort, state: FitState, settings: Settings) -> None:
         self.source: Dealt | Stream | None = None
         self.signature: dict[str, str] = {}
         self.rng_before_iter: torch.Tensor | None = None
-        self.loop, self._trainer, self._cohort, self._padded = loop, loop.trainer, cohort, padded
-        self._pairs: list[tuple[loaders.Loader, CohortSampler]] = []
+        self.loop, self._trainer, self._cohort, self._state = loop, loop.trainer, cohort, state
+        self.loaded_in, self.reloads = 0, bool(loop.trainer.reload_dataloaders_every_n_epochs)
+        self._padded, self._exempt = settings.sync, settings.resilience.may_differ
+        self._made: list[tuple[loaders.Loader, CohortSampler | None]] = []
+        self._muting = Overrides()
         self._loaded_for: tuple[int, ...] = ()
+        self._samples: dict[str, str] = {}
+        self._randomness = self._owed_randomness = ""
+        self._stated = 0.0
+
+    def load_as_for(self, progress: Progress) -> None:
+        """The next loaders are for an epoch that has begun, so they get the random numbers that its own had."""
+        self._owed_randomness = progress.loader_rng
+
+    @contextmanager
+    def loading(self, due: bool) -> Iterator[None]:
+        """While Lightning asks for the loaders. If these are not `due`, they replace ones that must stay the same."""
+        cohort, dealt, own = self._cohort, isinstance(self.source, Dealt), LoaderRandomness(rng_states())
+        if self._owed_randomness or not dealt:
+            self._randomness, self._owed_randomness = self._owed_randomness or own.states, ""
+        elif due:
+            self._randomness = cohort.share(LoaderRandomness, lambda: own).states
+        self.loaded_in = self._trainer.current_epoch if due else self.loaded_in
+        with borrowed_rng(self._randomness), self._muting:
+            if cohort.size > self._state.basis.nominal and isinstance(self._trainer.val_check_interval, int):
+                # Lightning would hold it against a shard that is smaller than the clock's.
+                self._muting.patch(self._trainer, "val_check_interval", 1)
+            yield
+
+    def shard(self, sampler: CohortSampler, loader: loaders.Loader) -> None:
+        """Before Lightning hands `sampler` to a new batch sampler, which may read it at once."""
+        cohort, nominal = self._cohort, self._state.basis.nominal
+        if loaders.has_own_batch_sampler(loader):
+            sampler.serve(cohort.rank, cohort.size, padded=self._padded)
+        else:
+            sampler.serve(cohort.rank % nominal, nominal, padded=True)
+
+    def prepared(self, loader: loaders.Loader, injected: CohortSampler | None) -> None:
+        self._made.append((loader, sampler := injected or sampler_of(loader)))
+        if sampler is not None:  # Lightning starts to iterate before any plan exists: let it load nothing.
+            self._muting.enter_context(loaders.muted(loader))
 
     def loaded(self) -> None:
         """Lightning has set up new loaders."""
-        trainer, combined, fetcher = self._trainer, self.loop.fetcher.combined_loader, self.loop.fetcher
+        trainer, cohort, fetcher = self._trainer, self._cohort, self.loop.fetcher
+        combined, made, self._made = fetcher.combined_loader, {id(each): s for each, s in self._made}, []
+        samplers = [made.get(id(loader)) for loader in combined.flattened]
+        pairs = [(loader, s) for loader, s in zip(combined.flattened, samplers, strict=True) if s is not None]
         self.close()
-        self._loaded_for = () if self._cohort.joining else self._cohort.view.members
-        self.signature = description.describe(combined.flattened, trainer.accumulate_grad_batches)
-        signature.compare(self._cohort, self.signature)
-        samplers = [sampler_of(loader) for loader in combined.flattened]
-        self._pairs = [(loader, s) for loader, s in zip(combined.flattened, samplers, strict=True) if s is not None]
-        for _, sampler in self._pairs:
-            sampler.muted = False
-        if len(self._pairs) == len(samplers) and not loaders.fetches_itself(fetcher):
+        if pairs:
             loaders.stop_fetcher(fetcher)
+        self._muting.close()
+        if isinstance(trainer.val_check_interval, int):
+            trainer.val_check_batch = trainer.val_check_interval
+        self._loaded_for = () if cohort.joining else cohort.view.members
+        self.signature = description.describe(combined.flattened, samplers, self._exempt)
+        signature.compare(cohort, self.signature | {"accumulate_grad_batches": str(trainer.accumulate_grad_batches)})
+        prints = {} if "samples" in self._exempt else description.fingerprint(combined.flattened, samplers)
+        self._samples = description.compare_samples(cohort, prints, with_start=not self.reloads)
+        if len(pairs) == len(samplers) and not loaders.fetches_itself(fetcher):
             if self.rng_before_iter is not None:
                 torch.set_rng_state(self.rng_before_iter)  # Our first iterator draws the seed that DDP's would.
             self.source = Dealt(combined, trainer.profiler)
+            self._dealer = Dealer(self.loop, cohort, pairs, self._state.basis.nominal)
+            if self._dealer.pools:
+                self._stated = cohort.agree(StatedLength(self._steadied(self._dealer.length))).batches
+                self._set_length(self._stated)
             return
-        for _, sampler in self._pairs:
-            sampler.rank, sampler.num_replicas = self._cohort.rank, self._cohort.size
-        self.source = Stream(fetcher, started=not self._pairs)
+        for loader, sampler in pairs:
+            if not loaders.has_own_batch_sampler(loader):
+                sampler.serve(cohort.rank, cohort.size, padded=True)
+        self.source = Stream(fetcher, started=not pairs)
         lengths = self._lengths(trainer.num_training_batches)
         if len(set(lengths)) > 1:
-            trainer.fit_loop.max_batches = mean = math.inf if math.inf in lengths else -(-sum(lengths) // len(lengths))
-            if isinstance(trainer.val_check_interval, float):
-                trainer.val_check_batch = mean if mean == math.inf else max(1, int(mean * trainer.val_check_interval))
+            self._set_length(math.inf if math.inf in lengths else -(-sum(lengths) // len(lengths)))
 
-    def reshard_streams(self) -> None:
-        """A stream was sharded for the ranks of its time, so a changed cohort asks for it again."""
-        cohort = self._cohort
-        if isinstance(self.source, Stream) and self._loaded_for != cohort.view.members and not cohort.joining:
+    def reshard(self) -> None:
+        """Streams and batch samplers were sharded for the ranks of their time, so a changed cohort asks again."""
+        sharded = isinstance(self.source, Stream) or (self.source is not None and self._dealer.pools)
+        if sharded and self._loaded_for != self._cohort.view.members and not self._cohort.joining:
             self.loop.drop_data()
 
-    def open(self, progress: Progress, *, resumed: bool, joining: bool = False) -> Extent:
-        """A joining rank does this alone, from the cohort's `progress`."""
-        dataset = {key: value for key, value in self.signature.items() if not key.startswith((SOFT, "accumulate"))}
-        if (stored := progress.dataset) and stored != dataset and resumed and not joining:
-            changes = [f"{k} was {v}, and is {now}" for k, v in stored.items() if (now := dataset.get(k)) != v]
-            raise ValueError(
-                f"The checkpoint stands in the middle of epoch {progress.epoch} of another dataset: "
-                f"{'; '.join(changes)}. Resume with the same data, or load only the weights with load_from_checkpoint."
-            )
-        progress.dataset = dataset
-        if isinstance(self.source, Dealt):
-            return self._deal(self.source, progress, resumed=resumed, joining=joining)
-        assert self.source is not None
-        return self._stream(self.source, progress, joining=joining)
+    def open(self, progress: Progress, *, resumed: bool) -> Extent:
+        self._owed_randomness = ""
+        if resumed and not progress.finished:
+            description.check_unchanged("The checkpoint", progress, self.signature, self._samples)
+        progress.dataset, progress.samples = self.signature, self._samples
+        while isinstance(self.source, Dealt):
+            try:
+                return self._deal(self.source, progress, resumed=resumed)
+            except ShardLost:
+                self._cohort.exchange(Resharding(), regroup=True)
+                self.loop.drop_data()
+                self._trainer.fit_loop.setup_data()
+            except Endless:
+                self.source = Stream(self.loop.fetcher, started=False)
+        return self._stream(progress, joining=False)
 
-    def agree_on_list(self, source: Dealt) -> str:
-        """Returns the list's hash. A sampler with randomness of its own, which we cannot seed, gets rank 0's list."""
-        own = ListHash(batch_list.digest(source.steps))
-        if all(each == own for each in self._cohort.exchange(own).values()):
-            return own.digest
-        source.steps = self._cohort.share(BatchList, lambda: BatchList(list(source.steps))).steps
-        return batch_list.digest(source.steps)
+    def join(self, progress: Progress, extent: Extent) -> None:
+        """A joining rank does this alone, from the cohort's `progress`."""
+        description.check_unchanged("The cohort", progress, self.signature, self._samples)
+        if isinstance(self.source, Dealt) and extent.dealt:
+            self.source.steps = self._dealer.join(progress, padded=self._padded)
+            return
+        if isinstance(self.source, Dealt):
+            self.source = Stream(self.loop.fetcher, started=False)
+        self._stream(progress, joining=True)
+
+    def agree_on_list(self) -> None:
+        if isinstance(self.source, Dealt):
+            self.source.steps = agree_on_list(self._cohort, cast(EpochList, self.source.steps))
 
     def close(self) -> None:
         if self.source is not None:
@@ -104,39 +168,38 @@ class TrainingData:
     def _lengths(self, own: float) -> list[float]:
         return [each.batches for each in self._cohort.exchange(StreamLength(own)).values()]
 
-    def _deal(self, source: Dealt, progress: Progress, *, resumed: bool, joining: bool) -> Extent:
-        cohort, combined, batches = self._cohort, self.loop.fetcher.combined_loader, self._trainer.num_training_batches
-        generators = [generator for _, sampler in self._pairs if (generator := sampler.generator_in_use) is not None]
-        if generators and not progress.generators:
-            own = SamplerStates(tuple(generator.get_state().tolist() for generator in generators))
-            progress.generators = cohort.share(SamplerStates, lambda: own).generators
-        for generator, state in zip(generators, progress.generators, strict=False):
-            generator.set_state(torch.tensor(state, dtype=torch.uint8))
-        for _, sampler in self._pairs:
-            sampler.set_epoch(progress.epoch)
-        length = loaders.own_length(combined) or 0
-        batches, limit = min(batches, length), int(batches) if batches < length else None
-        mode = loaders.combination(combined)
-        source.steps = batch_list.draw(self._pairs, mode, progress, limit, padded=self._padded)
-        if not joining:
-            digest = self.agree_on_list(source)
-            if resumed and progress.digest not in ("", digest) and cohort.leads:
-                warnings.warn(
-                    f"The sampler does not draw epoch {progress.epoch} as it did before the checkpoint, so the rest "
-                    "of this epoch repeats some samples and misses others. Seed it by `set_epoch`.",
-                    stacklevel=2,
-                )
-            progress.digest = digest
-        if progress.ledger.cursor > len(source.steps):  # A place from DDP, whose list is padded.
-            progress.ledger = LedgerState(len(source.steps), len(source.steps))
-        return Extent(len(source.steps), batches, -(-batches // progress.accumulate), dealt=True)
+    def _set_length(self, batches: float) -> None:
+        trainer, interval = self._trainer, self._trainer.val_check_interval
+        trainer.fit_loop.max_batches = batches
+        if isinstance(interval, float):
+            trainer.val_check_batch = batches if batches == math.inf else max(1, int(batches * interval))
 
-    def _stream(self, source: Stream, progress: Progress, *, joining: bool) -> Extent:
+    def _steadied(self, batches: float) -> float:
+        """Other ranks' shards end in other short batches, which must not move the clock that schedulers were set by."""
+        size, earlier = self._cohort.size, self._state.progress
+        known = earlier.batches if earlier and earlier.batches else self._stated
+        close = batches < math.inf and abs(known - batches) <= size + batches / 20
+        return known if known and batches and close and size != self._state.basis.nominal else batches
+
+    def _deal(self, source: Dealt, progress: Progress, *, resumed: bool) -> Extent:
+        strict = "samples" not in self._exempt
+        steps = source.steps = self._dealer.begin(progress, padded=self._padded, resumed=resumed, strict=strict)
+        if progress.ledger.cursor > len(steps):  # A place from DDP, whose list is padded.
+            progress.ledger = LedgerState(len(steps), len(steps))
+        progress.loader_rng = self._randomness if self.reloads else ""
+        if self._dealer.pools:
+            progress.batches = progress.batches or int(self._steadied(steps.batches))
+            if isinstance(self._trainer.val_check_interval, float) and self._trainer.val_check_interval == 1:
+                self._trainer.val_check_batch = max(1, progress.batches)  # The stated length may be wrong.
+        batches = progress.batches or steps.batches
+        return Extent(len(steps), batches, -(-batches // progress.accumulate), dealt=True)
+
+    def _stream(self, progress: Progress, *, joining: bool) -> Extent:
         cohort, combined, batches = self._cohort, self.loop.fetcher.combined_loader, self._trainer.num_training_batches
         length = loaders.own_length(combined)
         keeps_place = length is not None and not any(hasattr(each, "load_state_dict") for each in combined.flattened)
         skip = progress.consumed[cohort.rank] if keeps_place and len(progress.consumed) == cohort.size else 0
-        source.begin_epoch(progress.accumulate, length=length, skip=skip, idle=joining)
+        cast(Stream, self.source).begin_epoch(progress.accumulate, length=length, skip=skip, idle=joining)
         if joining or batches == math.inf:
             return Extent(math.inf, math.inf, math.inf, dealt=False)
         lengths = self._lengths(math.inf if length is None else length)

@@ -1,32 +1,16 @@
 """The sampler that takes the place of the DistributedSampler that Lightning injects."""
 
-import random
 from collections.abc import Callable, Iterator, Sequence, Sized
-from contextlib import contextmanager
 from typing import cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import DistributedSampler
 
 from ..clock.progress import Basis
 from ..lightning.loaders import index_sampler, wrapped_sampler
-
-
-@contextmanager
-def forked_rng(*entropy: int) -> Iterator[None]:
-    """The same random numbers on every rank, whose own generators drift apart with their step counts."""
-    seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
+from .randomness import forked_rng
 
 
 class CohortSampler(DistributedSampler[int]):
@@ -36,7 +20,7 @@ class CohortSampler(DistributedSampler[int]):
         injected.seed = basis.sampler_seed
         vars(self).update(vars(injected))
         self.pads = pads
-        self.muted = False
+        self.only_padding = False
         self.user_sampler = wrapped_sampler(injected)
         self._run_seed = basis.seed
         self._assigned: tuple[Callable[[], Iterator[int]], int] | None = None
@@ -52,6 +36,12 @@ class CohortSampler(DistributedSampler[int]):
         generator = getattr(self.user_sampler, "generator", None)
         return generator if isinstance(generator, torch.Generator) else None
 
+    def serve(self, rank: int, ranks: int, *, padded: bool) -> None:
+        """Lightning refuses an empty loader, so a rank that is left with no sample shows it the padding."""
+        self.only_padding = not padded and rank >= self.samples
+        self.rank, self.num_replicas, self.pads = rank, ranks, padded or self.only_padding
+        self.num_samples, self.total_size = len(self), -(-self.samples // ranks) * ranks if padded else self.samples
+
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
         self._whole.set_epoch(epoch)
@@ -65,18 +55,23 @@ class CohortSampler(DistributedSampler[int]):
         with forked_rng(self._run_seed, self.epoch):
             return list(self._whole)
 
-    def shard(self, order: list[int], rank: int, *, padded: bool) -> list[int]:
+    def permutation(self) -> NDArray[np.int64]:
+        """`order` with no Python object per sample, if there is no `user_sampler`."""
+        if not self.shuffle:
+            return np.arange(self.samples)
+        generator = torch.Generator().manual_seed(self.seed + self.epoch)
+        return torch.randperm(self.samples, generator=generator).numpy()
+
+    def shard(self, order: list[int], rank: int, ranks: int, *, padded: bool) -> list[int]:
         if padded and order:
-            padding = -len(order) % self.num_replicas
+            padding = -len(order) % ranks
             order = order + (order * (padding // len(order) + 1))[:padding]
-        return order[rank :: self.num_replicas]
+        return order[rank::ranks]
 
     def __iter__(self) -> Iterator[int]:
-        if self.muted:
-            return iter(())
         if self._assigned is not None:
             return self._assigned[0]()
-        return iter(self.shard(self.order(), self.rank, padded=self.pads))
+        return iter(self.shard(self.order(), self.rank, self.num_replicas, padded=self.pads))
 
     def __len__(self) -> int:
         if self._assigned is not None:

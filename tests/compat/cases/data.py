@@ -3,11 +3,13 @@
 import os
 
 import lightning as L
+import numpy as np
 import torch
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils import data
 
 from tests.compat.kit import Counting, Net, case, dataset, everyone, loader
+from tests.support import samplers as own
 
 
 class Recording(Net):
@@ -106,6 +108,79 @@ def batch_samplers_and_subclasses(kit):
     seen = sorted(batch for each in everyone(kit.model.seen) for batch in each)
     traces.append(kit.fit(Recording(lambda batch: batch["batch"]), train=Wrapping(dataset(90), 4, num_workers=1)))
     return [traces, seen, kit.model.everywhere()]
+
+
+def batched(kind, samples=48):
+    return data.DataLoader(dataset(samples), batch_sampler=kind(data.SequentialSampler(range(samples)), 4, False))
+
+
+@case
+def batch_samplers_are_pooled(kit):
+    results = []
+    for kind, options in (
+        (own.Unsized, {}),
+        (own.Unsized, {"limit_train_batches": 4, "accumulate_grad_batches": 3}),
+        (own.PlansOnce, {"val_check_interval": 0.5}),
+        (own.ReadsItsRank, {}),
+        (own.Overstated, {"val": None}),
+        (own.Understated, {}),
+    ):
+        trace = kit.fit(Recording(), train=batched(kind), **options)
+        results.append([trace, sorted(batch for each in everyone(kit.model.seen) for batch in each)])
+    endless = kit.fit(Recording(), train=batched(own.Endless), max_steps=8, val=None)
+    return [results, endless]
+
+
+@case(ddp=False)
+def batch_samplers_with_unequal_shards(kit):
+    for kind, samples in ((own.Lopsided, 48), (own.PlansOnce, 49), (own.PlansOnce, 1)):
+        trace = kit.fit(Counting(samples, 2), train=batched(kind, samples))
+        kit.assert_once(kit.model.counts)
+        assert [event[0] for event in trace].count("validation") == 2
+
+
+@case(ddp=False)
+def a_batch_sampler_that_ignores_its_shard(kit):
+    class Episodes(data.BatchSampler):
+        def __iter__(self):
+            return (torch.randperm(48)[:4] for _ in range(len(self)))
+
+    kit.fit(Recording(), train=batched(Episodes))
+    batches = [tuple(batch) for each in everyone(kit.model.seen) for batch in each]
+    assert len(set(batches)) == len(batches) == 24
+
+
+@case(ddp=False)
+def reloaded_data_drawn_at_random(kit):
+    """Under DDP the ranks' generators stay alike, so they draw the same part."""
+
+    class Redrawing(Recording):
+        def train_dataloader(self):
+            self.parts.append(torch.randperm(83)[:24].tolist())
+            return data.DataLoader(data.Subset(dataset(), self.parts[-1]), 4)
+
+        def on_train_batch_end(self, *_):
+            torch.rand(1 + self.global_rank)
+
+    model = Redrawing()
+    model.parts = []
+    kit.trainer(reload_dataloaders_every_n_epochs=1, limit_val_batches=0).fit(model)
+    assert model.parts[0] != model.parts[1] and model.everywhere() == sorted(model.parts[0] + model.parts[1])
+
+
+@case
+def numbers_and_indices_of_any_type(kit):
+    results = []
+    for indices in (np.arange(8, 40), torch.arange(8, 40), tuple(range(8, 40))):
+        for train in (data.DataLoader(data.Subset(dataset(), indices), 4), loader(sampler=indices)):
+            results.append([kit.fit(Recording(), train=train, val=None, max_epochs=1), kit.model.everywhere()])
+    numbers = {"max_steps": 5, "min_steps": 2, "accumulate_grad_batches": 2, "log_every_n_steps": 2}
+    numbers |= {"limit_train_batches": 8, "val_check_interval": 4}
+    saver = L.pytorch.callbacks.ModelCheckpoint(kit.folder, "{step}", every_n_train_steps=np.int64(2), save_top_k=-1)
+    options = {name: np.int64(value) for name, value in numbers.items()}
+    results.append(list(kit.fit(Net(), saver, **options)))
+    assert kit.ddp or torch.load(kit.folder / kit.checkpoints()[0], weights_only=True)["global_step"] == 2
+    return [results, kit.checkpoints(), kit.fit(max_steps=4.0)]
 
 
 @case

@@ -6,8 +6,10 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.optim import lr_scheduler
+from torch.utils import data
 
-from tests.compat.kit import Counting, Net, case, everyone, loader, scheduled
+from tests.compat.kit import Counting, Net, case, dataset, everyone, loader, scheduled
+from tests.support import samplers as own
 
 
 def decaying(interval):
@@ -52,6 +54,33 @@ def resume_after_max_steps(kit):
     kit.last.save_checkpoint(kit.folder / "cut.ckpt")
     kit.fit(Counting(96), train=loader(96), max_epochs=1, ckpt_path=kit.folder / "cut.ckpt")
     assert kit.model.counts == [1] * 96 and kit.last.global_step == 24 // kit.ranks
+
+
+@case(ddp=False)
+def resume_with_any_sampler(kit):
+    for options in (
+        {"batch_size": 4, "sampler": own.Unseedable(range(48))},
+        {"batch_sampler": own.ShufflesUnseedably(range(48), 4, False)},
+    ):
+        train, path = data.DataLoader(dataset(48), **options), kit.folder / "cut.ckpt"
+        kit.fit(Counting(48, 2), train=train, max_steps=2, val=None)
+        kit.last.save_checkpoint(path)
+        kit.fit(Counting(48, 2), train=train, ckpt_path=path, val=None)
+        assert kit.model.counts == [1] * 96 and kit.last.global_step == 24 // kit.ranks
+    kit.last.save_checkpoint(path)
+    assert torch.load(path, weights_only=True)["elche"]["drawn"] is None, "a finished epoch needs no list"
+
+
+@case(ddp=False)
+def resume_with_other_samples_is_refused(kit):
+    path, turned = kit.folder / "cut.ckpt", data.TensorDataset(*(each.flip(0) for each in dataset().tensors))
+    kit.fit(max_steps=2, val=None)
+    kit.last.save_checkpoint(path)
+    options = {"train": data.DataLoader(turned, 4), "ckpt_path": f"file://{path}", "max_steps": 3, "val": None}
+    with pytest.raises(ValueError, match=r"middle of epoch 0 of another dataset: sample\[0\] differs.*may_differ"):
+        kit.fit(**options)
+    kit.fit(**options, elche={"resilience": {"may_differ": "samples"}})
+    assert kit.last.global_step == 3
 
 
 @case

@@ -4,10 +4,11 @@ import json
 import logging
 from logging.handlers import BufferingHandler
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import ConcatDataset, DataLoader, Subset, SubsetRandomSampler
 
 from lightning_flodl import RunAborted
 from tests.compat.kit import Counting, Net, case, dataset, everyone, loader, sgd
@@ -92,14 +93,39 @@ def differences_are_named(kit):
 
 
 @case(ddp=False)
-def different_subsets_warn(kit):
+def different_splits_are_refused(kit):
     kit.fit(max_epochs=1)
-    train = DataLoader(Subset(dataset(), range(rank(), rank() + 40)), 4)
-    if rank() == 0:
-        with pytest.warns(UserWarning, match="DIFFERENT SUBSETS"):
+    own = range(rank(), rank() + 40)
+    for train in (
+        DataLoader(Subset(dataset(), own), 4),
+        DataLoader(ConcatDataset([dataset(8), Subset(Subset(dataset(), own), range(20))]), 4),
+        loader(sampler=SubsetRandomSampler(own)),
+    ):
+        with pytest.raises(ValueError, match=r"the split: (?s:.*)random_split a seeded generator"):
             kit.fit(train=train)
-    else:
-        kit.fit(train=train)
+    same = np.arange(40, dtype=np.int32) if rank() else torch.arange(40)
+    kit.fit(Counting(40), train=DataLoader(Subset(dataset(), same), 4), max_epochs=1)
+    assert kit.model.counts == [1] * 40
+
+
+@case(ddp=False)
+def different_hyperparameters_are_refused(kit):
+    def net(lr=0.01, **hparams):
+        model = Net(lambda module: sgd(module, lr))
+        model.hparams.update(hparams)
+        return model
+
+    def fit(model, **options):
+        kit.trainer(max_steps=1, limit_val_batches=0, **options).fit(model, loader())
+        assert model.global_step == 1
+
+    fit(net())
+    rounded = np.float32(0.1) if rank() else 0.1
+    fit(net(float(rounded), scale=rounded, num_workers=rank(), seed=rank(), folder=f"/data/{rank()}"))
+    for name, options in (("lr", {"lr": 0.01 + rank()}), ("loss", {"loss": {"weights": [1, rank()]}})):
+        with pytest.raises(ValueError, match=rf"hyperparameter {name}\b(?s:.*)may_differ=\['{name}'\]"):
+            fit(net(**options))
+        fit(net(**options), elche={"resilience": {"may_differ": [name]}})
 
 
 @case(ddp=False)

@@ -1,0 +1,38 @@
+"""What hooks freeze and unfreeze over the epochs. No checkpoint has it, and a joining rank has missed those hooks."""
+
+from ...rank.cohort import Record
+from ..lightning.types import Trainer
+
+_SWITCHES = ("training", "track_running_stats")
+
+
+class Tuning(Record):
+    """`groups` names the parameters in each group of each optimizer, with None for one that is not the module's."""
+
+    trainable: dict[str, bool]
+    switches: dict[str, dict[str, bool]]
+    groups: list[list[list[str | None]]]
+
+    @classmethod
+    def of(cls, trainer: Trainer) -> "Tuning":
+        module = trainer.lightning_module
+        names = {parameter: name for name, parameter in module.named_parameters()}
+        return cls(
+            {name: parameter.requires_grad for parameter, name in names.items()},
+            {name: {s: vars(each)[s] for s in _SWITCHES if s in vars(each)} for name, each in module.named_modules()},
+            [[list(map(names.get, group["params"])) for group in each.param_groups] for each in trainer.optimizers],
+        )
+
+    def apply(self, trainer: Trainer) -> None:
+        """The groups' options come with the optimizers' states."""
+        module = trainer.lightning_module
+        parameters = dict(module.named_parameters())
+        for name, parameter in parameters.items():
+            parameter.requires_grad_(self.trainable.get(name, parameter.requires_grad))
+        for name, each in module.named_modules():
+            vars(each).update(self.switches.get(name, {}))
+        for optimizer, own, groups in zip(trainer.optimizers, self.of(trainer).groups, self.groups, strict=False):
+            if groups != own and all(name in parameters for group in groups for name in group):
+                optimizer.param_groups[:] = [
+                    {**optimizer.defaults, "params": [parameters[str(name)] for name in group]} for group in groups
+                ]

@@ -1,0 +1,48 @@
+"""Runs the user's code in a fork, so that what it opens, caches or advances does not stay with this process."""
+
+import gc
+import os
+import signal
+import stat
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing import Pipe
+from typing import TypeVar, cast
+
+_T = TypeVar("_T")
+
+
+def _detach(keep: int) -> None:
+    """A fork shares each file's offset and each connection with its parent, which must find them as it left them."""
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for number in set(map(int, os.listdir("/proc/self/fd"))) - {keep, nothing}:
+        own = nothing
+        with suppress(OSError):
+            if number > 2 and stat.S_ISREG(os.fstat(number).st_mode):
+                own = os.open(f"/proc/self/fd/{number}", os.O_RDONLY)
+                os.lseek(own, os.lseek(number, 0, os.SEEK_CUR), os.SEEK_SET)
+        os.dup2(own, number)
+        if own != nothing:
+            os.close(own)
+
+
+def run_aside(function: Callable[[], _T], seconds: float) -> _T | None:
+    """Its result, or None if it fails or takes longer."""
+    reader, writer = Pipe(duplex=False)
+    with reader, writer, suppress(OSError, EOFError):
+        if (child := os.fork()) == 0:
+            try:
+                gc.disable()  # The parent's garbage may own files.
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.setitimer(signal.ITIMER_REAL, seconds)
+                _detach(writer.fileno())
+                writer.send(function())
+            finally:
+                os._exit(0)
+        try:
+            writer.close()
+            return cast(_T, reader.recv()) if reader.poll(seconds) else None
+        finally:
+            os.kill(child, signal.SIGKILL)
+            os.waitpid(child, 0)
+    return None

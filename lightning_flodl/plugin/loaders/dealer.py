@@ -1,0 +1,153 @@
+"""Gives all ranks one list for an epoch: drawn afresh, or the one that a checkpoint or a running cohort stands in."""
+
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import torch
+
+from ...core.cohort.handshake import exemption
+from ...core.coordinator import LIST
+from ...rank.cohort import Cohort, Record
+from ..clock.progress import Progress, encode_list
+from ..lightning import loaders
+from ..lightning.train_loop import TrainLoop
+from . import batch_list
+from .batch_list import EpochList
+from .pooling import Pool
+from .sampler import CohortSampler
+
+Pair = tuple[loaders.Loader, CohortSampler]
+
+
+class LoaderLengths(Record):
+    batches: list[float]
+
+
+class ListHash(Record):
+    digest: str
+
+
+class BatchList(Record):
+    steps: EpochList
+
+
+class ListKept(Record):
+    """The coordinator has the list, for a recovery file."""
+
+
+class SamplerStates(Record):
+    generators: tuple[list[int], ...]
+
+
+def _length(loader: loaders.Loader) -> float:
+    return math.inf if (length := loaders.sized_len(loader)) is None else length
+
+
+def _limited(length: float, limit: float) -> float:
+    """As Lightning applies `limit_train_batches`."""
+    return min(length, limit) if isinstance(limit, int) else length if length == math.inf else int(length * limit)
+
+
+def _share(total: float, parts: int) -> float:
+    return total if total == math.inf else -(-int(total) // parts)
+
+
+def _spelled_out_digest(steps: EpochList) -> str:
+    """The hash in checkpoints of releases up to 0.2.0."""
+    return hashlib.blake2b(repr(list(steps)).encode(), digest_size=8).hexdigest()
+
+
+class Dealer:
+    """For one set of loaders. `length` is the epoch's, as they state it, for each of the `nominal` ranks."""
+
+    def __init__(self, loop: TrainLoop, cohort: Cohort, pairs: Sequence[Pair], nominal: int) -> None:
+        self._trainer, self._cohort, self._pairs = loop.trainer, cohort, pairs
+        self._mode, limit = loaders.combination(loop.fetcher.combined_loader), loop.trainer.limit_train_batches
+        self._pools: dict[int, Pool] = {}
+        lengths = [_length(loader) for loader, _ in pairs]
+        pooled = [number for number, (loader, _) in enumerate(pairs) if loaders.has_own_batch_sampler(loader)]
+        ranks = cohort.exchange(LoaderLengths(lengths)).values() if pooled else ()
+        totals = {number: sum(each.batches[number] for each in ranks) for number in pooled}
+        for number, total in totals.items():
+            # A limit counts the cohort's batches, so a rank with many makes up for one with few.
+            most = min(lengths[number], limit * nominal) if isinstance(limit, int) else lengths[number]
+            self._pools[number] = Pool(cohort, *pairs[number], most)
+            lengths[number] = _share(total * cohort.size, len(ranks) * nominal)
+        self.pools = bool(pooled)
+        self.length = (min if self._mode == "min_size" else max)(_limited(length, limit) for length in lengths)
+        self._repeatable = not pooled and all(sampler.user_sampler is None for _, sampler in pairs)
+
+    def begin(self, progress: Progress, *, padded: bool, resumed: bool, strict: bool) -> EpochList:
+        """With `strict`, a resumed epoch whose list cannot be had again is an error."""
+        self._rewind(progress)
+        steps = self._draw(progress, padded=padded, alone=False)
+        if resumed and progress.drawn is not None:
+            steps = EpochList.from_stored(progress.drawn)
+        elif resumed and progress.digest and progress.ledger.done and not progress.finished:
+            steps = self._find_again(progress, steps, strict=strict)
+        agreed = agree_on_list(self._cohort, steps)
+        progress.digest = agreed.digest
+        # The user's samplers may have a state or randomness that we cannot restore.
+        progress.drawn = None if self._repeatable else agreed.to_stored()
+        if progress.drawn is not None:
+            self._cohort.share(ListKept, partial(self._keep, progress))
+        return agreed
+
+    def join(self, progress: Progress, *, padded: bool) -> EpochList:
+        """A joining rank's best guess. If it is wrong, `agree_on_list` brings the cohort's."""
+        if progress.drawn is not None:
+            return EpochList.from_stored(progress.drawn)
+        self._rewind(progress)
+        return self._draw(progress, padded=padded, alone=True) if self._repeatable else batch_list.EMPTY
+
+    def _keep(self, progress: Progress) -> ListKept:
+        self._cohort.link.store("set", LIST, encode_list(progress))
+        return ListKept()
+
+    def _rewind(self, progress: Progress) -> None:
+        generators = [generator for _, sampler in self._pairs if (generator := sampler.generator_in_use) is not None]
+        if generators and not progress.generators:
+            own = SamplerStates(tuple(generator.get_state().tolist() for generator in generators))
+            progress.generators = self._cohort.share(SamplerStates, lambda: own).generators
+        for generator, state in zip(generators, progress.generators, strict=False):
+            generator.set_state(torch.tensor(state, dtype=torch.uint8))
+        for _, sampler in self._pairs:
+            sampler.set_epoch(progress.epoch)
+
+    def _draw(self, progress: Progress, *, padded: bool, alone: bool) -> EpochList:
+        drawn = [
+            self._pools[number].draw(progress.seed, progress.nominal)
+            if number in self._pools and not alone
+            else batch_list.draw_alone(loader, sampler, progress, padded=padded)
+            for number, (loader, sampler) in enumerate(self._pairs)
+        ]
+        limit = self.length if self.pools else self._trainer.num_training_batches
+        return batch_list.arrange(drawn, self._mode, None if limit == math.inf else int(limit), progress.accumulate)
+
+    def _find_again(self, progress: Progress, drawn: EpochList, *, strict: bool) -> EpochList:
+        def candidates() -> Iterator[EpochList]:
+            yield drawn
+            for padded in (False, True):  # It may have been drawn in another mode.
+                self._rewind(progress)
+                yield self._draw(progress, padded=padded, alone=True)
+
+        for steps in candidates():
+            if progress.digest == (steps.digest if len(progress.digest) > 16 else _spelled_out_digest(steps)):
+                return steps
+        if strict:
+            raise ValueError(
+                f"The checkpoint stands in the middle of epoch {progress.epoch}, and the sampler does not draw that "
+                "epoch as it did then, so the rest would repeat some samples and miss others. Resume with the same "
+                f"sampler, or from an epoch's end. {exemption('samples')}"
+            )
+        return drawn
+
+
+def agree_on_list(cohort: Cohort, steps: EpochList) -> EpochList:
+    """A sampler with randomness of its own, which we cannot seed, gets rank 0's list."""
+    own = ListHash(steps.digest)
+    if all(each == own for each in cohort.exchange(own).values()):
+        return steps
+    return cohort.share(BatchList, lambda: BatchList(steps)).steps

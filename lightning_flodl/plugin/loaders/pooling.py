@@ -1,0 +1,70 @@
+"""A batch sampler of the user's own: each rank runs it over its own shard, as under DDP, and the batches are pooled."""
+
+import math
+from collections.abc import Iterable
+from itertools import islice
+
+from ...rank.cohort import Cohort, Record
+from ..lightning.loaders import Indices, Loader, index_sampler, sized_len
+from . import packing
+from .batch_list import Drawn, copied, pooled
+from .randomness import forked_rng
+from .sampler import CohortSampler
+
+# A sampler counts as endless after this many passes and indices, unless its length promises no more than the last.
+_PASSES, _LEAST_INDICES, _MOST_INDICES = 4, 2**16, 2**24
+
+
+class OwnBatches(Record):
+    """None from a sampler that goes on without end."""
+
+    batches: packing.Batches | None
+
+
+class ShardLost(Exception):
+    """A rank died before it gave its batches. Every survivor raises this."""
+
+
+class Endless(Exception):
+    """No list can hold the epoch. Every rank raises this."""
+
+
+def _take(batches: Iterable[Indices], most: float, samples: int) -> packing.Batches | None:
+    taken: list[Indices] = []
+    indices, enough = 0, max(_PASSES * samples, _LEAST_INDICES)
+    for batch in map(copied, islice(batches, None if most == math.inf else int(most))):
+        taken.append(batch)
+        indices += sized_len(batch) or 1
+        if indices > enough and indices / len(taken) * most > _MOST_INDICES:
+            return None
+    return packing.pack(taken)
+
+
+class Pool:
+    """`most` is where Lightning would stop this rank's loader."""
+
+    def __init__(self, cohort: Cohort, loader: Loader, sampler: CohortSampler, most: float) -> None:
+        self._cohort, self._loader, self._sampler, self._most = cohort, loader, sampler, most
+        self._members, self._ignores_shard = cohort.view.members, False
+
+    def draw(self, seed: int, nominal: int) -> Drawn:
+        shards = self._exchange(seed)
+        if not self._ignores_shard and len(shards) > 1 and len({packing.digest([each]) for each in shards}) == 1:
+            # It does not divide the data, so it counts on each rank having random numbers of its own.
+            self._ignores_shard = True
+            shards = self._exchange(seed)
+        return pooled(shards, nominal)
+
+    def _exchange(self, seed: int) -> list[packing.Batches]:
+        sampler = self._sampler
+        with forked_rng(seed, sampler.epoch, 1 + self._ignores_shard * sampler.rank):
+            length = sized_len(self._loader)
+            most = 0 if sampler.only_padding else min(self._most, math.inf if length is None else length)
+            own = _take(index_sampler(self._loader), most, sampler.samples)
+        parts = self._cohort.exchange(OwnBatches(own))
+        if tuple(parts) != self._members:
+            raise ShardLost
+        shards = [part.batches for part in parts.values() if part.batches is not None]
+        if len(shards) < len(parts):
+            raise Endless
+        return shards

@@ -1,0 +1,50 @@
+"""The global random generators. Under DDP those of seeded ranks stay alike, and here they drift apart."""
+
+import json
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+
+@contextmanager
+def _put_back() -> Iterator[None]:
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
+
+
+@contextmanager
+def forked_rng(*entropy: int) -> Iterator[None]:
+    """The same random numbers on every rank."""
+    seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
+    with _put_back():
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def rng_states() -> str:
+    states = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state().numpy().tobytes().hex()
+    return json.dumps(states, default=np.ndarray.tolist)
+
+
+@contextmanager
+def borrowed_rng(states: str) -> Iterator[None]:
+    """Draw from these `rng_states`. If they are this rank's own, its generators move on."""
+    if states == rng_states():
+        yield
+        return
+    (version, words, gauss), numpy_state, torch_state = json.loads(states)
+    with _put_back():
+        random.setstate((version, tuple(words), gauss))
+        np.random.set_state(numpy_state)
+        torch.set_rng_state(torch.frombuffer(bytearray.fromhex(torch_state), dtype=torch.uint8))
+        yield
