@@ -91,7 +91,7 @@ class Model(L.LightningModule):
             note(epoch=self.current_epoch, step=self.global_step, ranks=trainer.world_size)
         # Until the test lets go, training crawls, so that it is still going when a slow start-up has ended.
         held = self.current_epoch == SPEC.get("hold") and self.global_step % 50 > 5 and not (OUT / "go").exists()
-        time.sleep(1.5 if held else 0)
+        time.sleep(2 if held else 0)
         return self.head(self.late(self.backbone(batch[0]))).square().mean() + self.visits(batch[1], self.current_epoch)
 
     def validation_step(self, batch):

@@ -76,9 +76,13 @@ class LoadsData(pl.FitLoop):
             super().setup_data()
 
 
-class Resumes(Given, pl.CheckpointConnector):
+class Resumes(pl.CheckpointConnector):
+    """In a `fit` this connector's `driver` is another."""
+
+    choose: Callable[[FilePath | None], FilePath | None]
+
     def resume_start(self, checkpoint_path: FilePath | None = None, weights_only: bool | None = None) -> None:
-        super().resume_start(cast(str, self.driver.choose_checkpoint(checkpoint_path)), weights_only=weights_only)
+        super().resume_start(cast(str, self.choose(checkpoint_path)), weights_only=weights_only)
 
 
 class KeepsItsTuning:
@@ -102,7 +106,7 @@ def hand_to(driver: Driver, trainer: pl.Trainer, flavor: Flavor, overrides: Over
 
     overrides.mix_in(trainer, DrivenTrainer, driver=driver)
     overrides.mix_in(trainer._data_connector, WrapsSamplers, driver=driver)
-    overrides.mix_in(trainer._checkpoint_connector, Resumes, driver=driver)
+    overrides.mix_in(trainer._checkpoint_connector, Resumes, choose=driver.choose_checkpoint)
     overrides.mix_in(trainer._signal_connector, QuietSignals, driver=driver)
     # Lightning would wait for `prepare_data` in a gloo group of its own, with open ports and no bound.
     overrides.patch(flavor.get("trainer.connectors.data_connector"), "_InfiniteBarrier", preparing_data)
