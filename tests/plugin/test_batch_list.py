@@ -70,6 +70,12 @@ def test_a_stored_list_gives_indices_back_as_the_sampler_made_them(make, in_arra
     assert repr([step[0][0] for step in again]) == repr(batches) and again.digest == steps.digest
 
 
+def test_shards_that_miss_or_repeat_a_part_do_not_have_each_sample_once():
+    halves = [packing.pack(cut(list(range(rank, 99, 2)), 4)) for rank in (0, 1)]
+    assert packing.has_each_once(packing.join(halves), 100)
+    assert not any(packing.has_each_once(packing.join(halves[:1] * times), 100) for times in (1, 2, 3))
+
+
 def test_indices_that_no_checkpoint_can_hold_are_not_stored():
     steps = arrange([pooled([packing.pack([slice(0, 2)])], 1)], "min_size", None, 1)
     assert steps[0] == [(slice(0, 2),)] and steps.to_stored() is None

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
+from lightning_flodl.plugin.loaders import overlap
 from lightning_flodl.plugin.loaders.aside import run_aside
 from lightning_flodl.plugin.loaders.samples import difference, fingerprint
 
@@ -51,6 +52,14 @@ def test_only_another_order_differs(read):
     ours, twin, other = (fingerprint(DataLoader(Files(read, *how))) for how in ([0], [1], [1, True]))
     assert not difference(ours, twin)
     assert "differs at" in difference(ours, other)
+
+
+def test_a_list_of_files_in_another_order_overlaps_and_random_labels_do_not():
+    ours, theirs = Files(None, 0), Files(None, 0, shuffled=True)
+    assert overlap.moved(ours, overlap.entries(theirs)) == "dataset.files"
+    assert not overlap.moved(ours, overlap.entries(ours))
+    ours.files, theirs.files = (np.random.default_rng(seed).integers(400, size=400) for seed in (0, 1))
+    assert not overlap.moved(ours, overlap.entries(theirs))
 
 
 def test_reading_leaves_no_trace(tmp_path):

@@ -65,8 +65,9 @@ class Progress:
     # A few samples' fingerprints, and the random generators' states when loaders that reload were last asked for.
     samples: dict[str, str] = field(default_factory=dict)
     loader_rng: str = ""
-    # The clock's length in DDP's batches, if they were pooled.
+    # Of pooled batches: the clock's length in DDP's batches, and whether the ranks divided the samples among them.
     batches: int = 0
+    divided: bool = False
     # The epoch's list, if it cannot be drawn again. It is large, so copies of the progress go without it.
     drawn: dict[str, object] | None = field(default=None, init=False, repr=False)
     # Pacing.

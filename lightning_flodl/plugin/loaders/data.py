@@ -57,7 +57,7 @@ class TrainingData:
         self._loaded_for: tuple[int, ...] = ()
         self._samples: dict[str, str] = {}
         self._randomness = self._owed_randomness = ""
-        self._stated = 0.0
+        self._stated, self._resharded = 0.0, False
 
     def load_as_for(self, progress: Progress) -> None:
         """The next loaders are for an epoch that has begun, so they get the random numbers that its own had."""
@@ -72,6 +72,7 @@ class TrainingData:
         elif due:
             self._randomness = cohort.share(LoaderRandomness, lambda: own).states
         self.loaded_in = self._trainer.current_epoch if due else self.loaded_in
+        self._resharded = dealt and not due
         with borrowed_rng(self._randomness), self._muting:
             if cohort.size > self._state.basis.nominal and isinstance(self._trainer.val_check_interval, int):
                 # Lightning would hold it against a shard that is smaller than the clock's.
@@ -106,8 +107,9 @@ class TrainingData:
         self._loaded_for = () if cohort.joining else cohort.view.members
         self.signature = description.describe(combined.flattened, samplers, self._exempt)
         signature.compare(cohort, self.signature | {"accumulate_grad_batches": str(trainer.accumulate_grad_batches)})
+        datasets = [loader.dataset for loader, _ in pairs]
         prints = {} if "samples" in self._exempt else description.fingerprint(combined.flattened, samplers)
-        self._samples = description.compare_samples(cohort, prints, with_start=not self.reloads)
+        self._samples = description.compare_samples(cohort, prints, datasets, with_start=not self.reloads)
         if len(pairs) == len(samplers) and not loaders.fetches_itself(fetcher):
             if self.rng_before_iter is not None:
                 torch.set_rng_state(self.rng_before_iter)  # Our first iterator draws the seed that DDP's would.
@@ -186,6 +188,7 @@ class TrainingData:
         steps = source.steps = self._dealer.begin(progress, padded=self._padded, resumed=resumed, strict=strict)
         if progress.ledger.cursor > len(steps):  # A place from DDP, whose list is padded.
             progress.ledger = LedgerState(len(steps), len(steps))
+        self._check_divided(progress)
         progress.loader_rng = self._randomness if self.reloads else ""
         if self._dealer.pools:
             progress.batches = progress.batches or int(self._steadied(steps.batches))
@@ -193,6 +196,15 @@ class TrainingData:
                 self._trainer.val_check_batch = max(1, progress.batches)  # The stated length may be wrong.
         batches = progress.batches or steps.batches
         return Extent(len(steps), batches, -(-batches // progress.accumulate), dealt=True)
+
+    def _check_divided(self, progress: Progress) -> None:
+        resharded, self._resharded, earlier = self._resharded, False, self._state.progress
+        if resharded and earlier and earlier.divided and not progress.divided:
+            raise RuntimeError(
+                f"Ranks have come or gone, and the batch samplers of the {self._cohort.size} that there are now no "
+                "longer divide the samples among them. Read the rank and the world size in the batch sampler or in "
+                "`train_dataloader`, and keep neither from `setup`. A resume works as it is."
+            )
 
     def _stream(self, progress: Progress, *, joining: bool) -> Extent:
         cohort, combined, batches = self._cohort, self.loop.fetcher.combined_loader, self._trainer.num_training_batches

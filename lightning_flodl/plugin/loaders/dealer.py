@@ -13,7 +13,7 @@ from ...rank.cohort import Cohort, Record
 from ..clock.progress import Progress, encode_list
 from ..lightning import loaders
 from ..lightning.train_loop import TrainLoop
-from . import batch_list
+from . import batch_list, packing
 from .batch_list import EpochList
 from .pooling import Pool
 from .sampler import CohortSampler
@@ -89,6 +89,8 @@ class Dealer:
             steps = self._find_again(progress, steps, strict=strict)
         agreed = agree_on_list(self._cohort, steps)
         progress.digest = agreed.digest
+        once = [packing.has_each_once(agreed.loaders[number], self._pairs[number][1].samples) for number in self._pools]
+        progress.divided = any(once) and all(once)
         # The user's samplers may have a state or randomness that we cannot restore.
         progress.drawn = None if self._repeatable else agreed.to_stored()
         if progress.drawn is not None:

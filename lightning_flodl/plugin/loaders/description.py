@@ -12,7 +12,7 @@ from ...rank.cohort import Cohort, Record
 from ..clock.progress import Progress
 from ..lightning.loaders import Loader, sized_len
 from ..sync.signature import short_hash
-from . import samples
+from . import overlap, samples
 from .sampler import CohortSampler
 
 Samplers = Sequence[CohortSampler | None]
@@ -25,6 +25,14 @@ _SAMPLES_FIX = (
 
 class Samples(Record):
     fingerprint: samples.Fingerprint
+
+
+class SomeEntries(Record):
+    datasets: list[overlap.Entries]
+
+
+class MovedColumn(Record):
+    name: str
 
 
 def _of_dataset(dataset: object) -> str:
@@ -86,7 +94,9 @@ def fingerprint(loaders: Sequence[Loader], samplers: Samplers) -> samples.Finger
     return {name + _which(n, loaders): rows for n in sharded for name, rows in samples.fingerprint(loaders[n]).items()}
 
 
-def compare_samples(cohort: Cohort, own: samples.Fingerprint, *, with_start: bool) -> samples.Fingerprint:
+def compare_samples(
+    cohort: Cohort, own: samples.Fingerprint, datasets: Sequence[object], *, with_start: bool
+) -> samples.Fingerprint:
     """Returns what later ranks must match. `with_start`, a joining rank is held to what the cohort started with."""
     (first, ours), *others = cohort.exchange(Samples(own)).items()
     nodes, common = dict(zip(cohort.view.members, cohort.view.nodes, strict=True)), ours
@@ -94,11 +104,22 @@ def compare_samples(cohort: Cohort, own: samples.Fingerprint, *, with_start: boo
         if found := samples.difference(ours.fingerprint, theirs.fingerprint):
             if nodes[member] != nodes[first]:
                 raise _other_samples(cohort.name(member), cohort.name(first), found)
-            common = Samples({})  # One host lists its files in one order, so each process makes its data up.
+            common = Samples({})
+    if common is not ours:
+        _check_made_up(cohort, datasets)
     common = cohort.agree(common)
     if cohort.joining and with_start and (found := samples.difference(common.fingerprint, own)):
         raise _other_samples("this host", "the cohort", found)
     return common.fingerprint if own else {}
+
+
+def _check_made_up(cohort: Cohort, datasets: Sequence[object]) -> None:
+    """Ranks of one host may differ if each process makes its data up, as examples and tests do."""
+    first = cohort.share(SomeEntries, lambda: SomeEntries(list(map(overlap.entries, datasets))))
+    own = MovedColumn(max(map(overlap.moved, datasets, first.datasets)))
+    for member, column in cohort.exchange(own).items():
+        if column.name:
+            raise _other_samples(cohort.name(member), "rank 0", f"each split or shuffled {column.name} in its own way")
 
 
 def _other_samples(them: str, us: str, found: str) -> ValueError:

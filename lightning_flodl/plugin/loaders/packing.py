@@ -91,6 +91,13 @@ def join(parts: Iterable[Batches]) -> Batches:
     return from_sizes(np.concatenate([part.values for part in packed]), sizes, packed[0].form)
 
 
+def has_each_once(batches: Batches, samples: int) -> bool:
+    """But for the few that padding repeats and `drop_last` leaves out."""
+    if not isinstance(batches, Packed) or not 0.9 * samples <= len(values := batches.values) <= 1.1 * samples:
+        return False
+    return bool(np.count_nonzero(np.bincount(values % max(1, samples))) >= 0.9 * samples)
+
+
 def digest(loaders: Iterable[Batches]) -> str:
     hashed = hashlib.sha256()
     for batches in loaders:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import ConcatDataset, DataLoader, Subset, SubsetRandomSampler
+from torch.utils.data import ConcatDataset, DataLoader, Subset, SubsetRandomSampler, TensorDataset
 
 from lightning_flodl import RunAborted
 from tests.compat.kit import Counting, Net, case, dataset, everyone, loader, sgd
@@ -103,6 +103,12 @@ def different_splits_are_refused(kit):
     ):
         with pytest.raises(ValueError, match=r"the split: (?s:.*)random_split a seeded generator"):
             kit.fit(train=train)
+    unseeded = torch.Generator().manual_seed(rank())
+    part = torch.randperm(83, generator=unseeded)[:60]
+    with pytest.raises(ValueError, match=r"each split or shuffled dataset.tensors\[0\] in its own way"):
+        kit.fit(train=DataLoader(TensorDataset(*dataset()[part]), 4))
+    made_up = TensorDataset(torch.randn(40, 4, generator=unseeded), torch.randint(99, (40, 1), generator=unseeded) / 9)
+    assert kit.fit(train=DataLoader(made_up, 4), max_steps=1)[-1][2] == 1
     same = np.arange(40, dtype=np.int32) if rank() else torch.arange(40)
     kit.fit(Counting(40), train=DataLoader(Subset(dataset(), same), 4), max_epochs=1)
     assert kit.model.counts == [1] * 40
