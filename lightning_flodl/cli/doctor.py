@@ -16,9 +16,9 @@ from ..core.version import PROTOCOL, __version__
 from ..views.record import as_text
 from ..wire.shared import Memory, SharedMemoryShortage
 from . import cluster as clusters, parsing, ssh
+from .parsing import PROBE_SECONDS
 
 Check = tuple[str, bool, str]
-PROBE_SECONDS = 120
 _MARK = "flodl-doctor "
 # In a process of its own: the command line never imports torch.
 _TORCH_CODE = """
@@ -39,7 +39,8 @@ def _software(devices: str) -> list[Check]:
         return [("versions", False, f"{done.stderr.strip().rpartition(chr(10))[2]}: install torch and lightning")]
     fit = tuple(map(int, torch.split(".")[:2])) >= (2, 11) and lightning.startswith("2.6.")
     found = f"lightning-flodl {__version__}, torch {torch}, Lightning {lightning}, Python {sys.version.split()[0]}"
-    wanted = [f"cuda:{slot}" if name == "auto" and gpus else name for slot, name in enumerate(parsing.devices(devices))]
+    named = parsing.devices(devices, gpus=lambda: len(gpus))
+    wanted = [f"cuda:{slot}" if name == "auto" and gpus else name for slot, name in enumerate(named)]
     missing = [name for name in wanted if name.startswith("cuda") and int(name[5:]) >= len(gpus)]
     listed = ", ".join(f"cuda:{at} {name}" for at, name in enumerate(gpus)) or f"no GPU, {os.cpu_count()} CPU cores"
     return [

@@ -1,11 +1,10 @@
 """The values that users type on the command line and in a cluster file."""
 
-import os
 import re
-import shutil
 import socket
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -14,26 +13,34 @@ from ..core.errors import UsageError
 from ..sidecar.config import DEFAULT_PORT, AgentConfig
 
 MAX_RANKS_PER_HOST = 256
+PROBE_SECONDS = 120
+# In a process of its own: the command line never imports torch.
+_GPU_PROBE = (sys.executable, "-c", "import torch; print(torch.cuda.device_count())")
 
 
-def _gpu_count() -> int:
-    if "CUDA_VISIBLE_DEVICES" in os.environ:
-        return len([each for each in os.environ["CUDA_VISIBLE_DEVICES"].split(",") if each.strip() not in ("", "-1")])
-    if shutil.which("nvidia-smi"):
-        with suppress(subprocess.SubprocessError):
-            listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=20, check=True)
-            return sum(line.startswith("GPU ") for line in listing.stdout.splitlines())
-    return 0
+def gpu_count() -> int:
+    """As the ranks' torch will count them, on CUDA and on ROCm."""
+    try:
+        done = subprocess.run(_GPU_PROBE, capture_output=True, text=True, timeout=PROBE_SECONDS)
+        return int(done.stdout.split()[-1])
+    except subprocess.TimeoutExpired:
+        cause = f"it took more than {PROBE_SECONDS} s"
+    except (ValueError, IndexError):
+        cause = done.stderr.strip().rpartition("\n")[2]
+    raise UsageError(f"torch could not count this host's GPUs ({cause}). Run `doctor`, or pass --devices.")
 
 
-def devices(text: str, source: str = "--devices") -> list[str]:
-    """One entry per rank. "auto" leaves the kind of device to the script's Trainer."""
+def devices(text: str, source: str = "--devices", gpus: Callable[[], int] = gpu_count) -> list[str]:
+    """One entry per rank. "auto" leaves the kind of device to the script's Trainer. Indices are as in Lightning."""
     text = text.strip().lower()
-    if text == "auto":
-        return ["auto"] * (_gpu_count() or 1)
+    if text in ("auto", "-1"):
+        return ["auto"] * (gpus() or 1)
     if re.fullmatch(r"[0-9]+", text) and int(text) <= MAX_RANKS_PER_HOST:
         return ["auto"] * int(text)
-    names = [name.strip() for name in text.split(",")]
+    listed = text[1:-1] if text.startswith("[") and text.endswith("]") else text
+    names = [name.strip() for name in listed.removesuffix(",").split(",")]
+    if listed != text or "," in text:
+        names = [f"cuda:{name}" if name.isdecimal() else name for name in names]
     if not all(re.fullmatch(r"cpu|cuda:(0|[1-9][0-9]*)", name) for name in names):
         raise UsageError(
             f"{source} {text!r} is not valid: use a count up to {MAX_RANKS_PER_HOST}, auto, or a list such as "

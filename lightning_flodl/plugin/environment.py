@@ -13,10 +13,16 @@ from .lightning.flavor import Flavor
 from .lightning.types import ClusterEnvironment
 
 _DETECTED = ("TorchElasticEnvironment", "SLURMEnvironment", "LSFEnvironment", "MPIEnvironment", "LightningEnvironment")
+_LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "MV2_COMM_WORLD_LOCAL_SIZE")
 
 
 def _started_by_agent() -> bool:
     return config.SLOT in os.environ
+
+
+def _counted_here(node: int) -> int | None:
+    """How many processes torchrun, MPI or SLURM says that it has started on this host."""
+    return next((int(os.environ[name]) for name in _LOCAL_SIZES if name in os.environ), None) or _slurm_tasks_here(node)
 
 
 def _slurm_tasks_here(node: int) -> int | None:
@@ -24,7 +30,7 @@ def _slurm_tasks_here(node: int) -> int | None:
     listed = os.environ.get("SLURM_STEP_TASKS_PER_NODE") or os.environ.get("SLURM_TASKS_PER_NODE", "")
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", listed)
     counts = [int(count) for count, times in runs for _ in range(int(times or 1))]
-    return counts[node] if node < len(counts) else None
+    return counts[node] if node < len(counts) else int(os.environ.get("SLURM_NTASKS_PER_NODE", 0)) or None
 
 
 class EnvironmentBase(ClusterEnvironment):
@@ -102,5 +108,17 @@ class EnvironmentBase(ClusterEnvironment):
         if not self.creates_processes_externally:
             return devices, nodes, devices * nodes
         ranks = self._outer.world_size()
-        here = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or _slurm_tasks_here(self.node_rank()) or min(devices, ranks)
+        here = min(_counted_here(self.node_rank()) or devices, ranks)
+        starter = type(self._outer).__name__.removesuffix("Environment")
+        if here < devices or self.local_rank() >= here:
+            started = here if here < devices else f"more than {here}"
+            raise ValueError(
+                f"The Trainer has devices={devices}, and {starter} started {started} task(s) on this host. Start one "
+                "task for each device (srun --ntasks-per-node, torchrun --nproc-per-node), or change `devices`."
+            )
+        if nodes > 1 and here == ranks:
+            raise ValueError(
+                f"The Trainer has num_nodes={nodes}, and {starter} started all {ranks} task(s) on one host. Start "
+                "them on more hosts, or leave `num_nodes` out."
+            )
         return here, -(-ranks // here), ranks

@@ -18,22 +18,34 @@ from .environment import EnvironmentBase
 from .lifecycle import session as sessions
 from .lifecycle.session import Session
 from .lifecycle.sidecars import Access, Sidecars, from_agent
+from .lifecycle.workers import Outcomes, unshare
 from .lightning import private_names
 from .lightning.types import DDPStrategy, StockLauncher, Trainer, WorkerLauncher
 
 
-def _in_worker(function: MethodType, access: Access, /, *args: object, **kwargs: object) -> object:
+def _in_worker(function: MethodType, access: Access, outcomes: Outcomes, /, *args: object, **kwargs: object) -> object:
     """What a spawned or forked worker runs. `function` is a method of that worker's copy of the Trainer."""
-    trainer = cast(Trainer, function.__self__)
+    trainer, slot = cast(Trainer, function.__self__), int(os.environ["LOCAL_RANK"])
     launcher = cast(Launcher, trainer.strategy.launcher)
-    with closing(Session(replace(access, slot=int(os.environ["LOCAL_RANK"])), None, launcher.patience)) as session:
-        return launcher.run(trainer, session, partial(function, *args, **kwargs))
+    launcher.flavor.count_as_worker_launcher(Launcher)
+    unshare([trainer.lightning_module, *trainer.callbacks])
+    try:
+        session = Session(replace(access, slot=slot), None, launcher.patience)
+    except RunAborted as aborted:
+        outcomes.tell(slot, aborted.reason, None)
+        raise
+    with closing(session):
+        try:
+            return launcher.run(trainer, session, partial(function, *args, **kwargs))
+        finally:
+            if session.last_abort is not None:
+                outcomes.tell(slot, *session.last_abort)
 
 
 class Launcher(StockLauncher):
     def __init__(self, strategy: DDPStrategy, setup: Setup, start_method: str) -> None:
         self.call: Call | None = None
-        self.patience = setup.settings.stall_timeout
+        self.patience, self.flavor = setup.settings.stall_timeout, setup.flavor
         self._strategy, self._setup = strategy, setup
         self._environment = cast(EnvironmentBase, strategy.cluster_environment)
         self._workers = None if start_method == "popen" else setup.flavor.worker_launcher(strategy, start_method)
@@ -48,14 +60,14 @@ class Launcher(StockLauncher):
     def launch(self, function: Callable[..., object], *args: object, **kwargs: Any) -> object:
         strategy, trainer, session = self._strategy, kwargs.pop("trainer"), sessions.current()
         linux.require()
-        private_names.check(self._setup.flavor.package)
+        private_names.check(self.flavor.package)
         if session is None:
             access, external = from_agent(), self._environment.creates_processes_externally
             if access is None and self._workers is not None and not external:
                 return self._launch_workers(self._workers, cast(MethodType, function), *args, trainer=trainer, **kwargs)
             session = Session(access, None, self.patience) if access else self._start(external=external)
             if strategy.world_size > 1 or access:
-                self._setup.flavor.limit_threads(strategy.num_processes)
+                self.flavor.limit_threads(strategy.num_processes)
         elif session.devices not in (0, strategy.num_processes):
             raise ValueError(
                 f"This script already runs {session.devices} rank(s) per host, and this Trainer asks for "
@@ -68,6 +80,7 @@ class Launcher(StockLauncher):
                 session.close()  # No other process runs this script, so nothing needs to outlast the call.
 
     def run(self, trainer: Trainer, session: Session, function: Callable[[], object]) -> object:
+        session.open_call(self.flavor)
         self.call = Call(self._setup, trainer, session)
         try:
             return self.call.run(function)
@@ -87,7 +100,7 @@ class Launcher(StockLauncher):
         if slot == 0 and external:
             sidecars.start([None] * here, None, ranks, vital=False)
         elif slot == 0:
-            commands = [self._setup.flavor.rank_command(each) for each in range(1, here)]
+            commands = [self.flavor.rank_command(each) for each in range(1, here)]
             if ranks > 1:
                 # As Lightning's own launcher does, for libraries and later Trainers that read them.
                 os.environ.update(MASTER_ADDR=environment.main_address, MASTER_PORT=str(environment.main_port))
@@ -100,14 +113,15 @@ class Launcher(StockLauncher):
     def _launch_workers(self, workers: WorkerLauncher, function: MethodType, *args: object, **kwargs: Any) -> object:
         sidecars, here, ranks = self._sidecars(external=False)
         sidecars.start([None] * here, None, ranks, vital=False)
-        patience = 10.0
+        patience, outcomes = 10.0, Outcomes()
         try:
-            return workers.launch(partial(_in_worker, function, sidecars.access(0)), *args, **kwargs)
+            return workers.launch(partial(_in_worker, function, sidecars.access(0), outcomes), *args, **kwargs)
         except (ProcessRaisedException, ProcessExitedException) as error:
-            raise RunAborted(str(error).strip(), "exception") from None
+            raise outcomes.aborted(error) from None
         except KeyboardInterrupt:
             workers.kill(signal.SIGTERM)
             patience = self.patience
             raise
         finally:
+            outcomes.close()
             sidecars.stop(patience)

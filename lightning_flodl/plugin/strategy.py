@@ -1,7 +1,6 @@
 """The strategy, for either of Lightning's class trees: what the Trainer calls, passed on to the running call."""
 
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -22,6 +21,7 @@ from .lifecycle import devices, session as sessions
 from .lightning import types as pl
 from .lightning.connectors import Checkpoint, FilePath
 from .lightning.flavor import Flavor
+from .sync.batch_norm import Unsynchronized
 from .sync.collectives import Collectives
 
 _T = TypeVar("_T")
@@ -60,9 +60,12 @@ class StrategyBase(pl.DDPStrategy):
         self.mode, self.settings = mode, Settings.parse(mode, pacing, averaging, resilience)
         if start_method not in _START_METHODS:
             raise ValueError(f"start_method={start_method!r} does not exist. {suggest(start_method, _START_METHODS)}")
+        if isinstance(run_dir, str):
+            run_dir = run_dir.removeprefix("file://")
         if run_dir is not None and (not saving.is_local(run_dir) or os.path.isfile(run_dir)):
             raise ValueError(f"run_dir={run_dir!r} is not valid: use the path of a local folder, or None.")
         self._setup = Setup(self.flavor, self.settings, None if run_dir is None else os.path.expanduser(run_dir))
+        self._unsynchronized: Unsynchronized | None = None
         super().__init__(
             accelerator=accelerator,
             parallel_devices=[torch.device(device) for device in parallel_devices] if parallel_devices else None,
@@ -98,7 +101,8 @@ class StrategyBase(pl.DDPStrategy):
             return known[0]  # torchrun started more ranks than the Trainer counted.
         raise ValueError(
             f"This is rank {local_rank} of its host, and the Trainer has {len(known)} device(s). "
-            'Use Trainer(devices="auto"), or start fewer ranks.'
+            'Use Trainer(devices="auto"), or start fewer ranks. Under SLURM, let every task see all of its node\'s '
+            "GPUs: use --gpus-per-node, not --gpus-per-task."
         )
 
     @property
@@ -134,14 +138,15 @@ class StrategyBase(pl.DDPStrategy):
         self.flavor.move_optimizers(self)
 
     def _choose_batch_norm(self) -> None:
-        synchronized = self.settings.sync and self.root_device.type != "cpu"
-        if self.flavor.choose_batch_norm(self, synchronized=synchronized) and self.is_global_zero:
-            why = "SyncBatchNorm needs a GPU" if self.settings.sync else "ranks take different numbers of steps"
-            warnings.warn(
-                f"BatchNorm is not synchronized, because {why}. Each rank normalizes its own batches, and the "
-                "running statistics are averaged with the parameters.",
-                stacklevel=2,
-            )
+        possible = self.settings.sync and self.root_device.type != "cpu"
+        asked = self.flavor.sync_layers(self, batch_norm=possible)
+        if not possible and self.model is not None:
+            self._unsynchronized = Unsynchronized(self.model, asked=asked, windowed=not self.settings.sync)
+
+    def training_step(self, *args: object, **kwargs: object) -> pl.Outputs:
+        if self._unsynchronized is not None:
+            self._unsynchronized.check(self.world_size)
+        return super().training_step(*args, **kwargs)
 
     def process_dataloader(self, dataloader: object) -> object:
         if self.call is not None and self.call.data is not None:
@@ -165,14 +170,14 @@ class StrategyBase(pl.DDPStrategy):
             collectives.barrier()
 
     def broadcast(self, obj: _T, src: int = 0) -> _T:
-        return collectives.broadcast(obj, src) if (collectives := self._collectives()) else obj
+        return collectives.broadcast(obj, int(src)) if (collectives := self._collectives()) else obj
 
     def reduce(self, tensor: Tensor, group: object = None, reduce_op: Op = "mean") -> Tensor:
         collectives = self._collectives()
         if collectives is None or not isinstance(tensor, Tensor):
             return tensor
         if group not in (None, torch.distributed.group.WORLD):
-            return super().reduce(tensor, group, cast(str, reduce_op))
+            return collectives.reduce_in(cast(torch.distributed.ProcessGroup, group), tensor, reduce_op)
         return collectives.reduce(tensor, reduce_op)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:

@@ -1,16 +1,14 @@
-"""The default `torch.distributed` group, routed through the sidecars.
+"""The collectives of `torch.distributed`, each as one exchange through the sidecars.
 
-It is authenticated, its size can change, and a lost rank makes a call fail in a known way instead of hanging.
+They are authenticated, the group's size can change, and a lost rank makes a call fail in a known way.
 """
 # torch's stubs overload each collective, and it calls only the forms that are written here.
 # mypy: disable-error-code="override,assignment"
 
 import functools
-import pickle
-import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Protocol, cast
+from typing import NamedTuple, NoReturn, Protocol
 
 import torch
 import torch.distributed as dist
@@ -18,10 +16,12 @@ from torch import Tensor
 
 from ..core.training.phase import Caller
 from . import torch_internals
-from .cohort import EVERY_RANK, Cohort
+from .cohort import EVERY_RANK
+from .mail import Mail
+from .store import CohortStore
+from .threads import USE_GLOO
 
 BACKEND = "elche"
-_POLL_SECONDS = 0.005
 _FOLDS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "SUM": torch.add,
     "AVG": torch.add,
@@ -32,13 +32,32 @@ _FOLDS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "BOR": torch.bitwise_or,
     "BXOR": torch.bitwise_xor,
 }
+UNEQUAL_STEPS = (
+    "Ranks take different numbers of steps: gather such values with torch.distributed.all_gather_object, or keep "
+    "them in a torchmetrics Metric."
+)
 Op = dist.ReduceOp | dist.ReduceOp.RedOpType | str | None
-_installed: list[dist.Store | dist.ProcessGroup] = []
+Tensors = Sequence[Tensor]
+# From what each rank gave, the values for one rank's outputs.
+Route = Callable[[list[list[Tensor]], int], Tensors]
 
 
 class Options(Protocol):
     rootRank: int
     reduceOp: dist.ReduceOp
+
+
+class Form(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def __repr__(self) -> str:
+        return f"{self.shape} of {self.dtype}"
+
+
+class Part(NamedTuple):
+    given: list[Tensor]
+    room: list[Form]
 
 
 def portable(tensor: Tensor) -> Tensor:
@@ -50,64 +69,170 @@ def op_name(op: Op) -> str:
     if op is None or isinstance(op, str):
         name = {"MEAN": "AVG"}.get((op or "sum").upper(), (op or "sum").upper())
     else:
-        name = next((name for name in _FOLDS if op == getattr(dist.ReduceOp, name)), str(op))
+        name = next((name for name in _FOLDS if op == getattr(dist.ReduceOp, name)), str(getattr(op, "op", op)))
     if name not in _FOLDS:
-        raise ValueError(f"The reduction {op!r} is not supported. Choose from: {', '.join(_FOLDS)}.")
+        raise ValueError(f"The reduction {name} is not supported. Choose from: {', '.join(_FOLDS)}.")
     return name
 
 
-def _check_shapes(parts: Sequence[Tensor]) -> None:
+def fold(parts: Tensors, op: Op) -> Tensor:
     shapes = [tuple(part.shape) for part in parts]
     if len(set(shapes)) > 1:
-        raise RuntimeError(
-            f"This collective needs one shape on all ranks, and got {shapes}. Ranks take different numbers of "
-            "steps: gather such values with torch.distributed.all_gather_object, or keep them in a torchmetrics Metric."
-        )
-
-
-def fold(parts: Sequence[Tensor], op: Op) -> Tensor:
-    _check_shapes(parts)
+        raise RuntimeError(f"This collective needs one shape on all ranks, and got {shapes}. {UNEQUAL_STEPS}")
     name = op_name(op)
     total = functools.reduce(_FOLDS[name], parts)
     return total / len(parts) if name == "AVG" else total
 
 
-class CohortStore(dist.Store):
-    """Lets `new_group` rendezvous, and carries `send` and `recv`."""
-
-    def __init__(self, cohort: Cohort, timeout: float) -> None:
-        super().__init__()
-        self.cohort, self._link = cohort, cohort.link
-        self._seconds = timeout
-
-    def set(self, key: str, value: str | bytes) -> None:
-        self._link.store("set", key, value.encode() if isinstance(value, str) else bytes(value))
-
-    def add(self, key: str, value: int) -> int:
-        return int(self._link.store("add", key, b"%d" % value) or b"0")
-
-    def get(self, key: str, op: str = "get") -> bytes:
-        deadline = time.monotonic() + self._seconds
-        while (value := self._link.store(op, key)) is None:
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"Waited {self._seconds:g} s for another rank to provide {key!r}.")
-            time.sleep(_POLL_SECONDS)
-        return value
-
-    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
-        for key in keys:
-            self.get(key)
-
-    def check(self, keys: list[str]) -> bool:
-        return all(self._link.store("get", key) is not None for key in keys)
+def _forms(tensors: Tensors) -> list[Form]:
+    return [Form(tuple(tensor.shape), tensor.dtype) for tensor in tensors]
 
 
-class CohortGroup(dist.ProcessGroup):
-    def __init__(self, cohort: Cohort, store: CohortStore) -> None:
-        super().__init__(cohort.rank, cohort.size)  # type: ignore[call-arg]
-        self._cohort = cohort
-        self._store = store
-        self._counts: dict[tuple[int, int, int], int] = {}
+def _check_room(name: str, rank: int, room: list[Form], values: Tensors) -> None:
+    if len(room) != len(values) or not all(
+        torch.Size(form.shape).numel() == value.numel() and form.dtype == value.dtype
+        for form, value in zip(room, values, strict=True)
+    ):
+        raise RuntimeError(
+            f"{name} needs one shape and type on all ranks: rank {rank} has room for {room}, and would get "
+            f"{_forms(values)}. {UNEQUAL_STEPS}"
+        )
+
+
+def _fill(name: str, rank: int, targets: Tensors, values: Tensors) -> dist.Work:
+    _check_room(name, rank, _forms(targets), values)
+    for target, value in zip(targets, values, strict=True):
+        if target.is_sparse:
+            with torch.no_grad():
+                target.copy_(value.coalesce())
+        else:
+            target.data.copy_(value.reshape(target.shape))
+    return torch_internals.finished_work(list(targets))
+
+
+def _folder(opts: Options | None) -> Callable[[Sequence[Tensors]], Tensors]:
+    """Folds the ranks' lists of tensors, place by place. An unknown reduction is refused here, before any wait."""
+    op = op_name(opts.reduceOp if opts else None)
+    return lambda given: [fold(column, op).to(column[0].dtype) for column in _columns(given)]
+
+
+def _columns(given: Sequence[Tensors]) -> list[tuple[Tensor, ...]]:
+    if len(set(counts := [len(tensors) for tensors in given])) > 1:
+        raise RuntimeError(f"This collective needs as many tensors on every rank, and got {counts}. {UNEQUAL_STEPS}")
+    return list(zip(*given, strict=True))
+
+
+class LocalGroup(dist.ProcessGroup):
+    """Answers as if every rank had given what this one gives. That serves a rank which is alone."""
+
+    def _collect(self, name: str, part: Part, needs: int) -> list[Part] | None:
+        """Every rank's part, or None if this rank is alone. It cannot do without that of the rank `needs`."""
+        return None
+
+    def _run(self, name: str, given: Tensors, outputs: Tensors, route: Route, needs: int = EVERY_RANK) -> dist.Work:
+        rank, own = self.rank(), Part([portable(tensor) for tensor in given], _forms(outputs))
+        if (parts := self._collect(name, own, needs)) is None:
+            unchanged = needs != EVERY_RANK and not given
+            return _fill(name, rank, outputs, outputs if unchanged else route([own.given] * self.size(), rank))
+        everything = [part.given for part in parts]
+        values = route(everything, rank)
+        for each, part in enumerate(parts):  # What does not fit one rank is an error on all, so none goes on alone.
+            _check_room(name, each, part.room, values if each == rank else route(everything, each))
+        return _fill(name, rank, outputs, values)
+
+    def barrier(self, opts: Options | None = None) -> dist.Work:
+        return torch_internals.finished_work([])
+
+    def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
+        self.barrier()
+
+    def broadcast(self, tensors: list[Tensor], opts: Options) -> dist.Work:
+        root = opts.rootRank
+        return self._run(
+            "broadcast", tensors if root == self.rank() else [], tensors, lambda given, _: given[root], root
+        )
+
+    def allreduce(self, tensors: list[Tensor], opts: Options | None = None) -> dist.Work:
+        return self._run("all_reduce", tensors, tensors, _for_all(_folder(opts)))
+
+    allreduce_coalesced = allreduce
+
+    def reduce(self, tensors: list[Tensor], opts: Options) -> dist.Work:
+        total, root = _for_all(_folder(opts)), opts.rootRank
+        outputs = tensors if root == self.rank() else []
+        return self._run("reduce", tensors, outputs, lambda given, rank: total(given, rank) if rank == root else [])
+
+    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Options | None = None) -> dist.Work:
+        flat = [tensor for tensors in outputs for tensor in tensors]
+        return self._run("all_gather", inputs, flat, lambda given, _: [each for tensors in given for each in tensors])
+
+    allgather_coalesced = allgather
+
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Options | None = None) -> dist.Work:
+        joined = _for_all(lambda given: [torch.cat([each.flatten() for each in column]) for column in _columns(given)])
+        return self._run("all_gather", inputs, outputs, joined)
+
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Options | None = None) -> dist.Work:
+        return self.all_gather_single_coalesced([output], [tensor])
+
+    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Options) -> dist.Work:
+        def route(given: list[list[Tensor]], rank: int) -> Tensors:
+            return [tensors[0] for tensors in given] if rank == opts.rootRank else []
+
+        return self._run("gather", inputs, outputs[0] if outputs else [], route)
+
+    def gather_single(self, output: Tensor, tensor: Tensor, opts: Options) -> dist.Work:
+        pieces = output.data.view(-1).tensor_split(self.size())
+        return self.gather([pieces] if opts.rootRank == self.rank() else [], [tensor], opts)
+
+    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Options) -> dist.Work:
+        root, own = opts.rootRank, inputs[0] if inputs else []
+        return self._run("scatter", own, outputs, lambda given, rank: given[root][rank : rank + 1], root)
+
+    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Options) -> dist.Work:
+        folded, size, flat = _folder(opts), self.size(), [tensor for tensors in inputs for tensor in tensors]
+        return self._run("reduce_scatter", flat, outputs, lambda given, rank: folded([x[rank::size] for x in given]))
+
+    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Options) -> dist.Work:
+        return self.reduce_scatter(outputs, [tensor.flatten().tensor_split(self.size()) for tensor in inputs], opts)
+
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Options) -> dist.Work:
+        return self.reduce_scatter_single_coalesced([output], [tensor], opts)
+
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Options | None = None) -> dist.Work:
+        return self._run("all_to_all", inputs, outputs, lambda given, rank: [tensors[rank] for tensors in given])
+
+    def all_to_all_single(self, output: Tensor, tensor: Tensor, *splits: list[int]) -> dist.Work:
+        def pieces(whole: Tensor, sizes: list[int]) -> Tensors:
+            return whole.data.split(sizes) if sizes else whole.data.tensor_split(self.size())
+
+        return self.alltoall(pieces(output, splits[0]), pieces(tensor, splits[1]))
+
+    # Their names in torch 2.11.
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
+
+
+def _for_all(make: Callable[[Sequence[Tensors]], Tensors]) -> Route:
+    """A route on which every rank gets the same, worked out once."""
+    made: list[Tensors] = []
+
+    def route(given: list[list[Tensor]], rank: int) -> Tensors:
+        made[:] = made or [make(given)]
+        return made[0]
+
+    return route
+
+
+class CohortGroup(LocalGroup):
+    """A group of every rank. Calls on different groups never pair up: `label` tells them apart."""
+
+    def __init__(self, store: CohortStore, name: str, label: str) -> None:
+        super().__init__(store.cohort.rank, store.cohort.size)  # type: ignore[call-arg]
+        self._cohort, self._name, self._label, self._mail = store.cohort, name, label, Mail(store, name)
 
     def rank(self) -> int:
         return self._cohort.rank
@@ -118,111 +243,44 @@ class CohortGroup(dist.ProcessGroup):
     def getBackendName(self) -> str:
         return BACKEND
 
-    @property
-    def group_name(self) -> str:
-        return BACKEND
+    def getGroupName(self) -> str:
+        return self._name
 
-    def _collect(self, name: str, tensors: Sequence[Tensor], needs: int = EVERY_RANK) -> list[list[Tensor]]:
-        return self._cohort.collect(name, [portable(tensor) for tensor in tensors], needs=needs)
+    getRank, getSize = rank, size
+    group_name = property(getGroupName)
 
-    @staticmethod
-    def _fill(targets: Sequence[Tensor], values: Sequence[Tensor]) -> dist.Work:
-        for target, value in zip(targets, values, strict=True):
-            if target.numel() != value.numel():
-                _check_shapes([target, value])
-            target.data.copy_(value.reshape(target.shape))
-        return torch_internals.finished_work(list(targets))
+    def _get_backend(self, device: torch.device) -> "CohortGroup":
+        """torch asks the backend what it supports."""
+        return self
+
+    supports_coalescing = supports_splitting = supports_shrinking = False
+
+    def get_backend(self, device: torch.device) -> NoReturn:
+        raise RuntimeError(f"This call needs NCCL or gloo itself, and ElCheStrategy's group is neither. {USE_GLOO}")
+
+    _start_coalescing = get_backend
+
+    def _collect(self, name: str, part: Part, needs: int) -> list[Part] | None:
+        cohort = self._cohort
+
+        def collect() -> list[Part] | None:
+            return None if cohort.alone else cohort.collect(name + self._label, part, needs=needs)
+
+        if name != "broadcast":
+            return collect()
+        # A joining rank gets what was sent at this point of the others' start-up.
+        return cohort.remember(f"a broadcast of {part.room}{self._label}", None, collect)
 
     def barrier(self, opts: Options | None = None) -> dist.Work:
-        self._cohort.collect("barrier", None, needs=None)
+        self._cohort.collect("barrier" + self._label, None, Caller.USER, None)
         return torch_internals.finished_work([])
 
-    def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
-        self.barrier()
-
-    def broadcast(self, tensors: list[Tensor], opts: Options) -> dist.Work:
-        mine = tensors if opts.rootRank == self.rank() or self._cohort.alone else []
-        return self._fill(tensors, self._collect("broadcast", mine, opts.rootRank)[opts.rootRank])
-
-    def allreduce(self, tensors: list[Tensor], opts: Options | None = None) -> dist.Work:
-        parts = zip(*self._collect("all_reduce", tensors), strict=True)
-        return self._fill(tensors, [fold(column, opts.reduceOp if opts else None) for column in parts])
-
-    allreduce_coalesced = allreduce
-
-    def reduce(self, tensors: list[Tensor], opts: Options) -> dist.Work:
-        total = fold([part[0] for part in self._collect("reduce", tensors)], opts.reduceOp)
-        return self._fill(tensors, [total]) if opts.rootRank == self.rank() else torch_internals.finished_work(tensors)
-
-    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Options | None = None) -> dist.Work:
-        return self._fill(outputs[0], [part[0] for part in self._collect("all_gather", inputs)])
-
-    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Options | None = None) -> dist.Work:
-        return self._fill([output], [torch.cat([part[0].flatten() for part in self._collect("all_gather", [tensor])])])
-
-    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Options) -> dist.Work:
-        parts = [part[0] for part in self._collect("gather", inputs)]
-        return self._fill(outputs[0], parts) if outputs and outputs[0] else torch_internals.finished_work([])
-
-    def scatter(self, outputs: list[Tensor], inputs: Sequence[Sequence[Tensor]], opts: Options) -> dist.Work:
-        parts = self._collect("scatter", inputs[0] if inputs else [], opts.rootRank)[opts.rootRank]
-        return self._fill(outputs, [parts[self.rank()]] if parts else outputs)
-
-    def reduce_scatter(self, outputs: list[Tensor], inputs: Sequence[Sequence[Tensor]], opts: Options) -> dist.Work:
-        mine = [part[self.rank()] for part in self._collect("reduce_scatter", inputs[0])]
-        return self._fill(outputs, [fold(mine, opts.reduceOp)])
-
-    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Options) -> dist.Work:
-        return self.reduce_scatter([output], [tensor.flatten().chunk(self.size())], opts)
-
-    def alltoall(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Options | None = None) -> dist.Work:
-        return self._fill(outputs, [part[self.rank()] for part in self._collect("all_to_all", inputs)])
-
-    def all_to_all_single(self, output: Tensor, tensor: Tensor, *splits: list[int]) -> dist.Work:
-        output_sizes, input_sizes = splits[:2]
-        outputs = output.split(output_sizes) if output_sizes else output.chunk(self.size())
-        return self.alltoall(outputs, tensor.split(input_sizes) if input_sizes else tensor.chunk(self.size()))
-
-    # The names of these three in torch 2.11.
-    _allgather_base = all_gather_single
-    _reduce_scatter_base = reduce_scatter_single
-    alltoall_base = all_to_all_single
-
-    def _message_key(self, name: str, source: int, target: int, tag: int) -> str:
-        self._cohort.meets(name, Caller.USER)
-        route = (self._cohort.view.members[source], self._cohort.view.members[target], tag)
-        self._counts[route] = self._counts.get(route, 0) + 1
-        return f"message {self._counts[route]} from member {route[0]} to {route[1]}, tag {tag}"
-
     def send(self, tensors: list[Tensor], target: int, tag: int) -> dist.Work:
-        key = self._message_key("send", self.rank(), target, tag)
-        self._store.set(key, pickle.dumps([portable(tensor) for tensor in tensors]))
+        self._mail.send([portable(tensor) for tensor in tensors], target, tag)
         return torch_internals.finished_work(tensors)
 
-    def recv(self, tensors: list[Tensor], source: int, tag: int) -> dist.Work:
-        key = self._message_key("recv", source, self.rank(), tag)
-        return self._fill(tensors, pickle.loads(self._store.get(key, "take")))
+    def recv(self, tensors: list[Tensor], source: int | None, tag: int) -> dist.Work:
+        return self._mail.expect(source, tag, functools.partial(_fill, "recv", self.rank(), tensors))
 
-
-def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.ProcessGroup:
-    shared = cast(CohortStore, _installed[0])
-    if size != shared.cohort.size:
-        return torch_internals.gloo_group(store, rank, size, timeout, None)
-    _installed.append(group := CohortGroup(shared.cohort, shared))
-    return group
-
-
-def install(cohort: Cohort, timeout: float) -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
-    if not hasattr(dist.Backend, BACKEND.upper()):
-        dist.Backend.register_backend(BACKEND, _create, devices=["cpu", "cuda"])
-    # C++ holds no reference to the Python side of these objects.
-    _installed[:] = [store := CohortStore(cohort, timeout)]
-    dist.init_process_group(BACKEND, store=store, rank=cohort.rank, world_size=cohort.size)
-
-
-def uninstall() -> None:
-    if dist.is_initialized() and dist.get_backend() == BACKEND:
-        dist.destroy_process_group()
-    _installed.clear()
+    def recv_anysource(self, tensors: list[Tensor], tag: int) -> dist.Work:
+        return self.recv(tensors, None, tag)

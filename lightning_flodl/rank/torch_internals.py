@@ -10,6 +10,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 
+BackendOptions = torch._C._distributed_c10d._DistributedBackendOptions
+BatchNorm = nn.modules.batchnorm._BatchNorm
 subtract_all = torch._foreach_sub_
 
 
@@ -50,10 +52,15 @@ def finished_work(result: list[Tensor]) -> dist.Work:
     return cast(dist.Work, _create_work_from_future(future))
 
 
-def resize_default_group(size: int) -> None:
+def resize_groups(kind: type[dist.ProcessGroup]) -> None:
+    """Tell torch the present size of every group of this kind."""
     ranks = dist.distributed_c10d._world.pg_group_ranks
-    if dist.group.WORLD in ranks:
-        ranks[dist.group.WORLD] = {rank: rank for rank in range(size)}
+    for group in [group for group in ranks if isinstance(group, kind)]:
+        ranks[group] = {rank: rank for rank in range(group.size())}
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def gloo_group(store: dist.Store, rank: int, size: int, timeout: timedelta, address: str | None) -> dist.ProcessGroup:

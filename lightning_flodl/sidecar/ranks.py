@@ -55,7 +55,7 @@ def environment(config: AgentConfig, rank: Rank) -> dict[str, str]:
     if config.supervised:
         env |= {DEVICES: ",".join(config.devices), "PYTHONUNBUFFERED": "1"}
         if config.devices[slot] == "cpu":
-            env["CUDA_VISIBLE_DEVICES"] = ""
+            env |= {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "-1"}
     return env
 
 

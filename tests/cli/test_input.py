@@ -64,6 +64,24 @@ def test_the_cluster_file_in_the_docs(tmp_path):
     assert [host.devices for host in read(tmp_path, text).hosts] == ["cuda:0,cpu", "2"]
 
 
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [("2", "auto auto"), ("0, 2", "cuda:0 cuda:2"), ("1,", "cuda:1"), ("[1]", "cuda:1"), ("1,cpu", "cuda:1 cpu")],
+)
+def test_devices_are_written_as_in_lightning(text, names):
+    assert parsing.devices(text) == names.split()
+
+
+def test_torch_counts_the_gpus(tmp_path, monkeypatch):
+    """On ROCm nothing else can: there is no nvidia-smi, and two more variables hide devices."""
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    (tmp_path / "torch.py").write_text("class cuda:\n    device_count = lambda: 3")
+    assert parsing.devices("auto") == parsing.devices("-1") == ["auto"] * 3
+    (tmp_path / "torch.py").write_text("raise OSError('no libamdhip64')")
+    with pytest.raises(UsageError, match=r"no libamdhip64.*pass --devices"):
+        parsing.devices("auto")
+
+
 def test_addresses_and_script_arguments():
     assert [parsing.host_and_port(each) for each in ("a", "a:1", "::1:2", "[::1]")] == [
         "a:1337",

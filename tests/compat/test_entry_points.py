@@ -8,11 +8,13 @@ import lightning as L
 import psutil
 import pytest
 import torch
+from torchmetrics import SumMetric
 
 from lightning_flodl import ElCheEnvironment, ElCheStrategy
 from lightning_flodl.core.protocol.messages import Begin
+from lightning_flodl.plugin.lifecycle.workers import unshare
 from lightning_flodl.rank.link import Link
-from rig.processes import ROOT
+from rig.processes import ROOT, SECRET, free_port
 from tests.compat.kit import Net, loader
 
 CHECKED = """
@@ -60,22 +62,186 @@ def test_hydra(processes):
     assert len(list(processes.folder.glob("outputs/*/*"))) == 1
 
 
-@pytest.mark.parametrize("method", ["spawn", "fork"])
+@pytest.mark.parametrize("method", ["spawn", "fork", "forkserver"])
 def test_spawn_and_notebook(processes, method):
     script = (
         CHECKED
         + f"""
 if __name__ == "__main__":
-    import lightning as L
+    import multiprocessing, lightning as L
     from lightning_flodl import ElCheStrategy
     L.pytorch.trainer.connectors.accelerator_connector._IS_INTERACTIVE = {method == "fork"}
     trainer = L.Trainer(accelerator="cpu", devices=2, max_epochs=1, strategy=ElCheStrategy(start_method="{method}"))
+    multiprocessing.set_forkserver_preload(["tests.compat.kit"])
     trainer.fit(model := Checked())
     print("PARENT", set(model.counts), list(trainer.validate(model, loader(20))[0]))
 """
     )
     output = run(processes, script)
     assert output.count("RESULT cpu_cadence None 2 {1}") == 2 and "PARENT {1} ['val']" in output
+
+
+def test_spawned_ranks_predict_and_abort(processes):
+    script = """
+import os, signal
+import lightning as L, pytest, torch
+from lightning_flodl import ElCheStrategy, RunAborted
+from tests.compat.kit import Net, loader
+
+class Model(Net):
+    def predict_step(self, batch):
+        open("predicted", "a").write("".join(f"{index} " for index in batch[2].tolist()))
+        return batch[2]
+
+    def on_train_epoch_end(self):
+        self.end()
+
+def trainer():
+    strategy = ElCheStrategy(start_method="fork")
+    return L.Trainer(accelerator="cpu", devices=2, max_epochs=10**6, strategy=strategy, barebones=True)
+
+assert trainer().predict(Model(), loader(21)) is None
+assert sorted(map(int, open("predicted").read().split())) == list(range(21))
+with pytest.raises(RunAborted, match="`return_predictions` should be set to `False`"):
+    trainer().predict(Model(), loader(21), return_predictions=True)
+for end, reason in ((lambda: os.kill(os.getpid(), signal.SIGTERM), "sigterm"), (lambda: 1 / 0, "exception")):
+    Model.end = staticmethod(end)
+    with pytest.raises(RunAborted) as caught:
+        trainer().fit(Model(), loader(16))
+    print("ABORTED", caught.value.reason, torch.load(caught.value.checkpoint, weights_only=False)["global_step"] > 0)
+"""
+    assert re.findall("ABORTED (.*)", run(processes, script)) == ["sigterm True", "exception True"]
+
+
+def test_a_worker_gets_tensors_of_its_own():
+    model, callback = Net(), L.Callback()
+    model.metric, callback.teacher = SumMetric(), Net()
+    model.register_buffer("row", model.net[0].weight.detach()[1])
+
+    def tensors():
+        return [*model.parameters(), *model.buffers(), model.metric.sum_value, *callback.teacher.parameters()]
+
+    before = [tensor.share_memory_().clone() for tensor in tensors()]
+    unshare([model, callback])
+    assert not any(tensor.is_shared() for tensor in tensors()) and all(map(torch.equal, tensors(), before))
+    assert model.row.data_ptr() == model.net[0].weight[1].data_ptr()
+
+
+def set_slurm(monkeypatch, tasks, task):
+    job = {"NTASKS": tasks, "NTASKS_PER_NODE": tasks, "PROCID": task, "LOCALID": task, "NODEID": 0, "JOB_NAME": "x"}
+    for name, value in job.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+
+
+@pytest.mark.parametrize(
+    ("options", "text"),
+    [({"devices": 2}, "devices=2, and SLURM started 1 task"), ({"num_nodes": 2}, "num_nodes=2, and SLURM started all")],
+)
+def test_slurm_with_too_few_tasks_is_refused(monkeypatch, options, text):
+    set_slurm(monkeypatch, tasks=1, task=0)
+    with pytest.raises(ValueError, match=text):
+        L.Trainer(accelerator="cpu", strategy=ElCheStrategy(), barebones=True, **options).fit(Net(), loader())
+
+
+def test_a_slurm_task_takes_the_device_that_ddp_takes(monkeypatch):
+    set_slurm(monkeypatch, tasks=2, task=1)
+    monkeypatch.setattr(L.pytorch.utilities.rank_zero_only, "rank", 0)
+    devices = [torch.device("cuda", 3), torch.device("cuda", 2)]
+    for kind in (L.pytorch.strategies.DDPStrategy, ElCheStrategy):
+        slurm = L.pytorch.plugins.environments.SLURMEnvironment()
+        assert kind(parallel_devices=devices, cluster_environment=slurm).root_device == devices[1]
+
+
+MPI = """
+import os, pathlib, pickle
+from rig.processes import wait_until
+
+class Comm:
+    def __init__(self, rank, size):
+        self.Get_rank, self.Get_size, self.calls = lambda: rank, lambda: size, 0
+
+    def everyone(self, value):
+        self.calls += 1
+        files = [pathlib.Path(f"mpi-{self.calls}-{rank}") for rank in range(2)]
+        (draft := pathlib.Path(f"draft-{self.Get_rank()}")).write_bytes(pickle.dumps(value))
+        draft.rename(files[self.Get_rank()])
+        wait_until(lambda: all(file.exists() for file in files), "the other rank in MPI", 60)
+        return [pickle.loads(file.read_bytes()) for file in files]
+
+    def gather(self, value, root):
+        return self.everyone(value)
+
+    def bcast(self, value, root):
+        return self.everyone(value)[root]
+
+    def Split(self, color):
+        return Comm(0, 1)
+
+class MPI:
+    COMM_WORLD = Comm(int(os.environ["MOCK_RANK"]), 2)
+"""
+
+
+def test_mpi_across_hosts(processes):
+    """Rank 0's host sorts last, so Lightning calls it node 1."""
+    (processes.folder / "mpi4py.py").write_text(MPI)
+    (about := processes.folder / "mpi4py-4.0.dist-info").mkdir()
+    (about / "METADATA").write_text("Name: mpi4py\nVersion: 4.0\n")
+    script = """
+import os, socket, lightning as L
+from lightning_flodl import ElCheStrategy
+socket.gethostname = lambda: ["localhost", "127.0.0.1"][int(os.environ["MOCK_RANK"])]
+trainer = L.Trainer(accelerator="cpu", devices=1, num_nodes=2, max_epochs=1, strategy=ElCheStrategy())
+trainer.fit(Checked())
+print("RANK", trainer.global_rank)
+"""
+    (processes.folder / "train.py").write_text(CHECKED + script)
+    env = {"FLODL_SECRET": SECRET, "FLODL_PORT": str(free_port())}
+    for rank, started in enumerate([processes.python("train.py", env=env | {"MOCK_RANK": each}) for each in "01"]):
+        output = started.succeeds()
+        assert "RESULT cpu_cadence None 2 {1}" in output and f"RANK {rank}" in output
+
+
+def test_a_subclass_on_two_hosts_without_asserts(processes):
+    script = f"""
+import importlib._bootstrap_external as loading, sys
+# Only our package needs compiling without asserts. The libraries would take half a minute.
+sys.dont_write_bytecode, cached = True, loading.cache_from_source
+loading.cache_from_source = lambda path: cached(path, optimization=None if "lightning_flodl" in path else "")
+{CHECKED}
+import lightning as L
+from lightning_flodl import ElCheStrategy
+
+class Mine(ElCheStrategy):
+    pass
+
+def passing_on(name):
+    return lambda self, *args, **kwargs: getattr(super(Mine, self), name)(*args, **kwargs)
+
+class Logging(Checked):
+    def training_step(self, batch, batch_idx):
+        self.log("folder", float(len(self.trainer.log_dir)), sync_dist=True)
+        return super().training_step(batch, batch_idx)
+
+for name in ("__init__", "setup", "barrier", "broadcast", "reduce", "reduce_boolean_decision", "save_checkpoint"):
+    setattr(Mine, name, passing_on(name))
+callbacks = [L.pytorch.callbacks.ModelCheckpoint(monitor="val"), L.pytorch.callbacks.EarlyStopping("val")]
+L.Trainer(accelerator="cpu", max_epochs=1, strategy=Mine(), callbacks=callbacks).fit(Logging(), None, loader(20))
+print("OPTIMIZED", sys.flags.optimize)
+"""
+    (processes.folder / "train.py").write_text(script)
+    port, env = free_port(), {"PYTHONOPTIMIZE": "1", "FLODL_SECRET": SECRET}
+    hosts = [
+        processes.cli(*words, "--devices", 1, "train.py", env=env)
+        for words in (
+            ["launch", "--bind", "127.0.0.1", "--port", port, "--min-ranks", 2],
+            ["join", f"127.0.0.1:{port}"],
+        )
+    ]
+    for host in hosts:
+        output = host.succeeds()
+        assert "RESULT cpu_cadence None 2 {1}" in output and "OPTIMIZED 1" in output
+    assert len(list(processes.folder.glob("lightning_logs/*/checkpoints/*.ckpt"))) == 1
 
 
 def test_pytorch_lightning_and_the_registry(processes):

@@ -32,7 +32,7 @@ def check_own(device: torch.device, accelerator_is_cpu: bool) -> None:
     if (device.index or 0) >= count:
         raise ValueError(
             f"There is no device {device}: this host shows {count} CUDA device(s). Name ones that exist, such as "
-            "--devices cuda:0,cpu, and check CUDA_VISIBLE_DEVICES."
+            "--devices cuda:0,cpu, and check CUDA_VISIBLE_DEVICES (on ROCm, HIP_VISIBLE_DEVICES too)."
         )
     if accelerator_is_cpu:
         raise ValueError(f'This rank has {device}, and the script asks for the CPU. Use Trainer(accelerator="auto").')

@@ -30,7 +30,10 @@ from .session import Session
 log = logging.getLogger(__name__)
 # A wrong path fails on every rank alike, so it is a bug and not a fault of one machine.
 _MISTAKES = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
-_DEVICE_FAULT = re.compile("out of memory|can't allocate memory|CUDA error|CU(BLAS|DNN)_STATUS_|is killed by signal")
+_DEVICE_FAULT = re.compile(
+    "out of memory|can't allocate memory|(CUDA|HIP|MIOpen) error|(CUBLAS|CUDNN|HIPBLAS)_STATUS_|rocblas_status_"
+    "|miopenStatus|is killed by signal"
+)
 
 
 def is_machine_fault(error: BaseException) -> bool:
@@ -132,6 +135,7 @@ class Halting:
                 name = save_path.name if rank == 0 else f"{save_path.stem}.rank{rank}{save_path.suffix}"
                 path = self._save(abort, save_path.with_name(name), ranks)
         outcome = f"\nThe last committed model is in {path}. Pass it as ckpt_path to resume." if path else ""
+        self._session.last_abort = (abort.reason, path)
         return RunAborted(abort.text + outcome, abort.reason, path)
 
     def _save(self, abort: Abort, path: Path, ranks: int) -> str | None:

@@ -3,6 +3,7 @@
 import atexit
 import os
 import sys
+import threading
 import time
 from contextlib import suppress
 
@@ -10,10 +11,13 @@ from lightning_utilities.core.rank_zero import rank_zero_only
 
 from ...core.errors import RunAborted
 from ...core.protocol.messages import Abort, Bye, Fail
-from ...rank import group, torch_internals
-from ...rank.cohort import Cohort
 from ...rank.link import Halt, Link
+from ...rank.threads import OneThreadCohort
+from ...rank.world import World
 from ...sidecar.config import JOIN_SECONDS
+from ..lightning.flavor import Flavor
+from ..lightning.overrides import Overrides
+from ..sync import nested
 from .sidecars import Access, Sidecars
 
 _ORPHANED_SECONDS = 10.0
@@ -25,13 +29,15 @@ def current() -> "Session | None":
 
 
 class Session:
-    """`ended` is set once this rank is out of the cohort for good."""
+    """`ended` is set once this rank is out of the cohort for good. `last_abort` has a reason and a checkpoint."""
 
     def __init__(self, access: Access, sidecars: Sidecars | None, patience: float) -> None:
         global _current
         self.pid = os.getpid()
         self.jobs = 0
         self.ended: Abort | None = None
+        self.last_abort: tuple[str, str | None] | None = None
+        self._overrides, self._flavors = Overrides(), set[Flavor]()
         self.slot, self.devices, self.replaceable = access.slot, access.devices, access.started_by_agent
         self._sidecars, self._patience = sidecars, patience
         link = Link(access.address, access.key)
@@ -46,12 +52,21 @@ class Session:
                 raise RunAborted(error.abort.text, error.abort.reason) from None
             raise
         self.run, self.local, self.vital, self.far_address = welcome.run, welcome.local, welcome.vital, welcome.address
-        self.cohort = Cohort(link, welcome.seat)
+        self.cohort = OneThreadCohort(link, welcome.seat)
         self.cohort.watchers.append(self._on_new_view)
         _current = self
-        group.install(self.cohort, patience)
+        self._world = World(self.cohort, patience, self._overrides.patch)
         self._on_new_view()
         atexit.register(self.close)
+
+    def open_call(self, flavor: Flavor) -> None:
+        """What is set up here stays, for the collectives that a script makes between its Trainer calls."""
+        self.cohort.thread = threading.current_thread()
+        self._world.install()
+        if flavor not in self._flavors:
+            self._flavors.add(flavor)
+            module = flavor.get(":LightningModule")
+            self._overrides.patch(module, "all_gather", nested.checked(module.all_gather))
 
     def close(self) -> None:
         global _current
@@ -65,7 +80,8 @@ class Session:
             if error is not None and not self.cohort.alone and self.cohort.size > 1:
                 link.send(Fail(text=f"{type(error).__name__}: {error}"))
             link.send(Bye("" if error is None or self.cohort.size == 1 else f"its script raised {error!r}"))
-        group.uninstall()
+        self._world.uninstall()
+        self._overrides.close()
         link.close()
         reason = self.ended.reason if self.ended else ""
         # A rank that failed alone leaves its sidecars to the others. One that lost a sidecar has nobody to wait for.
@@ -74,4 +90,4 @@ class Session:
 
     def _on_new_view(self) -> None:
         rank_zero_only.rank = self.cohort.rank  # type: ignore[attr-defined]
-        torch_internals.resize_default_group(self.cohort.size)
+        self._world.resize()

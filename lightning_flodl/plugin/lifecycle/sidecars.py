@@ -39,7 +39,10 @@ class Sidecars:
 
     def __init__(self, environment: ClusterEnvironment, devices: list[str], nodes: int, *, external: bool) -> None:
         """`external` ranks were started by torchrun or SLURM, and each works out the same address on its own."""
-        self._environment, self._devices, self._nodes = environment, devices, nodes
+        self._devices, self._nodes = devices, nodes
+        # Under MPI reading the address is a broadcast, so every rank does. It is rank 0's, whose node need not be 0.
+        self._main_address = environment.main_address if nodes > 1 else ""
+        self._order = environment.global_rank() if external else environment.node_rank()
         self._processes: list[subprocess.Popen[bytes]] = []
         given = secret.from_environment()
         if nodes > 1 and given is None:
@@ -60,16 +63,15 @@ class Sidecars:
         return Access(self.address, self.key, slot, len(self._devices))
 
     def start(self, commands: list[list[str] | None], cwd: str | None, ranks: int, *, vital: bool) -> None:
-        environment, node = self._environment, self._environment.node_rank()
-        port = os.environ.get("FLODL_PORT", config.DEFAULT_PORT)
-        coordinator = config.new_address() if node == 0 else f"tcp://{environment.main_address}:{port}"
-        if node == 0:
+        first, port = self._order == 0, os.environ.get("FLODL_PORT", config.DEFAULT_PORT)
+        coordinator = config.new_address() if first else f"tcp://{self._main_address}:{port}"
+        if first:
             addresses = [coordinator, *([f"tcp://0.0.0.0:{port}"] if self._nodes > 1 else [])]
             settings = (addresses, self._secret, config.new_run_name(), ranks, os.getpid())
             self._processes.append(config.start(config.CoordinatorConfig(*settings)))
         name, owner = socket.gethostname(), os.getpid()
         agent = config.AgentConfig(coordinator, self._secret, name, self._devices, commands, self.address, self.key)
-        agent = replace(agent, cwd=cwd, local=node == 0, order=node, owner=owner, vital=vital)
+        agent = replace(agent, cwd=cwd, local=first, order=self._order, owner=owner, vital=vital)
         self._processes.append(config.start(agent))
 
     def check(self) -> None:

@@ -47,17 +47,17 @@ class Flavor:
     def worker_launcher(self, strategy: DDPStrategy, start_method: str) -> WorkerLauncher:
         return cast(WorkerLauncher, self.get("strategies.launchers:_MultiProcessingLauncher")(strategy, start_method))
 
+    def count_as_worker_launcher(self, kind: type) -> None:
+        """By this class Lightning tells that `predict` has nobody to return a rank's predictions to."""
+        self.get("strategies.launchers:_MultiProcessingLauncher").register(kind)
+
     def move_optimizers(self, strategy: DDPStrategy) -> None:
         self.get("strategies.ddp:_optimizers_to_device")(strategy.optimizers, strategy.root_device)
 
-    def choose_batch_norm(self, strategy: DDPStrategy, *, synchronized: bool) -> bool:
-        """Returns whether the script asked for the synchronized kind, and does not get it."""
-        model, asked = cast(torch.nn.Module, strategy.model), strategy._layer_sync
-        if synchronized:
-            strategy.model = asked.apply(model) if asked else model
-            return False
-        strategy._layer_sync = None
-        if any(isinstance(module, torch.nn.SyncBatchNorm) for module in model.modules()):
-            self.get("plugins:TorchSyncBatchNorm")().revert(model)
-            return True
-        return asked is not None
+    def sync_layers(self, strategy: DDPStrategy, *, batch_norm: bool) -> bool:
+        """Apply the Trainer's LayerSync: Lightning's own only with `batch_norm`. Returns whether it is left out."""
+        asked = strategy._layer_sync
+        left_out = isinstance(asked, self.get("plugins:TorchSyncBatchNorm")) and not batch_norm
+        if asked is not None and not left_out:
+            strategy.model = asked.apply(cast(torch.nn.Module, strategy.model))
+        return left_out

@@ -4,7 +4,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from lightning.pytorch import Callback, Trainer as StockTrainer
+    from lightning.pytorch import Callback, LightningModule, Trainer as StockTrainer
     from lightning.pytorch.accelerators import Accelerator
     from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar, Timer, WeightAveraging
     from lightning.pytorch.loggers import CSVLogger

@@ -1,10 +1,10 @@
 """The strategy's collectives. Lightning's own go on without a lost rank, and never wait in a window."""
 
-import warnings
 from collections.abc import Callable
 from typing import TypeVar, cast
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ...core.training.phase import Caller
@@ -13,9 +13,10 @@ from ...rank.cohort import EVERY_RANK, Cohort
 from ..lightning.callers import CALLER, calling_as
 
 _T = TypeVar("_T")
-_LOCAL_STEP_VALUE = (
-    "self.log(sync_dist=True) logs this rank's own value on a step, because ranks take different numbers of steps. "
-    "Epoch values are still the cohort's. The modes cpu_sync and nccl_sync synchronize every step."
+_NO_STEP_VALUE = (
+    'self.log(sync_dist=True, reduce_fx="{}") has no value on a step, because ranks take different numbers of steps. '
+    "Log it with on_step=False and on_epoch=True, or leave sync_dist out to log this rank's own value. The modes "
+    "cpu_sync and nccl_sync synchronize every step."
 )
 
 
@@ -26,7 +27,6 @@ class Collectives:
         self.weight, self.strict = 1, False
         self.cohort, self._hook = cohort, hook
         self._log_dir: str | None = None
-        self._warned = False
 
     def barrier(self) -> None:
         self.cohort.collect("barrier", None, CALLER.get(), None)
@@ -41,7 +41,9 @@ class Collectives:
         def agree() -> _T:
             if CALLER.get() is Caller.STOCK:  # Every rank has a good value, so the first that lives gives its own.
                 return cohort.collect("broadcast", value, Caller.STOCK, None)[0]
-            own = value if cohort.rank == source or cohort.alone else None
+            if cohort.alone:
+                return value
+            own = value if cohort.rank == source else None
             return cast(_T, cohort.collect("broadcast", own, Caller.USER, source)[source])
 
         return cohort.remember(f"a broadcast in {self._hook()}", value, agree)
@@ -60,6 +62,14 @@ class Collectives:
         total = group.fold(self.cohort.collect("all_reduce", group.portable(tensor), caller, needs), op)
         return tensor.detach().copy_(total) if tensor.requires_grad else tensor.copy_(total)
 
+    def reduce_in(self, ranks: dist.ProcessGroup, tensor: Tensor, op: group.Op) -> Tensor:
+        """In a group from `new_group`, which may be gloo's and have no mean."""
+        name = group.op_name(op)
+        dist.all_reduce(tensor, getattr(dist.ReduceOp, "SUM" if name == "AVG" else name), ranks)
+        if name == "AVG":
+            tensor.data.copy_(tensor / dist.get_world_size(ranks))
+        return tensor
+
     def average(self, parameters: list[Tensor]) -> None:
         stepped = [parameter.detach() for parameter in parameters if parameter.requires_grad]
         parts = self.pool("an optimizer's step", Caller.STOCK, [group.portable(each) for each in stepped])
@@ -70,15 +80,17 @@ class Collectives:
         return self.cohort.collect(name, value, caller, EVERY_RANK if self.strict else None)
 
     def _reduce_logged(self, tensor: Tensor, op: group.Op) -> Tensor:
-        cohort = self.cohort
+        cohort, name = self.cohort, group.op_name(op)
         if not cohort.meets("self.log", Caller.LOG):
-            if cohort.leads and not (self._warned or cohort.alone):
-                self._warned = True
-                warnings.warn(_LOCAL_STEP_VALUE, stacklevel=2)
+            # One rank's value is a fair sample of a mean, and of nothing else.
+            if name != "AVG" and cohort.size > 1 and not cohort.alone:
+                raise ValueError(_NO_STEP_VALUE.format(name.lower()))
             return tensor
+        if name != "AVG":
+            cohort.meets("self.log", Caller.METRIC)  # An evaluation that does this must stay on DDP's shards.
         local = group.portable(tensor)
         values, weights = zip(*self.pool("self.log", Caller.LOG, (local, self.weight)), strict=True)
-        if group.op_name(op) != "AVG":
+        if name != "AVG":
             return group.fold(values, op)
         if all(value.equal(local) for value in values):
             return local

@@ -1,0 +1,54 @@
+"""`self.all_gather` on a collection makes one call per tensor, so a rank with a shorter list would stop early."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Number
+
+import numpy as np
+import torch.distributed as dist
+from torch import Tensor
+
+from ...rank.group import UNEQUAL_STEPS
+from ..lightning.types import LightningModule
+
+# The keys under which a collection holds something to gather, each with its own outline. None is such a thing.
+Outline = dict[str, "Outline"] | None
+
+
+def outline(data: object) -> Outline:
+    if isinstance(data, (Tensor, np.ndarray, Number)):
+        return None
+    if dataclasses.is_dataclass(data):
+        data = {field.name: getattr(data, field.name, None) for field in dataclasses.fields(data)}
+    listed = enumerate(data) if isinstance(data, Sequence) and not isinstance(data, (str, bytes)) else ()
+    items = data.items() if isinstance(data, Mapping) else listed
+    return {repr(key): inner for key, value in items if (inner := outline(value)) != {}}
+
+
+def difference(outlines: Sequence[Outline], path: str = "data") -> str:
+    """The first place at which the ranks' outlines differ, in words."""
+    keys = [None if each is None else list(each) for each in outlines]
+    if any(each != keys[0] for each in keys):
+        counts = ["a tensor" if each is None else f"{len(each)} items" for each in keys]
+        shown = counts if len(set(counts)) > 1 else [f"the keys {', '.join(each or ())}" for each in keys]
+        return f"{path} has " + ", ".join(f"{text} on rank {rank}" for rank, text in enumerate(shown))
+    inner = (difference([each[key] for each in outlines if each], f"{path}[{key}]") for key in keys[0] or ())
+    return next(filter(None, inner), "")
+
+
+def checked(stock: Callable[..., object]) -> Callable[..., object]:
+    """`LightningModule.all_gather`, after the ranks have compared their collections."""
+
+    @functools.wraps(stock)
+    def all_gather(
+        self: LightningModule, data: object, group: dist.ProcessGroup | None = None, sync_grads: bool = False
+    ) -> object:
+        if not isinstance(data, Tensor) and self.trainer.world_size > 1 and dist.is_initialized():
+            outlines: list[Outline] = [None] * dist.get_world_size(group)
+            dist.all_gather_object(outlines, outline(data), group)
+            if text := difference(outlines):
+                raise RuntimeError(f"self.all_gather needs collections that match, and {text}. {UNEQUAL_STEPS}")
+        return stock(self, data, group, sync_grads)
+
+    return all_gather

@@ -1,0 +1,34 @@
+"""Keeps other threads and forked processes off a rank's link, which carries one conversation at a time."""
+
+import os
+import threading
+
+from ..core.protocol.messages import Seat
+from ..core.training.phase import ALLOWED, Caller, Verdict
+from . import torch_internals
+from .cohort import Cohort
+from .link import Link
+
+USE_GLOO = 'Make a group with torch.distributed.new_group(backend="gloo") on every rank, and pass it to this call.'
+
+
+class OneThreadCohort(Cohort):
+    """`thread` is the one that runs the Trainer."""
+
+    def __init__(self, link: Link, seat: Seat) -> None:
+        super().__init__(link, seat)
+        self.thread, self._pid = threading.current_thread(), os.getpid()
+
+    @property
+    def on_own_thread(self) -> bool:
+        """On a GPU `backward` has threads of its own, and the caller's waits for them."""
+        own = threading.current_thread() is self.thread or not self.thread.is_alive() or torch_internals.in_backward()
+        return own and os.getpid() == self._pid
+
+    def meets(self, name: str, caller: Caller) -> bool:
+        if not self.on_own_thread and ALLOWED[self.phase, caller] is not Verdict.LOCAL:
+            raise RuntimeError(
+                f"{name} was called from another thread or process than the Trainer's, which ElCheStrategy's default "
+                f"group does not serve. Call it from a hook. For a call of torch.distributed there is a way: {USE_GLOO}"
+            )
+        return super().meets(name, caller)

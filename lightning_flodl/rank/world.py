@@ -1,0 +1,67 @@
+"""Makes the cohort torch's default process group, and holds the groups that the user makes to the same rules."""
+
+from collections.abc import Callable
+from typing import cast
+
+import torch.distributed as dist
+
+from ..core.training.phase import Caller
+from . import torch_internals
+from .group import BACKEND, CohortGroup, LocalGroup
+from .store import CohortStore
+from .threads import OneThreadCohort
+
+_CALLS = {name for name in (*vars(LocalGroup), "send", "recv", "recv_anysource") if not name.startswith("__")}
+
+
+class World:
+    """`patch` replaces an attribute for as long as this process is in the cohort."""
+
+    def __init__(self, cohort: OneThreadCohort, timeout: float, patch: Callable[[object, str, object], None]) -> None:
+        self._cohort, self._timeout = cohort, timeout
+        # C++ holds no reference to the Python side of these objects.
+        self._stores: list[CohortStore] = []
+        self._groups: list[CohortGroup] = []
+        for name in _CALLS & vars(dist.ProcessGroup).keys():
+            patch(dist.ProcessGroup, name, self._checked(name, getattr(dist.ProcessGroup, name)))
+
+    def install(self) -> None:
+        """Before each Trainer call, since scripts destroy the default group after `fit` and then go on to `test`."""
+        if isinstance(dist.group.WORLD, CohortGroup):
+            return
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        cohort = self._cohort
+        # torch numbers its groups from 0 again, and must not find the addresses of their namesakes.
+        self._stores.append(store := CohortStore(cohort, f"torch {len(self._stores)}/", self._timeout))
+        dist.Backend.register_backend(BACKEND, self._create, extended_api=True, devices=["cpu", "cuda"])
+        dist.init_process_group(BACKEND, store=store, rank=cohort.rank, world_size=cohort.size)
+
+    def uninstall(self) -> None:
+        if isinstance(dist.group.WORLD, CohortGroup):
+            dist.destroy_process_group()
+
+    def resize(self) -> None:
+        torch_internals.resize_groups(CohortGroup)
+
+    def _create(self, options: torch_internals.BackendOptions, _: object) -> dist.ProcessGroup:
+        ranks, name = list(options.global_ranks_in_group), options.group_id
+        if ranks and ranks != list(range(self._cohort.size)):
+            return torch_internals.gloo_group(options.store, options.group_rank, len(ranks), options.timeout, None)
+        self._groups.append(group := CohortGroup(self._stores[-1], name, f" of group {name}" if ranks else ""))
+        return group
+
+    def _checked(self, name: str, stock: Callable[..., object]) -> Callable[..., object]:
+        """A call on a gloo or NCCL group would wait in a window, or in the save of a halted rank, for good."""
+        cohort = self._cohort
+
+        def method(group: dist.ProcessGroup, *args: object, **kwargs: object) -> object:
+            own = cohort.on_own_thread and group.size() > 1
+            if not own or cohort.meets(f"{name} on a group from new_group", Caller.USER):
+                return stock(group, *args, **kwargs)
+            if name not in vars(LocalGroup):
+                raise RuntimeError(f"{name} was called on a rank that is joining the run, or has halted.")
+            local = LocalGroup(group.rank(), group.size())  # type: ignore[call-arg]
+            return cast(object, getattr(local, name)(*args, **kwargs))
+
+        return method
