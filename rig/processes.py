@@ -102,12 +102,15 @@ class Processes:
     def none_left(self, seconds=20):
         wait_until(lambda: not self.alive(), lambda: f"the end of {[p.cmdline()[-3:] for p in self.alive()]}", seconds)
 
+    def kill(self):
+        for process in self.alive():
+            with suppress(psutil.Error):
+                process.kill()
+        for started in self._started:
+            started.process.wait()
+
     def close(self):
         try:
             self.none_left()
         finally:
-            for process in self.alive():
-                with suppress(psutil.Error):
-                    process.kill()
-            for started in self._started:
-                started.process.wait()
+            self.kill()
