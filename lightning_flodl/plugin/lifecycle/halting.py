@@ -18,6 +18,7 @@ import torch
 from ...core.errors import RunAborted
 from ...core.protocol import states
 from ...core.protocol.messages import Abort, Fail, Halted, Leave, Save, Saved, Stop
+from ...core.training.phase import Phase
 from ...rank.cohort import RankLost
 from ...rank.link import Halt
 from ...wire import files
@@ -113,9 +114,10 @@ class Halting:
         cohort, link, save_path = self._cohort, self._link, self._save_path()
         fall_back = self._state.fall_back
         rank, ranks, path, saved = cohort.rank, cohort.size, None, False
-        cohort.isolate(leading=False)
+        cohort.phase = Phase.ALONE
         try:
-            if fall_back is not None:
+            if fall_back is not None:  # Whoever saves becomes rank 0. With nothing to save, ranks keep their numbers.
+                cohort.isolate(leading=False)
                 fall_back()
         except Exception:  # The device may be what failed. Such a rank must not save.
             fall_back = None

@@ -74,7 +74,7 @@ class TrainingData:
         self.loaded_in = self._trainer.current_epoch if due else self.loaded_in
         self._resharded = dealt and not due
         with borrowed_rng(self._randomness), self._muting:
-            if cohort.size > self._state.basis.nominal and isinstance(self._trainer.val_check_interval, int):
+            if cohort.size > self._state.basis.nominal and isinstance(self._validation_interval, int):
                 # Lightning would hold it against a shard that is smaller than the clock's.
                 self._muting.patch(self._trainer, "val_check_interval", 1)
             yield
@@ -102,8 +102,8 @@ class TrainingData:
         if pairs:
             loaders.stop_fetcher(fetcher)
         self._muting.close()
-        if isinstance(trainer.val_check_interval, int):
-            trainer.val_check_batch = trainer.val_check_interval
+        if isinstance(interval := self._validation_interval, int):
+            trainer.val_check_batch = interval
         self._loaded_for = () if cohort.joining else cohort.view.members
         self.signature = description.describe(combined.flattened, samplers, self._exempt)
         signature.compare(cohort, self.signature | {"accumulate_grad_batches": str(trainer.accumulate_grad_batches)})
@@ -167,11 +167,16 @@ class TrainingData:
         if self.source is not None:
             self.source.close()
 
+    @property
+    def _validation_interval(self) -> float | None:
+        """Lightning does not set it if it is a time."""
+        return getattr(self._trainer, "val_check_interval", None)
+
     def _lengths(self, own: float) -> list[float]:
         return [each.batches for each in self._cohort.exchange(StreamLength(own)).values()]
 
     def _set_length(self, batches: float) -> None:
-        trainer, interval = self._trainer, self._trainer.val_check_interval
+        trainer, interval = self._trainer, self._validation_interval
         trainer.fit_loop.max_batches = batches
         if isinstance(interval, float):
             trainer.val_check_batch = batches if batches == math.inf else max(1, int(batches * interval))
@@ -192,7 +197,7 @@ class TrainingData:
         progress.loader_rng = self._randomness if self.reloads else ""
         if self._dealer.pools:
             progress.batches = progress.batches or int(self._steadied(steps.batches))
-            if isinstance(self._trainer.val_check_interval, float) and self._trainer.val_check_interval == 1:
+            if isinstance(self._validation_interval, float) and self._validation_interval == 1:
                 self._trainer.val_check_batch = max(1, progress.batches)  # The stated length may be wrong.
         batches = progress.batches or steps.batches
         return Extent(len(steps), batches, -(-batches // progress.accumulate), dealt=True)

@@ -103,6 +103,7 @@ def different_splits_are_refused(kit):
     ):
         with pytest.raises(ValueError, match=r"the split: (?s:.*)random_split a seeded generator"):
             kit.fit(train=train)
+        assert kit.last.global_rank == rank() == own.start
     unseeded = torch.Generator().manual_seed(rank())
     part = torch.randperm(83, generator=unseeded)[:60]
     with pytest.raises(ValueError, match=r"each split or shuffled dataset.tensors\[0\] in its own way"):
