@@ -9,7 +9,7 @@ from numbers import Integral, Real
 from typing import TypeVar
 
 MODES = ("cpu_sync", "cpu_cadence", "cpu_async", "nccl_sync", "nccl_cadence")
-OUTER_RULES = ("auto", "mean", "restore", "nesterov", "slowmo")
+OUTER_RULES = ("auto", "extrapolate", "mean", "restore", "nesterov", "slowmo")
 _MOMENTUM_DEFAULTS = {"nesterov": (0.7, 0.9), "slowmo": (1.0, 0.4)}
 _Group = TypeVar("_Group", "Pacing", "Averaging", "Resilience")
 
@@ -217,11 +217,17 @@ class Settings:
     def stall_timeout(self) -> float:
         return self.resilience.stall_timeout or max(300.0, 10 * self.resilience.heartbeat_timeout)
 
+    def extrapolates(self, *, adaptive: bool) -> bool:
+        """In the sync modes that only restores the step's length, and plain SGD must end where it does under DDP."""
+        outer = self.averaging.outer
+        return outer == "extrapolate" or (outer == "auto" and (adaptive or not self.sync))
+
     @property
     def outer(self) -> OuterRule:
+        """The rule for the average. Extrapolation moves only the ranks' start."""
         averaging = self.averaging
-        if averaging.outer == "auto":
-            return OuterRule("mean" if self.sync else "restore")
+        if averaging.outer in ("auto", "extrapolate"):
+            return OuterRule()
         lr, momentum = _MOMENTUM_DEFAULTS.get(averaging.outer, (1.0, 0.0))
         if averaging.outer_momentum is not None:
             momentum = averaging.outer_momentum

@@ -34,8 +34,12 @@ class WindowReport:
     norm_before: tuple[float, ...]
     norm_after: float
     outer_scale: float
-    """The factor that the "restore" rule put on the mean step."""
+    """The factor that "restore" or "extrapolate" put on the mean step."""
     loss: float | None
     """The mean over ranks, by steps, of each one's last training loss."""
     rejected: tuple[int, ...]
     """Ranks whose parameters were not finite."""
+    outer_momentum: float = 0.0
+    """The share of the average's move by which "extrapolate" starts the next window ahead of it."""
+    backed_off: float = 0.0
+    """The share of that momentum which its guard withheld."""

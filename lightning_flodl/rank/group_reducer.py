@@ -1,5 +1,7 @@
 """The nccl modes: the ranks sum their weighted steps themselves, on a copy, and each keeps the average."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import groupby
 from operator import methodcaller
 
@@ -8,13 +10,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..core.averaging import mass
-from ..core.averaging.layout import TRAINED, Layout, Region, sample_stride, sampled
-from ..core.averaging.outer import Side, outer_step
+from ..core.averaging.layout import TRAINED, Layout, Region, sample_stride, sampled, trained_part
+from ..core.averaging.outer import Lead, Side, keep_within, lead_step, outer_step
 from ..core.protocol import states
 from ..core.protocol.messages import Broken, Commit, Reduce, Staged
 from .cohort import Cohort
 from .peer_group import PeerGroup, Superseded
-from .reducer import Reducer, same_bits
+from .reducer import Reducer, Start, same_bits
 from .tensors import on_grid, region_of, views_of
 
 
@@ -29,17 +31,18 @@ class GroupReducer(Reducer):
 
     def snapshot(self) -> None:
         self._copy_out()
+        self._take_ranges()
         self._spent, self.finite = False, True
         regions = self.layout.regions
         for region in regions:
             values = region_of(self.flat, region)
-            torch.sub(self._start(region), values, out=values)
+            torch.sub(self._last(region), values, out=values)
         sums = [region_of(self.flat, region).sum() for region in regions if region.dtype != "uint8"]
         if not sums or torch.stack([total.isfinite() for total in sums]).all():
             return
         self._copy_out()  # A constant infinity fails that test too, so look again, value by value.
         for region in regions:
-            values, start = region_of(self.flat, region), self._start(region)
+            values, start = region_of(self.flat, region), self._last(region)
             values.copy_(torch.where(same_bits(start, values), 0, start - values))
             self.finite &= bool(values.isfinite().all())
 
@@ -70,14 +73,22 @@ class GroupReducer(Reducer):
             return
         if reduce.seed:
             self.average.copy_(self.flat)
-            return
-        for region in self.layout.regions:
+        elif commit.lead is not None and self.start is None:
+            size = trained_part(self.layout).nbytes
+            self.start = Start(self.layout, torch.zeros(size, dtype=torch.uint8, device=self.device))
+            for region, start in self.start.regions.items():
+                start.copy_(region_of(self.average, region))
+        for region in () if reduce.seed else self.layout.regions:
             velocity = region_of(self.average, region, region.momentum) if region.momentum >= 0 else None
             side = Side(region_of(self.average, region), velocity)
             outer_step(reduce.rule, region.kind, region_of(self.flat, region), commit.scale, side, side, torch.sub)
+        if commit.lead is not None and self.start is not None:
+            self._lead(commit.lead, self.start)
+        elif not reduce.keeps_start:
+            self.start = None
 
-    def load(self) -> None:
-        self.tensors.copy(self.average_views, out=False)
+    def load(self, *, ahead: bool = False) -> None:
+        self.tensors.copy(self._origin_views(ahead=ahead), out=False)
 
     def close(self) -> None:
         self._group.close()
@@ -87,6 +98,14 @@ class GroupReducer(Reducer):
         self.average_views = views_of(self.average, layout)
         self._new_flat(layout)
 
+    def _lead(self, lead: Lead, start: Start) -> None:
+        for region, values in start.regions.items():
+            lead_step(lead, region_of(self.average, region), region_of(self.flat, region), values)
+        averages, starts = (
+            [view.view(-1) for view in each] for each in (self._trained(self.average_views), start.views)
+        )
+        keep_within(lead, averages, starts, Tensor.clamp_)
+
     def _new_flat(self, layout: Layout) -> None:
         self.flat = torch.zeros_like(self.average)
         self.views = views_of(self.flat, layout)
@@ -94,13 +113,13 @@ class GroupReducer(Reducer):
     def _offer_seed(self) -> None:
         self._spent = False
 
-    def _start(self, region: Region) -> Tensor:
+    def _last(self, region: Region) -> Tensor:
         return on_grid(region_of(self.average, region), region)
 
-    def _sample(self, flat: Tensor) -> Tensor:
+    def _sample(self, values_of: Callable[[Region], Tensor]) -> Tensor:
         stride = sample_stride(self.layout)
-        parts = [sampled(region_of(flat, region), stride) for region in self.layout.regions if region.kind == TRAINED]
-        return torch.cat([flat.new_zeros(0, dtype=torch.float32), *parts])
+        parts = [sampled(values_of(region), stride) for region in self.layout.regions if region.kind == TRAINED]
+        return torch.cat([self.flat.new_zeros(0, dtype=torch.float32), *parts])
 
     def _take_part(self, reduce: Reduce) -> Staged:
         if self._spent:  # An abandoned collective may still write to the old buffer.
@@ -114,7 +133,7 @@ class GroupReducer(Reducer):
             self._staged = reduce
             return Staged(round=reduce.round, ranks={}, mean=mass.MeanProducts(0.0, 0.0, 0.0))
         weight = reduce.weights.get(self.cohort.member)
-        own = self._sample(self.flat)
+        own = self._sample(partial(region_of, self.flat))
         for region in self.layout.regions:
             if weight is None:
                 region_of(self.flat, region).zero_()
@@ -124,7 +143,11 @@ class GroupReducer(Reducer):
             regions = list(alike)
             span = self.flat[regions[0].offset : regions[-1].end].view(getattr(torch, dtype))
             self._group.run(reduce, f"all_reduce of {dtype}", methodcaller("allreduce", [span]))
-        vectors = torch.stack([own, self._sample(self.flat), self._sample(self.average)]).nan_to_num_(0.0, 0.0, 0.0)
+        mean, start = self._sample(partial(region_of, self.flat)), self._sample(partial(self._origin, ahead=True))
+        vectors = torch.stack([own, mean, start])
+        if self.start is not None:  # Steps are measured from where the ranks began.
+            vectors[:2] += start - self._sample(partial(region_of, self.average))
+        vectors.nan_to_num_(0.0, 0.0, 0.0)
         gram = (vectors.unsqueeze(0) * vectors.unsqueeze(1)).sum(-1) * sample_stride(self.layout)
         (dd, dm, db), (_, mm, mb), (_, _, bb) = gram.tolist()
         self._staged = reduce

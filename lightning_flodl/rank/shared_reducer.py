@@ -1,19 +1,24 @@
 """The cpu modes: the snapshot goes to shared memory, where the relay folds it."""
 
+import math
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from ..core.averaging.layout import CARRIED, EXACT, TRAINED, Layout
+from ..core.averaging.layout import CARRIED, EXACT, TRAINED, Layout, trained_part
+from ..core.averaging.outer import Lead
 from ..core.protocol import states
-from ..core.protocol.messages import Commit, Share, Struct
+from ..core.protocol.messages import Commit, Handle, Share, Struct
 from ..wire.shared import Memory
 from . import torch_internals
 from .cohort import Cohort
-from .reducer import Reducer
-from .tensors import on_grid, region_of, views_of
+from .reducer import Reducer, Start
+from .tensors import on_grid, ranges_of, region_of, views_of
 
 _WORTH_HOUSING = 2**16
 
@@ -36,11 +41,13 @@ class SharedReducer(Reducer):
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._slot: _Mapped | None = None
         self._sides: dict[int, _Mapped] = {}
+        self._ahead: tuple[_Mapped, Start] | None = None
         self._pinning = self._stream is not None
         self._has_infinity = False
 
     def snapshot(self) -> None:
         self._copy_out()
+        self._take_ranges()
         self._to_slot()
 
     def ready(self, *, block: bool) -> bool:
@@ -55,59 +62,75 @@ class SharedReducer(Reducer):
         handle = commit.average
         assert handle is not None
         if handle.inode not in self._sides:
-            try:
-                memory = Memory.open(handle)
-            except OSError as error:
-                raise self.cohort.link.orphaned(f"its memory is gone ({error})") from None
+            memory = self._open(handle)
             if len(self._sides) == 2:
                 self._release(self._sides.pop(next(iter(self._sides))))
             self._sides[handle.inode] = self._map(memory, self.layout)
         side = self._sides[handle.inode]
         self.average, self.average_views = side.bytes, side.views
+        if commit.start is not None and self._ahead is None:
+            mapped = self._map(self._open(commit.start), trained_part(self.layout))
+            self._ahead = (mapped, Start(self.layout, mapped.bytes))
+        self.start = self._ahead[1] if commit.start and self._ahead else None
 
-    def load(self) -> None:
+    def load(self, *, ahead: bool = False) -> None:
         if self._stream is None:
-            self.tensors.copy(self.average_views, out=False)
+            self.tensors.copy(self._origin_views(ahead=ahead), out=False)
         else:
-            self._from_host(self.flat)
+            self._from_host(self.flat, ahead=ahead)
             self.tensors.copy(self.views, out=False)
 
     @torch.no_grad()
-    def merge(self, alpha: float | None) -> None:
-        """Move the parameters by `average - snapshot`, which keeps the steps taken since, or blend by `alpha`.
+    def merge(self, alpha: float | None, lead: Lead | None = None) -> None:
+        """Move the parameters by `start - snapshot`, which keeps the steps taken since, or blend by `alpha`.
 
         Statistics stay as they are: the next round averages them again. Other buffers are replaced, except on the
         rank that gave them, which has gone on from there.
         """
         assert self._slot is not None
-        average, slot = self.average, self._slot.bytes
+        slot = self._slot.bytes
+        origin = partial(self._origin, ahead=True)
         if self._stream is not None:
-            average = self._from_host(torch.empty_like(self.flat))
+            origin = partial(region_of, self._from_host(torch.empty_like(self.flat), ahead=True))
         for region in self.layout.regions:
             if region.kind == EXACT and not region_of(slot, region).equal(region_of(self.average, region)):
-                region_of(self.flat, region).copy_(region_of(average, region))
+                region_of(self.flat, region).copy_(origin(region))
                 self.tensors.copy(self.views, EXACT, out=False)
         if alpha is not None:
             self._copy_out()
         for region in self.layout.regions:
             if region.kind in (TRAINED, CARRIED):
-                excess = region_of(self.flat, region).sub_(on_grid(region_of(average, region), region))
+                excess = region_of(self.flat, region).sub_(on_grid(origin(region), region))
                 if alpha is not None:
                     excess.mul_(alpha)
                 if region.kind == CARRIED or self._has_infinity:
                     excess.nan_to_num_(0.0)
-        for tensors, excesses in self.tensors.each_group(self.views, TRAINED, CARRIED):
-            torch_internals.subtract_all(tensors, excesses)
+        with self._within(lead) if lead else nullcontext():
+            for tensors, excesses in self.tensors.each_group(self.views, TRAINED, CARRIED):
+                torch_internals.subtract_all(tensors, excesses)
+
+    @contextmanager
+    def _within(self, lead: Lead) -> Iterator[None]:
+        """No trained tensor leaves the range that it has now, or that a snapshot had."""
+        trained = [index for index, spec in enumerate(self.layout.tensors) if spec.kind == TRAINED]
+        ends = dict(zip(trained, zip(lead.bounds[::2], lead.bounds[1::2], strict=True), strict=True))
+        groups = self.tensors.each_group([ends.get(index) for index in range(len(self.views))], TRAINED)
+        pairs = [pair for group in groups for pair in zip(*group, strict=True)]
+        own = ranges_of([tensor for tensor, _ in pairs]).tolist()
+        yield
+        for (tensor, shared), low, high in zip(pairs, own[::2], own[1::2], strict=True):
+            if shared and math.isfinite(sum(shared) + low + high):
+                tensor.clamp_(min(low, shared[0]), max(high, -shared[1]))
 
     def close(self) -> None:
         for parameter, address in self._housed:
             if parameter.data_ptr() == address:  # A later fork must not share it with its parent.
                 parameter.data = parameter.data.clone()
         self._housed = []
-        for mapped in (self._slot, *self._sides.values()):
+        for mapped in (self._slot, *self._sides.values(), self._ahead[0] if self._ahead else None):
             if mapped is not None:
                 self._release(mapped)
-        self._slot, self._sides = None, {}
+        self._slot, self._sides, self._ahead, self.start = None, {}, None, None
 
     def _allocate(self, layout: Layout) -> None:
         self.close()
@@ -146,14 +169,21 @@ class SharedReducer(Reducer):
             with torch.cuda.stream(self._stream):
                 self._slot.bytes.copy_(self.flat, non_blocking=True)
 
-    def _from_host(self, target: Tensor) -> Tensor:
+    def _from_host(self, target: Tensor, *, ahead: bool) -> Tensor:
         assert self._stream is not None
-        size, main = self.layout.model_bytes, torch.cuda.current_stream(self.device)
+        main = torch.cuda.current_stream(self.device)
         self._stream.wait_stream(main)
         with torch.cuda.stream(self._stream):
-            target[:size].copy_(self.average[:size], non_blocking=True)
+            for region in self.layout.regions:
+                region_of(target, region).copy_(self._origin(region, ahead=ahead), non_blocking=True)
         main.wait_stream(self._stream)
         return target
+
+    def _open(self, handle: Handle) -> Memory:
+        try:
+            return Memory.open(handle)
+        except OSError as error:
+            raise self.cohort.link.orphaned(f"its memory is gone ({error})") from None
 
     def _map(self, memory: Memory, layout: Layout) -> _Mapped:
         tensor = torch.from_numpy(memory.bytes)

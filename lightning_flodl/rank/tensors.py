@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from ..core.averaging.layout import CARRIED, EXACT, STATISTIC, TRAINED, WIDTH, Layout, Region, TensorSpec, storage_of
 from . import torch_internals
 
+_T = TypeVar("_T")
 _FLOATING = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _NORM_CLASS = re.compile(r"[Nn]orm|BN(?!N)")
 _RUNNING_MEAN, _RUNNING_SPREAD = (re.compile(f"_?(running|moving)_{what}") for what in ("mean", "(var|std)"))
@@ -98,6 +99,12 @@ def views_of(flat: Tensor, layout: Layout) -> list[Tensor]:
     return views
 
 
+def ranges_of(tensors: Sequence[Tensor]) -> Tensor:
+    """Each one's lowest and highest value, in turn."""
+    ends = [end for tensor in tensors for end in (tensor if tensor.numel() else tensor.new_zeros(1)).aminmax()]
+    return torch.stack(ends) if ends else torch.zeros(0)
+
+
 def _bind(root: nn.Module, spec: TensorSpec, device: torch.device) -> tuple[dict[str, Any], str]:
     """Find a tensor. If another rank has made it and this one has not yet, make room for it."""
     path, _, key = spec.name.rpartition(".")
@@ -141,7 +148,7 @@ class Tensors:
         self._bound: list[tuple[Tensor | None, torch.Size | None]] = []
         self._groups: list[tuple[list[int], list[Tensor]]] = []
 
-    def each_group(self, views: Sequence[Tensor], *kinds: str) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+    def each_group(self, views: Sequence[_T], *kinds: str) -> Iterator[tuple[list[Tensor], list[_T]]]:
         """The module's tensors and their views, in groups that one fused kernel can handle."""
         self._refresh()
         for indices, tensors in self._groups:

@@ -3,7 +3,6 @@
 import logging
 import signal
 from contextlib import suppress
-from dataclasses import replace
 from urllib.parse import urlsplit
 
 import zmq
@@ -76,7 +75,7 @@ class AgentShell:
         for link in uplinks:
             for _, event in link.events():
                 if isinstance(event, m.Commit) and core.verdict is None:
-                    event = replace(event, average=self._relay.commit(event))
+                    event = self._relay.commit(event)
                 if isinstance(event, m.Message):
                     core.from_coordinator(event, self._clock.now())
                 elif isinstance(event, Closed):

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
 
 import numpy as np
 
 from ..core.averaging import mass
 from ..core.averaging.layout import Layout
+from ..core.averaging.outer import Lead
 from ..core.protocol import states
-from ..core.protocol.messages import Chunk, Commit, Handle, Reduce, Share, Spoiled, Staged
+from ..core.protocol.messages import Chunk, Commit, Reduce, Share, Spoiled, Staged
 from ..wire import linux
 from ..wire.shared import Memory
-from .average import LOCAL_BYTES, Average, Piece, pack
+from .average import LOCAL_BYTES, Average, Piece, Start, pack
 from .fold import NotFinite, Sample, fold
 
 # Chunks on their way, over all hosts together. This bounds the root's memory, however many hosts there are.
@@ -27,6 +29,7 @@ class Relay:
         self._layout: Layout | None = None
         self._average: Average | None = None
         self._next: Average | None = None
+        self._start: Start | None = None
         self._reduce: Reduce | None = None
         self._staged: Reduce | None = None
         self._pieces: list[Piece] = []
@@ -49,7 +52,9 @@ class Relay:
             return states.PAST.ignore(reduce)  # A contributor has just died, and the round will be repeated.
         self._next = self._average
         if self._next is None or (reduce.seed and self._next.layout != self._layout):
-            self._next = Average(self._layout)
+            self._next, self._start = Average(self._layout), None
+        if reduce.keeps_start and self._start is None:
+            self._start = Start(self._layout)
         self._reduce, self._pieces = reduce, self._next.open(reduce)
         self._sent = self._received = 0
         self._guarded(self._send_more if reduce.hosts else self._reduce_alone)
@@ -66,15 +71,25 @@ class Relay:
         self._received += 1
         self._guarded(self._send_more)
 
-    def commit(self, commit: Commit) -> Handle | None:
-        """Returns the memory in which ranks find the average."""
+    def commit(self, commit: Commit) -> Commit:
+        """Adds the memory in which ranks find the average, and the start."""
         reduce, average = self._staged, self._next
         if reduce is not None and average is not None and commit.round == reduce.round:
             if reduce.hosts:
                 self._in_parallel(reduce, average.pieces, lambda part, _: average.take_step(part, reduce, commit.scale))
+            if commit.lead is not None and self._start is not None:
+                self._lead(commit.lead, reduce, average, self._start)
+            elif self._start is not None:
+                self._start.leads &= reduce.keeps_start
             average.commit(commit.round)
             self._average, self._reduce, self._staged = average, None, None
-        return self._average.committed.handle if self._average else None
+        start = self._start.memory.handle if self._start and self._start.leads else None
+        return replace(commit, average=self._average.committed.handle if self._average else None, start=start)
+
+    def _lead(self, lead: Lead, reduce: Reduce, average: Average, start: Start) -> None:
+        self._in_parallel(reduce, average.pieces, lambda piece, scratch: start.move(lead, piece, average, scratch))
+        average.bound(lead, start)
+        start.leads = True
 
     def _guarded(self, work: Callable[[Reduce, Average], None]) -> None:
         assert self._reduce is not None and self._next is not None
@@ -125,10 +140,13 @@ class Relay:
         if reduce.seed:
             return Staged(round=reduce.round, ranks={}, mean=mass.MeanProducts(0.0, 0.0, 0.0), handle=handle)
         sample = Sample(average.layout)
-        start = sample.of(average.committed.bytes, on_grid=True)
+        start = last = sample.of(average.committed.bytes, on_grid=True)
+        if self._start is not None and self._start.leads:
+            start = Sample(self._start.layout).of(self._start.memory.bytes, on_grid=True)
         steps = {member: start - sample.of(self._slots[member]) for member in reduce.weights}
         if reduce.hosts:
             mean = sample.of(average.staged.bytes)
+            mean = mean if start is last else mean + (start - last)
         else:
             mean = np.zeros_like(start)
             for member, step in steps.items():

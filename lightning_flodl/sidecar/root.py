@@ -67,6 +67,8 @@ class Root:
             with np.errstate(all="ignore"):
                 for piece in self._pieces:
                     average.take_step(piece, order.reduce, commit.scale)
+            if commit.lead is not None:
+                average.bound(commit.lead, None)
             average.commit(commit.round)
             self._open = None
 

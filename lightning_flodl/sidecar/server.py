@@ -24,7 +24,13 @@ from .root import Root
 from .status import Status
 
 # A script shows warnings, and the command line shows these notes too. The reason for an abort is the run's verdict.
-_LEVELS = {"host": logging.INFO, "start": logging.INFO, "saved": logging.INFO, "abort": logging.DEBUG}
+_LEVELS = {
+    "host": logging.INFO,
+    "start": logging.INFO,
+    "saved": logging.INFO,
+    "abort": logging.DEBUG,
+    "guard": logging.DEBUG,
+}
 log = logging.getLogger(__name__)
 
 

@@ -32,10 +32,10 @@ def shown(module):
 def test_a_seed_gives_every_rank_the_sources_model(way):
     ranks = Ranks(way, models())
     move(ranks.modules[1], 2)
-    assert [reducer.differs() for reducer in ranks.reducers] == [False, True, False]
+    assert [bool(reducer.changed_kinds()) for reducer in ranks.reducers] == [False, True, False]
     ranks.seed(source=1)
     assert all(shown(module) == [3, 2, 2] for module in ranks.modules)
-    assert not any(reducer.differs() for reducer in ranks.reducers)
+    assert not any(reducer.changed_kinds() for reducer in ranks.reducers)
 
 
 @EACH_WAY

@@ -11,6 +11,7 @@ import torch
 
 from lightning_flodl.core.averaging import mass
 from lightning_flodl.core.averaging.layout import lay_out
+from lightning_flodl.core.averaging.outer import Lead
 from lightning_flodl.core.cohort.commands import OpenRoot
 from lightning_flodl.core.options import OuterRule
 from lightning_flodl.core.protocol import messages as m
@@ -66,11 +67,13 @@ class Ranks:
         meeting = [None] * len(modules), threading.Barrier(len(modules), timeout=SECONDS)
         self.groups = [Group(member, *meeting) for member in self.members]
         self.reducers = [self._reducer(member, in_place) for member in self.members]
+        self._lead = None
         self.seed()
 
-    def seed(self, source=0, momentum=None):
+    def seed(self, source=0, momentum=None, keeps_start=False):
         self._layout = lay_out(describe(self.modules[source], None), momentum=self._rule.has_momentum)
-        self._order = {"weights": mass.weigh({source: 1}), "seed": True}
+        self._order = {"weights": mass.weigh({source: 1}), "seed": True, "keeps_start": keeps_start}
+        self._lead = None
         self._each(lambda reducer, module: reducer.seed(Tensors(module, self._layout, CPU), source, momentum))
 
     def snapshot(self):
@@ -86,6 +89,18 @@ class Ranks:
         self.reduce(steps, **options)
         for reducer in self.reducers:
             reducer.load()
+
+    def extrapolate(self, steps, stretch, momentum):
+        """Leaves the modules as they are."""
+        for reducer in self.reducers:
+            reducer.extrapolates = True
+        self.snapshot()
+        self._lead = Lead(
+            stretch, momentum, tuple(map(min, zip(*(each.ranges() for each in self.reducers), strict=True)))
+        )
+        self.reduce(steps, keeps_start=True)
+        lead, self._lead = self._lead, None
+        return lead
 
     def spoiled(self):
         """The members whose snapshots would be rejected."""
@@ -140,7 +155,7 @@ class Ranks:
         if self._way != "group":
             self._relay(self._open())
             commit = self._commit()
-            self._answers = [replace(commit, average=relay.commit(commit)) for relay in self._relays]
+            self._answers = [relay.commit(commit) for relay in self._relays]
         elif self.told and all(isinstance(each, m.Staged) for each in self.told):
             self._answers = [self._commit()]
         else:
@@ -150,5 +165,6 @@ class Ranks:
     def _commit(self):
         products = {member: each for staged in self.told for member, each in staged.ranks.items()}
         scale = mass.step_scale(self._rule, products, self.told[0].mean)
+        self.products = products, self.told[0].mean
         self.told.clear()
-        return m.Commit(round=self._round, scale=scale)
+        return m.Commit(round=self._round, scale=scale, lead=self._lead)

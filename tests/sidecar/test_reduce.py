@@ -63,7 +63,7 @@ class Cohort:
         self.products = {member: each for staged in self.told for member, each in staged.ranks.items()}
         scale = mass.step_scale(OuterRule(rule), self.products, self.told[0].mean)
         results = [
-            Memory.open(relay.commit(Commit(round=self.rounds, scale=scale))).bytes[: LAYOUT.nbytes]
+            Memory.open(relay.commit(Commit(round=self.rounds, scale=scale)).average).bytes[: LAYOUT.nbytes]
             for relay in self.relays
         ]
         assert all(np.array_equal(result, results[0]) for result in results)

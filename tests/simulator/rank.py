@@ -102,7 +102,8 @@ class Rank:
         aligned, limit = scenario.settings.pacing.align_every is not None, min(scenario.steps, stop * nominal)
         self._stop, self._shown = stop, self._shown if place.epoch == self._epoch else place.tick
         self._epoch, self._shown = place.epoch, marks.after_average(self._shown, self._marks(), place.tick)
-        needs = {"lockstep": scenario.settings.sync, "aligned": aligned, "everyone": aligned or stop == ticks}
+        needs = {"lockstep": scenario.settings.sync, "aligned": aligned, "ends_epoch": stop == ticks}
+        needs |= {"last_step": aligned or stop == ticks, "extrapolates": scenario.settings.extrapolates(adaptive=False)}
         self._begun = m.Begin(
             stretch=m.Stretch(epoch=place.epoch, total=scenario.steps, ledger=place.ledger, limit=limit),
             ticks=m.Ticks(nominal=nominal, tick=place.tick, stop=stop),

@@ -12,7 +12,7 @@ from ..options import OuterRule
 from .layout import EXACT, STATISTIC
 
 
-def mass_of(steps: int, gamma: float) -> float:
+def mass_of(steps: float, gamma: float) -> float:
     return float(steps) ** gamma if steps > 0 else 0.0
 
 
@@ -47,7 +47,7 @@ def weigh(masses: Mapping[int, float]) -> dict[int, Weight]:
 
 @dataclass(slots=True)
 class Products:
-    """Inner products of a rank's step `d` with itself, the mean step `m` and the last average `b`."""
+    """Inner products of a rank's step `d` with itself, the mean step `m` and the window's start `b`."""
 
     dd: float
     dm: float
@@ -61,16 +61,20 @@ class MeanProducts:
     bb: float
 
 
-def step_scale(rule: OuterRule, ranks: Mapping[int, Products], mean: MeanProducts) -> float:
-    """The factor on the mean step.
+def restoring_scale(ranks: Mapping[int, Products], mean: MeanProducts) -> float:
+    """Steps in different directions have a mean that is shorter than they are, which acts as a lower learning rate.
 
-    Steps in different directions have a mean that is shorter than they are, which acts as a lower learning rate.
-    "restore" gives the mean the length of the longest step. The cap keeps steps that cancel from being blown up.
+    This factor gives the mean the length of the longest step. The cap keeps steps that cancel from being blown up.
     """
-    if rule.name != "restore" or len(ranks) < 2 or not mean.mm > 0:
+    if len(ranks) < 2 or not mean.mm > 0:
         return 1.0
     scale = math.sqrt(max(products.dd for products in ranks.values()) / mean.mm)
     return min(max(scale, 1.0), float(len(ranks))) if math.isfinite(scale) else 1.0
+
+
+def step_scale(rule: OuterRule, ranks: Mapping[int, Products], mean: MeanProducts) -> float:
+    """The factor on the mean step in the average."""
+    return restoring_scale(ranks, mean) if rule.name == "restore" else 1.0
 
 
 def _root(square: float) -> float:

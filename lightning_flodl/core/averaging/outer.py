@@ -1,6 +1,7 @@
-"""The outer step: from the last average and the ranks' mean step to the next average. Both reducers take it."""
+"""The outer step: from the ranks' mean step to the next average, and to the next start. Both reducers take it."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Generic
 
@@ -14,6 +15,18 @@ class Side(Generic[Array]):
 
     values: Array
     velocity: Array | None
+
+
+@dataclass(frozen=True, slots=True)
+class Lead:
+    """How far the next window starts ahead of the average.
+
+    `bounds` has, for each trained tensor, the lowest value that any rank holds, and then minus the highest.
+    """
+
+    stretch: float
+    momentum: float
+    bounds: tuple[float, ...]
 
 
 def outer_step(
@@ -40,3 +53,27 @@ def outer_step(
     if kind == TRAINED and scale != 1.0:
         step *= scale  # Not fused with the subtraction, which devices would round differently.
     sub(last.values, step, out=new.values)
+
+
+def lead_step(lead: Lead, average: Array, step: Array, start: Array) -> None:
+    """Turn the last window's `start` into the next one's, using up `step`, which is the last average less this one."""
+    start -= average
+    start *= -lead.stretch
+    step *= lead.momentum
+    start -= step
+    start += average
+
+
+def keep_within(
+    lead: Lead,
+    averages: Iterable[Array],
+    starts: Iterable[Array | None],
+    clamp: Callable[[Array, float, float], object],
+) -> None:
+    """No trained tensor leaves the ranks' range in it, by a lead or by rounding. So what a script clamps stays so."""
+    for average, start, low, minus_high in zip(averages, starts, lead.bounds[::2], lead.bounds[1::2], strict=False):
+        clamp(average, low, -minus_high)
+        if start is not None and math.isfinite(low + minus_high):
+            clamp(start, low, -minus_high)
+        elif start is not None:  # No step leads from a constant infinity.
+            start[:] = average

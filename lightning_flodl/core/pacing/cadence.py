@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from ..options import Pacing
 from .speed import Speed, Timing, cost_samples
@@ -54,11 +54,13 @@ class Cadence:
         speeds = self._speeds
         return {member: speeds[member].cost for member in members}
 
-    def plan(self, members: Sequence[int], remaining: float, ahead: Mapping[int, int], *, everyone: bool) -> Shares:
+    def plan(
+        self, members: Sequence[int], remaining: float, ahead: Mapping[int, int], owed: Collection[int] | None
+    ) -> Shares:
         """Share out the next window, of at most `remaining` steps.
 
-        `ahead` are the steps that a rank may have taken already. With `everyone`, no rank is idle in the
-        window that uses up `remaining`.
+        `ahead` are the steps that a rank may have taken already. The members in `owed` get a step in the
+        window that uses up `remaining`. Unless it is None, so may those that step before then.
         """
         costs, unmeasured = self._planning_costs(members)
         ahead = {member: count for member, count in ahead.items() if member in costs}
@@ -67,9 +69,10 @@ class Cadence:
             steps[member] = max(steps[member], count)
         total = self._last_total = sum(steps.values())
         stretch = 1.0 if self._pacing.window or unmeasured else STRETCH
-        reserve = len(members) if everyone else 0
+        # A last window in which the slowest rank must step is as long as that step, so the others need work for it.
+        reserve = 0 if owed is None else sum([min(max(costs.values()) / cost, MAX_RATIO) for cost in costs.values()])
         if remaining <= total * stretch or remaining - total < reserve:
-            least = self._least(members, int(remaining), ahead, everyone)
+            least = self._least(members, int(remaining), ahead, owed or ())
             steps = finish_together(int(remaining), costs, least)
         if self._pacing.max_batch_diff is not None:
             most = max(1, min(steps.values()) + self._pacing.max_batch_diff)
@@ -97,10 +100,11 @@ class Cadence:
         divergence: float,
         overlapped: bool,
         done: float,
+        least_steps: float = 0.0,
     ) -> None:
         """Learn from a window that took `seconds`, and after which the share `done` of the fit is over.
 
-        It is `overlapped` if ranks went on during its reduce.
+        It is `overlapped` if ranks went on during its reduce. The outer rule wants `least_steps` of the fastest rank.
         """
         samples, full, self._full = cost_samples(steps, timings), self._full, False
         for member, sample in samples.items():
@@ -125,7 +129,8 @@ class Cadence:
         overhead = fill + (stalled if overlapped else max(0.0, seconds - longest) + min(slack, anchor / 2))
         if overlapped:  # Its waits come in bursts, which the tuner's median would not see.
             overhead = self._stalled = 0.8 * self._stalled + 0.2 * overhead
-        self.tuner.observe(overhead, anchor, divergence, full=full, alone=len(steps) == 1, done=done)
+        least = math.ceil(least_steps * min(costs.values()) / anchor)
+        self.tuner.observe(overhead, anchor, divergence, full=full, alone=len(steps) == 1, done=done, least=least)
 
     def _planning_costs(self, members: Sequence[int]) -> tuple[dict[int, float], bool]:
         """The costs, and whether any is a guess."""
@@ -159,13 +164,15 @@ class Cadence:
             steps[member], carry[member] = count, owed - count
         return steps
 
-    def _least(self, members: Sequence[int], total: int, ahead: Mapping[int, int], everyone: bool) -> dict[int, int]:
+    def _least(
+        self, members: Sequence[int], total: int, ahead: Mapping[int, int], owed: Collection[int]
+    ) -> dict[int, int]:
         least = {member: ahead.get(member, 0) for member in members}
         spare = total - sum(least.values())
         for member in members:
             speed = self._speeds[member]
             doubtful = speed.seen < 2 or self._idle.get(member, 0.0) > PROBE_AFTER * speed.cost
-            if spare and (everyone or (doubtful and not self._ratios and not least[member])):
+            if spare and (member in owed or (doubtful and not self._ratios and not least[member])):
                 least[member] += 1
                 spare -= 1
         return least

@@ -28,11 +28,19 @@ class Tuner:
         return min(max(window, self._pacing.min_window), self._pacing.max_window)
 
     def observe(
-        self, overhead: float, anchor_cost: float, divergence: float, *, full: bool, alone: bool, done: float = 0.0
+        self,
+        overhead: float,
+        anchor_cost: float,
+        divergence: float,
+        *,
+        full: bool,
+        alone: bool,
+        done: float = 0.0,
+        least: int = 0,
     ) -> None:
         """`overhead` is the seconds that the window's end cost, and `done` the share of the fit that is over.
 
-        A window cut short by a stop is not `full`.
+        A window cut short by a stop is not `full`. None shall be shorter than `least`.
         """
         pacing = self._pacing
         if pacing.window is not None:
@@ -52,3 +60,4 @@ class Tuner:
             self.window = min(wanted, 2 * self.window, pacing.max_window)
         elif share < SHRINK_BELOW * aim:
             self.window = max(wanted, self.window // 2, pacing.min_window)
+        self.window = self._bounded(max(self.window, least))

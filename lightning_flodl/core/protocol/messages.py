@@ -10,13 +10,14 @@ from typing_extensions import dataclass_transform
 
 from ..averaging.layout import Layout, Region, TensorSpec
 from ..averaging.mass import MeanProducts, Products, Weight
+from ..averaging.outer import Lead
 from ..options import Averaging, OuterRule, Pacing, Resilience, Settings
 from ..pacing.ledger import LedgerState
 from ..pacing.speed import Timing
 from ..report import WindowReport
 
 TYPES: list[type] = [
-    *(Layout, Region, TensorSpec, LedgerState, MeanProducts, Products, Weight, Timing, WindowReport),
+    *(Layout, Region, TensorSpec, Lead, LedgerState, MeanProducts, Products, Weight, Timing, WindowReport),
     *(Averaging, OuterRule, Pacing, Resilience, Settings),
 ]
 
@@ -185,10 +186,11 @@ class Gather(Message, kw_only=True):
 
 
 class Seed(Message):
-    """Make `source`'s model the average."""
+    """Make `source`'s model the average. With `keeps_start`, its trained values are the average's already."""
 
     layout: Layout
     source: int
+    keeps_start: bool = False
 
 
 class Stretch(Message, kw_only=True):
@@ -201,26 +203,33 @@ class Stretch(Message, kw_only=True):
 
 
 class Ticks(Message, kw_only=True):
-    """A segment's clock: it runs from `tick` to `stop`, and a tick is `nominal` of the cohort's steps."""
+    """A segment's clock: it runs from `tick` to `stop`, and a tick is `nominal` of the cohort's steps.
+
+    The run's `earlier` ticks came before this epoch.
+    """
 
     nominal: int
     tick: int
     stop: float
+    earlier: int = 0
     global_step: int = 0
     steps_per_tick: float = 1.0
     tallies: tuple[int, ...] = ()
 
 
 class Needs(Message, kw_only=True):
-    """With `everyone` no rank is idle in the last window, and with `aligned` none leaves it unfinished either.
+    """With `last_step` the rank is not idle in the last window, and with `aligned` none leaves it unfinished either.
 
+    Where that window `ends_epoch`, a rank that steps before it gets a step in it too, to tell as its last batch.
     The rank needs a step for each of its `marks`. With `even`, its data last only for an equal share of the steps.
     """
 
     prefetch: int = 0
     lockstep: bool = False
     aligned: bool = False
-    everyone: bool = False
+    last_step: bool = False
+    ends_epoch: bool = False
+    extrapolates: bool = False
     exhausted: bool = False
     even: bool = False
     marks: tuple[int, ...] = ()
@@ -268,7 +277,10 @@ class Bequest(Message):
 
 
 class Report(Message, kw_only=True):
-    """A rank's window is over and its snapshot is ready. `bequest` is for the others, should the rank be lost."""
+    """A rank's window is over and its snapshot is ready. `bequest` is for the others, should the rank be lost.
+
+    `ranges` are its part of a lead's bounds. It has `strayed` if it did not begin at the cohort's start.
+    """
 
     standing: Standing
     timing: Timing
@@ -277,6 +289,8 @@ class Report(Message, kw_only=True):
     finite: bool = True
     marks: tuple[int, ...] = ()
     bequest: Bequest | None = None
+    ranges: tuple[float, ...] = ()
+    strayed: bool = False
 
 
 class Describe(Message):
@@ -419,12 +433,16 @@ class Released(Message):
 
 
 class Reduce(Message, kw_only=True):
-    """With `seed`, the one weighted member's bytes become the average. `hosts` is empty if no root is needed."""
+    """With `seed`, the one weighted member's bytes become the average. `hosts` is empty if no root is needed.
+
+    Unless it `keeps_start`, the next window starts at the average.
+    """
 
     round: int
     weights: dict[int, Weight]
     rule: OuterRule
     seed: bool = False
+    keeps_start: bool = False
     hosts: int = 0
     wire_dtype: str = "float32"
     overlapped: bool = False
@@ -464,14 +482,16 @@ class Broken(Message):
 class Commit(Message, kw_only=True):
     """Round 0 had no mass and changes nothing. `plans` names every member that it is for.
 
-    The agent adds `average`, the memory that holds the result.
+    The agent adds the memory that holds the `average`, and that of the `start` while there is a lead.
     """
 
     round: int
     scale: float = 1.0
+    lead: Lead | None = None
     outcome: Outcome | None = None
     plans: dict[int, Plan | None] = field(default_factory=dict)
     average: Handle | None = None
+    start: Handle | None = None
 
 
 # From the command line to the coordinator, which answers with Finish.

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from ..averaging import mass
+from ..averaging.extrapolation import Extrapolation
 from ..averaging.layout import Layout
 from ..cohort.commands import Committed, Note, OpenRoot, Outbox, Send
 from ..cohort.membership import Roster
@@ -30,6 +31,7 @@ class Job:
         self._round: Round | None = None
         self._layout: Layout | None = None
         self._cadence: Cadence | None = None
+        self._extrapolation = Extrapolation(settings.averaging.gamma)
         self._previous: Segment | None = None
         self._progress: Progress | None = None
         self._generation = next(numbers)
@@ -42,7 +44,7 @@ class Job:
     def begin(self, begins: Mapping[int, Begin], now: float) -> None:
         roster = self._roster
         asked, first = [each.needs for each in begins.values()], begins[roster.active[0]]
-        needs = replace(first.needs, prefetch=max(n.prefetch for n in asked), everyone=any(n.everyone for n in asked))
+        needs = replace(first.needs, prefetch=max(needs.prefetch for needs in asked))
         begin, stretch, previous = replace(first, needs=needs), first.stretch, self._previous
         if self._cadence is None:
             self._cadence = Cadence(self._settings.pacing, roster.active, begin.pace.window, begin.pace.costs)
@@ -52,6 +54,8 @@ class Job:
         self.segment = Segment(begin, self._settings, roster, self._outbox, self._cadence, ledger)
         self.segment.exhausted = {member for member, each in begins.items() if each.needs.exhausted}
         self.segment.marks = {member: each.needs.marks for member, each in begins.items()}
+        self.segment.owed = {member for member, each in begins.items() if each.needs.last_step}
+        self.segment.extrapolation = self._extrapolation if all(needs.extrapolates for needs in asked) else None
         self.segment.even = any(needs.even for needs in asked)
         self.segment.calls_collectives = bool(previous and previous.calls_collectives)
         for member, plan in self.segment.plan(next(self._numbers), now).items():
@@ -133,26 +137,28 @@ class Job:
         elif self.seeds:
             able = [member for member in roster.active if member not in roster.fresh]
             seed = self.seeds[able[0]]
-            self._open(seed.layout, {seed.source if seed.source in able else able[0]: 1.0}, seed=True)
+            self._open(seed.layout, {seed.source if seed.source in able else able[0]: 1.0}, seed)
         elif segment is not None and len(segment.reports) == len(roster.active):
             if segment.reported_at is None:
                 segment.reported_at = now
             masses = segment.masses()
             if any(masses.values()):
                 assert self._layout is not None, "a segment began before the first seed"
-                self._open(self._layout, masses, seed=False)
+                self._open(self._layout, masses, None)
             else:
                 self._commit(None, now)
 
-    def _open(self, layout: Layout, masses: Mapping[int, float], *, seed: bool) -> None:
+    def _open(self, layout: Layout, masses: Mapping[int, float], seed: Seed | None) -> None:
         roster, settings, weights = self._roster, self._settings, mass.weigh(masses)
         hosts = roster.by_host(roster.active)
         rooted = not settings.nccl and not (len(hosts) == 1 and roster.host_of(roster.active[0]).hello.local)
+        leads = len(roster.active) > 1 and self.segment is not None and self.segment.extrapolation is not None
         reduce = Reduce(
             round=next(self._numbers),
             weights={},
             rule=settings.outer if len(roster.active) > 1 and not seed else OuterRule(),
-            seed=seed,
+            seed=seed is not None,
+            keeps_start=seed.keeps_start if seed else leads,
             hosts=len(hosts) if rooted else 0,
             wire_dtype=settings.averaging.wire_dtype,
             overlapped=settings.asynchronous,
@@ -185,7 +191,7 @@ class Job:
         assert segment is not None
         scale = mass.step_scale(done.reduce.rule, done.ranks, done.mean) if done else 1.0
         self._windows += 1
-        outcome = segment.conclude(done, scale, self._windows, self._started, now)
+        outcome, lead = segment.conclude(done, scale, self._windows, self._started, now)
         stepped = {member for member, report in segment.reports.items() if report.standing.steps}
         self._rejected_members = (self._rejected_members - stepped) | segment.rejected
         for member, report in segment.reports.items():
@@ -204,4 +210,4 @@ class Job:
         plans: dict[int, Plan | None] = {} if outcome.ended else {**segment.plan(next(self._numbers), now)}
         if outcome.ended:
             self.segment, self._previous = None, segment
-        return Commit(round=done.reduce.round if done else 0, scale=scale, outcome=outcome, plans=plans)
+        return Commit(round=done.reduce.round if done else 0, scale=scale, lead=lead, outcome=outcome, plans=plans)

@@ -1,11 +1,13 @@
 """A segment: the windows between two points at which all ranks hold one model and stand still."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 
 from ..averaging import mass
+from ..averaging.extrapolation import Extrapolation
 from ..averaging.layout import Layout
-from ..cohort.commands import Outbox
+from ..averaging.outer import Lead
+from ..cohort.commands import Note, Outbox
 from ..cohort.membership import Roster
 from ..options import Settings
 from ..pacing.cadence import Cadence, Shares, finish_together
@@ -27,11 +29,15 @@ class Round:
 
 
 class Segment:
+    """The members in `owed` must have a step in its last window."""
+
     def __init__(
         self, begin: Begin, settings: Settings, roster: Roster, outbox: Outbox, cadence: Cadence, ledger: Ledger
     ) -> None:
         self.begin, self.ledger = begin, ledger
         self.exhausted: set[int] = set()
+        self.owed: set[int] = set()
+        self.extrapolation: Extrapolation | None = None
         self.marks: dict[int, tuple[int, ...]] = {}
         self.calls_collectives = self.even = self._pausing = False
         self._last_steps: dict[int, int] = {}
@@ -91,6 +97,8 @@ class Segment:
         self.reports[member], self.marks[member] = report, report.marks
         if standing.steps and standing.steps == self._last_steps.get(member):
             self._finished.add(member)
+        if standing.steps and self.begin.needs.ends_epoch:
+            self.owed.add(member)
         self.calls_collectives |= standing.calls_collectives
         if standing.exhausted:
             self.exhausted.add(member)
@@ -103,9 +111,12 @@ class Segment:
         self.ledger.release(member)
 
     def masses(self) -> dict[int, float]:
-        return {member: mass.mass_of(steps, self._gamma) for member, steps in self._steps().items()}
+        gamma = self.extrapolation.gamma if self.extrapolation else self._gamma
+        return {member: mass.mass_of(steps, gamma) for member, steps in self._steps().items()}
 
-    def conclude(self, done: Round | None, scale: float, number: int, fit_started: float, now: float) -> Outcome:
+    def conclude(
+        self, done: Round | None, scale: float, number: int, fit_started: float, now: float
+    ) -> tuple[Outcome, Lead | None]:
         """Commit the accepted steps. `number` counts the windows of the fit."""
         roster, reports, steps, ticks = self._roster, self.reports, self._steps(), self.begin.ticks
         for member in self.rejected:
@@ -130,19 +141,35 @@ class Segment:
         if self._view.members != tuple(roster.active):
             view = self._view = roster.view()
         report = self._describe(steps, done, scale, number, fit_started, now)
+        lead = self._lead(done, report.loss) if done and len(steps) > 1 else None
+        if lead and self.extrapolation:
+            withheld = self.extrapolation.guard.backed_off
+            report = replace(report, outer_scale=1 + lead.stretch, outer_momentum=lead.momentum, backed_off=withheld)
         ledger, tallies, tick = self.ledger.state(), self._tallies, self._tick
         return Outcome(
             report=report, ledger=ledger, tallies=tallies, tick=tick, ended=ended, drained=drained, view=view
-        )
+        ), lead
+
+    def _lead(self, done: Round, loss: float | None) -> Lead | None:
+        if (rule := self.extrapolation) is None:
+            return None
+        ticks, steps, trusted = self.begin.ticks, self._steps(), not rule.guard.backed_off
+        reports = [self.reports[member] for member, count in steps.items() if count]
+        ranges, strayed = [report.ranges for report in reports], any(report.strayed for report in reports)
+        cohort_steps = ticks.earlier * ticks.nominal + self.ledger.done
+        lead = rule.lead(steps, done.ranks, done.mean, ranges, done=cohort_steps, loss=loss, strayed=strayed)
+        if trusted and rule.guard.backed_off:
+            self._outbox.put(Note("guard", f"extrapolation backs off, since {rule.guard.cause}"))
+        return lead
 
     def _share_out(self, working: list[int], remaining: float) -> Shares:
         """By speed, and then so that each rank has a step for each of its marks."""
-        ticks, done, everyone = self.begin.ticks, self.ledger.done, self.begin.needs.everyone
+        ticks, done, everyone = self.begin.ticks, self.ledger.done, bool(self.owed) or self.begin.needs.ends_epoch
         # A rank that has run what it took for its last batch gets no more, while another can run them.
         working = [member for member in working if member not in self._finished] or working
         waiting = {member: self.marks[member] for member in working if self.marks.get(member)}
         reach = min(remaining, max(len(working), marks.horizon(waiting.values()) * ticks.nominal - done))
-        shares, seconds = self._cadence.plan(working, reach, self._ahead, everyone=everyone)
+        shares, seconds = self._cadence.plan(working, reach, self._ahead, self.owed if everyone else None)
         if waiting:
             by_speed, kept = shares, {member: self._ahead.get(member, 0) for member in working}
             if self.even:
@@ -193,6 +220,7 @@ class Segment:
             divergence=max(divergence),
             overlapped=overlapped,
             done=self._share_of_fit(),
+            least_steps=self.extrapolation.least_steps if self.extrapolation else 0.0,
         )
         ahead = [overlapped and not report.standing.blocking for report in reports]
         counted = zip(reports, steps.values(), strict=True)
@@ -209,7 +237,7 @@ class Segment:
             members=members,
             hosts=self._view.hosts,
             steps=tuple(steps.values()),
-            mass=tuple([mass.mass_of(count, self._gamma) for count in steps.values()]),
+            mass=tuple(self.masses().values()),
             compute_seconds=tuple([timing.busy for timing in timings]),
             wait_seconds=tuple([wait if wait > 0 else 0.0 for wait in waits]),
             step_seconds=tuple(self._cadence.costs(members).values()),

@@ -47,7 +47,8 @@ class Clock:
 
     def ticks(self, stop: float) -> Ticks:
         span = Ticks(nominal=self.progress.nominal, tick=self.progress.tick, stop=stop, tallies=self.progress.tallies)
-        return replace(span, global_step=self.global_step, steps_per_tick=self.steps_per_tick() or 1.0)
+        rate, earlier = self.steps_per_tick() or 1.0, self.progress.first_logged
+        return replace(span, global_step=self.global_step, steps_per_tick=rate, earlier=earlier)
 
     def share_of_fit(self, tick: float) -> float:
         """How much of the whole `fit` is done by then, as far as `max_steps` and `max_epochs` tell."""

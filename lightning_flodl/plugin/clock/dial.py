@@ -46,6 +46,11 @@ class Dial:
     def marks_ahead(self) -> tuple[int, ...]:
         return tuple(mark for mark in self._current() if mark > self.shown)
 
+    @property
+    def awaits_last(self) -> bool:
+        """Whether a hook has tested for the epoch's last batch."""
+        return self._extent.batches - 1 in self._batches.points
+
     def stepped(self, step: Step) -> None:
         self.shown = marks.after_step(self.shown, self._current(), step, self._stop)
 

@@ -128,5 +128,7 @@ class BatchIndex(Watched):
         period = _whole(other)
         if period is None or period < 1:
             return int.__mod__(self, other)
-        # A remainder by the epoch's length asks for its first or last batch.
-        return (self.own + self.offset if period < self.length else self.real) % period
+        if period < self.length:
+            return (self.own + self.offset) % period
+        self.waits.note(-self.offset % period)  # A remainder by the epoch's length asks for its first or last batch.
+        return self.real % period

@@ -20,8 +20,9 @@ from ..lightning.types import Trainer
 from ..loaders.sources import Source, Stream
 from ..sync.model import CohortModel
 from ..sync.optimizers import is_foreign
+from .reporting import Reporting
 from .stepper import Stepper
-from .windows import Announce, Windows
+from .windows import Windows
 
 
 class StopVote(Record):
@@ -56,12 +57,12 @@ def agree_on_stopping(trainer: Trainer, cohort: Cohort) -> None:
 
 
 class Epoch:
-    def __init__(self, state: FitState, clock: Clock, source: Source, model: CohortModel, announce: Announce) -> None:
+    def __init__(self, state: FitState, clock: Clock, source: Source, model: CohortModel, reporting: Reporting) -> None:
         self.clock, self.progress, self._source, self._model = clock, clock.progress, source, model
         self._loop, self._callbacks, self._trainer = clock.loop, clock.callbacks, clock.loop.trainer
         self._cohort, self._state = model.reducer.cohort, state
         self._stepper = Stepper(clock.loop, source, clock, self._cohort.link.pulse)
-        self._windows = Windows(model, clock, self._stepper, announce)
+        self._windows = Windows(model, clock, self._stepper, reporting)
         self._stops = Stops(clock, model.settings.pacing.align_every)
         self._stop = self._limit = math.inf
         self._written: set[connectors.FilePath] = set()
@@ -141,6 +142,8 @@ class Epoch:
         clock.begin_segment(stop, watched=not (size == progress.nominal and (lockstep or size == 1)))
         if not extent.dealt and not progress.ledger.done:
             progress.consumed = (0,) * size
+        ends_epoch = stop >= extent.ticks
+        awaits_last = ends_epoch and (self._stepper.steps > 0 or clock.dial.awaits_last or self._callbacks.ask_for_last)
         begin = Begin(
             stretch=Stretch(epoch=progress.epoch, total=total, ledger=progress.ledger, limit=limit),
             ticks=clock.ticks(stop),
@@ -148,7 +151,9 @@ class Epoch:
                 prefetch=self._source.depth,
                 lockstep=lockstep,
                 aligned=aligned,
-                everyone=aligned or stop >= extent.ticks or bool(self._callbacks.subclassed),
+                last_step=aligned or awaits_last or bool(self._callbacks.subclassed),
+                ends_epoch=ends_epoch,
+                extrapolates=self._model.choose_rule(),
                 even=clock.has_own_batches and extent.steps < math.inf,
                 marks=clock.dial.marks_ahead(),
                 exhausted=self._source.exhausted,

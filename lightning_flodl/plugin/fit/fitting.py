@@ -83,7 +83,7 @@ class Fitting:
             self._model.unify_trained()
         assert self._data.source is not None
         clock = Clock(self._loop, progress, extent, self._dial)
-        epoch = Epoch(self._state, clock, self._data.source, self._model, self.reporting.window_ended)
+        epoch = Epoch(self._state, clock, self._data.source, self._model, self.reporting)
         self._state.progress, self._state.fall_back, self.epoch = progress, epoch.fall_back, epoch
         if self._replay:
             self._replay_schedulers(progress)

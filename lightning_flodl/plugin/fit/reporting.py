@@ -29,6 +29,10 @@ class Reporting:
         self._loop, self._cohort = loop, cohort
         self._totals = Totals()
 
+    def has_hooks(self) -> bool:
+        trainer = self._loop.trainer
+        return any(hasattr(each, "on_window_end") for each in (*trainer.callbacks, trainer.lightning_module))
+
     def window_ended(self, report: WindowReport, log: bool) -> None:
         cohort, trainer, module = self._cohort, self._loop.trainer, self._loop.trainer.lightning_module
         # If the agent dies, so do the ranks that it started. Of the others, a host's first saves.

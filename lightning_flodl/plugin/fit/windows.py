@@ -2,23 +2,20 @@
 
 import math
 import time
-from collections.abc import Callable
 from functools import partial
 
 from torch import Tensor
 
 from ...core.protocol import states
 from ...core.protocol.messages import Begin, Commit, Outcome, Report, Standing
-from ...core.report import WindowReport
 from ...core.training import window as w
 from ...core.training.phase import Phase
 from ...rank.timer import WindowTimer
 from ..clock.clock import Clock
 from ..sync.model import CohortModel
 from .bequests import Bequests, Latest, Piece
+from .reporting import Reporting
 from .stepper import Stepper
-
-Announce = Callable[[WindowReport, bool], None]
 
 
 class Windows:
@@ -27,24 +24,28 @@ class Windows:
     _outcome: Outcome
     _taken: tuple[WindowTimer, tuple[int, ...], Tensor | None, tuple[Latest, Piece] | None]
 
-    def __init__(self, model: CohortModel, clock: Clock, stepper: Stepper, announce: Announce) -> None:
+    def __init__(self, model: CohortModel, clock: Clock, stepper: Stepper, reporting: Reporting) -> None:
         self.window: w.Window | None = None
         self.uncommitted: list[int] = []
         self.bequests = Bequests(clock.loop, clock.progress.epoch)
-        self.averaged_early = False
-        self._model, self._clock, self._stepper, self._announce = model, clock, stepper, announce
+        self.averaged_early = self._strayed = False
+        self._model, self._clock, self._stepper, self._reporting = model, clock, stepper, reporting
         self._reducer, self._cohort, self._link = model.reducer, model.reducer.cohort, model.reducer.cohort.link
         self._timer = WindowTimer(model.reducer.device)
         self._unsent: Standing | None = None
+        self._shows_average = self._behind = False
         self._due_at, self._stop, self._steps_before, self._handed_in = math.inf, math.inf, 0, 0
 
     def run(self, begin: Begin, due_at: float) -> Outcome:
         """One segment. `due_at` is when, on the monotonic clock, something wants it to end."""
         self._due_at, self._stop, self._steps_before = due_at, begin.ticks.stop, self._stepper.steps
         self.bequests.begin_segment()
+        # Hooks get the average. In lockstep every step is one, and the start is all ranks' model too.
+        self._shows_average = self._reporting.has_hooks() and not begin.needs.lockstep
         self._link.send(begin)
         plan = self._link.wait(states.BEGINNING)
         window = self.window = w.Window(begin, plan, self._cohort.member, sized=self._stepper.source.sized)
+        self._strayed = not self._model.go_ahead()
         with self._stepper.stepping(partial(self._after_step, window)):
             while window.state is not w.State.ENDED:
                 self._handle(window, self._next_event(window.state))
@@ -105,8 +106,9 @@ class Windows:
         if isinstance(event, Commit):
             self._clock.averaged(self._outcome.tick)
             self._cohort.phase = Phase.TOGETHER
-            self._announce(self._outcome.report, self._stepper.logs_due)
+            self._reporting.window_ended(self._outcome.report, self._stepper.logs_due)
             self._cohort.phase, self._stepper.logs_due = window.phase, False
+            self._strayed = self._behind and not self._model.go_ahead()
 
     def _snapshot(self, steps: int) -> None:
         timer, hand = self._timer, self._clock.hand
@@ -132,6 +134,8 @@ class Windows:
                 finite=self._reducer.finite or not standing.steps,
                 marks=self._clock.dial.marks_ahead(),
                 bequest=logged and self.bequests.pack(*logged),
+                ranges=self._reducer.ranges() if standing.steps else (),
+                strayed=self._strayed,
             )
             self._link.send(report)
 
@@ -147,10 +151,11 @@ class Windows:
             read = zip(progress.consumed, steps, strict=True)
             progress.consumed = tuple(before + count * progress.accumulate for before, count in read)
         self._cohort.adopt(outcome.view or self._cohort.view)
+        self._behind = self._shows_average and not outcome.ended and how in (w.How.LOAD, w.How.RESTART)
         if how is w.How.MERGE:
-            reducer.merge(self._model.settings.averaging.easgd_alpha)
+            reducer.merge(self._model.settings.averaging.easgd_alpha, commit.lead)
         elif how is not w.How.KEEP:
-            reducer.load()
+            reducer.load(ahead=not (outcome.ended or self._behind))
         if how is w.How.RESTART:
             self._model.forget_optimizer_state()
             self._timer = WindowTimer(reducer.device)

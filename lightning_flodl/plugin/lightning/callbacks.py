@@ -4,7 +4,8 @@ import csv
 import math
 import time
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import cached_property, wraps
+from inspect import isfunction, unwrap
 from typing import Any, cast
 
 from torch import nn
@@ -119,6 +120,14 @@ class Callbacks:
         """The learning rate finder reads every step's loss on every rank."""
         kind = self.flavor.get("tuner.lr_finder:_LRCallback")
         return any(isinstance(callback, kind) for callback in self.trainer.callbacks)
+
+    @cached_property
+    def ask_for_last(self) -> bool:
+        """Whether the user's own classes name `is_last_batch`."""
+        classes = {kind for each in self.users_objects()[0] for kind in type(each).__mro__}
+        own = (vars(kind) for kind in classes if not kind.__module__.startswith((self.flavor.package + ".", "torch.")))
+        functions = [unwrap(each) for names in own for each in names.values() if isfunction(each)]
+        return any(isfunction(each) and "is_last_batch" in each.__code__.co_names for each in functions)
 
     def users_objects(self) -> tuple[list[object], set[str]]:
         """The module, the datamodule and the user's own callbacks, with the attributes that Lightning sets on them."""

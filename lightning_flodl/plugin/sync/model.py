@@ -2,10 +2,11 @@
 
 from collections.abc import Collection
 from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
-from ...core.averaging.layout import Layout, TensorSpec, lay_out
+from ...core.averaging.layout import TRAINED, Layout, TensorSpec, lay_out
 from ...core.options import Settings
 from ...rank.cohort import Cohort, Record
 from ...rank.group_reducer import GroupReducer
@@ -18,9 +19,10 @@ from .optimizers import OptimizerCheck
 
 
 class ModelCheck(Record):
-    """`local` names the tensors that stay with their ranks."""
+    """`local` names the tensors that stay with their ranks. Unless `retrained`, the trained ones are the average's."""
 
     changed: bool
+    retrained: bool
     grown: bool
     local: set[str]
 
@@ -52,6 +54,7 @@ class CohortModel:
         self.settings, self._trainer, self.module = settings, trainer, trainer.lightning_module
         self.loaded_momentum: Tensor | None = None
         self._local: set[str] = set()
+        self._moving: set[int] = set()
         self.optimizer_check, self.is_remote = OptimizerCheck(cohort), bool(far_address)
 
     def momentum(self) -> Tensor | None:
@@ -69,9 +72,10 @@ class CohortModel:
             reshaped = _forms(describe(self.module, stepped, self._local)) - _forms(known.tensors)
             self._local |= {name for name, _ in reshaped} & transient_names(self.module)
         layout = self._layout(stepped)
-        changed = layout != known or self.loaded_momentum is not None or (cohort.size > 1 and reducer.differs())
+        kinds = {TRAINED} if layout != known else reducer.changed_kinds() if cohort.size > 1 else set()
+        changed = bool(kinds) or self.loaded_momentum is not None
         grown = known is not None and (reducer.tensors.outgrown or _forms(layout.tensors) != _forms(known.tensors))
-        states = cohort.exchange(ModelCheck(changed, grown, self._local))
+        states = cohort.exchange(ModelCheck(changed, grown or TRAINED in kinds, grown, self._local))
         if not any(each.changed or each.grown for each in states.values()):
             return
         self._local = set().union(*(each.local for each in states.values()))
@@ -81,12 +85,31 @@ class CohortModel:
         momentum = self.loaded_momentum
         if momentum is None and known is not None and known.regions == layouts[source].layout.regions:
             momentum = reducer.momentum()
-        reducer.seed(Tensors(self.module, layouts[source].layout, reducer.device), source, momentum)
+        tensors = Tensors(self.module, layouts[source].layout, reducer.device)
+        reducer.seed(tensors, source, momentum, keeps_start=not any(each.retrained for each in states.values()))
         self.loaded_momentum, cohort.fresh = None, ()
 
     def unify_trained(self) -> None:
-        groups = [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
-        self.unify({id(parameter) for group in groups for parameter in group["params"]})
+        self.unify({id(parameter) for group in self._groups() for parameter in group["params"]})
+
+    def choose_rule(self) -> bool:
+        """Say whether this segment extrapolates. An adaptive optimizer is known by its options."""
+        adaptive = all("eps" in group or "betas" in group for group in self._groups())
+        self.reducer.extrapolates = self.settings.extrapolates(adaptive=adaptive)
+        return self.reducer.extrapolates
+
+    def go_ahead(self) -> bool:
+        """Move from the average to the start, unless that would undo a hook's change, or move what it has frozen."""
+        reducer = self.reducer
+        if not reducer.extrapolates or reducer.cohort.size == 1:
+            return True
+        stepped = (each for group in self._groups() if group.get("lr") != 0 for each in group["params"])
+        before, self._moving = self._moving, {id(each) for each in stepped if each.requires_grad}
+        if before - self._moving or TRAINED in reducer.changed_kinds():
+            return False
+        if reducer.start is not None:
+            reducer.load_trained()
+        return True
 
     def share_moving_averages(self, moving_averages: list[nn.Module]) -> None:
         cohort = self.reducer.cohort
@@ -97,6 +120,9 @@ class CohortModel:
         for optimizer in self._trainer.optimizers:
             optimizer.state.clear()
             optimizer.zero_grad()
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
 
     def _layout(self, stepped: Collection[int] | None) -> Layout:
         momentum = self._trainer.state.fn == "fit" and self.settings.outer.has_momentum

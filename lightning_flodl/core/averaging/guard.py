@@ -1,0 +1,38 @@
+"""Backs extrapolation off while the loss or the ranks' divergence says that it hurts."""
+
+from collections import deque
+
+# How far one step carries a rank from the others, as a share of the model's norm. At a sound learning rate it is
+# below 0.018. Where extrapolation lost to plain averaging it was above 0.03.
+SCATTER_SOUND, SCATTER_HARMFUL = 0.022, 0.03
+# The loss has risen if this many windows in a row end this many of its usual changes above its usual level.
+RISEN_WINDOWS, RISEN_BY = 3, 4.0
+_RECOVERY, _SMOOTHING, _SETTLED = 0.02, 0.1, 10
+
+
+class Guard:
+    """`backed_off` is the share of the momentum that is withheld, and `cause` says why."""
+
+    def __init__(self) -> None:
+        self.backed_off, self.cause = 0.0, ""
+        self._scatter = self._for_loss = self._level = self._change = 0.0
+        self._recent: deque[float] = deque(maxlen=RISEN_WINDOWS)
+        self._seen = 0
+
+    def observe(self, scatter: float, loss: float | None) -> None:
+        self._scatter += _SMOOTHING * (min(scatter, 2 * SCATTER_HARMFUL) - self._scatter)
+        for_scatter = (self._scatter - SCATTER_SOUND) / (SCATTER_HARMFUL - SCATTER_SOUND)
+        risen = loss is not None and self._has_risen(loss)
+        self._for_loss = 1.0 if risen else max(0.0, self._for_loss - _RECOVERY)
+        self.backed_off = min(1.0, max(for_scatter, self._for_loss))
+        self.cause = "the loss has risen" if self._for_loss > max(0.0, for_scatter) else "the ranks drift far apart"
+
+    def _has_risen(self, loss: float) -> bool:
+        """The latest windows are held against those before them."""
+        if len(self._recent) == RISEN_WINDOWS:
+            self._seen += 1
+            weight = max(_SMOOTHING / 2, 1 / self._seen)
+            self._level += weight * (self._recent[0] - self._level)
+            self._change += weight * (abs(self._recent[1] - self._recent[0]) - self._change)
+        self._recent.append(loss)
+        return self._seen >= _SETTLED and min(self._recent) > self._level + RISEN_BY * self._change

@@ -1,0 +1,107 @@
+"""The rule "extrapolate" and its guard, on a noisy quadratic."""
+
+import numpy as np
+import pytest
+
+from lightning_flodl.core.averaging import guard, mass
+from lightning_flodl.core.averaging.extrapolation import RAMP, Extrapolation
+from lightning_flodl.core.averaging.outer import lead_step
+
+
+def measured(start, ends, weights):
+    steps = {member: start - end for member, end in ends.items()}
+    mean = sum(weights[member].parameters * step for member, step in steps.items())
+    ranks = {member: mass.Products(step @ step, step @ mean, step @ start) for member, step in steps.items()}
+    return ranks, mass.MeanProducts(mean @ mean, mean @ start, start @ start)
+
+
+class Cohort:
+    """`walk` takes a rank from a point through a number of steps."""
+
+    def __init__(self, walk, done=0):
+        self.rule, self.done, self._walk = Extrapolation(1.0), done, walk
+        self.average, self.start = np.ones(64), np.ones(64)
+
+    def window(self, *counts, loss=None, strayed=False):
+        steps = dict(enumerate(counts))
+        weights = mass.weigh({member: mass.mass_of(count, self.rule.gamma) for member, count in steps.items()})
+        ends = {member: self._walk(self.start, steps[member]) for member in weights}
+        self.done += sum(counts)
+        products = measured(self.start, ends, weights)
+        lead = self.rule.lead(steps, *products, [], done=self.done, loss=loss, strayed=strayed)
+        last, self.average = self.average, sum(weights[member].parameters * end for member, end in ends.items())
+        lead_step(lead, self.average, last - self.average, self.start)
+        return lead
+
+
+def downhill(point, steps):
+    return point + 1e-4 * steps
+
+
+def at_random(scatter):
+    rng = np.random.default_rng(0)
+    return lambda point, steps: point + scatter * np.linalg.norm(point) * steps**0.5 * rng.normal(size=64) / 8
+
+
+@pytest.mark.parametrize("counts", [(25, 10), (25, 25, 10, 10), (30, 3), (25,) * 8, (25, 0)])
+def test_late_in_a_run_the_cohort_moves_as_far_as_all_its_steps(counts):
+    cohort = Cohort(downhill, done=10 * RAMP)
+    for _ in range(100):
+        before = cohort.average
+        cohort.window(*counts)
+    assert cohort.average - before == pytest.approx(1e-4 * sum(counts), rel=1e-3)
+
+
+@pytest.mark.parametrize(("done", "steps"), [(0, 25), (10 * RAMP, 1)])
+def test_early_and_over_short_windows_it_restores_the_steps_length(done, steps):
+    cohort = Cohort(at_random(0.001), done)
+    lead = [cohort.window(*[steps] * 4) for _ in range(2)][-1]
+    assert lead.momentum == pytest.approx(0.75 * 50 / RAMP * (steps > 1)) and 1.8 < 1 + lead.stretch < 2.4
+
+
+def test_a_sliver_of_a_window_keeps_the_momentum_and_a_death_lowers_it():
+    cohort = Cohort(downhill, done=10 * RAMP)
+    usual = [cohort.window(30, 30, 30) for _ in range(20)][-1].momentum
+    assert usual == pytest.approx(2 / 3) == pytest.approx(cohort.window(1, 0, 0).momentum, abs=0.01)
+    assert cohort.window(30, 30).momentum == pytest.approx(1 / 2, abs=0.01)
+
+
+def test_what_a_hook_did_is_not_continued():
+    reset = []
+    cohort = Cohort(lambda point, steps: downhill(point, steps) + len(reset), done=10 * RAMP)
+    for _ in range(5):
+        assert cohort.window(25, 25).momentum
+    assert not cohort.window(25, 25, strayed=True).momentum
+    reset.append(1)
+    cohort.window(25, 25)
+    assert np.array_equal(cohort.start, cohort.average)
+
+
+@pytest.mark.parametrize("counts", [(25, 10), (100, 40), (25,) * 8])
+@pytest.mark.parametrize(("scatter", "backed_off"), [(0.015, 0), (0.04, 1)])
+def test_the_guard_reads_the_same_scatter_in_any_cohort(counts, scatter, backed_off):
+    cohort = Cohort(at_random(scatter), done=10 * RAMP)
+    lead = [cohort.window(*counts) for _ in range(40)][-1]
+    assert cohort.rule.guard.backed_off == backed_off == (not lead.momentum)
+
+
+def test_a_noisy_loss_that_falls_never_fires_the_guard():
+    for seed in range(20):
+        watching, rng = guard.Guard(), np.random.default_rng(seed)
+        for window in range(1000):
+            watching.observe(0.0, (0.3 + 20 / (window + 10)) * rng.gamma(4))
+            assert not watching.backed_off
+
+
+def test_the_guard_mends_a_run_that_momentum_would_blow_up(monkeypatch):
+    def final_loss():
+        rng = np.random.default_rng(0)
+        # Each window overshoots the minimum by 0.6 of the distance, which is stable without momentum.
+        cohort = Cohort(lambda point, _: 1 - 0.6 * (point - 1) + 1e-3 * rng.normal(size=64))
+        for _ in range(200):
+            cohort.window(25, 25, 25, 25, loss=(loss := float(np.mean((cohort.start - 1) ** 2))))
+        return loss
+
+    guarded = final_loss()
+    monkeypatch.setattr(guard.Guard, "observe", lambda *_: None)
+    assert guarded < 0.1 and final_loss() > 1e3
