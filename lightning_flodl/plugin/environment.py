@@ -110,8 +110,9 @@ class EnvironmentBase(ClusterEnvironment):
         ranks = self._outer.world_size()
         here = min(_counted_here(self.node_rank()) or devices, ranks)
         starter = type(self._outer).__name__.removesuffix("Environment")
-        if here < devices or self.local_rank() >= here:
-            started = here if here < devices else f"more than {here}"
+        too_few = here < devices and ranks in (here, here * nodes)  # Hosts that differ cannot all match `devices`.
+        if too_few or self.local_rank() >= here:
+            started = here if too_few else f"more than {here}"
             raise ValueError(
                 f"The Trainer has devices={devices}, and {starter} started {started} task(s) on this host. Start one "
                 "task for each device (srun --ntasks-per-node, torchrun --nproc-per-node), or change `devices`."

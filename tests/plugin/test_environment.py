@@ -72,7 +72,7 @@ def test_lightning_requeues_a_slurm_task_but_not_a_rank_of_our_agent(started):
     [
         (TORCHRUN, 2),
         (SLURM | {"SLURM_TASKS_PER_NODE": "1(x2),3"}, 3),
-        (SLURM | {"SLURM_TASKS_PER_NODE": "1(x2),3", "SLURM_STEP_TASKS_PER_NODE": "2(x2),1"}, 1),
+        (SLURM | {"SLURM_TASKS_PER_NODE": "1(x2),3", "SLURM_STEP_TASKS_PER_NODE": "2(x2),1", "SLURM_LOCALID": 0}, 1),
     ],
 )
 def test_hosts_may_have_different_numbers_of_ranks(started, variables, here):

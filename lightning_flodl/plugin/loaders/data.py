@@ -74,8 +74,8 @@ class TrainingData:
         self.loaded_in = self._trainer.current_epoch if due else self.loaded_in
         self._resharded = dealt and not due
         with borrowed_rng(self._randomness), self._muting:
-            if cohort.size > self._state.basis.nominal and isinstance(self._validation_interval, int):
-                # Lightning would hold it against a shard that is smaller than the clock's.
+            if isinstance(self._validation_interval, int):
+                # Lightning would hold it against this rank's shard, which may be shorter than the clock's epoch.
                 self._muting.patch(self._trainer, "val_check_interval", 1)
             yield
 
@@ -102,8 +102,6 @@ class TrainingData:
         if pairs:
             loaders.stop_fetcher(fetcher)
         self._muting.close()
-        if isinstance(interval := self._validation_interval, int):
-            trainer.val_check_batch = interval
         self._loaded_for = () if cohort.joining else cohort.view.members
         self.signature = description.describe(combined.flattened, samplers, self._exempt)
         signature.compare(cohort, self.signature | {"accumulate_grad_batches": str(trainer.accumulate_grad_batches)})
@@ -118,7 +116,7 @@ class TrainingData:
             if self._dealer.pools:
                 self._stated = cohort.agree(StatedLength(self._steadied(self._dealer.length))).batches
                 self._set_length(self._stated)
-            return
+            return self._restore_interval()
         for loader, sampler in pairs:
             if not loaders.has_own_batch_sampler(loader):
                 sampler.serve(cohort.rank, cohort.size, padded=True)
@@ -126,6 +124,7 @@ class TrainingData:
         lengths = self._lengths(trainer.num_training_batches)
         if len(set(lengths)) > 1:
             self._set_length(math.inf if math.inf in lengths else -(-sum(lengths) // len(lengths)))
+        self._restore_interval()
 
     def reshard(self) -> None:
         """Streams and batch samplers were sharded for the ranks of their time, so a changed cohort asks again."""
@@ -171,6 +170,18 @@ class TrainingData:
     def _validation_interval(self) -> float | None:
         """Lightning does not set it if it is a time."""
         return getattr(self._trainer, "val_check_interval", None)
+
+    def _restore_interval(self) -> None:
+        trainer, interval = self._trainer, self._validation_interval
+        if not isinstance(interval, int):
+            return
+        trainer.val_check_batch, batches = interval, trainer.num_training_batches
+        checked = trainer.check_val_every_n_epoch is not None and trainer.limit_val_batches
+        if checked and 0 < batches < interval and self._cohort.size <= self._state.basis.nominal:
+            raise ValueError(
+                f"`val_check_interval` ({interval}) must be less than or equal to the number of the training batches "
+                f"({batches}). To count it across epochs, set `check_val_every_n_epoch=None`."
+            )
 
     def _lengths(self, own: float) -> list[float]:
         return [each.batches for each in self._cohort.exchange(StreamLength(own)).values()]
