@@ -75,6 +75,8 @@ class Agent:
         self._unseated: dict[int, tuple[bytes, m.Attach]] = {}
         self._members: dict[bytes, int] = {}
         self._unreported: set[int] = set()
+        self._awaited: set[int] = set()
+        self._following: m.Reduce | None = None
         self._held: list[tuple[int, m.Message]] = []
         self._timeout = Resilience().heartbeat_timeout
         self._heard = self._last_beat = now
@@ -99,21 +101,34 @@ class Agent:
         else:
             # A host's reports go up as one message, which keeps the coordinator's work per window small.
             self._held.append((member, message))
+            if not isinstance(message, m.Report):
+                self._awaited.discard(member)
+                return self.send_up()
             self._unreported.discard(member)
-            if not (isinstance(message, m.Report) and self._unreported and not message.standing.pause):
+            self._awaited.discard(member)
+            if not self._awaited or message.standing.pause:
                 self.send_up()
+            if self._following and not self._unreported:
+                self.instructions.append(self._following)
+                self._following = None
 
     def from_coordinator(self, message: m.Message, now: float) -> None:
         self._heard = now
         if not (states.PAST if self.verdict else states.AGENT).accepts(message):
             return
         match message:
-            case m.Chunk() | m.Reduce():
+            case m.Chunk():
                 self.instructions.append(message)
-            case m.Commit(plans=plans):
-                self._unreported = {member for member, plan in plans.items() if plan and member in self.ranks}
+            case m.Reduce():
+                self._following = None
+                self.instructions.append(message)
+            case m.Commit(plans=plans, following=following):
+                self._unreported = {member for member, plan in plans.items() if plan}
+                self._awaited = self._unreported & self.ranks.keys()
+                # A round with a group is the ranks' to carry out, and any other the relay's.
+                self._following, for_ranks = (None, following) if following and following.group else (following, None)
                 for member, plan in plans.items():
-                    self._send_down(member, replace(message, plans={member: plan}), now)
+                    self._send_down(member, replace(message, plans={member: plan}, following=for_ranks), now)
             case m.ToRanks(members, item):
                 for member in members:
                     self._send_down(member, item, now)
@@ -213,7 +228,7 @@ class Agent:
     def _on_exit(self, member: int, cause: str, code: int | None) -> None:
         rank = self.ranks.pop(member)
         attached = self._members.pop(rank.peer or b"", None) is not None
-        self._unreported.discard(member)
+        self._awaited.discard(member)
         self._ended_cleanly |= code == 0
         self.send_up(Act(member, m.Exited(member=member, cause=cause, code=code, attached=attached, vital=rank.vital)))
         if code != 0 and rank.child and self._restarts and not (rank.dismissed or self.leaving or self.verdict):

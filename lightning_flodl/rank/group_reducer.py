@@ -28,6 +28,7 @@ class GroupReducer(Reducer):
         self._group = group
         self._spent = False
         self._staged: Reduce | None = None
+        self._following: Reduce | None = None
 
     def snapshot(self) -> None:
         self._copy_out()
@@ -53,7 +54,7 @@ class GroupReducer(Reducer):
 
     def wait(self) -> Commit:
         link = self.cohort.link
-        message = link.wait(states.REDUCING)
+        message, self._following = self._following or link.wait(states.REDUCING), None
         while isinstance(message, Reduce):
             try:
                 link.send(self._take_part(message))
@@ -68,7 +69,7 @@ class GroupReducer(Reducer):
         return message
 
     def accept(self, commit: Commit) -> None:
-        reduce = self._staged
+        reduce, self._following = self._staged, commit.following
         if reduce is None or reduce.round != commit.round:
             return
         if reduce.seed:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, TimeoutError as FutureTimeout
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -22,6 +23,7 @@ from .cohort import Cohort
 log = logging.getLogger("lightning_flodl.collectives")
 _ADDRESS_KEY = "the coordinator's address"
 _SPIN_SECONDS = 0.002
+_SLICE = timedelta(milliseconds=100)
 _T = TypeVar("_T")
 
 
@@ -75,7 +77,7 @@ class PeerGroup:
                 self._form(reduce, rank)
             log.debug("rank %d enters %s of round %d", rank, name, reduce.round)
             work = start(self._held[0][0])
-            self._await(work.is_completed, self._work_seconds, name)
+            self._await(partial(self._completes, work), self._work_seconds, name)
             work.wait()  # A collective that failed also counts as completed; this raises its error.
             log.debug("rank %d leaves %s of round %d", rank, name, reduce.round)
         except BaseException:
@@ -96,6 +98,13 @@ class PeerGroup:
             # Two NCCL communicators must not be aborted and formed at once.
             with suppress(FutureTimeout):
                 ending.result(self._form_seconds if self._device.type == "cuda" else 0.1)
+
+    def _completes(self, work: dist.Work) -> bool:
+        """Gloo can be waited for in slices. To NCCL, a wait that runs out is a failure, so it is polled."""
+        if self._device.type != "cuda":
+            with suppress(RuntimeError):
+                work.wait(_SLICE)
+        return work.is_completed()
 
     def _await(self, done: Callable[[], bool], seconds: float, what: str) -> None:
         link, started = self._cohort.link, time.monotonic()

@@ -43,6 +43,7 @@ class Rank:
         self._busy, self._closed, self._stepping = 0.0, 0, False
         self._epoch, self._shown, self.shown = -1, 0, []
         self._window: w.Window | None = None
+        self._following: m.Reduce | None = None
         self._lease: deque[int] = deque()
         self._inbox: deque[Any] = deque()
         self._send(m.Describe({}) if seat.joining else m.Configure(world.scenario.settings, ""))
@@ -76,11 +77,13 @@ class Rank:
             case m.Close(window):
                 self._closed = window
             case m.Reduce():
+                world.contribute(item, [self.member])
                 world.after(world.scenario.reduce_seconds, lambda: self._send(staged(item)))
             case m.Commit(outcome=None):
                 self.place = Place(**vars(world.place))
                 self._begin()
             case m.Commit():
+                self._following = item.following if world.scenario.settings.nccl else None
                 self._drive(item)
             case m.Abort(alone=True) | m.Released():
                 world.end(self, 1)
@@ -134,6 +137,9 @@ class Rank:
                     self._send(
                         m.Report(standing=standing, timing=self._timing, finite=finite, marks=self._marks_ahead())
                     )
+                    self.world.reported(self)
+                    if self._following:
+                        self._on(self._following)
                 case w.Adopt(_, how, outcome):
                     self.place.ledger = outcome.ledger
                     self._shown = marks.after_average(self._shown, self._marks(), outcome.tick)

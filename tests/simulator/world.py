@@ -8,7 +8,7 @@ import logging
 import math
 import random
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from logging.handlers import BufferingHandler
 from typing import Any
@@ -48,6 +48,7 @@ class Simulation:
         self._costs = dict(enumerate(scenario.costs))
         self._silent: set[int] = set()
         self._rounds: dict[int, dict[int, list[int]]] = {}
+        self._following: dict[int, tuple[m.Reduce | None, set[int]]] = {}
         self._weight: Counter[int] = Counter()
         self._queue: list[tuple[float, int, Callable[[], Any]]] = []
         self._order = itertools.count()
@@ -107,7 +108,6 @@ class Simulation:
         self._history.append(event)
         for command in self.core.handle(event, self.now):
             if isinstance(command, c.Send):
-                self._note_weights(command.message)
                 self.after(self.scenario.latency, partial(self._on_host, command.host, command.message))
             elif isinstance(command, m.Configure):
                 self.core.outbox.tell(self.core.roster.active, m.Configured(self.core.roster.view(), ""))
@@ -123,13 +123,17 @@ class Simulation:
         if job is not None and job.segment is not None:
             check_ledger(job.segment.ledger)
 
-    def _note_weights(self, message: Any) -> None:
-        reduce = message.item if isinstance(message, m.ToRanks) else message
-        if isinstance(reduce, m.Reduce) and not reduce.seed:
-            contributions = self._rounds.setdefault(reduce.round, {})
-            for member in reduce.weights.keys() - contributions.keys():
-                contributions[member] = list(self.ranks[member].snapshot)
-                self._weight[reduce.round] += reduce.weights[member].parameters  # type: ignore[assignment]
+    def contribute(self, reduce: m.Reduce, members: Iterable[int]) -> None:
+        """A relay or a rank carries out its part in a round."""
+        for member in () if reduce.seed else reduce.weights.keys() & members:
+            self._rounds.setdefault(reduce.round, {})[member] = list(self.ranks[member].snapshot)
+            self._weight[reduce.round] += reduce.weights[member].parameters
+
+    def reported(self, rank: Rank) -> None:
+        reduce, unreported = self._following.get(rank.host, (None, set()))
+        unreported.discard(rank.member)
+        if reduce and not unreported:
+            self._on_host(rank.host, reduce)
 
     def _on_host(self, host: int, message: Any) -> None:
         if host in self._silent:
@@ -140,12 +144,15 @@ class Simulation:
             case m.ToRanks(members, item):
                 for member in members:
                     self.ranks[member].receive(item)
-            case m.Commit():
+            case m.Commit(following=following):
+                self._following[host] = (None if self.scenario.settings.nccl else following, set(message.plans))
                 for member in message.plans:
                     self.ranks[member].receive(message)
             case m.Evict(member):
                 self.ranks[member].alive = False
             case m.Reduce(round=number, weights=weights):
+                self._following.pop(host, None)
+                self.contribute(message, weights)
                 spoiled = tuple(member for member in weights if self.ranks[member].poisoned and not message.seed)
                 answer = m.Spoiled(number, spoiled) if spoiled else staged(message)
                 self.after(self.scenario.reduce_seconds, partial(self.from_host, host, answer))

@@ -483,6 +483,7 @@ class Commit(Message, kw_only=True):
     """Round 0 had no mass and changes nothing. `plans` names every member that it is for.
 
     The agent adds the memory that holds the `average`, and that of the `start` while there is a lead.
+    The `following` round is carried out as soon as the ranks have reported on these plans, with no further word.
     """
 
     round: int
@@ -492,6 +493,7 @@ class Commit(Message, kw_only=True):
     plans: dict[int, Plan | None] = field(default_factory=dict)
     average: Handle | None = None
     start: Handle | None = None
+    following: Reduce | None = None
 
 
 # From the command line to the coordinator, which answers with Finish.

@@ -79,13 +79,13 @@ class Job:
         elif isinstance(message, Broken):
             self._regroup(message.text)
         elif segment is not None:
+            self._round = None
             self._reject(segment, message.members)
 
     def _reject(self, segment: Segment, members: tuple[int, ...]) -> None:
         """Leave out contributions that are not finite. Their batches get one more chance."""
-        self._round = None
         for member in members:
-            if member not in segment.reports:
+            if member not in segment.reports or not segment.reports[member].standing.steps:
                 continue
             epoch, who = segment.begin.stretch.epoch, self._roster.name(member)
             positions = segment.ledger.lease(member)[: segment.reports[member].standing.steps]
@@ -130,32 +130,37 @@ class Job:
             self._deadly_batches.add((epoch, position))
 
     def advance(self, now: float) -> None:
-        roster, segment = self._roster, self.segment
-        if self._round is not None:
-            if not self._round.awaited:
-                self._commit(self._round, now)
-        elif self.seeds:
-            able = [member for member in roster.active if member not in roster.fresh]
-            seed = self.seeds[able[0]]
-            self._open(seed.layout, {seed.source if seed.source in able else able[0]: 1.0}, seed)
+        roster, segment, current = self._roster, self.segment, self._round
+        if self.seeds:
+            if current is None:
+                able = [member for member in roster.active if member not in roster.fresh]
+                seed = self.seeds[able[0]]
+                self._announce(self._open(seed.layout, {seed.source if seed.source in able else able[0]: 1.0}, seed))
+            elif not current.awaited:
+                self._commit(current, now)
         elif segment is not None and len(segment.reports) == len(roster.active):
             if segment.reported_at is None:
                 segment.reported_at = now
+            if current is not None and current.awaited:
+                return
             masses = segment.masses()
-            if any(masses.values()):
+            if current is not None and current.masses == masses:
+                self._commit(current, now)
+            elif any(masses.values()):
                 assert self._layout is not None, "a segment began before the first seed"
-                self._open(self._layout, masses, None)
+                self._announce(self._open(self._layout, masses, None))
             else:
                 self._commit(None, now)
 
-    def _open(self, layout: Layout, masses: Mapping[int, float], seed: Seed | None) -> None:
+    def _open(self, layout: Layout, masses: Mapping[int, float], seed: Seed | None) -> dict[int, Reduce]:
+        """Returns each host's order."""
         roster, settings, weights = self._roster, self._settings, mass.weigh(masses)
         hosts = roster.by_host(roster.active)
         rooted = not settings.nccl and not (len(hosts) == 1 and roster.host_of(roster.active[0]).hello.local)
         leads = len(roster.active) > 1 and self.segment is not None and self.segment.extrapolation is not None
         reduce = Reduce(
             round=next(self._numbers),
-            weights={},
+            weights=weights,
             rule=settings.outer if len(roster.active) > 1 and not seed else OuterRule(),
             seed=seed is not None,
             keeps_start=seed.keeps_start if seed else leads,
@@ -165,13 +170,19 @@ class Job:
             group=tuple(roster.active) if settings.nccl else (),
             generation=self._generation,
         )
-        self._round = Round(reduce, layout, set(roster.active if settings.nccl else hosts))
-        if settings.nccl:
-            return self._outbox.tell(roster.active, replace(reduce, weights=weights))
-        if rooted:
-            self._outbox.put(OpenRoot(reduce, layout, tuple(hosts)))
-        for host, members in hosts.items():
-            self._outbox.put(Send(host, replace(reduce, weights={m: weights[m] for m in members if m in weights})))
+        self._round = Round(reduce, layout, masses, set(roster.active if settings.nccl else hosts))
+        if settings.nccl or len(hosts) == 1:
+            return dict.fromkeys(hosts, reduce)
+        return {
+            host: replace(reduce, weights={m: weights[m] for m in own if m in weights}) for host, own in hosts.items()
+        }
+
+    def _announce(self, orders: Mapping[int, Reduce]) -> None:
+        self._open_root()
+        if self._settings.nccl:
+            self._outbox.tell(self._roster.active, next(iter(orders.values())))
+        else:
+            self._outbox.put(*[Send(host, reduce) for host, reduce in orders.items()])
 
     def _commit(self, done: Round | None, now: float) -> None:
         self._round, self._group_failures = None, 0
@@ -182,9 +193,18 @@ class Job:
         else:
             commit = self._conclude(done, now)
         assert self._layout is not None
+        masses = self.segment.foreseen_masses() if self.segment else None
+        following = self._open(self._layout, masses, None) if masses else {}
         for host, members in self._roster.by_host(self._roster.active).items():
-            self._outbox.put(Send(host, replace(commit, plans={m: commit.plans.get(m) for m in members})))
+            plans = {member: commit.plans.get(member) for member in members}
+            self._outbox.put(Send(host, replace(commit, plans=plans, following=following.get(host))))
         self._outbox.put(Committed(commit, self._layout, self._progress))
+        self._open_root()
+
+    def _open_root(self) -> None:
+        if self._round is not None and self._round.reduce.hosts:
+            hosts = tuple(self._roster.by_host(self._roster.active))
+            self._outbox.put(OpenRoot(self._round.reduce, self._round.layout, hosts))
 
     def _conclude(self, done: Round | None, now: float) -> Commit:
         segment = self.segment

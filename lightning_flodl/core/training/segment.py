@@ -1,5 +1,6 @@
 """A segment: the windows between two points at which all ranks hold one model and stand still."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 
@@ -23,6 +24,7 @@ class Round:
 
     reduce: Reduce
     layout: Layout
+    masses: Mapping[int, float]
     awaited: set[int]
     ranks: dict[int, mass.Products] = field(default_factory=dict)
     mean: mass.MeanProducts = field(default_factory=lambda: mass.MeanProducts(0.0, 0.0, 0.0))
@@ -57,7 +59,7 @@ class Segment:
             shares, seconds = dict.fromkeys(working[: int(min(remaining, len(working)))], 1), 0.0
         else:
             shares, seconds = self._share_out(working, remaining)
-        steps = {member: shares.get(member, 0) for member in members}
+        steps = self._planned = {member: shares.get(member, 0) for member in members}
         total = sum(steps.values())
         self._last_steps = shares if total >= remaining else {}
         self._ahead = self._look_ahead(shares, remaining - total)
@@ -111,8 +113,11 @@ class Segment:
         self.ledger.release(member)
 
     def masses(self) -> dict[int, float]:
-        gamma = self.extrapolation.gamma if self.extrapolation else self._gamma
-        return {member: mass.mass_of(steps, gamma) for member, steps in self._steps().items()}
+        return self._masses(self._steps())
+
+    def foreseen_masses(self) -> dict[int, float] | None:
+        """In lockstep the plan tells them, unless a rank finds no batch or is not finite."""
+        return self._masses(self._planned) if self.begin.needs.lockstep and any(self._planned.values()) else None
 
     def conclude(
         self, done: Round | None, scale: float, number: int, fit_started: float, now: float
@@ -177,6 +182,10 @@ class Segment:
             shares = marks.honour(shares, waiting, kept, ticks, done, remaining, everyone=everyone)
             seconds = seconds if shares == by_speed else 0.0
         return shares, 0.0 if (waiting or everyone) and sum(shares.values()) >= remaining else seconds
+
+    def _masses(self, steps: Mapping[int, int]) -> dict[int, float]:
+        gamma = self.extrapolation.gamma if self.extrapolation else self._gamma
+        return {member: mass.mass_of(count, gamma) for member, count in steps.items()}
 
     def _steps(self) -> dict[int, int]:
         left_out = self.rejected | self._shadows
