@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,13 @@ from rig.processes import ROOT, free_port
 RUN_SECONDS = 3600
 
 
-def on_ranks(function: str, ranks: int, *arguments: Any, network: Any = None) -> Any:
+def on_ranks(function: str, ranks: int, *arguments: Any, network: Any = None, path: Sequence[Path] = ()) -> Any:
     """Call "module:name" on every rank, and return rank 0's result. On a `network` each rank is a host."""
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder) / "result.json"
         shared = {"MASTER_PORT": str(free_port()), "FLODL_SECRET": secrets.token_hex(16), "BENCHMARK_RANKS": str(ranks)}
-        shared |= {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
+        folders = [*map(str, (*path, ROOT)), os.environ.get("PYTHONPATH", "")]
+        shared |= {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(folders)}
         processes = []
         try:
             for rank in range(ranks):
@@ -69,7 +71,7 @@ def everyone(value: Any) -> list[Any]:
 
 
 def trainer(system: str, device: str, *callbacks: Any, elche: dict[str, Any] | None = None, **options: Any) -> Any:
-    """`system` is solo, ddp, unwrapped (DDP's processes with no gradient sync) or one of our modes.
+    """`system` is solo, ddp or one of our modes.
 
     All ranks share one card. Our group replaces gloo's for good, so a script runs our modes last.
     """
@@ -79,19 +81,13 @@ def trainer(system: str, device: str, *callbacks: Any, elche: dict[str, Any] | N
 
     from lightning_flodl import ElCheStrategy
 
-    class Unwrapped(DDPStrategy):
-        def configure_ddp(self) -> None:
-            pass
-
     nodes = ranks() if "NODE_RANK" in os.environ and system != "solo" else 1
     devices = [torch.device("cuda:0" if device == "cuda" else "cpu")] * (ranks() // nodes)
     strategy: Any = "auto"
-    if system in ("ddp", "unwrapped"):
-        strategy = (DDPStrategy if system == "ddp" else Unwrapped)(
-            parallel_devices=devices, process_group_backend="gloo"
-        )
+    if system == "ddp":
+        strategy = DDPStrategy(parallel_devices=devices, process_group_backend="gloo")
     elif system != "solo":
-        strategy = ElCheStrategy(system, parallel_devices=devices, **elche or {})
+        strategy = ElCheStrategy(system, **{"parallel_devices": devices} | (elche or {}))
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     return L.Trainer(
         accelerator=device, devices=1, num_nodes=nodes, strategy=strategy, callbacks=list(callbacks), **quiet | options

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -41,11 +42,46 @@ class Pace(L.Callback):
         if seconds := self.sleep(trainer.global_step / trainer.max_steps):
             time.sleep(seconds)
 
+    def on_train_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
+        self.seconds += self._now(trainer)
+
+
+class Recording(Pace):
     def on_window_end(self, trainer: L.Trainer, module: L.LightningModule, report: Any) -> None:
         self.reports.append(report)
 
-    def on_train_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
-        self.seconds += self._now(trainer)
+
+class Slowed(Recording):
+    """Adds `seconds` to each step, and then makes it `factor` times as long as this rank's recent steps would be.
+
+    That needs no calibration, and follows the machine's load. A validation batch is slowed alike.
+    """
+
+    def __init__(self, seconds: float, factor: float) -> None:
+        super().__init__(lambda _: 0.0)
+        self._added, self._factor = seconds, factor
+        self._work: deque[float] = deque(maxlen=50)
+        self._woke: float | None = None
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        if self._woke is not None:
+            self._work.append(time.perf_counter() - self._woke)
+        self._stretch(self._added, sum(self._work) / max(1, len(self._work)))
+        self._woke = time.perf_counter()
+
+    def on_validation_batch_start(self, *_: Any) -> None:
+        self._woke, self._began = None, time.perf_counter()
+
+    def on_validation_batch_end(self, *_: Any) -> None:
+        self._stretch(0.0, time.perf_counter() - self._began)
+
+    def on_window_end(self, trainer: L.Trainer, module: L.LightningModule, report: Any) -> None:
+        super().on_window_end(trainer, module, report)
+        self._woke = None
+
+    def _stretch(self, added: float, work: float) -> None:
+        if seconds := self._factor * (added + work) - work:
+            time.sleep(seconds)
 
 
 def calibrate(solo: Callable[[float], Pace], sleep: float, slowdown: float) -> tuple[float, float, float]:

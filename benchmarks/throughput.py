@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from . import harness
-from .pace import Pace, calibrate
+from .pace import Pace, Recording, calibrate
 
 SYSTEMS = ("ddp", "cpu_sync", "nccl_sync", "cpu_cadence", "nccl_cadence", "cpu_async")
 
@@ -32,8 +32,8 @@ class Model(L.LightningModule):
         return torch.optim.SGD(self.parameters(), 1e-3)
 
 
-def fit(system: str, device: str, steps: int, sleep: Any, resnet: bool = False) -> Pace:
-    pace = Pace(sleep)
+def fit(system: str, device: str, steps: int, sleep: Any, resnet: bool = False, kind: type[Pace] = Pace) -> Pace:
+    pace = kind(sleep)
     harness.trainer(system, device, pace, max_steps=steps).fit(Model(resnet), DataLoader(range(2 * steps)))
     return pace
 
@@ -56,7 +56,9 @@ def cohort(device: str, slowdown: float, steps: int) -> list[str]:
 
 def adaptation(device: str) -> list[str]:
     """Rank 1 turns four times slower halfway."""
-    reports = fit("cpu_cadence", device, 500, lambda done: 0.0385 if harness.rank() and done > 0.5 else 0.0085).reports
+    reports = fit(
+        "cpu_cadence", device, 500, lambda done: 0.0385 if harness.rank() and done > 0.5 else 0.0085, kind=Recording
+    ).reports
     slow = next(i for i, r in enumerate(reports) if r.global_step > 250 and r.compute_seconds[1] > 0.015 * r.steps[1])
     return [
         "steps per window, from the one in which rank 1 slows fourfold:",

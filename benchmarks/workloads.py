@@ -1,4 +1,4 @@
-"""The models and data of the quality benchmark: the examples' own, and the demo's."""
+"""The models and data of the quality benchmark: the examples' own, and a fine-tune."""
 
 from __future__ import annotations
 
@@ -6,33 +6,66 @@ import gzip
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import lightning as L
 import torch
-from torch.nn.functional import cross_entropy
-from torch.utils.data import TensorDataset
+from torch.nn.functional import cross_entropy, interpolate
+from torch.utils.data import DataLoader, TensorDataset
 
 from examples import gpt, mnist
-from lightning_flodl.demo.__main__ import CONTEXT, NextByte
+
+BATCH = 16
 
 
 @dataclass(frozen=True)
 class Workload:
-    """`model` takes a factor on the script's learning rate."""
+    """`model` takes a factor on the script's learning rate. `held_out` is how many samples a validation has."""
 
-    model: Callable[[float], Any]
+    model: Callable[[float], L.LightningModule]
     data: Callable[[], tuple[TensorDataset, TensorDataset]]
-    batch_size: int
-    loss: Callable[[Any, tuple[torch.Tensor, ...]], torch.Tensor]
+    held_out: int
+
+    def loaders(self) -> tuple[DataLoader, DataLoader]:
+        train, held_out = self.data()
+        return DataLoader(train, BATCH, shuffle=True), DataLoader(TensorDataset(*held_out[: self.held_out]), 128)
 
 
-class _Perceptron(NextByte):
-    def training_step(self, batch: Any) -> torch.Tensor:
-        text = batch[0].long()
-        return cross_entropy(self.net(text[:, :-1]), text[:, -1])
+class Convnet(mnist.Classifier):
+    def validation_step(self, batch: list[torch.Tensor]) -> None:
+        self.log("val_loss", cross_entropy(self.net(batch[0]), batch[1]), sync_dist=True)
 
 
+class FineTune(L.LightningModule):
+    """timm's ResNet-18, pretrained on ImageNet. RESNET18 may name a copy of its weights."""
+
+    def __init__(self, factor: float) -> None:
+        from huggingface_hub import hf_hub_download
+        from safetensors.torch import load_file
+        from torchvision.models import resnet18
+
+        super().__init__()
+        self.lr, self.net = 2e-4 * factor, resnet18()
+        weights = os.environ.get("RESNET18") or hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+        self.net.load_state_dict(load_file(weights))
+        self.net.fc = torch.nn.Linear(512, 10)
+
+    def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
+        images = interpolate(batch[0], size=64, mode="bilinear").expand(-1, 3, -1, -1)
+        return cross_entropy(self.net(4 * images - 2), batch[1])
+
+    def validation_step(self, batch: list[torch.Tensor]) -> None:
+        self.log("val_loss", self.training_step(batch), sync_dist=True)
+
+    def configure_optimizers(self) -> Any:
+        optimizer = torch.optim.AdamW(self.parameters(), self.lr)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.trainer.estimated_stepping_batches)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+
+@cache
 def clothes() -> tuple[TensorDataset, TensorDataset]:
     """Zalando's Fashion-MNIST. Its 10,000 held-out images tell losses apart that the example's 1,000 digits cannot."""
     folder = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
@@ -56,12 +89,7 @@ def clothes() -> tuple[TensorDataset, TensorDataset]:
 
 
 WORKLOADS = {
-    "convnet": Workload(
-        lambda factor: mnist.Classifier(32, 0.02 * factor), clothes, 16, lambda m, b: cross_entropy(m.net(b[0]), b[1])
-    ),
-    "gpt": Workload(lambda factor: gpt.GPT(96, 2, 64, 2e-3 * factor), lambda: gpt.passages(64), 16, gpt.GPT.loss),
-    "large_gpt": Workload(
-        lambda factor: gpt.GPT(512, 6, 256, 6e-4 * factor), lambda: gpt.passages(256), 8, gpt.GPT.loss
-    ),
-    "perceptron": Workload(lambda _: _Perceptron(1.0), lambda: gpt.passages(CONTEXT), 128, _Perceptron.training_step),
+    "gpt": Workload(lambda factor: gpt.GPT(96, 2, 64, 2e-3 * factor), cache(partial(gpt.passages, 64)), 2048),
+    "convnet": Workload(lambda factor: Convnet(32, 0.02 * factor), clothes, 10_000),
+    "finetune": Workload(FineTune, clothes, 4096),
 }

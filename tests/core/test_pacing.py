@@ -37,7 +37,7 @@ def test_the_two_scales_of_cost_are_never_mixed():
     assert cost_samples({0: 4, 1: 1}, timings) == {0: 1.25, 1: 2}
 
 
-@pytest.mark.parametrize(("done", "low", "high"), [(0.0, 0.03, 0.048), (0.5, 0.019, 0.032), (1.0, 0.009, 0.015)])
+@pytest.mark.parametrize(("done", "low", "high"), [(0.0, 0.015, 0.024), (0.5, 0.0105, 0.0168), (1.0, 0.006, 0.0096)])
 @pytest.mark.parametrize("start", [1, 1000])
 def test_the_tuner_spends_its_allowance_early(done, low, high, start):
     tuner = Tuner(Pacing(overhead_target=0.05), start)

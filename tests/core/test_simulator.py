@@ -64,6 +64,12 @@ def test_ranks_are_kept_busy(costs):
     assert 3000 / done.now > 0.95 * sum(1 / cost for cost in costs)
 
 
+def test_ranks_end_a_window_together_although_their_speeds_drift():
+    done = simulate([0.01, 0.025], 12_000, noise=0.5, pacing={"min_window": 40})
+    waits = [max(report.wait_seconds) for report in done.reports[3:-1]]
+    assert len(waits) > 50 and sum(waits) / len(waits) < 0.025  # With fixed counts of steps it is 0.05.
+
+
 def test_hundreds_of_ranks():
     done = Simulation(Scenario([[0.01, 0.02] * 4] * 32, 20_000, faults=[(0.3, "host")])).run()
     assert done.core.phase == "done" and len(done.reports[-1].steps) == 248

@@ -10,11 +10,15 @@ from .speed import Speed, Timing, cost_samples
 from .tuner import Tuner
 
 MAX_RATIO = 64
-DEADLINE = 1.2
+# Speeds drift by a few percent from window to window. So ranks get this many times the steps that they are expected to
+# take, and stop by the clock. Where the steps are fixed, only a rank that is late by DEADLINE stops early.
+SPARE, DEADLINE = 1.1, 1.2
 # A rank left idle for this many of its own steps gets one, in case it has become faster.
 PROBE_AFTER = 20
 # A tuned window may stretch this much to reach a stop, so that no sliver is left before it.
 STRETCH = 1.3
+# Of a reduce that ranks do not wait for, this much is taken to cost them the processor all the same.
+SIDECAR_SECONDS = 0.004
 # Each member's steps, and the seconds after which ranks stop, done or not; 0 means never.
 Shares = tuple[dict[int, int], float]
 
@@ -55,12 +59,19 @@ class Cadence:
         return {member: speeds[member].cost for member in members}
 
     def plan(
-        self, members: Sequence[int], remaining: float, ahead: Mapping[int, int], owed: Collection[int] | None
+        self,
+        members: Sequence[int],
+        remaining: float,
+        ahead: Mapping[int, int],
+        owed: Collection[int] | None,
+        *,
+        elastic: bool = False,
     ) -> Shares:
         """Share out the next window, of at most `remaining` steps.
 
         `ahead` are the steps that a rank may have taken already. The members in `owed` get a step in the
         window that uses up `remaining`. Unless it is None, so may those that step before then.
+        An `elastic` window is as long as the slowest rank's steps, and the others take as many as fit.
         """
         costs, unmeasured = self._planning_costs(members)
         ahead = {member: count for member, count in ahead.items() if member in costs}
@@ -68,7 +79,8 @@ class Cadence:
         for member, count in ahead.items():
             steps[member] = max(steps[member], count)
         total = self._last_total = sum(steps.values())
-        stretch = 1.0 if self._pacing.window or unmeasured else STRETCH
+        tuned = not self._pacing.window and not unmeasured
+        stretch = STRETCH if tuned else 1.0
         # A last window in which the slowest rank must step is as long as that step, so the others need work for it.
         reserve = 0 if owed is None else sum([min(max(costs.values()) / cost, MAX_RATIO) for cost in costs.values()])
         if remaining <= total * stretch or remaining - total < reserve:
@@ -80,6 +92,14 @@ class Cadence:
         timed = not self._ratios and not unmeasured and len(members) > 1
         expected = max([count * costs[member] for member, count in steps.items()])
         self._full = sum(steps.values()) >= total
+        if timed and elastic and tuned and self._pacing.max_batch_diff is None:
+            fewest = steps[max(costs, key=costs.__getitem__)]
+            seconds = fewest * min(max(costs.values()), MAX_RATIO * min(costs.values()))
+            fitting = {member: max(fewest, seconds / cost) for member, cost in costs.items()}
+            spared = {member: round(SPARE * count) for member, count in fitting.items()}
+            if max(sum(spared.values()), sum(steps.values())) + reserve < remaining:
+                self._last_total = round(sum(fitting.values()))
+                return spared, seconds
         return steps, DEADLINE * expected if timed else 0.0
 
     def look_ahead(self, member: int, steps: int) -> int:
@@ -128,7 +148,8 @@ class Cadence:
         # Whole steps cannot end together. A longer window cures up to a step of that slack, and no more.
         overhead = fill + (stalled if overlapped else max(0.0, seconds - longest) + min(slack, anchor / 2))
         if overlapped:  # Its waits come in bursts, which the tuner's median would not see.
-            overhead = self._stalled = 0.8 * self._stalled + 0.2 * overhead
+            self._stalled = 0.8 * self._stalled + 0.2 * overhead
+            overhead = self._stalled + min(reduce_seconds, SIDECAR_SECONDS)
         least = math.ceil(least_steps * min(costs.values()) / anchor)
         self.tuner.observe(overhead, anchor, divergence, full=full, alone=len(steps) == 1, done=done, least=least)
 

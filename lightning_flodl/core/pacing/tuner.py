@@ -8,7 +8,7 @@ from ..options import Pacing
 
 # The tuner's aim at a fit's start and at its end, as shares of `overhead_target`. Short windows help the model most
 # early in training and hardly at all late, so that is where the allowance is spent.
-FIRST_AIM, LAST_AIM = 0.8, 0.25
+FIRST_AIM, LAST_AIM = 0.4, 0.16
 # Shares of the aim. Between them the window stays as it is, so that noise does not move it.
 GROW_ABOVE, SHRINK_BELOW = 1.2, 0.75
 # A rank on its own averages only to have something to recover from, so it goes straight to this much smaller share.

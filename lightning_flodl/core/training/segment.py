@@ -174,7 +174,8 @@ class Segment:
         working = [member for member in working if member not in self._finished] or working
         waiting = {member: self.marks[member] for member in working if self.marks.get(member)}
         reach = min(remaining, max(len(working), marks.horizon(waiting.values()) * ticks.nominal - done))
-        shares, seconds = self._cadence.plan(working, reach, self._ahead, self.owed if everyone else None)
+        owed, elastic = self.owed if everyone else None, not (self._overlapped or self.even)
+        shares, seconds = self._cadence.plan(working, reach, self._ahead, owed, elastic=elastic)
         if waiting:
             by_speed, kept = shares, {member: self._ahead.get(member, 0) for member in working}
             if self.even:

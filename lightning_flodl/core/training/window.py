@@ -117,8 +117,9 @@ class Window:
             return False
         if terms.whole or (terms.lockstep and ready.calls_collectives):
             return True
-        late = 0 < terms.seconds < ready.busy or ready.closed == terms.window
-        return not (terms.closing or ready.pause or (self.steps and late))
+        # It stops at the end of a step that is nearest to the window's.
+        late = self.steps and (0 < terms.seconds < ready.busy * (1 + 0.5 / self.steps) or ready.closed == terms.window)
+        return not (terms.closing or ready.pause or late)
 
     def _held(self, ready: Ready) -> bool:
         return ready.exhausted or ready.pause or ready.closed == self.plan.terms.window

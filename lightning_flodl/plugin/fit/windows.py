@@ -32,6 +32,7 @@ class Windows:
         self._model, self._clock, self._stepper, self._reporting = model, clock, stepper, reporting
         self._reducer, self._cohort, self._link = model.reducer, model.reducer.cohort, model.reducer.cohort.link
         self._timer = WindowTimer(model.reducer.device)
+        self._device_lag = 0.0  # How far a GPU was behind the host at the last window's end.
         self._unsent: Standing | None = None
         self._shows_average = self._behind = False
         self._due_at, self._stop, self._steps_before, self._handed_in = math.inf, math.inf, 0, 0
@@ -75,7 +76,7 @@ class Windows:
         stepper, outgrown = self._stepper, self._reducer.tensors.outgrown
         overdue = stepper.steps > self._steps_before and time.monotonic() >= self._due_at
         return w.Ready(
-            busy=self._timer.elapsed(),
+            busy=self._timer.elapsed() + self._device_lag,
             closed=self._link.closed_window,
             pause=stepper.skip or stepper.loop.stopping or overdue or outgrown,
             skip=stepper.skip,
@@ -126,9 +127,11 @@ class Windows:
         """The report goes once the device has finished the window's work and the snapshot."""
         if (standing := self._unsent) is not None and self._reducer.ready(block=block):
             (timer, tallies, loss, logged), self._unsent = self._taken, None
+            timing = timer.read()
+            self._device_lag = max(0.0, timing.busy - timer.elapsed())
             report = Report(
                 standing=standing,
-                timing=timer.read(),
+                timing=timing,
                 tallies=tallies,
                 loss=None if loss is None else float(loss),
                 finite=self._reducer.finite or not standing.steps,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import SupportsIndex
 
 
@@ -29,7 +30,8 @@ class Overrides(ExitStack):
 
     def patch(self, owner: object, name: str, value: object) -> None:
         """For a name in a module or a class, which has no instance of ours to override it on."""
-        self.callback(setattr, owner, name, getattr(owner, name))
+        before = getattr(owner, name)
+        self.callback(partial(setattr, owner, name, before) if name in vars(owner) else partial(delattr, owner, name))
         setattr(owner, name, value)
 
 

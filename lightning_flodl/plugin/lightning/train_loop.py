@@ -1,6 +1,7 @@
 """Lightning's fit loop, driven from outside: its own `advance` runs each batch, and we say what the counters show."""
 
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -40,6 +41,18 @@ def fill(tracker: pl.ShortTracker, count: int, lag: int = 0) -> None:
         setattr(tracker, name, max(0, count - lag) if name == "completed" else count)
 
 
+def quick_setattr(kind: type[pl.LightningModule]) -> Callable[[pl.LightningModule, str, object], None]:
+    """Lightning notes the running hook 44 times a step. By torch's `__setattr__` that is a quarter of its loop."""
+
+    def set_attribute(module: pl.LightningModule, name: str, value: Any) -> None:
+        if name == "_current_fx_name":
+            module.__dict__[name] = value
+        else:
+            super(kind, module).__setattr__(name, value)
+
+    return set_attribute
+
+
 class TrainLoop:
     """The fields steer the next batch. While `stepping`, Lightning's own decisions are switched off.
 
@@ -55,6 +68,7 @@ class TrainLoop:
         self.stepping = self.log_now = self.epoch_complete = self.is_last = self.skipped = False
         self.gradient_is_spent = True
         self.steps_taken = 0
+        self.inspected: tuple[object, int] = (None, 0)
         self.accumulating: Callable[[], bool] = bool
         self.after_step: Callable[[], None] = lambda: None
         self.outputs: pl.Outputs = None
@@ -68,6 +82,7 @@ class TrainLoop:
             overrides.mix_in(optimization, KeepsOutputs, steering=self)
         overrides.mix_in(self.trainer._checkpoint_connector, Restores, restored=driver.restored)
         overrides.mix_in(self.trainer._logger_connector, DrivenLogging, steering=self)
+        overrides.patch(module := self.flavor.get("core.module:LightningModule"), "__setattr__", quick_setattr(module))
 
     @property
     def fetcher(self) -> pl.Fetcher:
@@ -242,6 +257,14 @@ class DrivenEpochs(Given, pl.EpochLoop):
         elif not self.steering.accumulating() and not self.steering.skipped:
             self.steering.steps_taken += 1
             self.steering.after_step()
+
+    def _build_kwargs(self, kwargs: OrderedDict[str, Any], batch: object, batch_idx: int) -> OrderedDict[str, Any]:
+        """Lightning would inspect the signature of `training_step` at every step."""
+        loop, step = self.steering, self.trainer.lightning_module.training_step
+        if step != loop.inspected[0]:
+            loop.inspected = (step, len(super()._build_kwargs(OrderedDict(), batch, batch_idx)))
+        kwargs.update((("batch", batch), ("batch_idx", batch_idx))[: loop.inspected[1]])
+        return kwargs
 
     def _broadcast_sigterm_tensor(self) -> None:
         """A signal travels through the coordinator, at no cost per batch."""

@@ -34,18 +34,18 @@ class Dealt(_Source):
         self._combined, self._profiler = combined, profiler
         self._loaders = [loaders.FedLoader(loader) for loader in combined.flattened]
         self.depth = max(loader.depth for loader in self._loaders)
-        self._lease: deque[int] = deque()
+        self._lease: deque[tuple[int, Step]] = deque()
         self._batches: deque[Batch] = deque()
 
     def lease(self, positions: Sequence[int]) -> None:
-        self._lease = deque(positions)
+        self._lease = deque((position, self.steps[position]) for position in positions)
         for slot, loader in enumerate(self._loaders):
-            batches = (((p, k), batch[slot]) for p in positions for k, batch in enumerate(self.steps[p]))
+            batches = (((p, k), batch[slot]) for p, step in self._lease for k, batch in enumerate(step))
             loader.want([(key, indices) for key, indices in batches if indices is not None])
 
     def begin_step(self) -> int:
-        position, self.fetch_seconds = self._lease.popleft(), 0.0
-        self._batches = deque(self.steps[position])
+        position, step = self._lease.popleft()
+        self._batches, self.fetch_seconds = deque(step), 0.0
         return position
 
     def begin_batch(self) -> None:
