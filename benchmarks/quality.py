@@ -22,7 +22,7 @@ from .quality_tables import tables
 PACED, TIMED = ("long", "eight", "harm", "guard"), ("clock", "real")
 WORKLOADS = ("gpt", "convnet", "finetune")
 # Runs share their processes, whose start is dear, up to this many steps in a row.
-STEPS_IN_A_JOB = 23_000
+STEPS_IN_A_JOB = 25_000
 
 
 def is_missing(run: Run, out: Path) -> bool:
@@ -39,7 +39,7 @@ def jobs_of(runs: list[Run]) -> list[list[Run]]:
     """The longest come first. Within a job DDP does, since our group replaces its own for good."""
     alike: dict[object, list[list[Run]]] = defaultdict(lambda: [[]])
     for run in sorted(runs, key=lambda run: (run.system != "ddp", -run.steps)):
-        jobs = alike[(len(run.speeds), run.device, "unguarded" in run.system) if run.clock is None else run]
+        jobs = alike[(run.ranks, run.device, "unguarded" in run.system) if run.clock is None else run]
         job = next((job for job in jobs if _length([*job, run]) <= STEPS_IN_A_JOB), None)
         jobs.append([run]) if job is None else job.append(run)
     return sorted((job for jobs in alike.values() for job in jobs if job), key=_length, reverse=True)
@@ -47,14 +47,14 @@ def jobs_of(runs: list[Run]) -> list[list[Run]]:
 
 def _length(job: list[Run]) -> int:
     """Many ranks that wait for each other are slower."""
-    return sum(run.steps * max(1, len(run.speeds) // 2) for run in job)
+    return sum(run.steps * max(1, run.ranks // 2) for run in job)
 
 
 def run_all(jobs: list[list[Run]], out: Path, processes: int) -> None:
     slots, turn = threading.Semaphore(processes), threading.Lock()
 
     def carry_out(job: list[Run]) -> None:
-        ranks = len(job[0].speeds)
+        ranks = job[0].ranks
         with turn:
             for _ in range(needed := min(ranks, processes)):
                 slots.acquire()

@@ -17,7 +17,7 @@ UNEVEN = ("2.5:1", "1:1:0.4:0.4", "10:1")
 LONG = 8000
 # The fastest rank's steps in a window of a paced run: about what the tuner chooses in the runs by the clock.
 WINDOW = 50
-HARMFUL_RATE = 15
+HARMFUL = {"gpt": (8, 20), "convnet": (6,)}
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,11 @@ class Run:
     @property
     def speeds(self) -> tuple[float, ...]:
         return COHORTS[self.cohort]
+
+    @property
+    def ranks(self) -> int:
+        """The GPT has no BatchNorm, so one process with all the ranks' samples in a batch takes DDP's steps."""
+        return 1 if (self.system, self.workload) == ("ddp", "gpt") else len(self.speeds)
 
     @property
     def batches(self) -> int:
@@ -64,19 +69,19 @@ def plan(study: str, pair: Run, sleep: float) -> list[Run]:
         case _, "finetune":
             return []
         case "long", _:
-            alone = [replace(solo, steps=steps) for steps in (LONG, 11_200, 16_000, 22_400)]
+            alone = [replace(solo, steps=steps) for steps in (LONG, 12_000, 19_000)]
             ddp = [replace(pair, system="ddp", steps=steps) for steps in (4000, 7000)]
             return [*alone, *ddp, *(replace(pair, cohort=cohort) for cohort in UNEVEN)]
         case "eight", _:
-            eight = replace(pair, cohort="eight equal", steps=4000)
+            eight = replace(pair, cohort="eight equal", steps=4000 if pair.workload == "gpt" else 3000)
             return [replace(eight, system="ddp"), eight]
         case "harm", _:
             alone = [replace(solo, steps=steps) for steps in (1000, 1400, 3000, 4200)]
             hot = _beside_restore(replace(pair, steps=4000, rate=3))
             return [*alone, *_beside_restore(replace(pair, steps=1000)), replace(pair, steps=3000), *hot]
-        case "guard", "convnet":
-            hot = replace(pair, cohort="1:1:0.4:0.4", steps=3000, rate=HARMFUL_RATE)
-            return [*_beside_restore(hot), replace(hot, system=f"{hot.system}+unguarded")]
+        case "guard", _:
+            runs = [replace(pair, cohort="1:1:0.4:0.4", steps=3000, rate=rate) for rate in HARMFUL[pair.workload]]
+            return [replace(run, system=run.system + rule) for run in runs for rule in ("", "+restore", "+unguarded")]
         case "clock", _:
             others = [] if pair.seed else [solo, *(replace(pair, cohort=cohort) for cohort in UNEVEN[1:])]
             return [replace(run, clock=sleep) for run in (pair, *others)]

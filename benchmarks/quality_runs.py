@@ -38,8 +38,9 @@ def measure(run: Run) -> dict[str, Any]:
     limits = {"max_steps": steps, "max_epochs": -1, "num_sanity_val_steps": 0}
     limits |= {"val_check_interval": -(-steps // VALIDATIONS), "check_val_every_n_epoch": None}
     limits["max_steps"] = limits["val_check_interval"] * VALIDATIONS
-    trainer = harness.trainer(run.system.partition("+")[0], run.device, pace, elche=_options(run), **limits)
-    trainer.fit(workload.model(run.rate), *workload.loaders())
+    system = run.system.partition("+")[0] if run.ranks > 1 else "solo"
+    trainer = harness.trainer(system, run.device, pace, elche=_options(run), **limits)
+    trainer.fit(workload.model(run.rate), *workload.loaders(len(run.speeds) // run.ranks))
     result = {"loss": trainer.callback_metrics["val_loss"].item(), "seconds": pace.seconds}
     if reports := pace.reports:
         result["steps"] = [sum(each) for each in zip(*(report.steps for report in reports), strict=True)]

@@ -28,9 +28,11 @@ class Workload:
     data: Callable[[], tuple[TensorDataset, TensorDataset]]
     held_out: int
 
-    def loaders(self) -> tuple[DataLoader, DataLoader]:
+    def loaders(self, batches: int = 1) -> tuple[DataLoader, DataLoader]:
         train, held_out = self.data()
-        return DataLoader(train, BATCH, shuffle=True), DataLoader(TensorDataset(*held_out[: self.held_out]), 128)
+        return DataLoader(train, batches * BATCH, shuffle=True), DataLoader(
+            TensorDataset(*held_out[: self.held_out]), 128
+        )
 
 
 class Convnet(mnist.Classifier):

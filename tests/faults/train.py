@@ -21,7 +21,7 @@ from torchmetrics import CatMetric
 from lightning_flodl import ElCheStrategy
 from lightning_flodl.rank.reducer import Reducer
 from tests.compat.kit import Counting, loader, scheduled
-from tests.support.counting import fingerprint
+from tests.support.counting import Visits, fingerprint
 
 SPEC = json.loads(sys.argv[1])
 OUT = Path(SPEC.get("out", ".")).absolute()
@@ -75,6 +75,7 @@ class Model(Counting):
             SAMPLES, EPOCHS, scheduled(lambda opt, _: torch.optim.lr_scheduler.StepLR(opt, 1, 0.999), interval="step")
         )
         self.validated, self.outputs, self.steps = CatMetric(), [], 0
+        self.visits = Visits(SAMPLES, EPOCHS, fenced=SPEC.get("fenced", True))
         if "ballast" in SPEC:
             self.ballast = torch.nn.Parameter(torch.rand(SPEC["ballast"]))
 

@@ -27,8 +27,9 @@ EACH_RELEASE = pytest.mark.parametrize("release", [V1, V020], ids=["0.1.0", "0.2
 @pytest.mark.parametrize("kind", ["checkpoint", "recovery"])
 def test_a_saved_run_resumes(processes, kind):
     shutil.copytree(V1 / kind, processes.folder / "old")
-    run = Run(processes)
-    run.resume(devices=2, nominal=3, path="old/shutdown.ckpt")
+    run = Run(processes, fenced=False, resume="old/shutdown.ckpt", strategy={"averaging": {"outer": "restore"}})
+    run.plain(2).succeeds()
+    run.assert_finished(ranks=2, nominal=3)
     saved_at = json.loads((V1 / kind / "shutdown.ckpt.meta.json").read_text())["step"]
     assert min(note["step"] for note in run.notes("ranks")) == saved_at
 
@@ -49,7 +50,8 @@ def momentum_of_visits(path):
 @pytest.mark.parametrize("kind", ["checkpoint", "recovery"])
 def test_a_saved_run_resumes_with_its_momentum(processes, kind):
     shutil.copytree(V020 / kind, processes.folder / "old")
-    run = Run(processes, samples=480, resume="old/shutdown.ckpt", strategy={"averaging": {"outer": "nesterov"}})
+    rule = {"averaging": {"outer": "nesterov"}}
+    run = Run(processes, samples=480, fenced=False, resume="old/shutdown.ckpt", strategy=rule)
     run.plain(2).succeeds()
     run.assert_finished(ranks=2, nominal=3)
     saved_at = json.loads((V020 / kind / "shutdown.ckpt.meta.json").read_text())["step"]
@@ -78,7 +80,7 @@ def test_a_window_is_recorded_as_it_was(tmp_path, release, changes):
     records.window(report)
     records.close()
     (written,) = read_rows(tmp_path / "windows.jsonl")
-    assert written.keys() == row.keys()
+    assert written.keys() == row.keys() | {"outer_momentum", "backed_off"}
     assert written["hosts"] == list(report.hosts)
     for key in fields.keys() - {"version", "job", "hosts"}:
         assert written[key] == pytest.approx(getattr(report, key), rel=1e-6, abs=0), key

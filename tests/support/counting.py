@@ -11,20 +11,22 @@ import torch
 
 
 class Visits(torch.nn.Module):
-    def __init__(self, samples, epochs=1):
+    def __init__(self, samples, epochs=1, fenced=True):
+        """Extrapolation clamps a tensor to its range, which would bend the longest row. A fence widens that range."""
         super().__init__()
-        self.rows = torch.nn.Parameter(torch.zeros(epochs, samples, 3, dtype=torch.float64))
+        row = torch.tensor([0, 0, 0, -0.1, 0.1][: 5 if fenced else 3], dtype=torch.float64)
+        self.rows = torch.nn.Parameter(row.repeat(epochs, samples, 1))
 
     def forward(self, indices, epoch=0):
         """A loss term for plain SGD."""
         generator = torch.Generator().manual_seed(int.from_bytes(os.urandom(7), "big"))
         r = 1 + torch.rand(len(indices), dtype=torch.float64, generator=generator).to(self.rows.device)
-        return -(self.rows[epoch, indices] * torch.stack([r**0, r, r * r], 1)).sum() * 1e-3
+        return -(self.rows[epoch, indices, :3] * torch.stack([r**0, r, r * r], 1)).sum() * 1e-3
 
 
 def visits(rows):
     """Per sample: 0, 1, or 2 for more than once."""
-    a, b, c = rows.detach().cpu().flatten(0, 1).unbind(1)
+    a, b, c = rows.detach().cpu().flatten(0, 1)[:, :3].unbind(1)
     return ((a != 0).long() + ((a * c - b * b).abs() > 1e-11 * b * b).long()).tolist()
 
 
