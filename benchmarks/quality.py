@@ -19,8 +19,8 @@ from .harness import on_ranks
 from .quality_plan import LONG, WINDOW, Run, plan
 from .quality_tables import tables
 
-PACED, TIMED = ("long", "eight", "harm", "guard"), ("clock", "real")
-WORKLOADS = ("gpt", "convnet", "finetune")
+PACED, TIMED = ("long", "eight", "short", "harm", "guard"), ("clock", "real")
+WORKLOADS = ("gpt", "convnet", "finetune", "idle")
 # Runs share their processes, whose start is dear, up to this many steps in a row.
 STEPS_IN_A_JOB = 25_000
 
@@ -75,7 +75,6 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="*", default=WORKLOADS, choices=WORKLOADS)
     parser.add_argument("--cuda", nargs="*", default=[], choices=WORKLOADS, help="the workloads that run on the GPU")
     parser.add_argument("--mode", default="cpu_cadence")
-    parser.add_argument("--sleep", type=float, default=0.005, help="by the clock: seconds added to a fast rank's step")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--processes", type=int, default=os.cpu_count(), help="how many ranks may run at once")
     parser.add_argument("--out", type=Path, default=Path("benchmarks/out/quality"))
@@ -87,9 +86,7 @@ def main() -> None:
         for workload in options.workloads
     ]
     phases = [[study for study in phase if study in options.studies] for phase in (PACED, *zip(TIMED))]
-    planned = [
-        [run for study in phase for pair in pairs for run in plan(study, pair, options.sleep)] for phase in phases
-    ]
+    planned = [[run for study in phase for pair in pairs for run in plan(study, pair)] for phase in phases]
     for missing in [[run for run in runs if is_missing(run, out)] for runs in planned]:
         run_all(jobs_of(missing), out, options.processes)
     print(tables(out, options.mode))

@@ -17,7 +17,9 @@ UNEVEN = ("2.5:1", "1:1:0.4:0.4", "10:1")
 LONG = 8000
 # The fastest rank's steps in a window of a paced run: about what the tuner chooses in the runs by the clock.
 WINDOW = 50
-HARMFUL = {"gpt": (8, 20), "convnet": (6,)}
+HARMFUL_RATE = 6
+# Seconds added to a fast rank's step, by the clock.
+SLEEP, IDLE_SLEEP = 0.001, 0.008
 
 
 @dataclass(frozen=True)
@@ -60,13 +62,16 @@ def _beside_restore(run: Run) -> list[Run]:
     return [run, replace(run, system=f"{run.system}+restore")]
 
 
-def plan(study: str, pair: Run, sleep: float) -> list[Run]:
+def plan(study: str, pair: Run) -> list[Run]:
     """`pair` is the long run at 2.5:1, from which a study's runs differ."""
     solo = replace(pair, cohort="alone", system="solo")
     match study, pair.workload:
         case "harm", "finetune":
             return _beside_restore(replace(pair, steps=2500))
-        case _, "finetune":
+        case "clock", "idle" if not pair.seed:
+            cohorts = [solo, *(replace(pair, cohort=cohort) for cohort in UNEVEN)]
+            return [replace(run, steps=3000, clock=IDLE_SLEEP) for run in cohorts]
+        case _, "finetune" | "idle":
             return []
         case "long", _:
             alone = [replace(solo, steps=steps) for steps in (LONG, 12_000, 19_000)]
@@ -75,16 +80,15 @@ def plan(study: str, pair: Run, sleep: float) -> list[Run]:
         case "eight", _:
             eight = replace(pair, cohort="eight equal", steps=4000 if pair.workload == "gpt" else 3000)
             return [replace(eight, system="ddp"), eight]
+        case "short", "gpt":
+            return [*(replace(solo, steps=steps) for steps in (1000, 1400, 3000, 4200)), replace(pair, steps=3000)]
         case "harm", _:
-            alone = [replace(solo, steps=steps) for steps in (1000, 1400, 3000, 4200)]
-            hot = _beside_restore(replace(pair, steps=4000, rate=3))
-            return [*alone, *_beside_restore(replace(pair, steps=1000)), replace(pair, steps=3000), *hot]
-        case "guard", _:
-            runs = [replace(pair, cohort="1:1:0.4:0.4", steps=3000, rate=rate) for rate in HARMFUL[pair.workload]]
-            return [replace(run, system=run.system + rule) for run in runs for rule in ("", "+restore", "+unguarded")]
-        case "clock", _:
-            others = [] if pair.seed else [solo, *(replace(pair, cohort=cohort) for cohort in UNEVEN[1:])]
-            return [replace(run, clock=sleep) for run in (pair, *others)]
+            return [*_beside_restore(replace(pair, steps=1000)), *_beside_restore(replace(pair, steps=4000, rate=3))]
+        case "guard", "convnet":
+            hot = replace(pair, cohort="1:1:0.4:0.4", steps=2500, rate=HARMFUL_RATE)
+            return [*_beside_restore(hot), replace(hot, system=f"{hot.system}+unguarded")]
+        case "clock", _ if not pair.seed:
+            return [replace(solo, steps=2000, clock=SLEEP), replace(pair, clock=SLEEP)]
         case "real", "gpt" if pair.device == "cuda":
-            return [replace(solo, clock=0.0), replace(pair, cohort="GPU and CPU", clock=0.0)]
+            return [replace(pair, cohort="GPU and CPU", clock=0.0), *[replace(solo, clock=0.0)] * (not pair.seed)]
     return []

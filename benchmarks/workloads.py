@@ -67,6 +67,27 @@ class FineTune(L.LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
 
+class Idle(L.LightningModule):
+    """As many parameters as the GPT, and hardly any work: with a sleep, it measures throughput apart from quality."""
+
+    def __init__(self, _: float) -> None:
+        super().__init__()
+        self.net = torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.ReLU(), torch.nn.Linear(512, 64))
+
+    def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
+        return self.net(batch[0]).square().mean()
+
+    def validation_step(self, batch: list[torch.Tensor]) -> None:
+        self.log("val_loss", self.training_step(batch), sync_dist=True)
+
+    def configure_optimizers(self) -> Any:
+        return torch.optim.SGD(self.parameters(), 1e-3)
+
+
+def noise() -> tuple[TensorDataset, TensorDataset]:
+    return (TensorDataset(torch.randn(1, 512).expand(60_000, -1)),) * 2
+
+
 @cache
 def clothes() -> tuple[TensorDataset, TensorDataset]:
     """Zalando's Fashion-MNIST. Its 10,000 held-out images tell losses apart that the example's 1,000 digits cannot."""
@@ -93,5 +114,6 @@ def clothes() -> tuple[TensorDataset, TensorDataset]:
 WORKLOADS = {
     "gpt": Workload(lambda factor: gpt.GPT(96, 2, 64, 2e-3 * factor), cache(partial(gpt.passages, 64)), 2048),
     "convnet": Workload(lambda factor: Convnet(32, 0.02 * factor), clothes, 10_000),
+    "idle": Workload(Idle, noise, 10_000),
     "finetune": Workload(FineTune, clothes, 4096),
 }
