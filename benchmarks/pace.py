@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import subprocess
+import sys
 import time
 from collections import deque
 from collections.abc import Callable
@@ -82,6 +85,18 @@ class Slowed(Recording):
     def _stretch(self, added: float, work: float) -> None:
         if seconds := self._factor * (added + work) - work:
             time.sleep(seconds)
+
+
+class Neighbour(L.Callback):
+    """Rank 0 has the first core to itself. Rank 1 shares the second with a busy process, which is there in any case."""
+
+    def on_train_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, [cores[trainer.global_rank]])
+        if trainer.is_global_zero:
+            pinned = f"import os; os.sched_setaffinity(0, [{cores[1]}])"
+            spin = f"{pinned}\nwhile os.getppid() == {os.getpid()}: sum(range(9999))"
+            subprocess.Popen([sys.executable, "-c", spin])
 
 
 def calibrate(solo: Callable[[float], Pace], sleep: float, slowdown: float) -> tuple[float, float, float]:

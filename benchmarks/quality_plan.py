@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+HALF_CORE = "a core and half a core"
 # Each rank's speed, as a share of the fastest.
 COHORTS = {
     "alone": (1.0,),
@@ -11,7 +12,7 @@ COHORTS = {
     "10:1": (1.0, 0.1),
     "1:1:0.4:0.4": (1.0, 1.0, 0.4, 0.4),
     "eight equal": (1.0,) * 8,
-    "GPU and CPU": (1.0, 0.4),  # Only for the number of batches: these ranks have the speeds that they have.
+    HALF_CORE: (1.0, 0.5),  # Only for the number of batches: these ranks have the speeds that they have.
 }
 UNEVEN = ("2.5:1", "1:1:0.4:0.4", "10:1")
 LONG = 8000
@@ -89,6 +90,6 @@ def plan(study: str, pair: Run) -> list[Run]:
             return [*_beside_restore(hot), replace(hot, system=f"{hot.system}+unguarded")]
         case "clock", _ if not pair.seed:
             return [replace(solo, steps=2000, clock=SLEEP), replace(pair, clock=SLEEP)]
-        case "real", "gpt" if pair.device == "cuda":
-            return [replace(pair, cohort="GPU and CPU", clock=0.0), *[replace(solo, clock=0.0)] * (not pair.seed)]
+        case "real", "convnet":
+            return [replace(pair, cohort=HALF_CORE, clock=0.0), replace(solo, steps=2000, clock=0.0)]
     return []

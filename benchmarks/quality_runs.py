@@ -9,15 +9,13 @@ from statistics import median
 from typing import Any
 
 import lightning as L
-import torch
 
 from . import harness
-from .pace import Slowed
+from .pace import Neighbour, Slowed
 from .quality_plan import WINDOW, Run
 from .workloads import WORKLOADS
 
 VALIDATIONS = 4
-CPU_THREADS = 3
 
 
 def _options(run: Run) -> dict[str, Any]:
@@ -25,9 +23,6 @@ def _options(run: Run) -> dict[str, Any]:
     options: dict[str, Any] = {"averaging": {"outer": "auto" if rule in ("", "unguarded") else rule}}
     if run.clock is None:
         options["pacing"] = {"ratios": run.speeds, "window": round(WINDOW * min(run.speeds))}
-    if run.cohort == "GPU and CPU":
-        options["parallel_devices"] = ["cuda:0", "cpu"]
-        torch.set_num_threads(CPU_THREADS if harness.rank() else 1)
     return options
 
 
@@ -39,7 +34,9 @@ def measure(run: Run) -> dict[str, Any]:
     limits |= {"val_check_interval": -(-steps // VALIDATIONS), "check_val_every_n_epoch": None}
     limits["max_steps"] = limits["val_check_interval"] * VALIDATIONS
     system = run.system.partition("+")[0] if run.ranks > 1 else "solo"
-    trainer = harness.trainer(system, run.device, pace, elche=_options(run), **limits)
+    trainer = harness.trainer(
+        system, run.device, pace, *[Neighbour()] * (run.clock == 0), elche=_options(run), **limits
+    )
     trainer.fit(workload.model(run.rate), *workload.loaders(len(run.speeds) // run.ranks))
     result = {"loss": trainer.callback_metrics["val_loss"].item(), "seconds": pace.seconds}
     if reports := pace.reports:

@@ -14,7 +14,7 @@ from typing import Any
 
 from .quality_plan import LONG, Run
 
-# Each run, with its seed set to 0, and the result of each seed.
+# Each run, whatever its seed and device, and the result of each seed.
 Results = dict[Run, list[dict[str, Any]]]
 Row = tuple[str, ...]
 
@@ -41,32 +41,33 @@ def _spread(values: Iterable[float], digits: int = 2) -> str:
     return f"{mean(found):.{digits}f}{ends}" if found else ""
 
 
-def _seconds(results: Results, like: Run, cohort: str, system: str, *, slept: bool) -> float:
-    timed = [run for run in results if run.clock is not None and bool(run.clock) == slept and run.steps == LONG]
-    runs = [run for run in timed if (run.workload, run.cohort, run.system) == (like.workload, cohort, system)]
-    return mean(seed["seconds"] for seed in results[runs[0]]) if runs else math.nan
+def _step_seconds(results: Results, workload: str, cohort: str, *, slept: bool) -> float:
+    """By the clock, for each of the steps that the fastest rank is meant to take."""
+    timed = [run for run in results if run.clock is not None and bool(run.clock) == slept]
+    runs = [run for run in timed if (run.workload, run.cohort) == (workload, cohort)]
+    return mean(seed["seconds"] / run.steps for run in runs for seed in results[run]) if runs else math.nan
 
 
 def _times(results: Results, mode: str) -> Iterator[Row]:
     yield "workload", "speeds", "how", "loss", "throughput", "time, of the fast rank's alone", "time, of DDP's"
     for run, seeds in results.items():
-        if run.system != mode or run.rate != 1 or not (alone := _curve(results, run, "alone", "solo")):
+        if run.system != mode or len(set(run.speeds)) == 1 or not (alone := _curve(results, run, "alone", "solo")):
             continue
-        if len(set(run.speeds)) == 1:
-            continue
-        slept = run.clock != 0
-        solo = _seconds(results, run, "alone", "solo", slept=slept)
-        share = solo / _seconds(results, run, run.cohort, mode, slept=slept)
+        paced, slept = run.clock is None, run.clock != 0
+        solo, own = (
+            _step_seconds(results, "idle" if paced else run.workload, cohort, slept=slept)
+            for cohort in ("alone", run.cohort)
+        )
         # In steps of the fast rank alone. DDP is granted free communication.
-        times = [run.steps / share if run.clock is None else seed["seconds"] / solo * LONG for seed in seeds]
+        times = [(run.steps * own if paced else seed["seconds"]) / solo for seed in seeds]
         ddp, pairs = _curve(results, run, run.cohort, "ddp"), list(zip(times, seeds, strict=True))
         of_ddp = [time * min(run.speeds) / steps_to(seed["loss"], ddp) for time, seed in pairs if run.steps == LONG]
         yield (
             run.workload,
             run.cohort,
-            f"{run.steps} steps, {'paced' if run.clock is None else 'by the clock'}",
+            f"{run.steps} steps, {'paced' if paced else 'by the clock'}",
             _spread([seed["loss"] for seed in seeds], 3),
-            f"{share:.1%}" if slept else "",
+            f"{solo / own:.1%}" if slept else "",
             _spread(time / steps_to(seed["loss"], alone) for time, seed in pairs),
             _spread(of_ddp),
         )
@@ -98,5 +99,5 @@ def tables(out: Path, mode: str) -> str:
     results: Results = defaultdict(list)
     for path in sorted(out.glob("*.json")):
         stored = json.loads(path.read_text())
-        results[replace(Run(**stored["run"]), seed=0)].append(stored["result"])
+        results[replace(Run(**stored["run"]), seed=0, device="")].append(stored["result"])
     return f"{_markdown(_times(results, mode))}\n\n{_markdown(_losses(results))}"

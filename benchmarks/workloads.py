@@ -18,6 +18,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from examples import gpt, mnist
 
 BATCH = 16
+# Runs that are compared need one text, and the standard library differs between Pythons.
+TEXT = os.environ.get("GPT_TEXT")
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,7 @@ def clothes() -> tuple[TensorDataset, TensorDataset]:
 
 
 WORKLOADS = {
-    "gpt": Workload(lambda factor: gpt.GPT(96, 2, 64, 2e-3 * factor), cache(partial(gpt.passages, 64)), 2048),
+    "gpt": Workload(lambda factor: gpt.GPT(96, 2, 64, 2e-3 * factor), cache(partial(gpt.passages, 64, TEXT)), 2048),
     "convnet": Workload(lambda factor: Convnet(32, 0.02 * factor), clothes, 10_000),
     "idle": Workload(Idle, noise, 10_000),
     "finetune": Workload(FineTune, clothes, 4096),

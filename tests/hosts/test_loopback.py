@@ -71,7 +71,7 @@ def test_a_host_that_differs_is_named(processes):
     launcher = run.launch(1, "--target-ranks", 2, "--start", "hybrid")
     run.spec["samples"] = 1300
     run.join("other", 1).fails()
-    launcher.fails("rank 1 on other differs from rank 0", "[1, 1200, 3] for rank 0", "[1, 1300, 3] for rank 1")
+    launcher.fails("rank 1 on other differs from rank 0", "[1, 1200, 5] for rank 0", "[1, 1300, 5] for rank 1")
 
 
 def test_a_script_that_asks_for_missing_devices(processes):

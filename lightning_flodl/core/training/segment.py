@@ -203,7 +203,9 @@ class Segment:
     def _look_ahead(self, shares: dict[int, int], spare: float) -> dict[int, int]:
         if not self._overlapped or self._pausing or len(self._roster.active) == 1:
             return {}
-        if any(marks.crowded(each, self.ledger.done // self.begin.ticks.nominal) for each in self.marks.values()):
+        tick = self.ledger.done // self.begin.ticks.nominal
+        # Steps ahead would leave a rank no tick between its marks, or use up the stream that it needs for them.
+        if any(marks.crowded(each, tick) or (each and self.even) for each in self.marks.values()):
             return {}
         wanted = {member: self._cadence.look_ahead(member, count) for member, count in shares.items()}
         # A step stays back for each mark, and one at least, so that the window before a stop is never an empty one.
