@@ -1,6 +1,6 @@
 """The release, and the version of each format that is stored or sent."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 PROTOCOL = 3
 CHECKPOINT_FORMAT = 1
