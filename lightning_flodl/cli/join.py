@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from ..core.errors import UsageError
 from ..sidecar.agent import AgentShell
-from ..wire import secret as secrets
+from ..wire import linux, secret as secrets
 from . import parsing
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ def run(options: Namespace) -> int:
             pass
         agent.launcher_gone = True
 
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in linux.stop_signals():
         signal.signal(number, leave)
     if options.listed:
         threading.Thread(target=watch_launcher, daemon=True).start()

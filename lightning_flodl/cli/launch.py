@@ -6,6 +6,7 @@ import shlex
 import signal
 import socket
 import subprocess
+import sys
 import time
 from argparse import Namespace
 from contextlib import suppress
@@ -17,23 +18,24 @@ from ..core.cohort.membership import OWN_HOST, Admission
 from ..core.errors import UsageError
 from ..core.protocol.messages import Stop
 from ..sidecar import config
+from ..sidecar.folders import Folders
 from ..sidecar.server import Server
-from ..wire import secret as secrets
-from . import cluster as clusters, parsing, ssh
+from ..wire import linux, secret as secrets
+from . import cluster as clusters, parsing, resume, ssh
 
 # A listed host is started by us, so it has no reason to wait long for the coordinator.
 LISTED_JOIN_TIMEOUT = "--join-timeout=20"
-EXIT_SECONDS = 45.0
+EXIT_SECONDS, SEND_SECONDS = 45.0, 0.2
 log = logging.getLogger(__name__)
 
 
-def _secret(given: Path | None, folder: Path) -> tuple[str, Path | None]:
-    """The secret, and the file that holds it, if one does."""
+def _secret(given: Path | None, folder: Path, *, keep: bool) -> tuple[str, Path | None]:
+    """The secret, and the file that holds it, if one does. The other hosts of a resumed run still have the old one."""
     if given is None and (secret := secrets.from_environment()):
         return secret, None
     path = given or folder / "secret"
     try:
-        if given is None:
+        if given is None and not keep:
             path.unlink(missing_ok=True)
         return (secrets.read(path) if path.exists() else secrets.keep(path, secrets.make())), path
     except OSError as error:
@@ -54,13 +56,28 @@ class _Agents:
         self.processes: dict[subprocess.Popen[bytes], clusters.RemoteHost | None] = {}
         self._server = server
         self._signals: list[int] = []
+        self._suspending = False
 
     def on_signal(self, number: int, _: object) -> None:
         if number == signal.SIGINT and number in self._signals:
             raise KeyboardInterrupt
         self._signals.append(number)
 
+    def on_suspend(self, *_: object) -> None:
+        self._suspending = True
+
+    def _suspend(self) -> None:
+        """Ctrl-Z. The hosts are told first, or they would take the silence for our death."""
+        self._suspending = False
+        self._server.announce_pause()
+        time.sleep(SEND_SECONDS)
+        signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTSTP)
+        signal.signal(signal.SIGTSTP, self.on_suspend)
+
     def watch(self) -> Stop | None:
+        if self._suspending:
+            self._suspend()
         if self._signals and not self._server.core.stopping:
             name = signal.Signals(self._signals[0]).name
             log.info(f"{name}: saving and stopping. Ctrl-C again gives up on the save.")
@@ -90,9 +107,12 @@ def run(options: Namespace) -> int:
     expected = (*([OWN_HOST] if devices else []), *(host.name for host in cluster.hosts))
     admission = Admission(options.min_ranks, options.target_ranks, options.join_timeout, options.start, expected)
     name, bind = config.new_run_name(), _resolved(options.bind)
-    folder = (options.run_dir or Path("elche") / name).absolute()
-    secret, secret_file = _secret(options.secret_file, folder)
-    server = Server(secret, admission, name, folder=folder, fixed=options.run_dir is not None)
+    resumes = options.resume is not None
+    folder = resume.folder_of(options.resume, options.run_dir, options.script) if resumes else options.run_dir
+    folder, folders = (folder or resume.RUNS / name).absolute(), Folders(name)
+    folders.open_own(folder, options.script, fixed=options.run_dir is not None, resume=resumes)
+    secret, secret_file = _secret(options.secret_file, folder, keep=resumes)
+    server = Server(secret, admission, name, folders)
     agents, patience = _Agents(server), 0.0
     try:
         port = urlsplit(server.listen(f"tcp://{parsing.with_port(bind, options.port)}")).port or 0
@@ -101,11 +121,17 @@ def run(options: Namespace) -> int:
         public, how = parsing.with_port(named, port), ["--secret-file", str(secret_file)] if secret_file else []
         needed = "a copy of the secret file" if secret_file else secrets.VARIABLE
         log.info("run %s, recorded in %s, live at http://%s%s", name, folder, public, server.status.link)
+        if resumes:
+            state = folders.resume
+            log.info(
+                f"resuming at step {state.step} from {state.path}" if state else "nothing to resume: starting afresh"
+            )
         log.info("to add a host, give it %s and run there:", needed)
         log.info("  " + shlex.join(["flodl-lightning", "join", public, *how, *options.script]))
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:
-                signal.signal(number, agents.on_signal)
+        for number in linux.stop_signals():
+            signal.signal(number, agents.on_signal)
+        if signal.getsignal(signal.SIGTSTP) is signal.SIG_DFL:
+            signal.signal(signal.SIGTSTP, agents.on_suspend)
         if devices:
             own = parsing.agent(private, secret, devices, command, options.max_restarts)
             agents.processes[config.start(replace(own, local=True, owner=os.getpid()))] = None
@@ -121,4 +147,6 @@ def run(options: Namespace) -> int:
         server.close()
         agents.stop(patience)
     log.info("the run is done" if finished else f"the run failed: {server.core.verdict}")
+    if not finished and folders.states.newest():
+        log.info("to resume, run:\n  %s", resume.line(sys.argv[1:], options.script, folder))
     return 0 if finished else 1

@@ -13,7 +13,8 @@ from ..core.cohort.membership import START_RULES
 from ..core.errors import UsageError
 from ..core.version import __version__
 from ..sidecar.config import DEFAULT_PORT, LOG_FORMAT
-from ..wire import linux
+from ..wire import files, linux, output
+from . import resume
 
 
 def _number(kind: type[float], least: float, most: float = math.inf) -> Callable[[str], float]:
@@ -27,6 +28,12 @@ def _number(kind: type[float], least: float, most: float = math.inf) -> Callable
         raise argparse.ArgumentTypeError(f"{text!r} is not valid: use a {'whole ' * (kind is int)}number {bounds}")
 
     return parse
+
+
+def _folder(text: str) -> Path:
+    if (path := files.local_path(text)) is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not valid: use the path of a local folder")
+    return path
 
 
 def _option(text: str, **settings: Any) -> dict[str, Any]:
@@ -51,7 +58,14 @@ _ARGUMENTS = {
     ),
     "--join-timeout": _option("how long to wait for the other side", type=_SECONDS, default=300, metavar="SECONDS"),
     "--start": _option("at the target, on `flodl-lightning start`, or on either", choices=START_RULES, default="auto"),
-    "--run-dir": _option("where the record and the secret go (default: a new folder under ./elche)", type=Path),
+    "--run-dir": _option("where the record and the secret go (default: a new folder under ./elche)", type=_folder),
+    "--resume": _option(
+        "go on from the newest good state of that run, or afresh if it has none (default: --run-dir, or this script's "
+        "last run under ./elche)",
+        nargs="?",
+        const="",
+        metavar="RUN_DIR",
+    ),
     "--secret-file": _option("holds the run's secret (default: FLODL_SECRET; `launch` makes one otherwise)", type=Path),
     "--cluster": _option("hosts to reach over ssh", type=Path, metavar="FILE"),
     "--max-restarts": _option("how often a host restarts a crashed rank", type=_number(int, 0), default=0, metavar="N"),
@@ -69,8 +83,8 @@ _COMMANDS = {
     "launch": (
         "launch:run",
         "run the coordinator, and a script on this host and on those that join; --devices 0 only coordinates",
-        "--devices --bind --port --min-ranks --target-ranks --join-timeout --start --run-dir --secret-file "
-        "--cluster --max-restarts script",
+        "--devices --bind --port --min-ranks --target-ranks --join-timeout --start --run-dir --resume "
+        "--secret-file --cluster --max-restarts script",
     ),
     "join": (
         "join:run",
@@ -103,14 +117,14 @@ def parser() -> argparse.ArgumentParser:
 
 
 def main() -> None:
-    logging.basicConfig(format=LOG_FORMAT, level=logging.INFO)
-    options = parser().parse_args()
+    logging.basicConfig(format=LOG_FORMAT, level=logging.INFO, handlers=[output.LogHandler()])
+    options = parser().parse_args(resume.spelled_out(sys.argv[1:]))
     module, function = _COMMANDS[options.command][0].split(":")
     try:
         linux.require()
         sys.exit(getattr(importlib.import_module(f"{__package__}.{module}"), function)(options))
     except UsageError as error:
-        print(f"flodl-lightning {options.command}: {error}", file=sys.stderr)
+        output.outlet(output.STDERR).write(output.encoded(f"flodl-lightning {options.command}: {error}\n"))
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)

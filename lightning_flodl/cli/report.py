@@ -25,7 +25,7 @@ def run(options: Namespace) -> int:
     output = options.output or folder / "report.html"
     try:
         with files.atomic(output) as file:
-            file.write(html.encode())
+            file.write(html.encode(errors="backslashreplace"))
     except OSError as error:
         raise UsageError(f"Cannot write {output}: {error.strerror}. Pass another --output.") from error
     print(f"{record.as_text([(advice.advise(rows),)])}\nWrote {output}")

@@ -15,10 +15,11 @@ Signal = Enum("Signal", "KILL INTERRUPT")
 
 
 class Sighting(m.Struct, kw_only=True):
-    """What the shell sees of a rank's process. `ending` is how it ended, with its exit code."""
+    """What the shell sees of a rank's process. `ending` has its exit code. Its output may be `blocked`."""
 
     ending: tuple[str, int | None] | None = None
     stopped: bool = False
+    blocked: bool = False
     beats: int = -1
     activity: int = m.PATIENT
 
@@ -162,8 +163,11 @@ class Agent:
 
     def tick(self, sightings: Mapping[int, Sighting], now: float, *, leave: bool, abandoned: bool) -> None:
         """`abandoned`: no rank will be started here any more by anyone else."""
+        # Ctrl-Z stops the processes that the user started. On the coordinator's host, that pauses the whole run.
+        own = [sightings[member].stopped for member, rank in self.ranks.items() if not rank.child]
+        suspended = bool(own) and all(own) and not self._address
         for member, rank in list(self.ranks.items()):
-            if not sightings[member].stopped:
+            if suspended or not sightings[member].stopped:
                 rank.running_at = now
             if ending := sightings[member].ending:
                 self._on_exit(member, *ending)
@@ -189,9 +193,10 @@ class Agent:
         elif now - self._last_beat >= heartbeat_interval(self._timeout):
             self._last_beat, pulses = now, {}
             for member, rank in self.ranks.items():
-                if sightings[member].beats != rank.beats:
+                paused = suspended or sightings[member].blocked
+                if paused or sightings[member].beats != rank.beats:
                     rank.beats, rank.progressed_at = sightings[member].beats, now
-                pulses[member] = (sightings[member].activity, now - rank.progressed_at)
+                pulses[member] = (m.PAUSED if paused else sightings[member].activity, now - rank.progressed_at)
             self.send_up(m.Beat(pulses=pulses))
 
     def send_up(self, *instructions: Instruction) -> None:

@@ -72,8 +72,11 @@ class Coordinator:
                     action()
                 except CannotGoOn as error:
                     if self.survival.shutdown is None:
+                        # A signal that reaches every process also kills some, and it stays the reason.
+                        stop = self._stopping[0] if self._stopping else m.Stop(error.reason, str(error))
+                        text = stop.text if stop.text == str(error) else f"{stop.text}\nMeanwhile: {error}"
                         self.job, self._stopping = None, None
-                        self.survival.shut_down(error.reason, str(error), now)
+                        self.survival.shut_down(stop.reason, text, now)
             self._wind_down()
         elif isinstance(event, Received):
             states.PAST.ignore(event.message)
@@ -126,6 +129,8 @@ class Coordinator:
             case m.Beat(pulses=pulses):
                 for member, (activity, seconds) in pulses.items():
                     self.survival.check_stall(member, activity, seconds)
+                    if self.job and activity == m.PAUSED:
+                        self.job.excuse()
             case m.Exited() if message.member in self.roster.members:
                 self.survival.on_exit(message)
             case m.Vacancy(slot):
@@ -156,8 +161,8 @@ class Coordinator:
                 roster.requests[member] = item
             case m.StoreOp():
                 self.outbox.tell([member], m.Answer(self._store.apply(item)))
-            case m.Keep():
-                self.outbox.put(c.KeepCopy(member, item))
+            case m.Keep() | m.Wrote() | m.Dropped() | m.Fetch():
+                self.outbox.put(c.FileWork(roster.members[member], item))
             case m.Describe() if member not in roster.joining:
                 self._description = item
             case m.Describe(signature) if self._description:
@@ -177,7 +182,7 @@ class Coordinator:
             case m.Leave():
                 roster.leaving.add(member)
             case m.Fail():
-                self.survival.on_failure(member, item)
+                self.survival.on_failure(member, item, stopping=self.stopping)
             case m.Halted(can_save) if shutdown:
                 shutdown.can_save[member] = can_save
             case m.Saved(path) if shutdown and member == shutdown.saver:
@@ -239,7 +244,7 @@ class Coordinator:
             case m.Gather():
                 self._gather(cast(dict[int, m.Gather], requests), first)
             case m.Configure(settings):
-                self.survival.open_job(settings)
+                self.survival.open_job(settings, fits=first.fit > 0)
                 self.settings, self.phase = settings, "training"
                 self.job = Job(settings, roster, self.outbox, self._numbers, self._now)
                 roster.busy, self._description = set(roster.active), None
@@ -271,7 +276,8 @@ class Coordinator:
         if shutdown := self.survival.shutdown:
             shutdown.advance(self._now)
         if not self.over and not self.gathering and not self.roster.active:
-            self._end(shutdown is None, shutdown.text if shutdown else "")
+            text = shutdown.text if shutdown else self.survival.unfinished
+            self._end(not text, text)
 
     def _end(self, ok: bool, text: str) -> None:
         self.phase, self.verdict = "done" if ok else "failed", text

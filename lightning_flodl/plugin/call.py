@@ -1,6 +1,7 @@
 """One Trainer call on a rank: builds its parts, hands each what it uses, and sees the call through to its end."""
 
 import os
+import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,22 +15,23 @@ from torch.utils.data import DistributedSampler
 from ..core.errors import RunAborted
 from ..core.options import Settings
 from ..core.protocol import states
-from ..core.protocol.messages import Configure, JobDone
+from ..core.protocol.messages import Configure, Configured, JobDone
 from ..core.training.phase import Caller, Phase
 from ..rank.cohort import Record
 from ..rank.link import Halt
-from .checkpoint import saving
+from ..wire import files
+from .checkpoint import copies, stopping
 from .clock.progress import Basis, FitState
 from .evaluate.evaluation import Evaluation
 from .fit.fitting import Fitting
 from .lifecycle import devices
-from .lifecycle.halting import Halting
+from .lifecycle.halting import Halting, Target
 from .lifecycle.handover import Handover
 from .lifecycle.session import Session
 from .lightning import callers, connectors, eval_loop, metrics
 from .lightning.callbacks import Callbacks
 from .lightning.flavor import Flavor
-from .lightning.loaders import Loader
+from .lightning.loaders import Loader, raise_only_in_fetches
 from .lightning.overrides import Overrides
 from .lightning.train_loop import TrainLoop
 from .lightning.types import Trainer
@@ -57,7 +59,10 @@ class LoggerVersions(Record):
 
 
 class CheckpointPath(Record):
+    """It is the run's `own` under `launch --resume`."""
+
     path: str | None
+    own: bool = False
 
 
 class DataPrepared(Record):
@@ -83,9 +88,10 @@ class Call:
         self.collectives = Collectives(session.cohort, lambda: callers.running_hook(trainer))
         self.callbacks = Callbacks(trainer, setup.flavor, self._overrides)
         # The run folder is written by a sidecar, which knows no remote file system.
-        root = trainer.default_root_dir if saving.is_local(trainer.default_root_dir) else os.getcwd()
-        self._run_dir = Path(setup.run_dir or Path(root) / "elche" / session.run).absolute()
-        self._halting = Halting(trainer, session, setup.state, self._save_path)
+        root = files.local_path(trainer.default_root_dir) or Path.cwd()
+        self._run_dir = files.local_path(setup.run_dir) or root / "elche" / session.run
+        self._configured = Configured(session.cohort.view, str(self._run_dir))
+        self._halting = Halting(trainer, session, setup.state, self._target)
         self.on_requeue = self._halting.on_requeue
 
     def run(self, function: Callable[[], _T]) -> _T:
@@ -134,15 +140,20 @@ class Call:
         cohort.watchers.append(self._on_new_view)
         connectors.hand_to(self, trainer, setup.flavor, overrides)
         callers.mark_callers(trainer, overrides)
+        raise_only_in_fetches(overrides)
         metrics.sync_metrics_with(overrides, partial(self.collectives.pool, "a torchmetrics sync", Caller.METRIC))
         self._session.jobs += 1
         cohort.link.heartbeat_timeout = setup.settings.resilience.heartbeat_timeout
         if not cohort.joining:
             cohort.phase, cohort.noted, cohort.remembered, cohort.remembering = Phase.TOGETHER, set(), {}, True
-            cohort.link.send(Configure(setup.settings, str(self._run_dir), setup.run_dir is not None))
-            configured = cohort.link.wait(states.CONFIGURING)
+            fit = setup.state.number if trainer.state.fn == "fit" else 0
+            cohort.link.send(Configure(setup.settings, str(self._run_dir), setup.run_dir is not None, fit))
+            configured = self._configured = cohort.link.wait(states.CONFIGURING)
             cohort.adopt(configured.view)
             self._run_dir = Path(configured.run_dir) if self._session.local else self._run_dir
+            if fit and cohort.leads and (save_path := setup.settings.resilience.save_path):
+                stopping.check_writable(trainer, setup.flavor, os.fspath(save_path))
+            self._inherit_checkpoints()
         seeds = torch.initial_seed() % 2**32, int(os.environ.get("PL_GLOBAL_SEED", 0))
         setup.state.basis = cohort.agree(Basis(cohort.size, *seeds))
         versions = LoggerVersions([logger.version for logger in self.callbacks.loggers()])
@@ -150,6 +161,7 @@ class Call:
 
     def _finish(self) -> None:
         self._cohort.exchange(CallEnd(), regroup=True)
+        self._inherit_checkpoints()
         self._cohort.link.send(JobDone())
         if self._fitting is not None:
             self._fitting.reporting.sum_up(self._setup.settings.mode, self._run_dir)
@@ -163,9 +175,18 @@ class Call:
             self._setup.state.momentum = self.model.momentum()
             self.model.reducer.close()
 
-    def _save_path(self) -> Path:
-        chosen = self._setup.settings.resilience.save_path
-        return Path(chosen or self._run_dir / "shutdown.ckpt").expanduser().absolute()
+    def _target(self) -> Target:
+        configured, save_path = self._configured, self._setup.settings.resilience.save_path
+        return Target(save_path, self._run_dir, configured.run, configured.states_dir)
+
+    def _inherit_checkpoints(self) -> None:
+        if self._cohort.leads and not self._cohort.alone:
+            copies.inherit(self._cohort.link, self.callbacks, took_over=not self._session.led_at_first)
+
+    def resumes_from(self, path: connectors.FilePath, checkpoint: connectors.Checkpoint) -> bool:
+        """Whether `--resume` may take this checkpoint. One that the script writes itself may hold other weights."""
+        whole = self._setup.state.fall_back is not None and "optimizer_states" in checkpoint
+        return whole and self.callbacks.saving
 
     def log_dir(self, ask: Callable[[], str | None]) -> str | None:
         if self._log_dir is None or self._setup.state.fall_back is None:
@@ -178,13 +199,23 @@ class Call:
             with self._cohort.during(Phase.TOGETHER if together else Phase.ALONE):
                 connectors.save(self._trainer, request)
 
-    def choose_checkpoint(self, path: connectors.FilePath | None) -> connectors.FilePath | None:
+    def choose_checkpoint(self, path: connectors.FilePath | None) -> tuple[connectors.FilePath | None, bool]:
         """Hosts may resolve "last" differently, or not at all. A joining rank gets its state from the cohort."""
         if self._cohort.joining:
-            return None
+            return None, False
         name = os.fspath(path) if isinstance(path, str | os.PathLike) else None  # An open file has none.
-        chosen = self._cohort.share(CheckpointPath, lambda: CheckpointPath(name)).path
-        return path if chosen == name else chosen
+        chosen = self._cohort.share(CheckpointPath, lambda: self._resumed() or CheckpointPath(name))
+        return path if chosen.path == name else chosen.path, chosen.own
+
+    def _resumed(self) -> CheckpointPath | None:
+        if not (path := self._configured.resume):
+            return None
+        if self._session.local or not files.local_path(path):
+            return CheckpointPath(path, own=True)
+        copy = Path(self._overrides.enter_context(tempfile.TemporaryDirectory())) / "resume.ckpt"
+        if not copies.fetch(self._cohort.link, path, copy):
+            raise FileNotFoundError(f"The launcher's host no longer has {path}, from which the run was to resume.")
+        return CheckpointPath(str(copy), own=True)
 
     def data_prepared(self) -> None:
         self._cohort.exchange(DataPrepared())

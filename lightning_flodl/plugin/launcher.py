@@ -1,5 +1,6 @@
 """Lightning's launcher: it gets this process into a cohort, and runs each Trainer call there."""
 
+import itertools
 import os
 import signal
 from collections.abc import Callable
@@ -21,6 +22,8 @@ from .lifecycle.sidecars import Access, Sidecars, from_agent
 from .lifecycle.workers import Outcomes, unshare
 from .lightning import private_names
 from .lightning.types import DDPStrategy, StockLauncher, Trainer, WorkerLauncher
+
+_FITS = itertools.count(1)
 
 
 def _in_worker(function: MethodType, access: Access, outcomes: Outcomes, /, *args: object, **kwargs: object) -> object:
@@ -61,6 +64,8 @@ class Launcher(StockLauncher):
         strategy, trainer, session = self._strategy, kwargs.pop("trainer"), sessions.current()
         linux.require()
         private_names.check(self.flavor.package)
+        if trainer.state.fn == "fit":
+            self._setup.state.number = next(_FITS)
         if session is None:
             access, external = from_agent(), self._environment.creates_processes_externally
             if access is None and self._workers is not None and not external:

@@ -12,14 +12,15 @@ from torch.optim import Optimizer
 
 from ..core.options import Averaging, Pacing, Resilience, Settings, suggest
 from ..rank.group import Op
+from ..wire import files
 from .call import Call, Setup
-from .checkpoint import resuming, saving
+from .checkpoint import copies, resuming, saving
 from .clock.progress import KEY, Basis
 from .environment import EnvironmentBase
 from .launcher import Launcher
 from .lifecycle import devices, session as sessions
 from .lightning import types as pl
-from .lightning.connectors import Checkpoint, FilePath
+from .lightning.connectors import Checkpoint, FilePath, finish_writing
 from .lightning.flavor import Flavor
 from .sync.batch_norm import Unsynchronized
 from .sync.collectives import Collectives
@@ -60,11 +61,10 @@ class StrategyBase(pl.DDPStrategy):
         self.mode, self.settings = mode, Settings.parse(mode, pacing, averaging, resilience)
         if start_method not in _START_METHODS:
             raise ValueError(f"start_method={start_method!r} does not exist. {suggest(start_method, _START_METHODS)}")
-        if isinstance(run_dir, str):
-            run_dir = run_dir.removeprefix("file://")
-        if run_dir is not None and (not saving.is_local(run_dir) or os.path.isfile(run_dir)):
+        folder = files.local_path(run_dir)
+        if run_dir is not None and (folder is None or os.path.isfile(folder)):
             raise ValueError(f"run_dir={run_dir!r} is not valid: use the path of a local folder, or None.")
-        self._setup = Setup(self.flavor, self.settings, None if run_dir is None else os.path.expanduser(run_dir))
+        self._setup = Setup(self.flavor, self.settings, None if run_dir is None else os.fspath(run_dir))
         self._unsynchronized: Unsynchronized | None = None
         super().__init__(
             accelerator=accelerator,
@@ -191,15 +191,22 @@ class StrategyBase(pl.DDPStrategy):
             checkpoint[KEY] = state.progress.to_dict() | ({resuming.MOMENTUM: momentum} if whole else {})
         write = partial(saving.write, self.checkpoint_io, self.flavor, checkpoint, filepath, storage_options)
         if session is not None and not session.cohort.alone:
-            saving.write_once(session.cohort, write, None if session.local else filepath)
+            step = checkpoint["global_step"] if self.call and self.call.resumes_from(filepath, checkpoint) else None
+            saving.write_once(session.cohort, write, partial(self._tell, session, filepath, step))
         elif self.is_global_zero:
             write()
+
+    def _tell(self, session: sessions.Session, path: FilePath, step: int | None) -> None:
+        if not session.local:
+            finish_writing(self.checkpoint_io)
+            copies.send(session.cohort.link, path)
+        copies.announce(session.cohort.link, path, *() if step is None else (self._setup.state.number, step))
 
     def remove_checkpoint(self, filepath: str | Path) -> None:
         super().remove_checkpoint(filepath)
         session = sessions.current()
-        if self.is_global_zero and session is not None and not session.local and not session.cohort.alone:
-            saving.remove_copy(session.cohort.link, filepath)
+        if self.is_global_zero and session is not None and not session.cohort.alone:
+            copies.drop(session.cohort.link, filepath)
 
     def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> Checkpoint:
         stock, session = partial(super().load_checkpoint, weights_only=weights_only), sessions.current()

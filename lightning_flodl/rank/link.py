@@ -9,6 +9,7 @@ import zmq
 
 from ..core.protocol import states
 from ..core.protocol.messages import PATIENT, WAITING, Abort, Attach, Bequest, Close, Message, StoreOp, Welcome
+from ..wire.clock import AwakeClock
 from ..wire.endpoint import Closed, Endpoint, Opened
 from ..wire.shared import Pulse
 
@@ -35,13 +36,16 @@ class Link:
         self.saves_if_orphaned = False
         self._context = zmq.Context()
         self._endpoint = Endpoint(self._context, key).dial(address)
+        self.clock = AwakeClock()
+        self._heard = (0.0, self.clock.now())
         self._in_use = False
         self._glance_at = 0.0
         self._postponed: list[Message] = []
 
-    def attach(self, slot: int, deadline: float, trouble: Callable[[], None]) -> Welcome:
+    def attach(self, slot: int, seconds: float, trouble: Callable[[], None]) -> Welcome:
         """`trouble` is called while waiting, and raises if the sidecars have failed."""
-        while time.monotonic() < deadline:
+        deadline = self.clock.now() + seconds
+        while self.clock.now() < deadline:
             event = self._endpoint.next_event(_SLICE)
             if isinstance(event, Welcome):
                 return event
@@ -102,19 +106,22 @@ class Link:
     def wait(self, state: states.State[_M]) -> _M:
         """Wait for as long as the agent lives: the coordinator bounds the wait, and names whom it is for."""
         self.pulse.beat(WAITING)
-        quiet_since = time.monotonic()
+        started = time.monotonic()
         try:
             while True:
                 if (message := self.poll(_SLICE)) and state.accepts(message):
                     return message
-                self.check_agent(quiet_since)
+                self.check_agent()
         finally:
             self.pulse.beat(PATIENT)
-            self.waited += time.monotonic() - quiet_since
+            self.waited += time.monotonic() - started
 
-    def check_agent(self, since: float) -> None:
-        limit = max(_LEAST_SILENCE, 2 * self.heartbeat_timeout)
-        if time.monotonic() - max(since, self.pulse.touched) > limit:
+    def check_agent(self) -> None:
+        """Only the time in which this rank was looking counts, so a pause of the whole machine is no silence."""
+        limit, now = max(_LEAST_SILENCE, 2 * self.heartbeat_timeout), self.clock.now()
+        if self.pulse.touched != self._heard[0]:
+            self._heard = (self.pulse.touched, now)
+        elif now - self._heard[1] > limit:
             raise self.orphaned(f"it showed no sign of life for {limit:g} s")
 
     def store(self, op: str, key: str, value: bytes = b"") -> bytes | None:

@@ -107,15 +107,15 @@ class PeerGroup:
         return work.is_completed()
 
     def _await(self, done: Callable[[], bool], seconds: float, what: str) -> None:
-        link, started = self._cohort.link, time.monotonic()
+        link, started = self._cohort.link, self._cohort.link.clock.now()
         link.pulse.beat(WAITING)
         while not done():
-            waited = time.monotonic() - started
+            waited = link.clock.now() - started
             if (message := link.poll(0.001 if waited > _SPIN_SECONDS else 0.0)) and states.IN_GROUP.accepts(message):
                 raise Superseded(message)
             if waited > seconds:
                 raise RuntimeError(f"waited {seconds:g} s for the other ranks in {what}")
-            link.check_agent(started)
+            link.check_agent()
             time.sleep(0)
 
     def _store(self, op: str, key: str, value: bytes = b"") -> bytes | None:

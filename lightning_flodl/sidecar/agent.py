@@ -10,10 +10,10 @@ import zmq
 from ..core.agent import Act, Agent, Signal, ToRank
 from ..core.protocol import messages as m
 from ..wire import linux
+from ..wire.clock import TICK_SECONDS, AwakeClock
 from ..wire.endpoint import Closed, Endpoint, poll
 from ..wire.shared import SharedMemoryShortage
 from . import uplink
-from .clock import TICK_SECONDS, AwakeClock
 from .config import AgentConfig
 from .ranks import Process
 from .relay import Relay

@@ -10,14 +10,14 @@ from contextlib import closing
 from ..core.cohort.membership import Admission
 from ..core.errors import UsageError
 from ..core.protocol.messages import Stop
-from ..wire import linux
+from ..wire import linux, output
 from .agent import AgentShell
 from .config import JOIN_SECONDS, LOG_FORMAT, AgentConfig, CoordinatorConfig
 from .server import Server
 
 
 def _coordinate(config: CoordinatorConfig) -> int:
-    server = Server(config.secret, Admission(config.ranks, timeout=JOIN_SECONDS), config.run, folder=None)
+    server = Server(config.secret, Admission(config.ranks, timeout=JOIN_SECONDS), config.run)
 
     def watch() -> Stop | None:
         abandoned = server.core.gathering and linux.process_state(config.owner) == "gone"
@@ -30,10 +30,10 @@ def _coordinate(config: CoordinatorConfig) -> int:
 
 
 def main(role: str) -> None:
-    logging.basicConfig(format=LOG_FORMAT)
+    logging.basicConfig(format=LOG_FORMAT, handlers=[output.LogHandler()])
     options = json.load(sys.stdin)
     # A scheduler signals every process of a job. The ranks then ask for a save, and need their sidecars for it.
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+    for number in (*linux.stop_signals(), signal.SIGUSR1):
         signal.signal(number, lambda *_: None)
     gc.freeze()  # A window makes many short-lived objects, and no collection need look at the imports again.
     gc.set_threshold(20_000)

@@ -4,14 +4,13 @@ import os
 import re
 import signal
 import subprocess
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
 from ..core.agent import Rank, Sighting
 from ..core.protocol.messages import Attach, Exited
-from ..wire import linux, secret
+from ..wire import linux, output, secret
 from ..wire.shared import Pulse
 from .config import AGENT, AGENT_KEY, DEVICES, SLOT, AgentConfig
 
@@ -42,9 +41,7 @@ class Output:
         lines, self._rest = _LINE.findall(text[:end]), text[end:]
         if self._rest and (not data or len(self._rest) > 2**16):
             lines, self._rest = [*lines, self._rest + b"\n"], b""
-        # A closed terminal must not end the run.
-        with suppress(OSError), open(self._target, "wb", closefd=False) as target:
-            target.write(b"".join(self._prefix() + line if line.strip() else line for line in lines))
+        output.outlet(self._target).write(b"".join(self._prefix() + line if line.strip() else line for line in lines))
 
 
 def environment(config: AgentConfig, rank: Rank) -> dict[str, str]:
@@ -75,9 +72,9 @@ class Process:
             command, cwd=cwd, env=env, stdin=null, stdout=stream, stderr=stream, start_new_session=True, preexec_fn=arm
         )
         self._pid = self._child.pid
-        for pipe, target in ((self._child.stdout, sys.stdout), (self._child.stderr, sys.stderr)):
+        for pipe, target in ((self._child.stdout, output.STDOUT), (self._child.stderr, output.STDERR)):
             if pipe is not None:
-                self.outputs.append(Output(pipe.fileno(), target.fileno(), lambda: f"[{host}:{rank.rank}] ".encode()))
+                self.outputs.append(Output(pipe.fileno(), target, lambda: output.encoded(f"[{host}:{rank.rank}] ")))
 
     def watch(self, attach: Attach) -> None:
         self._pid = self._pid or attach.pid
@@ -98,7 +95,8 @@ class Process:
             return Sighting(stopped=state == "stopped")
         self._pulse.touch()
         beats, activity, _ = self._pulse.read()
-        return Sighting(stopped=state == "stopped", beats=beats, activity=activity)
+        blocked = not self.outputs and output.is_blocked()  # The rank writes to the same streams as its agent.
+        return Sighting(stopped=state == "stopped", blocked=blocked, beats=beats, activity=activity)
 
     def interrupt(self) -> None:
         if self._pulse:
@@ -113,12 +111,12 @@ class Process:
     def reap(self, exited: Exited) -> Exited:
         """Pass on the last output, and add what the process left behind: its position, or a hint at the cause."""
         self.end_child()
-        for output in self.outputs:
-            output.pump()
-            output.pump()
+        for each in self.outputs:
+            each.pump()
+            each.pump()
         if self._pulse:
             return replace(exited, position=self._pulse.read()[2])
-        if any(_NO_DEVICE.search(output.tail) for output in self.outputs):
+        if any(_NO_DEVICE.search(each.tail) for each in self.outputs):
             hint = '--devices decides a host\'s ranks: use Trainer(accelerator="auto", devices="auto")'
             return replace(exited, cause=f"{exited.cause}. {hint}")
         return exited

@@ -1,9 +1,8 @@
-"""The run folder: the record of windows and events, and copies of checkpoints written on other hosts."""
+"""The run folder: the record of windows and events."""
 
 import json
 import logging
 import math
-import os
 import time
 from collections import deque
 from contextlib import suppress
@@ -12,11 +11,9 @@ from pathlib import Path
 from typing import TextIO
 
 from ..core.cohort.commands import Note
-from ..core.protocol.messages import Keep
 from ..core.report import WindowReport
 from ..core.version import RECORD_FORMAT
 from ..views.record import Row
-from ..wire.files import partial_path
 
 RECENT_WINDOWS = 600
 _FIELDS = [field.name for field in fields(WindowReport)]
@@ -57,25 +54,6 @@ class Records:
         if note.kind not in ("host", "start"):
             self.events.append(row)
             self._append("events.jsonl", row)
-
-    def keep(self, piece: Keep) -> str | None:
-        """Store a piece of a checkpoint. Returns where the file goes, or None if it cannot be written."""
-        if self.folder is None:
-            return None
-        path = self.folder / ("" if piece.shutdown else "checkpoints") / Path(piece.name).name
-        try:
-            if piece.offset < 0:
-                path.unlink(missing_ok=True)
-                return str(path)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with open(partial_path(path), "ab" if piece.offset else "wb") as file:
-                file.write(piece.data)
-            if piece.last:
-                os.replace(partial_path(path), path)
-        except OSError as error:
-            log.warning("cannot keep a copy of %s: %s", piece.name, error)
-            return None
-        return str(path)
 
     def close(self) -> None:
         while self._files:

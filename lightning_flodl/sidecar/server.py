@@ -4,23 +4,25 @@ import errno
 import itertools
 import json
 import logging
+import os
 from collections.abc import Callable
-from dataclasses import asdict
 from pathlib import Path
 
 import zmq
 
 from ..core.cohort import commands as c
-from ..core.cohort.membership import Admission
+from ..core.cohort.membership import Admission, Member
 from ..core.coordinator import Coordinator, Event, Lost, Received, Tick
 from ..core.errors import UsageError
 from ..core.protocol import messages as m, states
-from ..wire import files, recovery
+from ..wire import files
+from ..wire.clock import TICK_SECONDS, AwakeClock
 from ..wire.endpoint import Closed, Endpoint, poll
 from ..wire.shared import SharedMemoryShortage
-from .clock import TICK_SECONDS, AwakeClock
+from .folders import Folders
 from .records import Records
 from .root import Root
+from .saves import Saves
 from .status import Status
 
 # A script shows warnings, and the command line shows these notes too. The reason for an abort is the run's verdict.
@@ -31,17 +33,18 @@ _LEVELS = {
     "abort": logging.DEBUG,
     "guard": logging.DEBUG,
 }
+PAUSE_SECONDS = 7 * 24 * 3600.0
 log = logging.getLogger(__name__)
 
 
 class Server:
-    """`launch` gives a `folder`, which yields to the script's `run_dir` unless `fixed`. Else each job brings one."""
+    """`launch` gives `folders` that it has opened. Else each job brings a folder."""
 
-    def __init__(self, secret: str, admission: Admission, run: str, folder: Path | None, fixed: bool = False) -> None:
+    def __init__(self, secret: str, admission: Admission, run: str, folders: Folders | None = None) -> None:
         self._clock = AwakeClock()
-        self.core = Coordinator(admission, run, self._clock.now(), supervised=folder is not None)
-        self.records = Records(folder)
-        self._folder, self._fixed = folder, fixed
+        self.core = Coordinator(admission, run, self._clock.now(), supervised=folders is not None)
+        self.folders = folders or Folders(run)
+        self.records, self._saves, self._fit = Records(self.folders.own), Saves(), 0
         self._context = zmq.Context()
         self.status = Status(self.core, self.records)
         self._endpoint = Endpoint(self._context, secret, self.status.respond)
@@ -71,8 +74,14 @@ class Server:
                 self.handle(watch() or Tick())
         return self.core.phase == "done"
 
+    def announce_pause(self) -> None:
+        """The hosts wait for the next heartbeat, which also gives them their usual timeout back."""
+        for host in self._control:
+            self._send(self._control, host, m.Beat(PAUSE_SECONDS))
+
     def close(self) -> None:
         self.records.close()
+        self.folders.close()
         self._context.destroy()
 
     def handle(self, event: Event) -> None:
@@ -153,30 +162,49 @@ class Server:
                         del self._hosts[peer]
                         self._endpoint.hang_up(peer)
             case m.Configure() as configure:
-                chosen = configure.run_dir_chosen and roster.host_of(roster.active[0]).hello.local and not self._fixed
-                folder = Path(configure.run_dir) if chosen or self._folder is None else self._folder
-                self.records.open_job(folder)
-                self._root.forget()
-                outbox.tell(roster.active, m.Configured(roster.view(), str(folder)))
-            case c.KeepCopy(member, piece):
-                path = self.records.keep(piece)
-                outbox.tell({member} & roster.members.keys(), m.Answer(None if path is None else path.encode()))
+                self._open_job(configure)
+            case c.FileWork(member, request):
+                self._on_file(member, request)
             case c.Recover():
                 outbox.tell(roster.active, m.Released(self._recover(command)))
 
-    def _recover(self, order: c.Recover) -> str | None:
-        last = self._root.last_average()
-        if last is None or self.records.folder is None:
-            return None
-        layout, progress, average = last
-        path = Path(self.core.settings.resilience.save_path or self.records.folder / "shutdown.ckpt").absolute()
-        facts = {"epoch": progress["epoch"], "step": progress["global_step"], "ranks": progress["ranks"]}
+    def _open_job(self, configure: m.Configure) -> None:
+        roster, folders = self.core.roster, self.folders
+        chosen = configure.run_dir_chosen and roster.host_of(roster.active[0]).hello.local
+        self._root.forget()
         try:
-            recovery.write(path, layout, progress, average)
-            files.write_record(files.metadata_path(path), kind="recovery", **asdict(order), **facts)
-        except OSError as error:
-            log.error("cannot write the recovery file %s: %s", path, error)
+            folder = folders.open_job(Path(configure.run_dir), chosen=chosen)
+        except UsageError as error:
+            return self.handle(m.Stop("run_dir", str(error)))
+        self.records.open_job(folder)
+        self._fit, states = configure.fit, folders.states
+        self._saves.folder, self._saves.states = folder, states
+        target = files.local_path(configure.settings.resilience.save_path)
+        states.look_in(folder, *[target.parent] if target else [])
+        resume = folders.resume.path if folders.resume and folders.resume.fit == configure.fit else ""
+        if resume:
+            self._saves.offer(resume)
+        configured = m.Configured(roster.view(), str(folder), states.run, str(states.folder), resume)
+        self.core.outbox.tell(roster.active, configured)
+
+    def _on_file(self, member: Member, request: m.OnFile) -> None:
+        roster, answer = self.core.roster, None
+        match request:
+            case m.Wrote():
+                local = member.host in roster.hosts and roster.hosts[member.host].hello.local
+                return self._saves.wrote(request, member.host, local=local)
+            case m.Dropped(path):
+                return self._saves.drop(path)
+            case m.Keep() if kept := self._saves.keep(request):
+                answer = os.fsencode(kept)
+            case m.Fetch():
+                answer = self._saves.fetch(request, member.host)
+        self.core.outbox.tell({member.id} & roster.members.keys(), m.Answer(answer))
+
+    def _recover(self, order: c.Recover) -> str | None:
+        if (last := self._root.last_average()) is None:
             return None
-        text = f"no rank could save; the last average is in {path}. Pass it as ckpt_path."
-        self._carry_out(c.Note("recovered", text))
-        return str(path)
+        if path := self._saves.recover(self.core.settings.resilience.save_path, *last, order, self._fit):
+            text = f"no rank could save; the last average is in {path}. Pass it as ckpt_path."
+            self._carry_out(c.Note("recovered", text))
+        return path

@@ -55,7 +55,7 @@ class Status:
                 # Tracebacks can quote the user's data, and the page travels unencrypted.
                 events = [row | {"text": row["text"].partition("\n")[0]} for row in self._records.events]
                 html = page.render(self._core.run, list(self._records.windows), events, phase=self._core.phase)
-                response, keep = _response("200 OK", "text/html", html.encode()), FRESH_SECONDS
+                response, keep = _response("200 OK", "text/html", html.encode(errors="backslashreplace")), FRESH_SECONDS
             else:
                 response = _response("200 OK", "application/json", json.dumps(self.state()).encode())
                 keep = _STATE_SECONDS

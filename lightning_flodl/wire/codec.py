@@ -11,6 +11,7 @@ from ..core.protocol.messages import TYPES, Message, Outcome
 _TYPE_KEY = "@"
 _BY_NAME = {kind.__name__: kind for kind in TYPES}
 _NESTED = 1
+_ERRORS = "surrogatepass"  # A file's name need not be valid text.
 _NAMES = {kind: [field.name for field in fields(kind)] for kind in TYPES}
 # Each gives a type's name and then its fields, in one call.
 _READERS = {kind: attrgetter("__class__.__name__", *names) for kind, names in _NAMES.items() if names}
@@ -27,7 +28,10 @@ class Encoder:
         self._outcome: tuple[Outcome | None, msgpack.ExtType] = (None, None)
 
     def encode(self, message: Message) -> bytes:
-        return cast(bytes, msgpack.packb(message, default=self._flatten))
+        return self._pack(message)
+
+    def _pack(self, value: object) -> bytes:
+        return cast(bytes, msgpack.packb(value, default=self._flatten, unicode_errors=_ERRORS))
 
     def _flatten(self, value: object) -> object:
         if value is self._outcome[0]:
@@ -37,7 +41,7 @@ class Encoder:
             raise TypeError(f"{kind.__name__} is not part of the protocol")
         flat = {_TYPE_KEY: _READERS[kind](value) if kind in _READERS else (kind.__name__,)}
         if isinstance(value, Outcome):
-            self._outcome = (value, msgpack.ExtType(_NESTED, msgpack.packb(flat, default=self._flatten)))
+            self._outcome = (value, msgpack.ExtType(_NESTED, self._pack(flat)))
             return self._outcome[1]
         return flat
 
@@ -49,7 +53,12 @@ def _build(flat: dict[str, Any]) -> object:
 
 def _unpack(data: bytes) -> object:
     return msgpack.unpackb(
-        data, use_list=False, strict_map_key=False, object_hook=_build, ext_hook=lambda _, nested: _unpack(nested)
+        data,
+        use_list=False,
+        strict_map_key=False,
+        object_hook=_build,
+        unicode_errors=_ERRORS,
+        ext_hook=lambda _, nested: _unpack(nested),
     )
 
 

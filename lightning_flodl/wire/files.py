@@ -1,18 +1,61 @@
-"""Files that are whole or absent."""
+"""Files that are whole or absent, and folders that one run has to itself."""
 
+import fcntl
+import hashlib
 import json
 import os
+import re
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from ..core.version import METADATA_FORMAT, __version__, check_format
 
+METADATA, SPARE_FOLDER = ".meta.json", "lightning-flodl-saved-"
+PIECE_BYTES = 2**22
+
+
+def local_path(path: object) -> Path | None:
+    """As fsspec reads a path, and so Lightning. None for a URL of another file system, or an open file."""
+    if not isinstance(path, str | os.PathLike):
+        return None
+    name = re.sub("^(file|local):(//)?", "", os.fspath(path))
+    return None if "://" in name else Path(os.path.expanduser(name)).absolute()
+
 
 def partial_path(path: Path, writer: int = 0) -> Path:
-    """Beside the target, because a rename is atomic only within one file system."""
-    return path.with_name(f".{path.name}.{writer}.partial")
+    """Beside the target, because a rename is atomic only within one file system.
+
+    Its name is short, and has nothing of the target's, by which Lightning's resume under SLURM would take it for one.
+    """
+    return path.with_name(f".{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]}.{writer}.partial")
+
+
+def places(save_path: object, folder: Path, name: str = "shutdown.ckpt") -> Iterator[str]:
+    """Where a run that stops saves, each in case the one before has failed. The last is made when it is reached."""
+    chosen = [str(local_path(save_path) or save_path)] if save_path else []
+    yield from dict.fromkeys([*chosen, str(folder / name)])
+    with suppress(OSError):
+        yield os.path.join(tempfile.mkdtemp(prefix=SPARE_FOLDER), name)
+
+
+def claim(folder: Path) -> BinaryIO | None:
+    """Hold a folder until the file is closed or the process ends. Raises BlockingIOError if another one holds it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = open(folder / ".lock", "ab")  # noqa: SIM115
+    except OSError:  # Nothing else can be written there either.
+        return None
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        lock.close()
+        raise
+    except OSError:  # A file system without locks.
+        pass
+    return lock
 
 
 @contextmanager
@@ -28,22 +71,27 @@ def atomic(path: str | os.PathLike[str], writer: int = 0) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
         os.replace(partial, target)
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
+
+
+def record(**content: object) -> bytes:
+    """A checkpoint's metadata or a death record."""
+    return json.dumps({"version": METADATA_FORMAT, "release": __version__, **content}, indent=2).encode()
 
 
 def write_record(path: str | os.PathLike[str], **content: object) -> None:
-    """Write a checkpoint's metadata or a death record."""
     with atomic(path) as file:
-        file.write(json.dumps({"version": METADATA_FORMAT, "release": __version__, **content}, indent=2).encode())
+        file.write(record(**content))
 
 
 def metadata_path(checkpoint: str | os.PathLike[str]) -> Path:
-    return Path(f"{os.fspath(checkpoint)}.meta.json")
+    return Path(os.fspath(checkpoint) + METADATA)
 
 
 def check_metadata(checkpoint: str | os.PathLike[str]) -> None:
     path = metadata_path(checkpoint)
-    if not path.is_file():
+    if not os.path.isfile(path):
         return
     try:
         version = json.loads(path.read_bytes()).get("version")

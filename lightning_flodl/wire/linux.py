@@ -51,6 +51,12 @@ def process_state(pid: int) -> str:
     return {"Z": "gone", "X": "gone", "T": "stopped"}.get(letter, "running")
 
 
+def stop_signals() -> list[signal.Signals]:
+    """Those that ask a run to save and end. Under `nohup` a hangup is none of them."""
+    hangs_up = signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * hangs_up]
+
+
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0))
 

@@ -75,7 +75,7 @@ class Run:
 
     def assert_saved(self, reason, path="run/shutdown.ckpt"):
         """The file is a plain Lightning checkpoint, whose model holds just what its ledger says."""
-        assert json.loads((self.folder / f"{path}.meta.json").read_text())["reason"] == reason
+        assert reason in (None, json.loads((self.folder / f"{path}.meta.json").read_text())["reason"])
         checkpoint = torch.load(self.folder / path, weights_only=True)
         counts, state = visits(checkpoint["state_dict"]["visits.rows"]), checkpoint["elche"]
         samples = self.spec.get("samples", 1200)

@@ -6,6 +6,7 @@ processes, and leaves a file in `fired/` when it does.
 
 import errno
 import json
+import multiprocessing
 import os
 import signal
 import sys
@@ -49,8 +50,15 @@ def fire(at, step=0):
 def act(what):
     if what == "hang":
         time.sleep(600)
+    elif what == "wait":
+        while not (OUT / "go").exists():
+            time.sleep(0.01)
     elif what == "pause":
         time.sleep(4)
+    elif what == "exit":
+        sys.exit(3)
+    elif what == "kill a worker":
+        multiprocessing.active_children()[0].kill()
     elif what.startswith("SIG"):
         os.kill(os.getpid(), getattr(signal, what))
     else:
@@ -91,6 +99,8 @@ class Model(Counting):
             self.noted = time.time()
             note(step=self.global_step, ranks=self.trainer.world_size, rank=self.global_rank)
         self.steps += 1
+        if SPEC.get("prints"):
+            print("x" * 40_000, flush=True)
         # Until the test lets go, training crawls, so that it is still going when a slow start-up has ended.
         time.sleep(0.25 if SPEC.get("hold") and not (OUT / "go").exists() else SPEC.get("sleep", 0.005))
         self.log("loss", loss := self.loss(batch))
@@ -116,6 +126,8 @@ class Model(Counting):
             self.all_gather(torch.ones(1))
 
     def on_save_checkpoint(self, checkpoint):
+        if SPEC.get("prints"):
+            print("saving", flush=True)
         checkpoint["fuse"] = DiesWhenSaved(self.global_step)
 
     def on_train_end(self):
@@ -149,8 +161,10 @@ def main():
     model = Model()
     die_in_a_reduce(model, trainer)
     note(arguments=sys.argv[2:], variable=os.environ.get("A_VARIABLE"))
-    train = loader(SAMPLES, shuffle=True, num_workers=SPEC.get("workers", 0))
-    trainer.fit(model, train, loader(VALIDATION), ckpt_path=SPEC.get("resume"))
+    workers = {"num_workers": SPEC["workers"], "persistent_workers": True} if "workers" in SPEC else {}
+    train, held_out = loader(SAMPLES, shuffle=True, **workers), loader(VALIDATION, **workers)
+    trainer.fit(model, train, held_out, ckpt_path=SPEC.get("resume"))
+    fire("after fit")
 
 
 if __name__ == "__main__":

@@ -8,20 +8,11 @@ from lightning_flodl.core.agent import Rank
 from lightning_flodl.core.averaging.layout import Region
 from lightning_flodl.core.cohort.commands import Note
 from lightning_flodl.core.protocol import messages as m
-from lightning_flodl.sidecar import clock
 from lightning_flodl.sidecar.average import cut, round_to_bfloat16
 from lightning_flodl.sidecar.config import AgentConfig
 from lightning_flodl.sidecar.ranks import Output, environment
 from lightning_flodl.sidecar.records import Records
-
-
-def test_the_clock_stands_still_while_the_process_does(monkeypatch):
-    monkeypatch.setattr(
-        clock, "time", type("time", (), {"monotonic": iter([0.0, 0.25, 100.0, 100.0, 100.01]).__next__})
-    )
-    awake = clock.AwakeClock()
-    assert (awake.now(), awake.now()) == (0.25, 0.25 + clock.MAX_GAP)
-    assert (awake.tick_is_due(), awake.tick_is_due()) == (True, False)
+from lightning_flodl.wire.output import outlet
 
 
 def test_pieces_cover_their_regions():
@@ -43,6 +34,7 @@ def test_output_is_prefixed_by_whole_lines(tmp_path):
             output.pump()
         os.close(write)
         output.pump()
+        outlet(target.fileno()).drain()
     assert output.ended and (tmp_path / "out").read_bytes() == b"> one\n> two\r\n\n> rest\n"
 
 
@@ -53,15 +45,6 @@ def test_a_rank_learns_its_place_and_not_the_secret(monkeypatch):
     env = environment(config, Rank(seat, 1, True, False, 0.0, 0.0))
     assert [env[name] for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE")] == ["1", "0", "1", "2"]
     assert env["CUDA_VISIBLE_DEVICES"] == "" and "FLODL_SECRET" not in env
-
-
-def test_a_copy_appears_only_when_it_is_whole(tmp_path):
-    records, path = Records(tmp_path), tmp_path / "checkpoints" / "a.ckpt"
-    assert records.keep(m.Keep(name="far/a.ckpt", offset=0, data=b"ab", last=False)) == str(path) and not path.exists()
-    records.keep(m.Keep(name="a.ckpt", offset=2, data=b"c", last=True))
-    assert path.read_bytes() == b"abc"
-    records.keep(m.Keep(name="a.ckpt", offset=-1, data=b"", last=True))
-    assert not path.exists()
 
 
 def test_a_record_that_cannot_be_written_warns_once(tmp_path, caplog):

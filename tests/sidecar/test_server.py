@@ -12,6 +12,7 @@ from lightning_flodl.core.cohort.membership import Admission
 from lightning_flodl.core.errors import UsageError
 from lightning_flodl.core.protocol import messages as m
 from lightning_flodl.sidecar import config, uplink
+from lightning_flodl.sidecar.folders import Folders
 from lightning_flodl.sidecar.server import Server
 from lightning_flodl.wire.endpoint import Closed
 from rig.processes import SECRET, wait_until
@@ -19,7 +20,9 @@ from rig.processes import SECRET, wait_until
 
 class Served:
     def __init__(self, folder):
-        self.server = Server(SECRET, Admission(2, start="manual"), "run", folder)
+        folders = Folders("run")
+        folders.open_own(folder, [], fixed=False, resume=False)
+        self.server = Server(SECRET, Admission(2, start="manual"), "run", folders)
         self.address, self.context = self.server.listen(config.new_address()), zmq.Context()
         self.limits = (time.monotonic() + 30, bool)
         self._closing, self.results = False, []
@@ -96,7 +99,7 @@ def test_the_view_token_is_no_secret(served):
 
 
 def test_an_address_that_is_taken_or_silent_is_named(served, tmp_path):
-    with closing(Server(SECRET, Admission(), "run", tmp_path)) as second:  # noqa: SIM117
+    with closing(Server(SECRET, Admission(), "run")) as second:  # noqa: SIM117
         with pytest.raises(UsageError, match=r"Cannot listen .* another --port"):
             second.listen(served.address)
     with pytest.raises(UsageError, match="did not answer"):

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from ..averaging.layout import Layout
-from ..protocol.messages import Commit, Configure, Keep, Message, Progress, Reduce, Struct, ToRanks
-from .membership import Roster
+from ..protocol.messages import Commit, Configure, Message, OnFile, Progress, Reduce, Struct, ToRanks
+from .membership import Member, Roster
 
 
 class Send(Struct):
@@ -38,9 +38,9 @@ class Note(Struct):
     rank: int = -1
 
 
-class KeepCopy(Struct):
-    member: int
-    piece: Keep
+class FileWork(Struct):
+    member: Member
+    request: OnFile
 
 
 class Recover(Struct):
@@ -51,7 +51,7 @@ class Recover(Struct):
 
 
 # For a Configure, the shell chooses the run folder and tells the cohort.
-Command = Send | Disconnect | Configure | OpenRoot | Committed | Note | KeepCopy | Recover
+Command = Send | Disconnect | Configure | OpenRoot | Committed | Note | FileWork | Recover
 
 
 class Outbox:

@@ -6,14 +6,15 @@ from .membership import Roster
 
 # Rank 0 is the natural saver, so the others wait this long for it to halt.
 LEADER_SECONDS = 2.0
-# A rank that has not halted by now is stuck in user code.
+# A rank that has not halted by now is stuck in user code. While no other could save, it gets a step's patience.
 HALT_SECONDS = 15.0
 
 
 class Shutdown:
     """`can_save` has an entry for each member that has halted."""
 
-    def __init__(self, reason: str, text: str, roster: Roster, outbox: Outbox, now: float) -> None:
+    def __init__(self, reason: str, text: str, roster: Roster, outbox: Outbox, now: float, patience: float) -> None:
+        self._patience = patience
         self.reason, self.text = reason, text
         self.released = False
         self.saver: int | None = None
@@ -30,7 +31,8 @@ class Shutdown:
             self._outbox.put(Note("saved", f"{self._roster.name(saver)} saved {path}"))
 
     def stuck(self, now: float) -> list[int]:
-        late = now - self._since > HALT_SECONDS
+        needed = not self.released and not any(self.can_save.values())
+        late = now - self._since > max(HALT_SECONDS, self._patience * needed)
         return [member for member in self._roster.active if member not in self.can_save] if late else []
 
     def advance(self, now: float) -> None:

@@ -21,24 +21,37 @@ class Survival:
         self._roster, self._outbox, self._on_loss, self._supervised = roster, outbox, on_loss, supervised
         self._settings, self._failures = Settings(), 0
         self._any_finished = self._script_ended = False
+        self._failed = self._killed = ""
 
-    def open_job(self, settings: Settings) -> None:
+    @property
+    def unfinished(self) -> str:
+        """Why the script has not run to its end on every rank that the run did not do without."""
+        return self._failed or self._killed
+
+    def open_job(self, settings: Settings, *, fits: bool) -> None:
         if self._script_ended:
             raise CannotGoOn("script", "The script's own process has ended, and the other ranks cannot go on.")
         for member in list(self._roster.joining):
             self.dismiss(member, "late", f"the cohort finished its `fit` before {self._roster.name(member)} was ready")
-        self._settings, self._failures, self.shutdown = settings, 0, None
+        self._settings, self._failures, self.shutdown, self._killed = settings, 0, None, ""
+        if fits and (ranks := len(self._roster.active)) < (least := settings.resilience.min_ranks):
+            raise CannotGoOn(
+                "min_ranks",
+                f"The run has {ranks} rank(s), fewer than Resilience(min_ranks={least}). Give it more devices, have "
+                f"`launch` wait for them with --min-ranks {least}, or lower min_ranks.",
+            )
 
     def shut_down(self, reason: str, text: str, now: float) -> None:
         self._roster.requests.clear()
         for member in list(self._roster.joining):
             self.evict(member)
-        self.shutdown = Shutdown(reason, text, self._roster, self._outbox, now)
+        self.shutdown = Shutdown(reason, text, self._roster, self._outbox, now, self._settings.stall_timeout)
 
-    def on_failure(self, member: int, fail: m.Fail) -> None:
+    def on_failure(self, member: int, fail: m.Fail, *, stopping: bool) -> None:
+        """A rank whose machine has failed is let go only if the run goes on without it. Else it may yet save."""
         if member in self._roster.joining:
             self.dismiss(member, "exception", f"{self._roster.name(member)} could not start: {fail.text}")
-        elif fail.machine:
+        elif fail.machine and not stopping and set(self._roster.active) - self._roster.fresh - {member}:
             self._outbox.tell([member], m.Abort(reason="failure", text=fail.text, alone=True))
             self._on_death(member, fail.text, fail.position)
         else:
@@ -46,6 +59,10 @@ class Survival:
 
     def on_exit(self, exited: m.Exited) -> None:
         member, who = exited.member, self._roster.name(exited.member)
+        if exited.code and exited.attached and member in self._roster.active and member not in self._roster.busy:
+            # Outside a Trainer call no other rank takes over its work. A kill is let off if another call follows.
+            text = f"{who} did not finish the script: {exited.cause}."
+            self._failed, self._killed = (self._failed or text, "") if exited.code > 0 else (self._failed, text)
         if member in self._roster.joining or self.shutdown:
             self._remove(member)
         elif not exited.attached and exited.code is not None and exited.code >= 0:
@@ -65,7 +82,7 @@ class Survival:
     def check_stall(self, member: int, activity: int, seconds: float) -> None:
         roster = self._roster
         limit = self._settings.stall_timeout * (1 if activity == m.STEPPING else PATIENCE)
-        if activity == m.WAITING or seconds <= limit or member not in roster.members:
+        if activity in (m.WAITING, m.PAUSED) or seconds <= limit or member not in roster.members:
             return
         awaited = bool(roster.requests) or (member in roster.busy and (self._supervised or roster.first_size > 1))
         if member in roster.joining or (self.shutdown and member == self.shutdown.saver):
@@ -111,10 +128,12 @@ class Survival:
         if member in roster.joining or self.shutdown:
             self._remove(member)
             return
-        text = f"{roster.name(member)} is lost: {cause}"
+        text, self._failures = (
+            f"{roster.name(member)} is lost: {cause}",
+            self._failures + (member not in roster.leaving),
+        )
         self._outbox.put(Note("death", text, roster.active.index(member)))
         self._remove(member, position)
-        self._failures += 1
         if most is not None and self._failures > most:
             raise CannotGoOn("max_failures", f"More than max_failures={most}: {text}")
         if roster.busy or not self._any_finished:

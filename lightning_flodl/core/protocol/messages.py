@@ -23,8 +23,8 @@ TYPES: list[type] = [
 
 Progress = dict[str, Any]  # What a recovery file holds beside the average, as JSON.
 
-# What a rank is doing, as its agent reads it from the rank's pulse.
-PATIENT, STEPPING, WAITING = 0, 1, 2
+# What a rank is doing, as its agent reads it from the rank's pulse. It is PAUSED by its user or by a blocked terminal.
+PATIENT, STEPPING, WAITING, PAUSED = 0, 1, 2, 3
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
@@ -168,11 +168,12 @@ class Share(Message):
 
 
 class Configure(Message):
-    """Opens a job: one call of `fit`, `validate`, `test` or `predict`."""
+    """Opens a job: one call of `fit`, `validate`, `test` or `predict`. `fit` numbers the script's fits from 1."""
 
     settings: Settings
     run_dir: str
     run_dir_chosen: bool = False
+    fit: int = 0
 
 
 class Gather(Message, kw_only=True):
@@ -339,21 +340,51 @@ class StoreOp(Message):
 
 
 class Keep(Message, kw_only=True):
-    """A piece of a checkpoint for the coordinator's run folder. A negative offset removes the copy."""
+    """A piece of a checkpoint for the coordinator's run folder."""
 
-    name: str
+    path: str
     offset: int
     data: bytes
     last: bool
     shutdown: bool = False
 
 
+class Wrote(Message):
+    """Unless `fit` is 0, that fit of the script can be resumed from this checkpoint."""
+
+    path: str
+    fit: int = 0
+    step: int = 0
+
+
+class Dropped(Message):
+    path: str
+
+
+class Fetch(Message):
+    """Asks for a piece of a checkpoint that another host wrote."""
+
+    path: str
+    offset: int
+
+
+OnFile = Keep | Wrote | Dropped | Fetch
+
+
 # From the coordinator to ranks.
 
 
 class Configured(Message):
+    """`run` is the name that the run had before any resume, and `states_dir` what `--resume` takes for it.
+
+    A fit goes on from `resume`, if that is given: a file on the coordinator's host, or a URL.
+    """
+
     view: View
     run_dir: str
+    run: str = ""
+    states_dir: str = ""
+    resume: str = ""
 
 
 class Gathered(Message):

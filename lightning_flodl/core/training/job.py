@@ -103,6 +103,10 @@ class Job:
             text = f"{who} had parameters that were not finite; it reloads the average, and its batches are dealt again"
             self._outbox.put(Note("rejected", text, self._roster.active.index(member)))
 
+    def excuse(self) -> None:
+        """A rank is paused, so a group that has waited for it in vain is not at fault."""
+        self._group_failures = 0
+
     def _regroup(self, cause: str) -> None:
         self._group_failures += 1
         if self._group_failures >= GROUP_TRIES:

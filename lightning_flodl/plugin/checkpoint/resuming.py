@@ -6,9 +6,12 @@ import pickle
 import tempfile
 import zipfile
 from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import BinaryIO, cast
 
+import fsspec
 import numpy as np
 import torch
 
@@ -20,7 +23,7 @@ from ..clock.progress import KEY, Progress, recovered_list
 from ..lightning.connectors import Checkpoint, blank_checkpoint, stock_position
 from ..lightning.flavor import Flavor
 from ..lightning.types import Trainer
-from .saving import is_local
+from .schedule import Schedule
 
 MOMENTUM, REPLAY = "momentum", "replay"
 
@@ -33,39 +36,51 @@ class CheckpointFile(Record):
     content: bytes
 
 
-def _fingerprint(path: str | Path) -> str | None:
-    if not is_local(path) or not os.path.isfile(path):
+def _fingerprint(path: Path) -> str | None:
+    if not os.path.isfile(path):
         return None
     return hashlib.blake2b(np.memmap(path, mode="r").data if os.path.getsize(path) else b"").hexdigest()
 
 
 def load_everywhere(cohort: Cohort, path: str | Path, load: Callable[[str | Path], Checkpoint]) -> Checkpoint:
     """Every rank loads rank 0's file. It is sent to them unless all have it."""
-    if isinstance(path, str | os.PathLike):  # Lightning opens files through fsspec, which takes these too.
-        path = os.path.expanduser(os.fspath(path).removeprefix("file://"))
-    if len(set(cohort.view.nodes)) == 1 or not is_local(path):
-        return load(path)
-    prints = [each.digest for each in cohort.exchange(CheckpointHash(_fingerprint(path))).values()]
+    local = files.local_path(path)
+    if len(set(cohort.view.nodes)) == 1 or local is None:
+        return load(str(local) if local else path)
+    prints = [each.digest for each in cohort.exchange(CheckpointHash(_fingerprint(local))).values()]
     if prints[0] is None or len(set(prints)) == 1:
-        return load(path)
-    content = cohort.share(CheckpointFile, lambda: CheckpointFile(Path(path).read_bytes())).content
+        return load(str(local))
+    content = cohort.share(CheckpointFile, lambda: CheckpointFile(local.read_bytes())).content
     if cohort.leads:
-        return load(path)
+        return load(str(local))
     with tempfile.NamedTemporaryFile(suffix=".ckpt") as file:
         file.write(content)
         file.flush()
         return load(file.name)
 
 
+def _is_recovery(path: str | Path) -> bool:
+    """What cannot be opened is for the CheckpointIO to read, or to complain of."""
+    with suppress(Exception), _opened(path) as file:
+        return recovery.is_recovery(file)
+    return False
+
+
+def _opened(path: str | Path) -> AbstractContextManager[BinaryIO]:
+    if local := files.local_path(path):
+        return open(local, "rb")
+    return cast(AbstractContextManager[BinaryIO], fsspec.open(os.fspath(path), "rb"))
+
+
 def load(trainer: Trainer, flavor: Flavor, stock: Callable[[str | Path], Checkpoint], path: str | Path) -> Checkpoint:
-    if is_local(path) and os.path.isfile(path):
+    if is_file := files.local_path(path) is not None and os.path.isfile(path):
         files.check_metadata(path)
-        if recovery.is_recovery(path):
-            return _from_recovery(trainer, flavor, path)
+    if _is_recovery(path):
+        return _from_recovery(trainer, flavor, path)
     try:
         checkpoint = stock(path)
     except (RuntimeError, EOFError, OSError, pickle.UnpicklingError) as error:
-        if not (is_local(path) and os.path.isfile(path)) or zipfile.is_zipfile(path):
+        if not is_file or zipfile.is_zipfile(path):
             raise
         raise ValueError(
             f"The checkpoint {path} is truncated, or is no checkpoint: its {os.path.getsize(path)} bytes do not end "
@@ -77,18 +92,19 @@ def load(trainer: Trainer, flavor: Flavor, stock: Callable[[str | Path], Checkpo
 
 
 def _from_recovery(trainer: Trainer, flavor: Flavor, path: str | Path) -> Checkpoint:
-    layout, stored, average = recovery.read(path)
+    with _opened(path) as file:
+        layout, stored, average = recovery.read(file, str(path))
     module, flat = trainer.lightning_module, torch.from_numpy(average)
     missing = {spec.name for spec in describe(module, None)} - {spec.name for spec in layout.tensors}
     if missing := missing & module.state_dict().keys():
         raise ValueError(f"The recovery file {path} is of another model: it has no {sorted(missing)[0]}.")
     Tensors(module, layout, torch.device("cpu")).copy(views_of(flat, layout), out=False)
-    # Schedulers and optimizers died with the ranks. The first are stepped up to the clock again.
     progress = Progress.from_dict(stored)
+    schedule = Schedule.of(stored, progress)
     steps = stored["global_step"] - progress.first_step
     progress = replace(progress, scheduled=progress.tick, counts=(steps,) if progress.tallies else (), consumed=())
     progress.drawn = recovered_list(stored)
-    state = progress.to_dict() | {MOMENTUM: flat[layout.model_bytes :].clone(), REPLAY: True}
+    state = progress.to_dict() | {MOMENTUM: flat[layout.model_bytes :].clone(), REPLAY: schedule}
     facts = {"epoch": progress.epoch, "global_step": stored["global_step"], KEY: state}
     return blank_checkpoint(trainer, flavor) | facts
 

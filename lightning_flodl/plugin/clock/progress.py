@@ -109,6 +109,8 @@ class FitState:
     """What a checkpoint needs of the last `fit`, also after that has returned."""
 
     basis: Basis = field(default_factory=Basis)
+    # Which of the script's fits it is, from 1.
+    number: int = 0
     progress: Progress | None = None
     momentum: Tensor | None = None
     # While a validation runs: the count of DDP's batches at which it falls.

@@ -10,7 +10,7 @@ from ...core.protocol.messages import Begin, Needs, Outcome, Pace, Stretch
 from ...core.training.phase import Phase
 from ...core.training.window import State
 from ...rank.cohort import Cohort, Record
-from ..checkpoint import saving
+from ..checkpoint import copies, schedule
 from ..clock.clock import Clock
 from ..clock.progress import FitState
 from ..clock.stops import Stops
@@ -159,7 +159,7 @@ class Epoch:
                 exhausted=self._source.exhausted,
             ),
             pace=Pace(window=progress.window, costs=progress.costs, span=span),
-            progress=replace(progress, ledger=LedgerState()).to_dict(),
+            progress=self._for_recovery(),
         )
         due_at = min(self._callbacks.due_at(), self._loop.validation_due_at)
         with Overrides() as overrides:
@@ -168,6 +168,12 @@ class Epoch:
             outcome = self._windows.run(begin, due_at if self._cohort.leads else math.inf)
         clock.end_segment()
         return outcome
+
+    def _for_recovery(self) -> dict[str, object]:
+        """The coordinator holds no average in the nccl modes."""
+        if self._model.settings.nccl:
+            return {}
+        return replace(self.progress, ledger=LedgerState()).to_dict() | {schedule.KEY: schedule.encode(self._trainer)}
 
     def _meet(self) -> list[SegmentEnd]:
         with self._loop.as_batch_end():
@@ -203,7 +209,7 @@ class Epoch:
         clock.present()
         while self._written:  # Inside a window the link carries the average.
             if (path := self._written.pop()) and self._cohort.leads and self._model.is_remote:
-                saving.copy_to_coordinator(self._cohort.link, path)
+                copies.send(self._cohort.link, path)
         if not skipped:
             self._validate(forced=any(r.validation_due for r in ranks) or (loop.stopping and loop.validates_this_epoch))
         if self.progress.tick >= self._stop:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...rank.cohort import Record
 from ..checkpoint import resuming
+from ..checkpoint.schedule import Schedule
 from ..clock.clock import Clock
 from ..clock.dial import Dial
 from ..clock.progress import KEY, FitState, Progress
@@ -35,7 +36,8 @@ class Fitting:
         self._loop, self._trainer, self._cohort = data.loop, data.loop.trainer, model.reducer.cohort
         self._resume: Progress | None = None
         self._earlier: Progress | None = None
-        self._replay, self._dial = False, Dial()
+        self._replay: Schedule | None = None
+        self._dial = Dial()
         self.data_loaded = data.loaded
         self.agree_on_stopping = partial(agree_on_stopping, self._trainer, self._cohort)
 
@@ -43,7 +45,7 @@ class Fitting:
         loop, stored = self._loop, checkpoint.get(KEY, {})
         epoch, self._resume = resuming.position(checkpoint, Progress(**vars(self._state.basis)))
         self._earlier = Progress.from_dict(stored) if stored else None
-        self._replay = stored.get(resuming.REPLAY, False)
+        self._replay = stored.get(resuming.REPLAY)
         self._state.progress = self._resume if stored and self._resume else self._earlier
         self._model.loaded_momentum = stored.get(resuming.MOMENTUM)
         loop.set_epoch(epoch, within=self._resume is not None)
@@ -86,7 +88,8 @@ class Fitting:
         epoch = Epoch(self._state, clock, self._data.source, self._model, self.reporting)
         self._state.progress, self._state.fall_back, self.epoch = progress, epoch.fall_back, epoch
         if self._replay:
-            self._replay_schedulers(progress)
+            self._replay.restore(clock)
+            self._replay = None
         epoch.run(partial(self._handover.admit, progress, extent), admitted=joining)
         self._earlier, self._state.fall_back, self.epoch = progress, lambda: None, None
 
@@ -112,12 +115,3 @@ class Fitting:
                 "Its epoch was complete, so training goes on with the new one.",
                 stacklevel=2,
             )
-
-    def _replay_schedulers(self, progress: Progress) -> None:
-        self._replay = False
-        for config in self._trainer.lr_scheduler_configs:
-            steps = progress.first_logged + progress.tick if config.interval == "step" else progress.epoch
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-                for _ in range(0 if config.reduce_on_plateau else steps // config.frequency):
-                    config.scheduler.step()  # type: ignore[call-arg]

@@ -1,17 +1,20 @@
 """How a Trainer call ends when it does not finish: signals, exceptions, and a rank's part in ShutdownWithSave."""
 
 import errno
+import io
 import logging
 import os
 import re
+import shlex
 import signal
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from types import FrameType
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 
@@ -21,11 +24,11 @@ from ...core.protocol.messages import Abort, Fail, Halted, Leave, Save, Saved, S
 from ...core.training.phase import Phase
 from ...rank.cohort import RankLost
 from ...rank.link import Halt
-from ...wire import files
-from ..checkpoint import saving
+from ...wire import files, linux
+from ..checkpoint import copies, stopping
 from ..clock.progress import FitState, Progress
 from ..lightning import connectors
-from ..lightning.types import Trainer
+from ..lightning.types import DDPStrategy, Trainer
 from .session import Session
 
 log = logging.getLogger(__name__)
@@ -33,7 +36,7 @@ log = logging.getLogger(__name__)
 _MISTAKES = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
 _DEVICE_FAULT = re.compile(
     "out of memory|can't allocate memory|(CUDA|HIP|MIOpen) error|(CUBLAS|CUDNN|HIPBLAS)_STATUS_|rocblas_status_"
-    "|miopenStatus|is killed by signal"
+    "|miopenStatus|is killed by signal|DataLoader worker .* exited unexpectedly"
 )
 
 
@@ -46,18 +49,35 @@ def is_machine_fault(error: BaseException) -> bool:
     return bool(_DEVICE_FAULT.search(text)) and "device-side assert" not in text
 
 
+class Target(NamedTuple):
+    """Where a stop saves. `run` and `states_dir` are what the coordinator knows the run's states by."""
+
+    save_path: connectors.FilePath | None
+    folder: Path
+    run: str
+    states_dir: str
+
+    def places(self, rank: int = 0) -> Iterator[str]:
+        """Hosts that have lost each other may all save, perhaps to one file system, so each names its `rank`."""
+        for place in files.places(self.save_path, self.folder):
+            stem, suffix = os.path.splitext(place)
+            yield f"{stem}.rank{rank}{suffix}" if rank else place
+
+
 class Halting:
     """`state.fall_back` is set once there is something to save."""
 
-    def __init__(self, trainer: Trainer, session: Session, state: FitState, save_path: Callable[[], Path]) -> None:
-        self._trainer, self._session, self._state, self._save_path = trainer, session, state, save_path
+    def __init__(self, trainer: Trainer, session: Session, state: FitState, target: Callable[[], Target]) -> None:
+        self._trainer, self._session, self._state, self._target = trainer, session, state, target
         self._cohort, self._link, self._interrupts = session.cohort, session.cohort.link, 0
+        self._halted = False
+        self._failures: list[str] = []
 
     @contextmanager
     def signals(self) -> Iterator[None]:
-        numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+        numbers = linux.stop_signals() if threading.current_thread() is threading.main_thread() else ()
         before = {number: signal.signal(number, self._on_signal) for number in numbers}
-        self._earlier_sigterm = before.get(signal.SIGTERM)
+        self._earlier = before
         try:
             yield
         finally:
@@ -75,10 +95,11 @@ class Halting:
             self._interrupts += 1
             if self._interrupts > 1:
                 raise KeyboardInterrupt
-        elif callable(self._earlier_sigterm):
-            self._earlier_sigterm(number, frame)
-        leaves = number == signal.SIGTERM and self._session.replaceable
+        leaves = number != signal.SIGINT and self._session.replaceable
         self._link.send_from_signal(Leave() if leaves else Stop(name.lower(), f"The run was stopped by {name}."))
+        # The script's own handler may raise, which must not cut a save short.
+        if number != signal.SIGINT and not self._halted and callable(earlier := self._earlier[signal.Signals(number)]):
+            earlier(number, frame)
 
     def on_requeue(self) -> None:
         if os.getpid() == self._session.pid:
@@ -86,7 +107,7 @@ class Halting:
 
     def on_exception(self, error: BaseException) -> BaseException:
         """Tell the cohort, and take part in what follows. Returns what the Trainer call should raise."""
-        cohort, position = self._cohort, self._link.pulse.read()[2]
+        cohort, position, self._halted = self._cohort, self._link.pulse.read()[2], True
         text = "".join(traceback.format_exception(error)).rstrip()
         if isinstance(error, RankLost):
             fail = Fail(text=str(error), reason="collective")
@@ -107,12 +128,28 @@ class Halting:
         if isinstance(error, RankLost):
             return aborted
         if aborted.checkpoint:
-            log.error("flodl: the last committed model is in %s. Pass it as ckpt_path.", aborted.checkpoint)
+            log.error(
+                "flodl: the last committed model is in %s. Pass it as ckpt_path%s", aborted.checkpoint, self._hint()
+            )
         return error
 
     def on_abort(self, abort: Abort) -> RunAborted:
-        cohort, link, save_path = self._cohort, self._link, self._save_path()
-        fall_back = self._state.fall_back
+        self._halted, held = True, io.StringIO()
+        # A hook that prints must not fail on a closed terminal, or wait for a blocked one, on the way to the save.
+        with redirect_stdout(held), redirect_stderr(held):
+            abort, path = self._halt(abort)
+        with suppress(OSError, ValueError):
+            sys.stderr.write(held.getvalue())
+        for failure in self._failures:
+            log.error(failure)
+        outcome = (
+            f"\nThe last committed model is in {path}. Pass it as ckpt_path to resume{self._hint()}" if path else ""
+        )
+        self._session.last_abort = (abort.reason, path)
+        return RunAborted(abort.text + outcome, abort.reason, path)
+
+    def _halt(self, abort: Abort) -> tuple[Abort, str | None]:
+        cohort, link, fall_back = self._cohort, self._link, self._state.fall_back
         rank, ranks, path, saved = cohort.rank, cohort.size, None, False
         cohort.phase = Phase.ALONE
         try:
@@ -125,47 +162,53 @@ class Halting:
             if not abort.alone:
                 link.send(Halted(fall_back is not None))
                 while isinstance(order := link.wait(states.HALTED), Save):
-                    path, saved = self._save(abort, save_path, ranks), True
-                    link.send(Saved(self._hand_in(path)))
+                    path, saved = self._save(abort, 0, ranks), True
+                    link.send(Saved(path and self._hand_in(path)))
                 path = order.path
         except Halt as halt:
             abort = Abort(reason=abort.reason, text=abort.text, alone=True, save=halt.abort.save and not saved)
         if abort.alone:
             self._session.ended = abort
             if abort.save and fall_back:
-                # Hosts that have lost each other may all save, perhaps to one file system.
-                name = save_path.name if rank == 0 else f"{save_path.stem}.rank{rank}{save_path.suffix}"
-                path = self._save(abort, save_path.with_name(name), ranks)
-        outcome = f"\nThe last committed model is in {path}. Pass it as ckpt_path to resume." if path else ""
-        self._session.last_abort = (abort.reason, path)
-        return RunAborted(abort.text + outcome, abort.reason, path)
+                path = self._save(abort, rank, ranks)
+        return abort, path
 
-    def _save(self, abort: Abort, path: Path, ranks: int) -> str | None:
-        trainer, progress = self._trainer, cast(Progress, self._state.progress)
-        try:
+    def _save(self, abort: Abort, rank: int, ranks: int) -> str | None:
+        trainer, progress, target = self._trainer, cast(Progress, self._state.progress), self._target()
+        facts = {"reason": abort.reason, "text": abort.text, "epoch": progress.epoch, "step": trainer.global_step}
+        with suppress(Exception):  # A logger or a progress bar may be past taking over.
             self._cohort.isolate(leading=True)
-            connectors.save(trainer, connectors.SaveRequest(path, weights_only=False))
-            facts = {"reason": abort.reason, "text": abort.text, "epoch": progress.epoch, "step": trainer.global_step}
-            files.write_record(files.metadata_path(path), kind="checkpoint", **facts, ranks=ranks)
-            if abort.reason == "requeue":
-                connectors.requeue(trainer)
-        except Exception as error:
-            log.error("flodl: this rank could not save %s: %r", path, error)
+        facts |= {"ranks": ranks, "fit": self._state.number, "run": target.run}
+        path = stopping.save(trainer, target.places(rank), facts, self._failures)
+        if path is None:
             self._cohort.isolate(leading=False)
-            return None
-        return str(path)
+        elif abort.reason == "requeue":
+            try:
+                connectors.requeue(trainer)
+            except Exception as error:
+                self._failures.append(f"flodl: the job could not be requeued: {error!r}")
+        return path
 
-    def _hand_in(self, path: str | None) -> str | None:
-        if path is None or self._session.local:
-            return path
-        copy = saving.copy_to_coordinator(self._link, path, shutdown=True)
-        saving.copy_to_coordinator(self._link, files.metadata_path(path), shutdown=True)
+    def _hand_in(self, path: str) -> str:
+        copy = None if self._session.local else copies.send(self._link, path, shutdown=True)
+        if copy:
+            copies.send(self._link, path + files.METADATA, shutdown=True)
+        copies.announce(self._link, path, self._state.number, self._trainer.global_step)
         return copy or path
 
+    def _hint(self) -> str:
+        """The end of a sentence. It is for a plain script: `launch` prints a line of its own."""
+        strategy, folder = cast(DDPStrategy, self._trainer.strategy), self._target().states_dir
+        if not (self._session.vital and self._trainer.num_nodes == 1 and os.path.isfile(sys.argv[0])):
+            return "."
+        devices = ",".join(map(str, strategy.parallel_devices or ()))
+        options = ["--resume", folder, "--bind", "127.0.0.1", "--devices", devices]
+        return f", or run:\n  {shlex.join(['flodl-lightning', 'launch', *options, *sys.argv])}"
+
     def _record_death(self, error: BaseException, text: str, position: int) -> None:
-        rank, trainer = self._cohort.rank, self._trainer
+        rank, trainer, target = self._cohort.rank, self._trainer, self._target()
         who = {"kind": "death", "rank": rank, "host": self._cohort.view.hosts[rank]}
         when = {"epoch": trainer.current_epoch, "step": trainer.global_step, "position": position}
         with suppress(OSError):  # The disk may be what failed.
-            path = f"{self._save_path()}.rank{rank}.death.json"
+            path = f"{files.local_path(target.save_path) or target.folder / 'shutdown.ckpt'}.rank{rank}.death.json"
             files.write_record(path, **who, **when, error=type(error).__name__, traceback=text)

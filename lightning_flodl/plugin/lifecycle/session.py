@@ -4,7 +4,6 @@ import atexit
 import os
 import sys
 import threading
-import time
 from contextlib import suppress
 
 from lightning_utilities.core.rank_zero import rank_zero_only
@@ -42,8 +41,7 @@ class Session:
         self._sidecars, self._patience = sidecars, patience
         link = Link(access.address, access.key)
         try:
-            deadline = time.monotonic() + JOIN_SECONDS + 10
-            welcome = link.attach(access.slot, deadline, sidecars.check if sidecars else lambda: None)
+            welcome = link.attach(access.slot, JOIN_SECONDS + 10, sidecars.check if sidecars else lambda: None)
         except BaseException as error:
             link.close()
             if sidecars is not None:
@@ -53,6 +51,7 @@ class Session:
             raise
         self.run, self.local, self.vital, self.far_address = welcome.run, welcome.local, welcome.vital, welcome.address
         self.cohort = OneThreadCohort(link, welcome.seat)
+        self.led_at_first = self.cohort.leads
         self.cohort.watchers.append(self._on_new_view)
         _current = self
         self._world = World(self.cohort, patience, self._overrides.patch)

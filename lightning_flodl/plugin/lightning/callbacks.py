@@ -49,6 +49,17 @@ class HeldAtStops(pl.Callback):
             super().on_train_batch_end(*args)
 
 
+class Saving(pl.ModelCheckpoint):
+    cohort: "Callbacks"
+
+    def _save_checkpoint(self, trainer: pl.StockTrainer, filepath: str) -> None:
+        self.cohort.saving = True
+        try:
+            super()._save_checkpoint(trainer, filepath)
+        finally:
+            self.cohort.saving = False
+
+
 class OnCohortTime(pl.Callback):
     cohort: "Callbacks"
 
@@ -57,13 +68,16 @@ class OnCohortTime(pl.Callback):
 
 
 class Callbacks:
-    """`batches` gives the cohort's count of this epoch's batches. `at_stop` says if a batch ends its segment."""
+    """`batches` gives the cohort's count of this epoch's batches. `at_stop` says if a batch ends its segment.
+
+    While a ModelCheckpoint writes, it is `saving`.
+    """
 
     def __init__(self, trainer: pl.Trainer, flavor: Flavor, overrides: Overrides) -> None:
         self.trainer, self.flavor, self.overrides = trainer, flavor, overrides
         self.batches: Callable[[], int] = int
         self.at_stop: Callable[[], bool] = bool
-        self.ending = False
+        self.ending = self.saving = False
         self.batch: object = None
         self.subclassed: list[pl.Callback] = []
         self.late = LateStarts(trainer, overrides)
@@ -93,6 +107,8 @@ class Callbacks:
                 self.overrides.mix_in(callback, OnCohortTime, cohort=self)
             if self.is_a(callback, "WeightAveraging"):
                 self.overrides.mix_in(callback, HeldBack, cohort=self)
+            if self.is_a(callback, "ModelCheckpoint"):
+                self.overrides.mix_in(callback, Saving, cohort=self)
             if own and self.is_a(callback, "ModelCheckpoint", "Timer"):
                 self.overrides.mix_in(callback, HeldAtStops, cohort=self)
             if own and self.is_a(callback, "ModelCheckpoint", "Timer", "WeightAveraging"):
@@ -151,6 +167,12 @@ class Callbacks:
         bars = [bar for bar in self.stock_bars if bar in self.trainer.callbacks]
         held = [each for each in self.of("Timer", "ModelCheckpoint") if due or each not in self.subclassed]
         self.end_batch([*bars, *held], outputs)
+
+    def kept_checkpoints(self) -> dict[str, str]:
+        """The files that ModelCheckpoints name, each with the one that it links to, if it does."""
+        kept = {path: "" for saver in self.savers for path in (*saver.best_k_models, saver.best_model_path)}
+        kept |= {s.last_model_path: s._last_checkpoint_saved * (s.save_last == "link") for s in self.savers}
+        return {path: linked for path, linked in kept.items() if path}
 
     def step_periods(self) -> list[int]:
         return [saver._every_n_train_steps for saver in self.savers if saver._every_n_train_steps]

@@ -35,7 +35,7 @@ class Driver(Protocol):
     def log_dir(self, ask: Callable[[], str | None]) -> str | None: ...
     def wrap_sampler(self, injected: DistributedSampler[int], loader: Loader, training: bool) -> Iterable[int]: ...
     def training_loader_prepared(self, loader: Loader) -> None: ...
-    def choose_checkpoint(self, path: FilePath | None) -> FilePath | None: ...
+    def choose_checkpoint(self, path: FilePath | None) -> tuple[FilePath | None, bool]: ...
     def data_prepared(self) -> None: ...
     def on_requeue(self) -> None: ...
 
@@ -79,10 +79,11 @@ class LoadsData(pl.FitLoop):
 class Resumes(pl.CheckpointConnector):
     """In a `fit` this connector's `driver` is another."""
 
-    choose: Callable[[FilePath | None], FilePath | None]
+    choose: Callable[[FilePath | None], tuple[FilePath | None, bool]]
 
     def resume_start(self, checkpoint_path: FilePath | None = None, weights_only: bool | None = None) -> None:
-        super().resume_start(cast(str, self.choose(checkpoint_path)), weights_only=weights_only)
+        path, own = self.choose(checkpoint_path)  # What the run itself has saved may hold the script's own classes.
+        super().resume_start(cast(str, path), weights_only=False if own else weights_only)
 
 
 class KeepsItsTuning:
@@ -129,6 +130,15 @@ def make_numbers_plain(trainer: pl.Trainer) -> None:
 def save(trainer: pl.Trainer, request: SaveRequest) -> None:
     """Save as Lightning does, here and now."""
     super(DrivenTrainer, trainer).save_checkpoint(*request)  # type: ignore[misc]
+
+
+def finish_writing(plugin: pl.CheckpointIO) -> None:
+    """Wait for a plugin that writes in the background, and raise its error, which AsyncCheckpointIO would keep."""
+    try:
+        plugin.teardown()
+    finally:
+        if isinstance(vars(plugin).get("_error"), BaseException):
+            vars(plugin)["_error"] = None
 
 
 def requeue(trainer: pl.Trainer) -> None:

@@ -1,7 +1,9 @@
 """A copy of the user's DataLoader that loads the batches we name, and keeps its workers between windows."""
 
 import copy
+import inspect
 import math
+import traceback
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager, suppress
@@ -9,8 +11,9 @@ from typing import cast
 
 from torch.utils._pytree import tree_unflatten
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
-from torch.utils.data._utils import worker
+from torch.utils.data._utils import signal_handling, worker
 
+from .overrides import Overrides
 from .types import CombinedLoader, Fetcher
 
 Loader = DataLoader[object]
@@ -73,6 +76,20 @@ def shard_batches(loader: object, rank: int, limit: float) -> list[Indices] | No
 
 def prefetch_depth(loader: Loader) -> int:
     return loader.num_workers * (loader.prefetch_factor or 0)
+
+
+def raise_only_in_fetches(overrides: Overrides) -> None:
+    """torch raises a worker's death wherever the rank is, once for each worker: in a message, or in the last save.
+
+    The next fetch finds that death by itself. Only one that is under way may need the interruption.
+    """
+
+    def check() -> None:
+        if any(frame.f_code.co_name == "_try_get_data" for frame, _ in traceback.walk_stack(inspect.currentframe())):
+            stock()
+
+    stock = signal_handling._error_if_any_worker_fails
+    overrides.patch(signal_handling, "_error_if_any_worker_fails", check)
 
 
 def stop_workers(loader: Loader) -> None:

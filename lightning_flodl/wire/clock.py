@@ -1,4 +1,4 @@
-"""The time by which a sidecar judges its peers."""
+"""The time by which a process judges its peers."""
 
 import time
 

@@ -1,0 +1,54 @@
+"""`launch --resume`: which run it means, and the line that resumes a run."""
+
+import os
+import shlex
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+
+from ..core.errors import UsageError
+from ..wire import files
+from ..wire.states import NAME, States
+
+OPTION = "--resume"
+RUNS = Path("elche")
+
+
+def spelled_out(words: Sequence[str]) -> list[str]:
+    """In `--resume train.py` the file is the script, and no run's folder. A script's own `--resume` is left alone."""
+    for at, (before, word) in enumerate(pairwise(words)):
+        if before == OPTION and os.path.isfile(word):
+            return [*words[:at], f"{OPTION}=", *words[at + 1 :]]
+        if not word.startswith("-") and (not before.startswith("-") or "=" in before):
+            break
+    return list(words)
+
+
+def folder_of(given: str, run_dir: Path | None, script: Sequence[str]) -> Path | None:
+    if not given:
+        return run_dir or _newest_run_of(script)
+    if (folder := files.local_path(given)) is None:
+        raise UsageError(f"--resume {given} is not a local folder. Give the run's folder, as its last line printed it.")
+    if run_dir is not None and run_dir.resolve() != folder.resolve():
+        raise UsageError(f"--resume {given} and --run-dir {run_dir} are different folders. Give only one of them.")
+    return folder
+
+
+def _newest_run_of(script: Sequence[str]) -> Path | None:
+    for record in sorted(RUNS.glob(f"*/{NAME}"), key=os.path.getmtime, reverse=True):
+        with suppress(UsageError):
+            if States.read(record.parent).script == list(script):
+                return record.parent
+    return None
+
+
+def line(words: Sequence[str], script: Sequence[str], folder: Path) -> str:
+    """`words` are those of the command that started the run, which end with its `script`."""
+    options, kept = iter(words[: len(words) - len(script)]), []
+    for word in options:
+        if word == OPTION:  # With the folder that follows it, if one does.
+            kept += [after for after in [next(options, "")] if after.startswith("-")]
+        elif not word.startswith(f"{OPTION}="):
+            kept.append(word)
+    return shlex.join(["flodl-lightning", kept[0], OPTION, str(folder), *kept[1:], *script])

@@ -1,0 +1,83 @@
+"""The learning rates of a recovery file, which is written when the optimizers and schedulers have died."""
+
+import base64
+import io
+import pickle
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+import torch
+
+from ..clock.clock import Clock
+from ..clock.progress import Progress
+from ..lightning.types import Trainer
+
+KEY = "schedule"
+_MOST_BYTES = 2**20
+
+
+def encode(trainer: Trainer) -> str:
+    """The optimizers' options and the schedulers' states, as text for the coordinator. Empty if they do not pickle."""
+    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+    options = [
+        {name: value for name, value in group.items() if name not in ("params", "param_names")} for group in groups
+    ]
+    buffer = io.BytesIO()
+    with suppress(Exception):
+        torch.save((options, [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs]), buffer)
+        return base64.b64encode(buffer.getvalue()).decode() if buffer.tell() < _MOST_BYTES else ""
+    return ""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """As it stood when the file's segment began: at `tick`, and under manual optimization after `counts` of calls."""
+
+    text: str
+    tick: int
+    counts: tuple[int, ...]
+
+    @classmethod
+    def of(cls, stored: Mapping[str, object], progress: Progress) -> "Schedule":
+        return cls(str(stored.get(KEY, "")), progress.scheduled, progress.counts)
+
+    def restore(self, clock: Clock) -> None:
+        """Bring the schedulers to the clock: from their stored state, or else from the start of the fit."""
+        trainer, progress = clock.loop.trainer, clock.progress
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+            if not self._load(trainer):
+                _replay(trainer, progress)
+            elif clock.hand is None:
+                for tick in range(self.tick + 1, progress.tick + 1):
+                    clock.loop.step_schedulers("step", int(min(tick * progress.accumulate, clock.extent.batches)))
+            else:
+                calls = self.counts[1:] or (0,) * len(clock.hand.schedulers)
+                progress.counts = (*(progress.counts or (0,)), *calls)
+                clock.advance(progress.tick)
+
+    def _load(self, trainer: Trainer) -> bool:
+        """A file of release 0.2.0 has no state, and a callback that added groups of parameters starts afresh."""
+        try:
+            stored = torch.load(io.BytesIO(base64.b64decode(self.text)), "cpu", weights_only=True)
+        except (EOFError, pickle.UnpicklingError):
+            return False
+        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        if [len(groups), len(trainer.lr_scheduler_configs)] != list(map(len, stored)):
+            return False
+        for group, options in zip(groups, stored[0], strict=True):
+            for name, value in options.items():
+                held = group.get(name)
+                group[name] = held.copy_(value) if isinstance(held, torch.Tensor) else value
+        for config, state in zip(trainer.lr_scheduler_configs, stored[1], strict=True):
+            config.scheduler.load_state_dict(state)
+        return True
+
+
+def _replay(trainer: Trainer, progress: Progress) -> None:
+    for config in trainer.lr_scheduler_configs:
+        steps = progress.first_logged + progress.tick if config.interval == "step" else progress.epoch
+        for _ in range(0 if config.reduce_on_plateau else steps // config.frequency):
+            config.scheduler.step()  # type: ignore[call-arg]

@@ -1,0 +1,51 @@
+"""A run's folders, each of which it has to itself while it lives."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+from ..core.errors import UsageError
+from ..wire import files
+from ..wire.states import State, States
+
+
+class Folders:
+    """`own` is the one that `launch` gave. The record goes to the script's `run_dir` instead, unless `own` is fixed."""
+
+    states: States
+
+    def __init__(self, run: str) -> None:
+        self.own: Path | None = None
+        self.resume: State | None = None
+        self._run, self._fixed = run, False
+        self._claims: dict[Path, BinaryIO | None] = {}
+
+    def open_own(self, folder: Path, script: Sequence[str], *, fixed: bool, resume: bool) -> None:
+        self._claim(folder)
+        self.own, self._fixed = folder, fixed
+        self.states = States.read(folder) if resume else States(folder, self._run)
+        self.resume = self.states.newest() if resume else None
+        self.states.script, self.states.run = list(script), self.states.run or self._run
+        if self.resume is not None:
+            self.states.add(self.resume.path, self.resume.fit, self.resume.step, whole=self.resume.whole)
+
+    def open_job(self, asked: Path, *, chosen: bool) -> Path:
+        """Returns the folder for the record. The script has `chosen` it, or only suggests it."""
+        folder = asked if self.own is None or (chosen and not self._fixed) else self.own
+        is_new = self._claim(folder)
+        if self.own is None and (is_new or self.states.folder != folder):
+            self.states = States(folder, self._run)
+        return folder
+
+    def close(self) -> None:
+        for lock in filter(None, self._claims.values()):
+            lock.close()
+
+    def _claim(self, folder: Path) -> bool:
+        if (real := folder.resolve()) in self._claims:
+            return False
+        try:
+            self._claims[real] = files.claim(real)
+        except BlockingIOError:
+            raise UsageError(f"Another run is using the folder {folder}. Stop it, or give this one another.") from None
+        return True

@@ -1,0 +1,80 @@
+"""Output that never holds up its writer, for processes that others take for dead when they fall silent."""
+
+import atexit
+import functools
+import logging
+import os
+import select
+import threading
+from collections import deque
+from contextlib import suppress
+
+STDOUT, STDERR = 1, 2
+MOST_BYTES = 2**26
+# At the exit, a reader that takes nothing for this long loses the rest.
+PATIENCE = 30.0
+_PIECE_BYTES = 2**12
+_GAP = b"\nflodl: output is missing here, since more than %d MiB of it went unread\n" % (MOST_BYTES >> 20)
+
+
+class Outlet:
+    """A thread passes the bytes on. What a blocked reader leaves beyond MOST_BYTES, or a closed one at all, is lost."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd, self._held, self._dropping = fd, 0, False
+        self._queue: deque[bytes] = deque()
+        self._changed = threading.Condition()
+        threading.Thread(target=self._pass_on, name="flodl-output", daemon=True).start()
+        atexit.register(self.drain)
+
+    def write(self, data: bytes) -> None:
+        with self._changed:
+            dropped, self._dropping = self._dropping, self._held > MOST_BYTES // (1 + self._dropping)
+            data = data if not self._dropping else b"" if dropped else _GAP
+            self._queue += [data[at : at + _PIECE_BYTES] for at in range(0, len(data), _PIECE_BYTES)]
+            self._held += len(data)
+            self._changed.notify_all()
+
+    def drain(self) -> None:
+        with suppress(KeyboardInterrupt), self._changed:
+            while self._held and self._changed.wait(PATIENCE):
+                pass
+
+    def _pass_on(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._queue)
+                piece = self._queue.popleft()
+            with suppress(OSError):
+                select.select([], [self._fd], [])  # Another program may have made the stream non-blocking.
+                with open(self._fd, "wb", closefd=False) as stream:
+                    stream.write(piece)
+            with self._changed:
+                self._held -= len(piece)
+                self._changed.notify_all()
+
+
+@functools.cache
+def outlet(fd: int) -> Outlet:
+    """Two streams to one place share an outlet, which keeps their lines whole and in order."""
+    with suppress(OSError):
+        if fd == STDERR and os.path.sameopenfile(STDOUT, STDERR):
+            return outlet(STDOUT)
+    return Outlet(fd)
+
+
+def is_blocked() -> bool:
+    """Whether a write to this process's streams would wait for their reader."""
+    with suppress(OSError):
+        return len(select.select([], [STDOUT, STDERR], [], 0)[1]) < 2
+    return False
+
+
+class LogHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        outlet(STDERR).write(encoded(self.format(record) + "\n"))
+
+
+def encoded(text: str) -> bytes:
+    """A file's name need not be valid text."""
+    return text.encode(errors="backslashreplace")

@@ -1,0 +1,105 @@
+"""`states.json` in a run's folder: where the run has saved, so that `launch --resume` finds its newest good state."""
+
+import json
+import logging
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from ..core.errors import UsageError
+from ..core.version import STATES_FORMAT, check_format
+from . import files, recovery
+
+NAME = "states.json"
+MOST = 16
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, order=True)
+class State:
+    """`fit` numbers the script's fits. Of two states at one step, the `whole` one has the optimizer's."""
+
+    fit: int
+    step: int
+    whole: bool
+    path: str
+
+
+def _is_good(state: State) -> bool:
+    """A file that is cut short is not. A URL, or what a CheckpointIO writes in a form of its own, cannot be judged."""
+    if (path := files.local_path(state.path)) is None or path.is_dir():
+        return True
+    with suppress(OSError), open(path, "rb") as file:
+        if recovery.is_recovery(file):
+            return recovery.is_complete(file)
+        head = file.read(2)
+        return bool(head) and (head != b"PK" or zipfile.is_zipfile(file))
+    return False
+
+
+class States:
+    """A stop's checkpoints are also looked for in `places`, since ranks write those when the coordinator is gone.
+
+    Their metadata name the `run`, which keeps its first name through every resume.
+    """
+
+    def __init__(self, folder: Path, run: str, script: Sequence[str] = ()) -> None:
+        self.folder, self.run, self.script = folder, run, list(script)
+        self._places = [str(folder)]
+        self._saved: list[State] = []
+
+    @classmethod
+    def read(cls, folder: Path) -> "States":
+        """A folder without the file, as release 0.2.0 left it, has a run with no name."""
+        states, path = cls(folder, ""), folder / NAME
+        if not path.exists():
+            return states
+        try:
+            stored = json.loads(path.read_bytes())
+            check_format(stored.get("version"), STATES_FORMAT, str(path), UsageError)
+            states.script, states.run = stored["script"], stored["run"]
+            states._places = [str(folder / place) for place in stored["places"]]
+            states._saved = [State(**each | {"path": states._found(each["path"])}) for each in stored["saved"]]
+        except UsageError:
+            raise
+        except (OSError, ValueError, AttributeError, LookupError, TypeError) as error:
+            raise UsageError(f"{path} is damaged ({error!r}). Delete it to resume from the last stop.") from error
+        return states
+
+    def look_in(self, *places: Path) -> None:
+        self._places = list(dict.fromkeys([*self._places, *map(str, places)]))
+        self._write()
+
+    def add(self, path: str, fit: int, step: int, *, whole: bool = True) -> None:
+        others = [state for state in self._saved if state.path != path]
+        self._saved = [*others[-MOST:], State(fit, step, whole, path)]
+        self._write()
+
+    def newest(self) -> State | None:
+        found = {state.path: state for state in (*self._saved, *self._stops())}
+        return next(filter(_is_good, sorted(found.values(), reverse=True)), None)
+
+    def _stops(self) -> Iterator[State]:
+        for record in (record for place in self._places for record in Path(place).glob(f"*{files.METADATA}")):
+            with suppress(OSError, ValueError, LookupError, TypeError):
+                facts, path = json.loads(record.read_bytes()), str(record).removesuffix(files.METADATA)
+                if not self.run or facts.get("run") == self.run:
+                    yield State(facts.get("fit", 1), int(facts["step"]), facts["kind"] == "checkpoint", path)
+
+    def _found(self, path: str) -> str:
+        return str(self.folder / path) if files.local_path(path) else path
+
+    def _stored(self, path: str) -> str:
+        """What lies in the folder moves with it."""
+        return str(Path(path).relative_to(self.folder)) if Path(path).is_relative_to(self.folder) else path
+
+    def _write(self) -> None:
+        saved = [asdict(state) | {"path": self._stored(state.path)} for state in self._saved]
+        content = {"version": STATES_FORMAT, "script": self.script, "run": self.run, "saved": saved}
+        try:
+            with files.atomic(self.folder / NAME) as file:
+                file.write(json.dumps(content | {"places": list(map(self._stored, self._places))}, indent=2).encode())
+        except OSError as error:
+            log.debug("cannot write %s: %s", self.folder / NAME, error)  # The record's own warning tells of that.
