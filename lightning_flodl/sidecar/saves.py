@@ -54,10 +54,10 @@ class Saves:
 
     def wrote(self, wrote: Wrote, host: int, *, local: bool) -> None:
         self._holders[wrote.path] = host
-        if local and files.local_path(wrote.path):
-            self._remove_copy(wrote.path)
-            self._files[wrote.path] = Path(wrote.path)
-        place = self._files.get(wrote.path) if files.local_path(wrote.path) else wrote.path
+        if local and wrote.file:
+            self._remove_copy(wrote.path, but=wrote.file)
+            self._files[wrote.path] = Path(wrote.file)
+        place = self._files.get(wrote.path) if wrote.file else wrote.path
         if wrote.fit and place:
             self.states.add(str(place), wrote.fit, wrote.step)
 
@@ -103,8 +103,8 @@ class Saves:
             return str(path)
         return None
 
-    def _remove_copy(self, path: str) -> None:
-        if (copy := self._place(path)) != Path(path):
+    def _remove_copy(self, path: str, but: str = "") -> None:
+        if (copy := self._place(path)) != Path(but):
             with suppress(OSError):
                 copy.unlink()
 

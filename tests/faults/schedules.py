@@ -63,7 +63,7 @@ def carry_out(schedule, processes):
     """Promises 1 and 6: the stop leaves a whole checkpoint and no process, and the resume has each sample once."""
     rank = 0 if schedule.moment == "checkpoint" else schedule.seed % 2
     fault = {"at": schedule.moment, "rank": rank, "step": schedule.step * (schedule.moment != "setup"), "do": "wait"}
-    run = Run(processes, mode=schedule.mode, samples=480, workers=1, faults=[fault], sleep=0.002)
+    run = Run(processes, mode=schedule.mode, samples=480, workers=1, persistent=True, faults=[fault], sleep=0.002)
     first = run.launch(2) if schedule.launched else run.plain(2)
     first.until(lambda: run.notes("fault"), "its moment")
     schedule.send(processes, first)

@@ -161,8 +161,11 @@ def main():
     model = Model()
     die_in_a_reduce(model, trainer)
     note(arguments=sys.argv[2:], variable=os.environ.get("A_VARIABLE"))
-    workers = {"num_workers": SPEC["workers"], "persistent_workers": True} if "workers" in SPEC else {}
-    train, held_out = loader(SAMPLES, shuffle=True, **workers), loader(VALIDATION, **workers)
+    workers = {"num_workers": SPEC.get("workers", 0), "persistent_workers": SPEC.get("persistent", False)}
+    train, held_out = (
+        loader(SAMPLES, shuffle=True, **workers),
+        loader(VALIDATION, **workers if SPEC.get("persistent") else {}),
+    )
     trainer.fit(model, train, held_out, ckpt_path=SPEC.get("resume"))
     fire("after fit")
 

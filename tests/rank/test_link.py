@@ -51,6 +51,7 @@ def agent(monkeypatch):
     agent = Agent()
     monkeypatch.setattr(links, "Endpoint", lambda context, key: agent)
     monkeypatch.setattr(links, "time", agent)
+    monkeypatch.setattr("lightning_flodl.wire.clock.time", agent)
     monkeypatch.setattr("lightning_flodl.wire.shared.time", SimpleNamespace(monotonic=agent.monotonic))
     return agent
 
@@ -64,7 +65,7 @@ def link(agent):
 
 def test_it_attaches_once_the_channel_is_open(agent, link):
     agent.events += [None, Opened(), None, WELCOME]
-    assert link.attach(3, agent.now + 5, lambda: None) is WELCOME
+    assert link.attach(3, 5, lambda: None) is WELCOME
     assert agent.heard == [m.Attach(3, os.getpid(), link.pulse.handle)]
 
 
@@ -74,7 +75,7 @@ def test_it_attaches_once_the_channel_is_open(agent, link):
 def test_attaching_ends_with_its_cause(agent, link, events, text):
     agent.events += events
     with pytest.raises(Halt, match=text):
-        link.attach(3, agent.now + 5, lambda: None)
+        link.attach(3, 5, lambda: None)
     assert agent.now < 1006
 
 
@@ -84,7 +85,7 @@ def test_a_failed_sidecar_is_named_before_the_closed_link(agent, link):
 
     agent.events.append(Closed("the connection closed"))
     with pytest.raises(RuntimeError, match="a sidecar ended"):
-        link.attach(3, agent.now + 5, trouble)
+        link.attach(3, 5, trouble)
 
 
 def test_a_wait_notes_a_close_and_logs_what_it_does_not_expect(agent, link, caplog):
@@ -119,6 +120,12 @@ def test_a_wait_lasts_as_long_as_the_agent_shows_life(agent, link, heartbeat, li
     with pytest.raises(Halt, match=f"no sign of life for {limit} s"):
         link.wait(states.MEETING)
     assert agent.now == pytest.approx(1100 + limit, abs=0.3)
+
+
+def test_a_pause_of_the_whole_machine_is_no_silence(agent, link):
+    agent.meanwhile = lambda: agent.sleep(3600 * (agent.polls == 3))
+    agent.events += [*[None] * 6, m.Answer(b"value")]
+    assert link.wait(states.ASKING).value == b"value" and agent.now >= 4600
 
 
 def test_a_signal_handler_never_uses_a_socket_that_is_in_use(agent, link):

@@ -349,10 +349,14 @@ class Keep(Message, kw_only=True):
     shutdown: bool = False
 
 
-class Wrote(Message):
-    """Unless `fit` is 0, that fit of the script can be resumed from this checkpoint."""
+class Wrote(Message, kw_only=True):
+    """`path` is as all ranks spell it, and `file` where that is on the writer's host, unless it is a URL.
+
+    Unless `fit` is 0, that fit of the script can be resumed from this checkpoint.
+    """
 
     path: str
+    file: str
     fit: int = 0
     step: int = 0
 

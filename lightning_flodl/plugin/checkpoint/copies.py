@@ -12,10 +12,6 @@ from ..lightning.callbacks import Callbacks
 from ..lightning.connectors import FilePath
 
 
-def name_of(path: FilePath) -> str:
-    return str(files.local_path(path) or path)
-
-
 def send(link: Link, path: FilePath, *, shutdown: bool = False) -> str | None:
     """Returns where the copy is. Each piece is answered, which bounds the memory that it takes on the way."""
     if (local := files.local_path(path)) is None or not os.path.isfile(local):
@@ -24,18 +20,19 @@ def send(link: Link, path: FilePath, *, shutdown: bool = False) -> str | None:
     with open(local, "rb") as file:
         for offset in range(0, size, files.PIECE_BYTES):
             data, last = file.read(files.PIECE_BYTES), offset + files.PIECE_BYTES >= size
-            link.send(Keep(path=str(local), offset=offset, data=data, last=last, shutdown=shutdown))
+            link.send(Keep(path=os.fspath(path), offset=offset, data=data, last=last, shutdown=shutdown))
             if (kept := link.wait(states.ASKING).value) is None:
                 return None
     return os.fsdecode(kept) if kept else None
 
 
 def announce(link: Link, path: FilePath, fit: int = 0, step: int = 0) -> None:
-    link.send(Wrote(name_of(path), fit, step))
+    if isinstance(path, str | os.PathLike):  # An open file has no name.
+        link.send(Wrote(path=os.fspath(path), file=str(files.local_path(path) or ""), fit=fit, step=step))
 
 
 def drop(link: Link, path: FilePath) -> None:
-    link.send(Dropped(name_of(path)))
+    link.send(Dropped(os.fspath(path)))
 
 
 def fetch(link: Link, path: str, target: Path) -> bool:
@@ -61,6 +58,6 @@ def inherit(link: Link, callbacks: Callbacks, *, took_over: bool) -> None:
             continue
         with suppress(OSError):  # Lightning will say that the file is missing, if it is asked for.
             if not linked:
-                fetch(link, str(local), local)
+                fetch(link, path, local)
             elif not os.path.lexists(local):
                 local.symlink_to(os.path.relpath(linked, local.parent))

@@ -1,0 +1,74 @@
+"""The coordinator's copies of checkpoints, its recovery files, and its hold on a folder."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from lightning_flodl.core.averaging.layout import lay_out
+from lightning_flodl.core.cohort.commands import Recover
+from lightning_flodl.core.errors import UsageError
+from lightning_flodl.core.protocol import messages as m
+from lightning_flodl.sidecar.folders import Folders
+from lightning_flodl.sidecar.saves import Saves
+from lightning_flodl.wire.states import States
+
+
+@pytest.fixture
+def saves(tmp_path):
+    saves = Saves()
+    saves.folder, saves.states = tmp_path, States(tmp_path, "run")
+    return saves
+
+
+def send(saves, path, data, host=1):
+    kept = saves.keep(m.Keep(path=path, offset=0, data=data, last=True))
+    saves.wrote(m.Wrote(path=path, file=path, fit=1, step=5), host, local=False)
+    return kept
+
+
+def test_a_copy_appears_only_when_it_is_whole(saves, tmp_path):
+    path = tmp_path / "checkpoints" / "a.ckpt"
+    assert saves.keep(m.Keep(path="/far/a.ckpt", offset=0, data=b"ab", last=False)) == str(path) and not path.exists()
+    saves.keep(m.Keep(path="/far/a.ckpt", offset=2, data=b"c", last=True))
+    assert path.read_bytes() == b"abc"
+    saves.drop("/far/a.ckpt")
+    assert not path.exists()
+
+
+def test_checkpoints_of_one_name_are_kept_apart_and_fetched_by_other_hosts(saves):
+    assert send(saves, "/one/last.ckpt", b"one") != send(saves, "/two/last.ckpt", b"two")
+    assert saves.fetch(m.Fetch("/one/last.ckpt", 0), host=1) is None
+    assert [saves.fetch(m.Fetch(f"/{name}/last.ckpt", 0), host=2) for name in ("one", "two")] == [b"one", b"two"]
+    assert saves.fetch(m.Fetch("/etc/passwd", 0), host=2) is None
+
+
+def test_what_an_earlier_rank_0_wrote_on_this_host_is_served_and_dropped(saves, tmp_path):
+    (path := tmp_path / "best.ckpt").write_bytes(b"best")
+    saves.wrote(m.Wrote(path=str(path), file=str(path)), 0, local=True)
+    assert saves.fetch(m.Fetch(str(path), 0), host=1) == b"best"
+    saves.drop(str(path))
+    assert not path.exists()
+
+
+def test_a_recovery_file_replaces_only_its_like(saves, tmp_path):
+    def recover(save_path):
+        progress = {"epoch": 0, "global_step": 7, "ranks": 2}
+        return saves.recover(
+            save_path, lay_out((), momentum=False), progress, np.zeros(999, np.uint8), Recover("", ""), 1
+        )
+
+    (whole := tmp_path / "stop.ckpt").write_bytes(b"a checkpoint")
+    assert recover(whole) == recover(whole) == str(tmp_path / "shutdown.recovery")
+    assert whole.read_bytes() == b"a checkpoint"
+    assert recover(whole / "below a file") == recover("s3://bucket/stop.ckpt") == str(tmp_path / "shutdown.ckpt")
+
+
+def test_a_folder_is_one_runs_while_it_lives(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "run")
+    with closing(Folders("first")) as first, closing(Folders("second")) as second:
+        assert first.open_job(tmp_path / "run", chosen=True) == first.open_job(tmp_path / "run", chosen=True)
+        with pytest.raises(UsageError, match=r"Another run is using the folder .*link"):
+            second.open_own(tmp_path / "link", [], fixed=True, resume=True)
+        first.close()
+        assert second.open_job(tmp_path / "run", chosen=True) == tmp_path / "run"
