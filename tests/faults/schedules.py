@@ -75,9 +75,10 @@ def carry_out(schedule, processes):
         assert "flodl-lightning launch --resume" in output, output
         run.assert_saved(None)
     run.spec |= {"faults": [], "trainer": {}, "strategy": {}}
-    output = run.launch(2, "--resume").succeeds()
+    ranks = 2 if schedule.moment == "setup" or schedule.seed % 4 == 0 else 1
+    output = run.launch(ranks, "--resume").succeeds()
     assert schedule.moment == "setup" or "shutdown.ckpt" in output, output
-    run.assert_finished(ranks=2, nominal=2)
+    run.assert_finished(ranks=ranks, nominal=2)
 
 
 def holds(seed):
