@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 from statistics import median
 from typing import Any
 
@@ -32,26 +33,51 @@ class Model(L.LightningModule):
         return torch.optim.SGD(self.parameters(), 1e-3)
 
 
-def fit(system: str, device: str, steps: int, sleep: Any, resnet: bool = False, kind: type[Pace] = Pace) -> Pace:
+def fit(
+    system: str, device: str, steps: int, sleep: Any, resnet: bool = False, kind: type[Pace] = Pace, **pacing: int
+) -> Pace:
     pace = kind(sleep)
-    harness.trainer(system, device, pace, max_steps=steps).fit(Model(resnet), DataLoader(range(2 * steps)))
+    harness.trainer(system, device, pace, max_steps=steps, elche={"pacing": pacing}).fit(
+        Model(resnet), DataLoader(range(2 * steps))
+    )
     return pace
 
 
 def cohort(device: str, slowdown: float, steps: int) -> list[str]:
-    """The fast rank's step lasts about 10 ms."""
+    """The fast rank's step lasts about 10 ms. A shared machine drifts, so each system runs between two solo runs."""
 
     def solo(sleep: float) -> Pace:
-        return fit("solo", device, 150, lambda _: sleep)
+        return fit("solo", device, round(2 / max(sleep, 0.01)), lambda _: sleep)
 
-    sleep, alone, _ = calibrate(solo, 0.0085, slowdown if harness.rank() else 1)
+    sleep, after, _ = calibrate(solo, 0.008, slowdown if harness.rank() else 1)
     lines, ddp = [], 0.0
     for system in SYSTEMS:
-        count = steps if "cadence" in system or "async" in system else steps // 4
+        count = steps if "cadence" in system or "async" in system else steps // 6
         rate = 2 * count / fit(system, device, count, lambda _: sleep).seconds
-        ddp, speeds = ddp or rate, harness.everyone(alone)
-        lines.append(f"{system:13} {rate / sum(speeds):6.1%} of summed solo, {rate / ddp:.2f} x DDP")
+        before, after = after, 1 / solo(sleep).step
+        ddp, speeds = ddp or rate, harness.everyone((before + after) / 2)
+        lines.append(f"{system:13} {rate / sum(speeds):6.1%} of summed solo, {ddp / rate:.2f} of DDP's time")
     return [f"steps of {' and '.join(f'{1000 / speed:.1f}' for speed in speeds)} ms", *lines]
+
+
+def hook(device: str) -> list[str]:
+    """A hook that prints at every 50th step, against one that waits for nothing."""
+
+    class Printing(Pace):
+        def on_train_batch_end(self, trainer: L.Trainer, *_: Any) -> None:
+            if trainer.global_step % 50 == 0:
+                print(trainer.global_step, file=io.StringIO())
+
+    def seconds(kind: type[Pace], **pacing: int) -> float:
+        return fit(
+            "cpu_cadence", device, 1000, lambda _: 0.0115 if harness.rank() else 0.004, kind=kind, **pacing
+        ).seconds
+
+    lines = []
+    for name, pacing in (("tuned windows", {}), ("windows of 500 and 200 steps", {"window": 200})):
+        plain, waiting = zip(*[(seconds(Pace, **pacing), seconds(Printing, **pacing)) for _ in range(2)], strict=True)
+        lines.append(f"a hook at every 50th step, {name}: {sum(plain) / sum(waiting):.1%} of the throughput without it")
+    return lines
 
 
 def adaptation(device: str) -> list[str]:
@@ -86,12 +112,13 @@ def one_rank(device: str, resnet: bool) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
-    parser.add_argument("--steps", type=int, default=600, help="per rank; a quarter of that in lockstep")
-    parser.add_argument("--parts", nargs="*", default=["uneven", "equal", "adaptation", "one"])
+    parser.add_argument("--steps", type=int, default=1200, help="per rank; a sixth of that in lockstep")
+    parser.add_argument("--parts", nargs="*", default=["uneven", "equal", "hook", "adaptation", "one"])
     options = parser.parse_args()
     parts = {
         "uneven": ("cohort", 2, options.device, 2.5, options.steps),
         "equal": ("cohort", 2, options.device, 1, options.steps),
+        "hook": ("hook", 2, options.device),
         "adaptation": ("adaptation", 2, options.device),
         "one": ("one_rank", 1, options.device, options.device == "cuda"),
     }

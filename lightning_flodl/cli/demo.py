@@ -11,6 +11,8 @@ from ..core.errors import UsageError
 from ..views.record import as_text
 
 SLOWDOWN = 2.5
+# The two ranks have 1.4 times the fast one's speed. El Che spends part of that on more batches, and saves the rest.
+MORE = 1.25
 RUN_SECONDS = 1800
 _SYSTEMS = {"ddp": "DDP", "solo": "fast rank alone", "elche": "El Che"}
 
@@ -18,8 +20,8 @@ _SYSTEMS = {"ddp": "DDP", "solo": "fast rank alone", "elche": "El Che"}
 def run(options: Namespace) -> int:
     print(
         "A small language model learns Python's standard library, on two CPU ranks. Rank 1 is made "
-        f"{SLOWDOWN:g} times slower by sleeping: its slowness is emulated.\nEach system trains on the same "
-        f"{options.batches} batches.\n",
+        f"{SLOWDOWN:g} times slower by sleeping: its slowness is emulated.\nDDP and the fast rank alone train on "
+        f"{options.batches} batches, and El Che on {MORE:g} times as many.\n",
         flush=True,
     )
     results = {}
@@ -27,16 +29,18 @@ def run(options: Namespace) -> int:
         for system, name in _SYSTEMS.items():
             print(f"Training: {name} ...", flush=True)
             result = Path(folder) / f"{system}.json"
-            arguments = [str(options.batches), str(SLOWDOWN), str(result)]
+            arguments = [str(round(options.batches * (MORE if system == "elche" else 1))), str(SLOWDOWN), str(result)]
             command = [sys.executable, "-m", "lightning_flodl.demo", system, *arguments]
             done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=RUN_SECONDS)
             if done.returncode:
                 raise UsageError(f"The demo failed under {name}. Run `flodl-lightning doctor`.\n{done.stderr[-4000:]}")
             results[system] = json.loads(result.read_text())
-    rows: list[tuple[str, ...]] = [("", "seconds", "speed vs DDP", "validation loss", "accuracy", "batches per rank")]
+    rows: list[tuple[str, ...]] = [
+        ("", "seconds", "of the time alone", "validation loss", "accuracy", "batches per rank")
+    ]
     for system, name in _SYSTEMS.items():
         seconds, loss, accuracy, batches = results[system]
-        measured = (f"{seconds:.1f}", f"{results['ddp'][0] / seconds:.2f}x", f"{loss:.3f}", f"{accuracy:.1%}")
+        measured = (f"{seconds:.1f}", f"{seconds / results['solo'][0]:.2f}", f"{loss:.3f}", f"{accuracy:.1%}")
         rows.append((name, *measured, " + ".join(map(str, batches))))
     print(f"\n{as_text(rows)}")
     return 0

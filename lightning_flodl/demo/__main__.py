@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from .. import ElCheStrategy
 
-CONTEXT, BATCH, VALIDATION = 12, 256, 16384
+CONTEXT, BATCH, VALIDATION = 12, 32, 65536
 
 
 class Snippets(Dataset[Tensor]):
@@ -33,8 +33,8 @@ class NextByte(lightning.LightningModule):
     def __init__(self, slowdown: float) -> None:
         super().__init__()
         self.slowdown, self.batches, self.seconds = slowdown, 0, 0.0
-        hidden = [nn.Linear(CONTEXT * 24, 384), nn.GELU(), nn.Linear(384, 384), nn.GELU()]
-        self.net = nn.Sequential(nn.Embedding(256, 24), nn.Flatten(), *hidden, nn.Linear(384, 256))
+        hidden = [nn.Linear(CONTEXT * 24, 256), nn.GELU(), nn.Linear(256, 256), nn.GELU()]
+        self.net = nn.Sequential(nn.Embedding(256, 24), nn.Flatten(), *hidden, nn.Linear(256, 256))
 
     def on_train_start(self) -> None:
         self.began = time.perf_counter()
@@ -52,7 +52,7 @@ class NextByte(lightning.LightningModule):
         self.seconds = time.perf_counter() - self.began
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        optimizer = torch.optim.AdamW(self.parameters(), 2e-3)
+        optimizer = torch.optim.AdamW(self.parameters(), 2e-3, fused=True)
         steps = self.trainer.estimated_stepping_batches
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 20, 1 - step / steps))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
