@@ -101,6 +101,11 @@ class Launcher(StockLauncher):
 
     def _start(self, *, external: bool) -> Session:
         environment, slot = self._environment, self._environment.local_rank()
+        if slot and not external:
+            raise RuntimeError(
+                "Lightning attempted to launch new distributed processes with `local_rank > 0`. Unset LOCAL_RANK, or "
+                "have your ClusterEnvironment say that it `creates_processes_externally`."
+            )
         sidecars, here, ranks = self._sidecars(external=external)
         if slot == 0 and external:
             sidecars.start([None] * here, None, ranks, vital=False)

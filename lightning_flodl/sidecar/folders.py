@@ -12,11 +12,10 @@ from ..wire.states import State, States
 class Folders:
     """`own` is the one that `launch` gave. The record goes to the script's `run_dir` instead, unless `own` is fixed."""
 
-    states: States
-
     def __init__(self, run: str) -> None:
         self.own: Path | None = None
         self.resume: State | None = None
+        self.states = States(Path(), run)
         self._run, self._fixed = run, False
         self._claims: dict[Path, BinaryIO | None] = {}
 
@@ -29,11 +28,12 @@ class Folders:
         if self.resume is not None:
             self.states.add(self.resume.path, self.resume.fit, self.resume.step, whole=self.resume.whole)
 
-    def open_job(self, asked: Path, *, chosen: bool) -> Path:
-        """Returns the folder for the record. The script has `chosen` it, or only suggests it."""
+    def open_job(self, asked: Path, *, chosen: bool, fits: bool = True) -> Path:
+        """Returns the folder for the record. The script has `chosen` it, or only suggests it. Only a fit writes there."""
         folder = asked if self.own is None or (chosen and not self._fixed) else self.own
-        is_new = self._claim(folder)
-        if self.own is None and (is_new or self.states.folder != folder):
+        if fits:
+            self._claim(folder)
+        if self.own is None and self.states.folder != folder:
             self.states = States(folder, self._run)
         return folder
 
@@ -41,11 +41,10 @@ class Folders:
         for lock in filter(None, self._claims.values()):
             lock.close()
 
-    def _claim(self, folder: Path) -> bool:
+    def _claim(self, folder: Path) -> None:
         if (real := folder.resolve()) in self._claims:
-            return False
+            return
         try:
             self._claims[real] = files.claim(real)
         except BlockingIOError:
             raise UsageError(f"Another run is using the folder {folder}. Stop it, or give this one another.") from None
-        return True

@@ -173,14 +173,15 @@ class Server:
         chosen = configure.run_dir_chosen and roster.host_of(roster.active[0]).hello.local
         self._root.forget()
         try:
-            folder = folders.open_job(Path(configure.run_dir), chosen=chosen)
+            folder = folders.open_job(Path(configure.run_dir), chosen=chosen, fits=configure.fit > 0)
         except UsageError as error:
             return self.handle(m.Stop("run_dir", str(error)))
         self.records.open_job(folder)
         self._fit, states = configure.fit, folders.states
         self._saves.folder, self._saves.states = folder, states
         target = files.local_path(configure.settings.resilience.save_path)
-        states.look_in(folder, *[target.parent] if target else [])
+        if configure.fit:
+            states.look_in(folder, *[target.parent] if target else [])
         resume = folders.resume.path if folders.resume and folders.resume.fit == configure.fit else ""
         if resume:
             self._saves.offer(resume)

@@ -4,10 +4,12 @@ import os
 from types import SimpleNamespace
 
 import pytest
-from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch import Trainer
+from lightning.pytorch.demos.boring_classes import BoringModel
+from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment
 from lightning_utilities.core.rank_zero import rank_zero_only
 
-from lightning_flodl import ElCheEnvironment
+from lightning_flodl import ElCheEnvironment, ElCheStrategy
 from lightning_flodl.core.protocol.messages import Seat, View
 from lightning_flodl.plugin.lifecycle import session as sessions
 from lightning_flodl.rank.cohort import Cohort
@@ -32,6 +34,16 @@ def started(monkeypatch):
 
 def place(environment):
     return environment.global_rank(), environment.world_size(), environment.local_rank(), environment.node_rank()
+
+
+def test_only_rank_0_may_start_the_others(started):
+    class Wrong(LightningEnvironment):
+        creates_processes_externally = False
+
+    started({"LOCAL_RANK": 1})
+    trainer = Trainer(accelerator="cpu", devices=2, strategy=ElCheStrategy(), plugins=[Wrong()], barebones=True)
+    with pytest.raises(RuntimeError, match="Unset LOCAL_RANK"):
+        trainer.fit(BoringModel())
 
 
 def test_a_plain_script_starts_its_own_ranks(started):
