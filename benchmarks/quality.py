@@ -20,7 +20,7 @@ from .quality_plan import LONG, WINDOW, Run, plan
 from .quality_tables import tables
 
 PACED, TIMED = ("long", "eight", "short", "harm", "guard"), ("clock", "real")
-WORKLOADS = ("gpt", "convnet", "finetune", "idle")
+WORKLOADS = ("gpt", "convnet", "finetune", "perceptron", "idle")
 # Runs share their processes, whose start is dear, up to this many steps in a row.
 STEPS_IN_A_JOB = 25_000
 

@@ -18,7 +18,7 @@ UNEVEN = ("2.5:1", "1:1:0.4:0.4", "10:1")
 LONG = 8000
 # The fastest rank's steps in a window of a paced run: about what the tuner chooses in the runs by the clock.
 WINDOW = 50
-HARMFUL_RATE = 6
+HARMFUL_RATE = 20
 # Seconds added to a fast rank's step, by the clock.
 SLEEP, IDLE_SLEEP = 0.001, 0.008
 
@@ -72,7 +72,10 @@ def plan(study: str, pair: Run) -> list[Run]:
         case "clock", "idle" if not pair.seed:
             cohorts = [solo, *(replace(pair, cohort=cohort) for cohort in UNEVEN)]
             return [replace(run, steps=3000, clock=IDLE_SLEEP) for run in cohorts]
-        case _, "finetune" | "idle":
+        case "guard", "perceptron":
+            hot = replace(pair, cohort="1:1:0.4:0.4", steps=2500, rate=HARMFUL_RATE)
+            return [*_beside_restore(hot), replace(hot, system=f"{hot.system}+unguarded")]
+        case _, "finetune" | "perceptron" | "idle":
             return []
         case "long", _:
             alone = [replace(solo, steps=steps) for steps in (LONG, 12_000, 19_000)]
@@ -85,9 +88,6 @@ def plan(study: str, pair: Run) -> list[Run]:
             return [*(replace(solo, steps=steps) for steps in (1000, 1400, 3000, 4200)), replace(pair, steps=3000)]
         case "harm", _:
             return [*_beside_restore(replace(pair, steps=1000)), *_beside_restore(replace(pair, steps=4000, rate=3))]
-        case "guard", "convnet":
-            hot = replace(pair, cohort="1:1:0.4:0.4", steps=2500, rate=HARMFUL_RATE)
-            return [*_beside_restore(hot), replace(hot, system=f"{hot.system}+unguarded")]
         case "clock", _ if not pair.seed:
             return [replace(solo, steps=2000, clock=SLEEP), replace(pair, clock=SLEEP)]
         case "real", "convnet":

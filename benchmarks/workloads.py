@@ -69,6 +69,28 @@ class FineTune(L.LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
 
+class Perceptron(L.LightningModule):
+    """With BatchNorm, weight decay and a warm-up it survives a rate that is far too high, and wanders widely at it."""
+
+    def __init__(self, factor: float) -> None:
+        super().__init__()
+        nn, self.lr = torch.nn, 0.02 * factor
+        layers = [(nn.Linear(width, 96, bias=False), nn.BatchNorm1d(96), nn.ReLU()) for width in (784, 96)]
+        self.net = nn.Sequential(nn.Flatten(), *layers[0], *layers[1], nn.Linear(96, 10))
+
+    def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
+        return cross_entropy(self.net(batch[0]), batch[1])
+
+    def validation_step(self, batch: list[torch.Tensor]) -> None:
+        self.log("val_loss", self.training_step(batch), sync_dist=True)
+
+    def configure_optimizers(self) -> Any:
+        optimizer = torch.optim.SGD(self.parameters(), self.lr, momentum=0.9, weight_decay=5e-4)
+        steps = self.trainer.estimated_stepping_batches
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min(20 * (n + 1) / steps, 1 - n / steps))
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+
 class Idle(L.LightningModule):
     """As many parameters as the GPT, and hardly any work: with a sleep, it measures throughput apart from quality."""
 
@@ -116,6 +138,7 @@ def clothes() -> tuple[TensorDataset, TensorDataset]:
 WORKLOADS = {
     "gpt": Workload(lambda factor: gpt.GPT(96, 2, 64, 2e-3 * factor), cache(partial(gpt.passages, 64, TEXT)), 2048),
     "convnet": Workload(lambda factor: Convnet(32, 0.02 * factor), clothes, 10_000),
+    "perceptron": Workload(Perceptron, clothes, 10_000),
     "idle": Workload(Idle, noise, 10_000),
     "finetune": Workload(FineTune, clothes, 4096),
 }

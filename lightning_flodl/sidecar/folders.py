@@ -29,7 +29,7 @@ class Folders:
             self.states.add(self.resume.path, self.resume.fit, self.resume.step, whole=self.resume.whole)
 
     def open_job(self, asked: Path, *, chosen: bool, fits: bool = True) -> Path:
-        """Returns the folder for the record. The script has `chosen` it, or only suggests it. Only a fit writes there."""
+        """Returns the record's folder. The script has `chosen` it, or only suggests it. Only a fit writes there."""
         folder = asked if self.own is None or (chosen and not self._fixed) else self.own
         if fits:
             self._claim(folder)
