@@ -147,6 +147,10 @@ def run(options: Namespace) -> int:
         server.close()
         agents.stop(patience)
     log.info("the run is done" if finished else f"the run failed: {server.core.verdict}")
+    if finished and folders.resume:
+        log.warning(
+            "%s was not used: it is of fit %d, which the script did not reach", folders.resume.path, folders.resume.fit
+        )
     if not finished and folders.states.newest():
         log.info("to resume, run:\n  %s", resume.line(sys.argv[1:], options.script, folder))
     return 0 if finished else 1

@@ -15,7 +15,7 @@ from torch.utils.data import DistributedSampler
 from ..core.errors import RunAborted
 from ..core.options import Settings
 from ..core.protocol import states
-from ..core.protocol.messages import Configure, Configured, JobDone
+from ..core.protocol.messages import Configure, JobDone, RunPlace
 from ..core.training.phase import Caller, Phase
 from ..rank.cohort import Record
 from ..rank.link import Halt
@@ -65,6 +65,12 @@ class CheckpointPath(Record):
     own: bool = False
 
 
+class Placed(Record):
+    """A joining rank learns this from the cohort."""
+
+    place: RunPlace
+
+
 class DataPrepared(Record):
     """Ranks wait here for `prepare_data`."""
 
@@ -90,7 +96,7 @@ class Call:
         # The run folder is written by a sidecar, which knows no remote file system.
         root = files.local_path(trainer.default_root_dir) or Path.cwd()
         self._run_dir = files.local_path(setup.run_dir) or root / "elche" / session.run
-        self._configured = Configured(session.cohort.view, str(self._run_dir))
+        self._place, self._resume = RunPlace(), ""
         self._halting = Halting(trainer, session, setup.state, self._target)
         self.on_requeue = self._halting.on_requeue
 
@@ -148,12 +154,14 @@ class Call:
             cohort.phase, cohort.noted, cohort.remembered, cohort.remembering = Phase.TOGETHER, set(), {}, True
             fit = setup.state.number if trainer.state.fn == "fit" else 0
             cohort.link.send(Configure(setup.settings, str(self._run_dir), setup.run_dir is not None, fit))
-            configured = self._configured = cohort.link.wait(states.CONFIGURING)
+            configured = cohort.link.wait(states.CONFIGURING)
             cohort.adopt(configured.view)
-            self._run_dir = Path(configured.run_dir) if self._session.local else self._run_dir
+            self._take(configured.place)
+            self._resume = configured.resume
             if fit and cohort.leads and (save_path := setup.settings.resilience.save_path):
                 stopping.check_writable(trainer, setup.flavor, os.fspath(save_path))
             self._inherit_checkpoints()
+        self._take(cohort.agree(Placed(self._place)).place)
         seeds = torch.initial_seed() % 2**32, int(os.environ.get("PL_GLOBAL_SEED", 0))
         setup.state.basis = cohort.agree(Basis(cohort.size, *seeds))
         versions = LoggerVersions([logger.version for logger in self.callbacks.loggers()])
@@ -175,9 +183,12 @@ class Call:
             self._setup.state.momentum = self.model.momentum()
             self.model.reducer.close()
 
+    def _take(self, place: RunPlace) -> None:
+        self._place, self._setup.state.run = place, place.run
+        self._run_dir = Path(place.folder) if self._session.local and place.folder else self._run_dir
+
     def _target(self) -> Target:
-        configured, save_path = self._configured, self._setup.settings.resilience.save_path
-        return Target(save_path, self._run_dir, configured.run, configured.states_dir)
+        return Target(self._setup.settings.resilience.save_path, self._run_dir, self._place)
 
     def _inherit_checkpoints(self) -> None:
         if self._cohort.leads and not self._cohort.alone:
@@ -205,10 +216,11 @@ class Call:
             return None, False
         name = os.fspath(path) if isinstance(path, str | os.PathLike) else None  # An open file has none.
         chosen = self._cohort.share(CheckpointPath, lambda: self._resumed() or CheckpointPath(name))
+        self._resume, self._setup.state.is_own = "", chosen.own
         return path if chosen.path == name else chosen.path, chosen.own
 
     def _resumed(self) -> CheckpointPath | None:
-        if not (path := self._configured.resume):
+        if not (path := self._resume):
             return None
         if self._session.local or not files.local_path(path):
             return CheckpointPath(path, own=True)

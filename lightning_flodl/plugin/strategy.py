@@ -189,6 +189,7 @@ class StrategyBase(pl.DDPStrategy):
             momentum = self.call.model.momentum() if self.call and self.call.model else state.momentum
             whole = momentum is not None and "optimizer_states" in checkpoint
             checkpoint[KEY] = state.progress.to_dict() | ({resuming.MOMENTUM: momentum} if whole else {})
+            checkpoint[KEY][resuming.RUN] = state.run
         write = partial(saving.write, self.checkpoint_io, self.flavor, checkpoint, filepath, storage_options)
         if session is not None and not session.cohort.alone:
             step = checkpoint["global_step"] if self.call and self.call.resumes_from(filepath, checkpoint) else None
@@ -198,7 +199,8 @@ class StrategyBase(pl.DDPStrategy):
 
     def _tell(self, session: sessions.Session, path: FilePath, step: int | None) -> None:
         if not session.local:
-            finish_writing(self.checkpoint_io)
+            if isinstance(self.checkpoint_io, self.flavor.get("plugins.io:AsyncCheckpointIO")):
+                finish_writing(self.checkpoint_io)  # Any other may not work again after that.
             copies.send(session.cohort.link, path)
         copies.announce(session.cohort.link, path, *() if step is None else (self._setup.state.number, step))
 
@@ -216,6 +218,8 @@ class StrategyBase(pl.DDPStrategy):
         load = partial(resuming.load, trainer, self.flavor, stock)
         checkpoint = resuming.load_everywhere(session.cohort, checkpoint_path, load)
         if (stored := checkpoint.get(KEY)) and trainer.state.fn == "fit":
+            if self._setup.state.is_own:
+                resuming.check_run(stored, self._setup.state.run, checkpoint_path)
             # Its clock and its order of samples stay, whatever the cohort is now.
             self._setup.state.basis = Basis(stored["nominal"], stored["seed"], stored["sampler_seed"])
         return checkpoint

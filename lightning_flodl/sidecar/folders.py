@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 from ..core.errors import UsageError
 from ..wire import files
-from ..wire.states import State, States
+from ..wire.states import State, States, run_of
 
 
 class Folders:
@@ -24,7 +24,10 @@ class Folders:
         self.own, self._fixed = folder, fixed
         self.states = States.read(folder) if resume else States(folder, self._run)
         self.resume = self.states.newest() if resume else None
-        self.states.script, self.states.run = list(script), self.states.run or self._run
+        self.states.script, self.states.run = (
+            list(script),
+            self.states.run or (self.resume and run_of(self.resume.path)) or self._run,
+        )
         if self.resume is not None:
             self.states.add(self.resume.path, self.resume.fit, self.resume.step, whole=self.resume.whole)
 
@@ -36,6 +39,16 @@ class Folders:
         if self.own is None and self.states.folder != folder:
             self.states = States(folder, self._run)
         return folder
+
+    def take_resume(self, fit: int) -> str:
+        if self.resume is None or self.resume.fit != fit:
+            return ""
+        state, self.resume = self.resume, None
+        return state.path
+
+    def mark(self, fit: int) -> str:
+        """A fit that runs again, before the one to be resumed, must not save over that one's state."""
+        return f".fit{fit}" if self.resume else ""
 
     def close(self) -> None:
         for lock in filter(None, self._claims.values()):

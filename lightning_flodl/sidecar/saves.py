@@ -32,6 +32,7 @@ class Saves:
 
     def __init__(self) -> None:
         self._files: dict[str, Path] = {}
+        self._copies: set[Path] = set()
         self._holders: dict[str, int] = {}
 
     def keep(self, piece: Keep) -> str | None:
@@ -47,6 +48,7 @@ class Saves:
             if piece.last:
                 os.replace(files.partial_path(file), file)
                 self._files[piece.path] = file
+                self._copies.add(file)
         except OSError as error:
             log.warning("cannot keep a copy of %s: %s", piece.path, error)
             return None
@@ -55,15 +57,18 @@ class Saves:
     def wrote(self, wrote: Wrote, host: int, *, local: bool) -> None:
         self._holders[wrote.path] = host
         if local and wrote.file:
-            self._remove_copy(wrote.path, but=wrote.file)
+            if (copy := self._files.get(wrote.path)) in self._copies and copy.resolve() != Path(wrote.file).resolve():
+                with suppress(OSError):
+                    copy.unlink()
             self._files[wrote.path] = Path(wrote.file)
         place = self._files.get(wrote.path) if wrote.file else wrote.path
         if wrote.fit and place:
             self.states.add(str(place), wrote.fit, wrote.step)
 
-    def drop(self, path: str) -> None:
-        self._remove_copy(path)
-        if file := self._files.pop(path, None):  # An earlier rank 0 wrote it on this host.
+    def drop(self, path: str, *, local: bool) -> None:
+        """Rank 0's CheckpointIO has seen to the file on its own host."""
+        file = self._files.pop(path, None) or self._place(path)
+        if file in self._copies or not local:
             with suppress(OSError):
                 file.unlink()
 
@@ -84,12 +89,19 @@ class Saves:
         return None
 
     def recover(
-        self, save_path: object, layout: Layout, progress: Progress, average: np.ndarray, order: Recover, fit: int
+        self,
+        save_path: object,
+        layout: Layout,
+        progress: Progress,
+        average: np.ndarray,
+        order: Recover,
+        fit: int,
+        mark: str = "",
     ) -> str | None:
         """Write a recovery file, at the first place that takes it. It never replaces a checkpoint, which is richer."""
         facts = {"epoch": progress["epoch"], "step": progress["global_step"], "ranks": progress["ranks"], "fit": fit}
-        for place in filter(None, map(files.local_path, files.places(save_path, self.folder))):
-            path = place if _replaceable(place) else place.with_name("shutdown.recovery")
+        for place in filter(None, map(files.local_path, files.places(save_path, self.folder, mark))):
+            path = place if _replaceable(place) else place.with_name(f"shutdown{mark}.recovery")
             try:
                 recovery.write(path, layout, progress, average)
             except OSError as error:
@@ -102,11 +114,6 @@ class Saves:
             self.states.add(str(path), fit, progress["global_step"], whole=False)
             return str(path)
         return None
-
-    def _remove_copy(self, path: str, but: str = "") -> None:
-        if (copy := self._place(path)) != Path(but):
-            with suppress(OSError):
-                copy.unlink()
 
     def _place(self, path: str) -> Path:
         """Under its own name, unless a checkpoint from another folder has that."""

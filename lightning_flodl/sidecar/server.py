@@ -182,20 +182,22 @@ class Server:
         target = files.local_path(configure.settings.resilience.save_path)
         if configure.fit:
             states.look_in(folder, *[target.parent] if target else [])
-        resume = folders.resume.path if folders.resume and folders.resume.fit == configure.fit else ""
-        if resume:
+        if resume := folders.take_resume(configure.fit):
             self._saves.offer(resume)
-        configured = m.Configured(roster.view(), str(folder), states.run, str(states.folder), resume)
+        place = m.RunPlace(
+            run=states.run, folder=str(folder), states_dir=str(states.folder), mark=folders.mark(self._fit)
+        )
+        configured = m.Configured(roster.view(), place, resume)
         self.core.outbox.tell(roster.active, configured)
 
     def _on_file(self, member: Member, request: m.OnFile) -> None:
         roster, answer = self.core.roster, None
+        local = member.host in roster.hosts and roster.hosts[member.host].hello.local
         match request:
             case m.Wrote():
-                local = member.host in roster.hosts and roster.hosts[member.host].hello.local
                 return self._saves.wrote(request, member.host, local=local)
             case m.Dropped(path):
-                return self._saves.drop(path)
+                return self._saves.drop(path, local=local)
             case m.Keep() if kept := self._saves.keep(request):
                 answer = os.fsencode(kept)
             case m.Fetch():
@@ -205,7 +207,8 @@ class Server:
     def _recover(self, order: c.Recover) -> str | None:
         if (last := self._root.last_average()) is None:
             return None
-        if path := self._saves.recover(self.core.settings.resilience.save_path, *last, order, self._fit):
+        mark = self.folders.mark(self._fit)
+        if path := self._saves.recover(self.core.settings.resilience.save_path, *last, order, self._fit, mark):
             text = f"no rank could save; the last average is in {path}. Pass it as ckpt_path."
             self._carry_out(c.Note("recovered", text))
         return path

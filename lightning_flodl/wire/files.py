@@ -33,9 +33,10 @@ def partial_path(path: Path, writer: int = 0) -> Path:
     return path.with_name(f".{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]}.{writer}.partial")
 
 
-def places(save_path: object, folder: Path, name: str = "shutdown.ckpt") -> Iterator[str]:
+def places(save_path: object, folder: Path, mark: str = "") -> Iterator[str]:
     """Where a run that stops saves, each in case the one before has failed. The last is made when it is reached."""
-    chosen = [str(local_path(save_path) or save_path)] if save_path else []
+    name = f"shutdown{mark}.ckpt"
+    chosen = [mark.join(os.path.splitext(str(local_path(save_path) or save_path)))] if save_path else []
     yield from dict.fromkeys([*chosen, str(folder / name)])
     with suppress(OSError):
         yield os.path.join(tempfile.mkdtemp(prefix=SPARE_FOLDER), name)

@@ -39,6 +39,13 @@ def _is_good(state: State) -> bool:
     return False
 
 
+def run_of(path: str) -> str:
+    """As a stop's metadata name it."""
+    with suppress(OSError, ValueError):
+        return str(json.loads(files.metadata_path(path).read_bytes()).get("run", ""))
+    return ""
+
+
 class States:
     """A stop's checkpoints are also looked for in `places`, since ranks write those when the coordinator is gone.
 
@@ -74,19 +81,25 @@ class States:
 
     def add(self, path: str, fit: int, step: int, *, whole: bool = True) -> None:
         others = [state for state in self._saved if state.path != path]
-        self._saved = [*others[-MOST:], State(fit, step, whole, path)]
+        self._saved = [*sorted(others)[-MOST:], State(fit, step, whole, path)]
         self._write()
 
     def newest(self) -> State | None:
-        found = {state.path: state for state in (*self._saved, *self._stops())}
-        return next(filter(_is_good, sorted(found.values(), reverse=True)), None)
+        found: dict[str, State | None] = {state.path: state for state in self._saved}
+        found.update(self._stops())
+        return next(filter(_is_good, sorted(filter(None, found.values()), reverse=True)), None)
 
-    def _stops(self) -> Iterator[State]:
+    def _stops(self) -> Iterator[tuple[str, State | None]]:
+        """None for a file that another run has written."""
         for record in (record for place in self._places for record in Path(place).glob(f"*{files.METADATA}")):
             with suppress(OSError, ValueError, LookupError, TypeError):
                 facts, path = json.loads(record.read_bytes()), str(record).removesuffix(files.METADATA)
-                if not self.run or facts.get("run") == self.run:
-                    yield State(facts.get("fit", 1), int(facts["step"]), facts["kind"] == "checkpoint", path)
+                state = State(facts.get("fit", 1), int(facts["step"]), facts["kind"] == "checkpoint", path)
+                yield path, state if self._is_ours(facts.get("run"), path) else None
+
+    def _is_ours(self, run: str | None, path: str) -> bool:
+        """Release 0.2.0 named no run, so its stop counts once a resume has taken it up."""
+        return not self.run or run == self.run or (run is None and any(state.path == path for state in self._saved))
 
     def _found(self, path: str) -> str:
         return str(self.folder / path) if files.local_path(path) else path

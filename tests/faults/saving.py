@@ -10,6 +10,7 @@ from pathlib import Path
 
 import fsspec
 import lightning as L
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -88,7 +89,7 @@ def rates(kind, resumed):
                 self.lr_schedulers()[1].step(1.0)
 
         def configure_optimizers(self):
-            optimizer = sgd(self)
+            optimizer = sgd(self, np.float64(0.01))
             decay = {"scheduler": lr_scheduler.ExponentialLR(optimizer, 0.99), "interval": "step"}
             plateau = {
                 "scheduler": lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0),

@@ -32,7 +32,7 @@ def test_a_copy_appears_only_when_it_is_whole(saves, tmp_path):
     assert saves.keep(m.Keep(path="/far/a.ckpt", offset=0, data=b"ab", last=False)) == str(path) and not path.exists()
     saves.keep(m.Keep(path="/far/a.ckpt", offset=2, data=b"c", last=True))
     assert path.read_bytes() == b"abc"
-    saves.drop("/far/a.ckpt")
+    saves.drop("/far/a.ckpt", local=True)
     assert not path.exists()
 
 
@@ -47,8 +47,25 @@ def test_what_an_earlier_rank_0_wrote_on_this_host_is_served_and_dropped(saves, 
     (path := tmp_path / "best.ckpt").write_bytes(b"best")
     saves.wrote(m.Wrote(path=str(path), file=str(path)), 0, local=True)
     assert saves.fetch(m.Fetch(str(path), 0), host=1) == b"best"
-    saves.drop(str(path))
+    saves.drop(str(path), local=False)
     assert not path.exists()
+
+
+def test_a_local_ranks_own_file_is_never_taken_for_a_copy(saves, tmp_path):
+    (tmp_path / "checkpoints").mkdir()
+    (path := tmp_path / "checkpoints" / ".." / "checkpoints" / "a.ckpt").write_bytes(b"own")
+    saves.wrote(m.Wrote(path=str(path), file=str(path)), 0, local=True)
+    saves.drop(str(path), local=True)
+    assert path.exists()
+
+
+def test_a_fit_that_runs_again_saves_beside_the_state_to_resume(tmp_path):
+    (tmp_path / "shutdown.ckpt").write_bytes(b"state")
+    States(tmp_path, "run").add(str(tmp_path / "shutdown.ckpt"), 2, 5)
+    with closing(Folders("again")) as folders:
+        folders.open_own(tmp_path, [], fixed=True, resume=True)
+        assert (folders.take_resume(1), folders.mark(1), folders.states.run) == ("", ".fit1", "run")
+        assert (folders.take_resume(2), folders.mark(2)) == (str(tmp_path / "shutdown.ckpt"), "")
 
 
 def test_a_recovery_file_replaces_only_its_like(saves, tmp_path):

@@ -110,7 +110,7 @@ class Simulation:
             if isinstance(command, c.Send):
                 self.after(self.scenario.latency, partial(self._on_host, command.host, command.message))
             elif isinstance(command, m.Configure):
-                self.core.outbox.tell(self.core.roster.active, m.Configured(self.core.roster.view(), ""))
+                self.core.outbox.tell(self.core.roster.active, m.Configured(self.core.roster.view(), m.RunPlace()))
                 self.after(0.0, partial(self._handle, Tick()))
             elif isinstance(command, c.Committed) and command.commit.outcome is not None:
                 self._commit(command.commit.round, command.commit.outcome)

@@ -36,7 +36,8 @@ def test_the_newest_good_state_wins(tmp_path):
 
 def test_a_stop_that_the_coordinator_never_heard_of_counts_if_it_is_this_runs(tmp_path):
     (elsewhere := tmp_path / "elsewhere").mkdir()
-    States(tmp_path, "run").look_in(elsewhere)
+    (states := States(tmp_path, "run")).look_in(elsewhere)
+    states.add(str(elsewhere / "theirs"), 1, 900)  # Before another run wrote over it.
     for name, run, step in (("ours", "run", 5), ("theirs", "another", 50)):
         files.write_record(files.metadata_path(checkpoint(elsewhere / name)), kind="checkpoint", step=step, run=run)
     assert States.read(tmp_path).newest().path == str(elsewhere / "ours")

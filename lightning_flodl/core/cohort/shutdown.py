@@ -31,9 +31,10 @@ class Shutdown:
             self._outbox.put(Note("saved", f"{self._roster.name(saver)} saved {path}"))
 
     def stuck(self, now: float) -> list[int]:
-        needed = not self.released and not any(self.can_save.values())
-        late = now - self._since > max(HALT_SECONDS, self._patience * needed)
-        return [member for member in self._roster.active if member not in self.can_save] if late else []
+        roster, waited = self._roster, now - self._since
+        needed = not self.released and not any(self.can_save.values()) and waited < self._patience
+        late = [member for member in roster.active if member not in self.can_save and waited > HALT_SECONDS]
+        return [member for member in late if not (needed and member in roster.busy)]
 
     def advance(self, now: float) -> None:
         roster = self._roster

@@ -102,6 +102,8 @@ class Survival:
     def lose_host(self, host: int, cause: str) -> None:
         errors = []
         for member in reversed(self._roster.on_host(host)):
+            if member in self._roster.active and member not in self._roster.busy:
+                self._killed = f"{self._roster.name(member)} did not finish the script: {cause}."
             try:
                 self._on_death(member, cause, -1)
             except CannotGoOn as error:

@@ -378,16 +378,23 @@ OnFile = Keep | Wrote | Dropped | Fetch
 # From the coordinator to ranks.
 
 
-class Configured(Message):
-    """`run` is the name that the run had before any resume, and `states_dir` what `--resume` takes for it.
+class RunPlace(Message, kw_only=True):
+    """`run` is the name that it had before any resume, and `states_dir` what `--resume` takes for it.
 
-    A fit goes on from `resume`, if that is given: a file on the coordinator's host, or a URL.
+    The record is in `folder`. A stop's file has `mark` in its name.
     """
 
-    view: View
-    run_dir: str
     run: str = ""
+    folder: str = ""
     states_dir: str = ""
+    mark: str = ""
+
+
+class Configured(Message):
+    """A fit goes on from `resume`, if that is given: a file on the coordinator's host, or a URL."""
+
+    view: View
+    place: RunPlace
     resume: str = ""
 
 

@@ -5,7 +5,7 @@ import os
 import pickle
 import tempfile
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -25,7 +25,7 @@ from ..lightning.flavor import Flavor
 from ..lightning.types import Trainer
 from .schedule import Schedule
 
-MOMENTUM, REPLAY = "momentum", "replay"
+MOMENTUM, REPLAY, RUN = "momentum", "replay", "run"
 
 
 class CheckpointHash(Record):
@@ -89,6 +89,14 @@ def load(trainer: Trainer, flavor: Flavor, stock: Callable[[str | Path], Checkpo
     if KEY in checkpoint:
         Progress.from_dict(checkpoint[KEY])  # Refuse a newer format before anything is restored.
     return checkpoint
+
+
+def check_run(stored: Mapping[str, object], run: str, path: str | Path) -> None:
+    if (writer := stored.get(RUN)) and writer != run:
+        raise ValueError(
+            f"{path} was a checkpoint of the run {run}, and the run {writer} has written over it. Give each run a "
+            "place of its own, and move that file away to resume from an earlier state."
+        )
 
 
 def _from_recovery(trainer: Trainer, flavor: Flavor, path: str | Path) -> Checkpoint:

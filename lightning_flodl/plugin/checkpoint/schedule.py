@@ -2,12 +2,13 @@
 
 import base64
 import io
-import pickle
 import warnings
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from ..clock.clock import Clock
@@ -16,17 +17,32 @@ from ..lightning.types import Trainer
 
 KEY = "schedule"
 _MOST_BYTES = 2**20
+_LEFT_OUT = object()
+
+
+def _plain(value: object) -> object:
+    """In types that `torch.load(weights_only=True)` takes. Of a dict, it leaves out the values that have none."""
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, dict):
+        items = {_plain(key): _plain(each) for key, each in value.items()}
+        kept = {key: each for key, each in items.items() if _LEFT_OUT is not key and _LEFT_OUT is not each}
+        return Counter(kept) if isinstance(value, Counter) else kept
+    if isinstance(value, list | tuple):
+        parts = [_plain(each) for each in value]
+        return (
+            _LEFT_OUT if any(each is _LEFT_OUT for each in parts) else parts if isinstance(value, list) else (*parts,)
+        )
+    return value if type(value) in (int, float, bool, str, type(None), torch.Tensor) else _LEFT_OUT
 
 
 def encode(trainer: Trainer) -> str:
-    """The optimizers' options and the schedulers' states, as text for the coordinator. Empty if they do not pickle."""
+    """The optimizers' options and the schedulers' states, as text for the coordinator."""
     groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-    options = [
-        {name: value for name, value in group.items() if name not in ("params", "param_names")} for group in groups
-    ]
+    options = [{name: each[name] for name in each.keys() - {"params", "param_names"}} for each in groups]
     buffer = io.BytesIO()
-    with suppress(Exception):
-        torch.save((options, [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs]), buffer)
+    with suppress(Exception):  # A scheduler that has no state to give must not end a run that saves nothing.
+        torch.save(_plain((options, [each.scheduler.state_dict() for each in trainer.lr_scheduler_configs])), buffer)
         return base64.b64encode(buffer.getvalue()).decode() if buffer.tell() < _MOST_BYTES else ""
     return ""
 
@@ -60,10 +76,9 @@ class Schedule:
 
     def _load(self, trainer: Trainer) -> bool:
         """A file of release 0.2.0 has no state, and a callback that added groups of parameters starts afresh."""
-        try:
-            stored = torch.load(io.BytesIO(base64.b64decode(self.text)), "cpu", weights_only=True)
-        except (EOFError, pickle.UnpicklingError):
+        if not self.text:
             return False
+        stored = torch.load(io.BytesIO(base64.b64decode(self.text)), "cpu", weights_only=True)
         groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
         if [len(groups), len(trainer.lr_scheduler_configs)] != list(map(len, stored)):
             return False
@@ -72,7 +87,7 @@ class Schedule:
                 held = group.get(name)
                 group[name] = held.copy_(value) if isinstance(held, torch.Tensor) else value
         for config, state in zip(trainer.lr_scheduler_configs, stored[1], strict=True):
-            config.scheduler.load_state_dict(state)
+            config.scheduler.load_state_dict(config.scheduler.state_dict() | state)
         return True
 
 

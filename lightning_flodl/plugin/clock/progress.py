@@ -109,8 +109,10 @@ class FitState:
     """What a checkpoint needs of the last `fit`, also after that has returned."""
 
     basis: Basis = field(default_factory=Basis)
-    # Which of the script's fits it is, from 1.
+    # Which of the script's fits it is, from 1; of which run; and whether `--resume` chose its checkpoint.
     number: int = 0
+    run: str = ""
+    is_own: bool = False
     progress: Progress | None = None
     momentum: Tensor | None = None
     # While a validation runs: the count of DDP's batches at which it falls.

@@ -109,6 +109,11 @@ class Fitting:
 
     def _check_earlier_dataset(self, progress: Progress) -> None:
         changes = description.changes(self._earlier, progress.dataset) if self._earlier else []
+        if changes and self._state.is_own and not self._data.reloads:
+            raise ValueError(
+                f"The state that `--resume` found was trained on another dataset: {'; '.join(changes)}. If the script "
+                "now skips earlier fits, or the change is meant, pass that file as ckpt_path instead."
+            )
         if changes and self._cohort.leads and not self._data.reloads:
             warnings.warn(
                 f"The checkpoint was trained on another dataset: {'; '.join(changes)}. "

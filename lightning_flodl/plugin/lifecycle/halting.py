@@ -20,7 +20,7 @@ import torch
 
 from ...core.errors import RunAborted
 from ...core.protocol import states
-from ...core.protocol.messages import Abort, Fail, Halted, Leave, Save, Saved, Stop
+from ...core.protocol.messages import Abort, Fail, Halted, Leave, RunPlace, Save, Saved, Stop
 from ...core.training.phase import Phase
 from ...rank.cohort import RankLost
 from ...rank.link import Halt
@@ -50,18 +50,15 @@ def is_machine_fault(error: BaseException) -> bool:
 
 
 class Target(NamedTuple):
-    """Where a stop saves. `run` and `states_dir` are what the coordinator knows the run's states by."""
+    """Where a stop saves."""
 
     save_path: connectors.FilePath | None
     folder: Path
-    run: str
-    states_dir: str
+    place: RunPlace
 
-    def places(self, rank: int = 0) -> Iterator[str]:
+    def places(self, rank: int) -> Iterator[str]:
         """Hosts that have lost each other may all save, perhaps to one file system, so each names its `rank`."""
-        for place in files.places(self.save_path, self.folder):
-            stem, suffix = os.path.splitext(place)
-            yield f"{stem}.rank{rank}{suffix}" if rank else place
+        return files.places(self.save_path, self.folder, self.place.mark + f".rank{rank}" * bool(rank))
 
 
 class Halting:
@@ -178,7 +175,7 @@ class Halting:
         facts = {"reason": abort.reason, "text": abort.text, "epoch": progress.epoch, "step": trainer.global_step}
         with suppress(Exception):  # A logger or a progress bar may be past taking over.
             self._cohort.isolate(leading=True)
-        facts |= {"ranks": ranks, "fit": self._state.number, "run": target.run}
+        facts |= {"ranks": ranks, "fit": self._state.number, "run": target.place.run}
         path = stopping.save(trainer, target.places(rank), facts, self._failures)
         if path is None:
             self._cohort.isolate(leading=False)
@@ -198,7 +195,7 @@ class Halting:
 
     def _hint(self) -> str:
         """The end of a sentence. It is for a plain script: `launch` prints a line of its own."""
-        strategy, folder = cast(DDPStrategy, self._trainer.strategy), self._target().states_dir
+        strategy, folder = cast(DDPStrategy, self._trainer.strategy), self._target().place.states_dir
         if not (self._session.vital and self._trainer.num_nodes == 1 and os.path.isfile(sys.argv[0])):
             return "."
         devices = ",".join(map(str, strategy.parallel_devices or ()))
