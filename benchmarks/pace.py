@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -65,6 +66,8 @@ class Slowed(Recording):
         self._added, self._factor = seconds, factor
         self._work: deque[float] = deque(maxlen=50)
         self._woke: float | None = None
+        # Out of the strategy's sight: a callback that keeps values in a validation holds it on DDP's shards.
+        self._began = (ctypes.c_double * 1)()
 
     def on_train_batch_start(self, *_: Any) -> None:
         if self._woke is not None:
@@ -73,10 +76,10 @@ class Slowed(Recording):
         self._woke = time.perf_counter()
 
     def on_validation_batch_start(self, *_: Any) -> None:
-        self._woke, self._began = None, time.perf_counter()
+        self._began[0] = time.perf_counter()
 
     def on_validation_batch_end(self, *_: Any) -> None:
-        self._stretch(0.0, time.perf_counter() - self._began)
+        self._stretch(0.0, time.perf_counter() - self._began[0])
 
     def on_window_end(self, trainer: L.Trainer, module: L.LightningModule, report: Any) -> None:
         super().on_window_end(trainer, module, report)
