@@ -58,6 +58,7 @@ def _times(results: Results, mode: str) -> Iterator[Row]:
             _step_seconds(results, "idle" if paced else run.workload, cohort, slept=slept)
             for cohort in ("alone", run.cohort)
         )
+        own = max(own, solo) if paced else own  # More than all of the throughput is the machine's drift.
         # In steps of the fast rank alone. DDP is granted free communication.
         times = [(run.steps * own if paced else seed["seconds"]) / solo for seed in seeds]
         ddp, pairs = _curve(results, run, run.cohort, "ddp"), list(zip(times, seeds, strict=True))

@@ -12,7 +12,7 @@ from ..views.record import as_text
 
 SLOWDOWN = 2.5
 # The two ranks have 1.4 times the fast one's speed. El Che spends part of that on more batches, and saves the rest.
-MORE = 1.25
+MORE = 1.2
 RUN_SECONDS = 1800
 _SYSTEMS = {"ddp": "DDP", "solo": "fast rank alone", "elche": "El Che"}
 
