@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import io
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -16,6 +18,7 @@ from . import harness
 from .pace import Pace, Recording, calibrate
 
 SYSTEMS = ("ddp", "cpu_sync", "nccl_sync", "cpu_cadence", "nccl_cadence", "cpu_async")
+PARTS = ("uneven", "equal", "hook", "adaptation", "one")
 
 
 class Model(L.LightningModule):
@@ -60,23 +63,26 @@ def cohort(device: str, slowdown: float, steps: int) -> list[str]:
     return [f"steps of {' and '.join(f'{1000 / speed:.1f}' for speed in speeds)} ms", *lines]
 
 
-def hook(device: str) -> list[str]:
-    """A hook that prints at every 50th step, against one that waits for nothing."""
-
+def hooked(device: str, prints: bool, window: int | None) -> float:
     class Printing(Pace):
         def on_train_batch_end(self, trainer: L.Trainer, *_: Any) -> None:
-            if trainer.global_step % 50 == 0:
+            if prints and trainer.global_step % 50 == 0:
                 print(trainer.global_step, file=io.StringIO())
 
-    def seconds(kind: type[Pace], **pacing: int) -> float:
-        return fit(
-            "cpu_cadence", device, 1000, lambda _: 0.0115 if harness.rank() else 0.004, kind=kind, **pacing
-        ).seconds
+    pacing = {"window": window} if window else {}
+    return fit(
+        "cpu_cadence", device, 1400, lambda _: 0.024 if harness.rank() else 0.008, kind=Printing, **pacing
+    ).seconds
 
+
+def hook(device: str) -> list[str]:
+    """The runs with and without the hook go on at once, so that the machine's drift hits both."""
     lines = []
-    for name, pacing in (("tuned windows", {}), ("windows of 500 and 200 steps", {"window": 200})):
-        plain, waiting = zip(*[(seconds(Pace, **pacing), seconds(Printing, **pacing)) for _ in range(2)], strict=True)
-        lines.append(f"a hook at every 50th step, {name}: {sum(plain) / sum(waiting):.1%} of the throughput without it")
+    for name, window in (("tuned windows", None), ("windows of 500 and 200 steps", 200)):
+        with ThreadPoolExecutor() as pool:
+            run = partial(harness.on_ranks, "benchmarks.throughput:hooked", 2, device)
+            plain, waiting = pool.map(run, (False, True), (window, window))
+        lines.append(f"a hook that prints at every 50th step, {name}: {plain / waiting:.1%} of the throughput without")
     return lines
 
 
@@ -113,18 +119,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
     parser.add_argument("--steps", type=int, default=1200, help="per rank; a sixth of that in lockstep")
-    parser.add_argument("--parts", nargs="*", default=["uneven", "equal", "hook", "adaptation", "one"])
+    parser.add_argument("--parts", nargs="*", default=PARTS, choices=PARTS)
     options = parser.parse_args()
     parts = {
         "uneven": ("cohort", 2, options.device, 2.5, options.steps),
         "equal": ("cohort", 2, options.device, 1, options.steps),
-        "hook": ("hook", 2, options.device),
         "adaptation": ("adaptation", 2, options.device),
         "one": ("one_rank", 1, options.device, options.device == "cuda"),
     }
     print("Slowness is emulated, by sleeping.")
-    for name, *arguments in (parts[part] for part in options.parts):
-        print("\n".join(harness.on_ranks(f"benchmarks.throughput:{name}", *arguments)), flush=True)
+    for part in options.parts:
+        name, *arguments = parts.get(part, (part,))
+        lines = harness.on_ranks(f"benchmarks.throughput:{name}", *arguments) if arguments else hook(options.device)
+        print("\n".join(lines), flush=True)
 
 
 if __name__ == "__main__":

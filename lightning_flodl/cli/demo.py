@@ -11,8 +11,9 @@ from ..core.errors import UsageError
 from ..views.record import as_text
 
 SLOWDOWN = 2.5
-# The two ranks have 1.4 times the fast one's speed. El Che spends part of that on more batches, and saves the rest.
-MORE = 1.2
+# Batches, as a share of the fast rank's alone. The two ranks have 1.4 times its speed, and El Che spends part of that on
+# more batches. DDP runs at the slow rank's pace, and takes longest even for these.
+BATCHES = {"ddp": 0.5, "solo": 1.0, "elche": 1.2}
 RUN_SECONDS = 1800
 _SYSTEMS = {"ddp": "DDP", "solo": "fast rank alone", "elche": "El Che"}
 
@@ -20,8 +21,8 @@ _SYSTEMS = {"ddp": "DDP", "solo": "fast rank alone", "elche": "El Che"}
 def run(options: Namespace) -> int:
     print(
         "A small language model learns Python's standard library, on two CPU ranks. Rank 1 is made "
-        f"{SLOWDOWN:g} times slower by sleeping: its slowness is emulated.\nDDP and the fast rank alone train on "
-        f"{options.batches} batches, and El Che on {MORE:g} times as many.\n",
+        f"{SLOWDOWN:g} times slower by sleeping: its slowness is emulated.\nEach system trains under a schedule "
+        "for its own number of batches.\n",
         flush=True,
     )
     results = {}
@@ -29,7 +30,7 @@ def run(options: Namespace) -> int:
         for system, name in _SYSTEMS.items():
             print(f"Training: {name} ...", flush=True)
             result = Path(folder) / f"{system}.json"
-            arguments = [str(round(options.batches * (MORE if system == "elche" else 1))), str(SLOWDOWN), str(result)]
+            arguments = [str(round(options.batches * BATCHES[system])), str(SLOWDOWN), str(result)]
             command = [sys.executable, "-m", "lightning_flodl.demo", system, *arguments]
             done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=RUN_SECONDS)
             if done.returncode:

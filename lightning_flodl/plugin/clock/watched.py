@@ -13,6 +13,8 @@ from typing_extensions import Self
 
 
 def _whole(value: object) -> int | None:
+    if type(value) is int:
+        return value
     number = value.item() if isinstance(value, Tensor | np.ndarray) and not value.shape else value
     return int(float(number)) if isinstance(number, Real) and float(number).is_integer() else None
 
