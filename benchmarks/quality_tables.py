@@ -51,7 +51,8 @@ def _step_seconds(results: Results, workload: str, cohort: str, *, slept: bool) 
 def _times(results: Results, mode: str) -> Iterator[Row]:
     yield "workload", "speeds", "how", "loss", "throughput", "time, of the fast rank's alone", "time, of DDP's"
     for run, seeds in results.items():
-        if run.system != mode or len(set(run.speeds)) == 1 or not (alone := _curve(results, run, "alone", "solo")):
+        alone = _curve(results, run, "alone", "solo")
+        if run.system != mode or len(set(run.speeds)) == 1 or run.steps < min(alone, default=math.inf):
             continue
         paced, slept = run.clock is None, run.clock != 0
         solo, own = (
