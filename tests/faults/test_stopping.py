@@ -1,6 +1,7 @@
 """What people and schedulers do to a run: signals, pauses, terminals that block, and scripts that fail late."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -64,7 +65,7 @@ def test_a_hangup_under_nohup_and_a_killed_worker_end_no_run(processes):
     for process in processes.alive():
         process.send_signal(signal.SIGHUP)
     run.let_go()
-    assert "DataLoader worker" in launcher.succeeds()
+    assert re.search("rank 1 on .* is lost", launcher.succeeds())
     run.assert_fired()
     run.assert_finished(ranks=1, nominal=2)
 

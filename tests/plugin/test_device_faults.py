@@ -1,5 +1,7 @@
 """Which errors cost one rank, and which end the run as a bug."""
 
+from multiprocessing.resource_sharer import DupFd
+
 import pytest
 
 from lightning_flodl.plugin.lifecycle.halting import is_machine_fault
@@ -18,3 +20,11 @@ from lightning_flodl.plugin.lifecycle.halting import is_machine_fault
 )
 def test_device_faults_on_cuda_and_rocm(text, fault):
     assert is_machine_fault(RuntimeError(text)) == fault
+
+
+def test_a_worker_that_dies_while_it_hands_a_batch_over_is_a_machine_fault(tmp_path):
+    handed = DupFd.__new__(DupFd)
+    handed._id = (str(tmp_path / "a dead worker's socket"), 1)
+    with pytest.raises(FileNotFoundError) as caught:
+        handed.detach()
+    assert is_machine_fault(caught.value) and not is_machine_fault(FileNotFoundError("a wrong path"))

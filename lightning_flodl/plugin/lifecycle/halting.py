@@ -43,6 +43,9 @@ _DEVICE_FAULT = re.compile(
 def is_machine_fault(error: BaseException) -> bool:
     if isinstance(error, (MemoryError, torch.OutOfMemoryError)):
         return True
+    # A DataLoader worker hands its tensors over by a socket. If it dies just then, any of several errors follows.
+    if any(frame.filename.endswith("resource_sharer.py") for frame in traceback.extract_tb(error.__traceback__)):
+        return True
     if isinstance(error, OSError):
         return not isinstance(error, _MISTAKES) and error.errno != errno.EINVAL
     text = str(error) if isinstance(error, RuntimeError) else ""
