@@ -13,7 +13,7 @@ from ..views.record import as_text
 SLOWDOWN = 2.5
 # Batches, as a share of the fast rank's alone. The two ranks have 1.4 times its speed, and El Che spends part of that
 # on more batches. DDP runs at the slow rank's pace, and takes longest even for these.
-BATCHES = {"ddp": 0.5, "solo": 1.0, "elche": 1.2}
+BATCHES = {"ddp": 0.5, "solo": 1.0, "elche": 1.25}
 RUN_SECONDS = 1800
 _SYSTEMS = {"ddp": "DDP", "solo": "fast rank alone", "elche": "El Che"}
 

@@ -15,8 +15,6 @@ from torch.utils.data import DataLoader, Dataset
 from .. import ElCheStrategy
 
 CONTEXT, BATCH, VALIDATION = 12, 32, 65536
-# Each sleep lasts too long and leaves the caches cold, which would slow the rank by more than it should.
-SHORTEST_SLEEP = 0.008
 
 
 class Snippets(Dataset[Tensor]):
@@ -34,7 +32,7 @@ class Snippets(Dataset[Tensor]):
 class NextByte(lightning.LightningModule):
     def __init__(self, slowdown: float) -> None:
         super().__init__()
-        self.slowdown, self.batches, self.seconds, self.owed = slowdown, 0, 0.0, 0.0
+        self.slowdown, self.batches, self.seconds = slowdown, 0, 0.0
         hidden = [nn.Linear(CONTEXT * 24, 256), nn.GELU(), nn.Linear(256, 256), nn.GELU()]
         self.net = nn.Sequential(nn.Embedding(256, 24), nn.Flatten(), *hidden, nn.Linear(256, 256))
 
@@ -44,11 +42,8 @@ class NextByte(lightning.LightningModule):
 
     def training_step(self, batch: Tensor) -> Tensor:
         # CPU time leaves out the waiting for other ranks, which a slower device would not stretch.
-        self.owed += (self.slowdown - 1) * (time.thread_time() - self.cpu_time) * self.global_rank
-        if self.owed > SHORTEST_SLEEP:
-            began = time.perf_counter()
-            time.sleep(self.owed)
-            self.owed -= time.perf_counter() - began
+        if self.global_rank == 1:
+            time.sleep((self.slowdown - 1) * (time.thread_time() - self.cpu_time))
         self.cpu_time = time.thread_time()
         self.batches += 1
         return nn.functional.cross_entropy(self.net(batch[:, :-1]), batch[:, -1])

@@ -135,7 +135,8 @@ def test_a_rank_makes_room_for_what_another_has_made():
 
 def test_the_buffers_in_a_recovery_file_of_an_earlier_release_load():
     """0.2.0 wrote it, and kept every floating buffer as it keeps statistics: half precision as float32."""
-    layout, _, average = recovery.read(ROOT / "tests" / "stored" / "release-0.2.0" / "buffers.recovery")
+    with open(ROOT / "tests" / "stored" / "release-0.2.0" / "buffers.recovery", "rb") as file:
+        layout, _, average = recovery.read(file, file.name)
     module = nn.BatchNorm1d(2)
     module.register_buffer("queue", torch.zeros(3, dtype=torch.bfloat16))
     module.register_buffer("center", torch.zeros(2))
