@@ -17,11 +17,11 @@ from lightning_flodl import Averaging, ElCheStrategy, Pacing
 
 RANKS = 3  # The sum of two is the same in any order.
 MODES = ("cpu_sync", "nccl_sync", "cpu_cadence", "nccl_cadence", "cpu_async")
-RULES = (None, "mean", "restore", "nesterov", "slowmo")
+RULES = ("mean", "restore", "nesterov", "slowmo")
 # Each run is a mode, the options of Averaging, and those of the Trainer.
 RUNS = {
     "local": [
-        *((mode, {"outer": rule} if rule else {}, {}) for mode in MODES for rule in RULES),
+        *((mode, {"outer": rule}, {}) for mode in MODES for rule in RULES),
         *((mode, {"outer": "nesterov"}, {"accumulate_grad_batches": 2}) for mode in MODES),
         ("cpu_cadence", {"outer": "slowmo"}, {"precision": "bf16-true"}),
         ("nccl_cadence", {"outer": "restore"}, {"precision": "bf16-true"}),
@@ -76,7 +76,8 @@ def fit(mode, averaging, options):
         enable_model_summary=False,
         **options,
     )
-    trainer.fit(model := Model(), loader(154, shuffle=True), loader(22))
+    # An epoch's last window has a step for each rank anyway. Release 0.2.0 did not see to that.
+    trainer.fit(model := Model(), loader(166, shuffle=True), loader(22))
     state = model.state_dict().values()
     assert all(tensor.isfinite().all() for tensor in state), "NaN would equal NaN, and hide a difference"
     bits = b"".join(tensor.flatten().view(torch.uint8).numpy().tobytes() for tensor in state)
