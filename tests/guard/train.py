@@ -77,7 +77,8 @@ def fit(mode, averaging, options):
         **options,
     )
     # An epoch's last window has a step for each rank anyway. Release 0.2.0 did not see to that.
-    trainer.fit(model := Model(), loader(166, shuffle=True), loader(22))
+    samples = 166 * trainer.accumulate_grad_batches
+    trainer.fit(model := Model(), loader(samples, shuffle=True), loader(22))
     state = model.state_dict().values()
     assert all(tensor.isfinite().all() for tensor in state), "NaN would equal NaN, and hide a difference"
     bits = b"".join(tensor.flatten().view(torch.uint8).numpy().tobytes() for tensor in state)
