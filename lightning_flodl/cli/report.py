@@ -5,6 +5,7 @@ from argparse import Namespace
 from ..core.errors import UsageError
 from ..views import advice, page, record
 from ..wire import files
+from ..wire.output import encoded
 
 
 def run(options: Namespace) -> int:
@@ -25,7 +26,7 @@ def run(options: Namespace) -> int:
     output = options.output or folder / "report.html"
     try:
         with files.atomic(output) as file:
-            file.write(html.encode(errors="backslashreplace"))
+            file.write(encoded(html))
     except OSError as error:
         raise UsageError(f"Cannot write {output}: {error.strerror}. Pass another --output.") from error
     print(f"{record.as_text([(advice.advise(rows),)])}\nWrote {output}")

@@ -194,7 +194,7 @@ class Call:
         if self._cohort.leads and not self._cohort.alone:
             copies.inherit(self._cohort.link, self.callbacks, took_over=not self._session.led_at_first)
 
-    def resumes_from(self, path: connectors.FilePath, checkpoint: connectors.Checkpoint) -> bool:
+    def resumes_from(self, checkpoint: connectors.Checkpoint) -> bool:
         """Whether `--resume` may take this checkpoint. One that the script writes itself may hold other weights."""
         whole = self._setup.state.fall_back is not None and "optimizer_states" in checkpoint
         return whole and self.callbacks.saving

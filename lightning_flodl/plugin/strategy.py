@@ -192,7 +192,7 @@ class StrategyBase(pl.DDPStrategy):
             checkpoint[KEY][resuming.RUN] = state.run
         write = partial(saving.write, self.checkpoint_io, self.flavor, checkpoint, filepath, storage_options)
         if session is not None and not session.cohort.alone:
-            step = checkpoint["global_step"] if self.call and self.call.resumes_from(filepath, checkpoint) else None
+            step = checkpoint["global_step"] if self.call and self.call.resumes_from(checkpoint) else None
             saving.write_once(session.cohort, write, partial(self._tell, session, filepath, step))
         elif self.is_global_zero:
             write()

@@ -24,10 +24,8 @@ class Folders:
         self.own, self._fixed = folder, fixed
         self.states = States.read(folder) if resume else States(folder, self._run)
         self.resume = self.states.newest() if resume else None
-        self.states.script, self.states.run = (
-            list(script),
-            self.states.run or (self.resume and run_of(self.resume.path)) or self._run,
-        )
+        self.states.script = list(script)
+        self.states.run = self.states.run or (self.resume and run_of(self.resume.path)) or self._run
         if self.resume is not None:
             self.states.add(self.resume.path, self.resume.fit, self.resume.step, whole=self.resume.whole)
 

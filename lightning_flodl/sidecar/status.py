@@ -10,6 +10,7 @@ from ..core.coordinator import Coordinator
 from ..core.version import RECORD_FORMAT, __version__
 from ..views import page
 from ..views.record import Row
+from ..wire.output import encoded
 from .records import Records
 
 # However many ask, a page is built at most this often.
@@ -55,7 +56,7 @@ class Status:
                 # Tracebacks can quote the user's data, and the page travels unencrypted.
                 events = [row | {"text": row["text"].partition("\n")[0]} for row in self._records.events]
                 html = page.render(self._core.run, list(self._records.windows), events, phase=self._core.phase)
-                response, keep = _response("200 OK", "text/html", html.encode(errors="backslashreplace")), FRESH_SECONDS
+                response, keep = _response("200 OK", "text/html", encoded(html)), FRESH_SECONDS
             else:
                 response = _response("200 OK", "application/json", json.dumps(self.state()).encode())
                 keep = _STATE_SECONDS

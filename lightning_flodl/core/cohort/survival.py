@@ -130,10 +130,8 @@ class Survival:
         if member in roster.joining or self.shutdown:
             self._remove(member)
             return
-        text, self._failures = (
-            f"{roster.name(member)} is lost: {cause}",
-            self._failures + (member not in roster.leaving),
-        )
+        text = f"{roster.name(member)} is lost: {cause}"
+        self._failures += member not in roster.leaving
         self._outbox.put(Note("death", text, roster.active.index(member)))
         self._remove(member, position)
         if most is not None and self._failures > most:
