@@ -49,6 +49,7 @@ def test_a_joiner_catches_up_on_its_epoch_and_batch_samplers_follow_the_cohort(p
 def test_odd_joiners_are_refused_and_a_recovery_file_has_the_list(processes):
     run = Run(processes, sampler="ShufflesUnseedably", hold=0)
     launcher = run.launch(2)
+    launcher.says("starting 2 rank(s)")
     odd = run.host("order", disk=1), run.host("scale", scale=100.0)
     odd[0].fails("has other samples than that of the cohort", "Sort the list of files")
     odd[1].fails("hyperparameter scale: 1.0 for the cohort, 100.0", "may_differ=['scale']")

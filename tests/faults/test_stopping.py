@@ -25,7 +25,8 @@ def test_a_signal_at_any_moment_leaves_a_checkpoint_that_resumes(processes, seed
 
 def shell_job(run, *command, **streams):
     """In a process group of its own, as a shell starts it: the kernel discards Ctrl-Z for an orphaned one."""
-    env = os.environ | run.processes.env
+    # An unbuffered Python drops the rest of a write that a suspension cuts short.
+    env = os.environ | run.processes.env | {"PYTHONUNBUFFERED": ""}
     return subprocess.Popen(
         [*map(str, (*command, *run.script))], cwd=run.folder, env=env, preexec_fn=os.setpgrp, **streams
     )
