@@ -22,6 +22,7 @@ class RemoteHost:
     address: str
     name: str
     devices: str = "auto"
+    micro_batch: str | None = None
     directory: str | None = None
     python: str = "python3"
     env: dict[str, str] = field(default_factory=dict)
@@ -101,12 +102,15 @@ def _host(entry: object, where: str) -> RemoteHost:
     if isinstance(values.get("devices"), list):
         listed = ",".join(_word(each, f"{where}: devices") for each in values["devices"])
         values["devices"] = f"cuda:{listed}" if listed.isdecimal() else listed
+    if isinstance(values.get("micro_batch"), list):
+        values["micro_batch"] = ",".join(_word(each, f"{where}: micro_batch") for each in values["micro_batch"])
     env = values.pop("env", {})
     words = {key: _word(value, f"{where}: {key}").strip() for key, value in values.items()}
     if not re.fullmatch(r"[^\s-]\S*", address := words["address"]):
         raise UsageError(f"{where}: address {address!r} is not an ssh destination. Put options in your ssh config.")
     if words.get("devices", "auto").lower() != "auto" and not parsing.devices(words["devices"], f"{where}: devices"):
         raise UsageError(f"{where}: devices is 0, so the host has nothing to do. Remove it, or give it a device.")
+    parsing.micro_batches(words.get("micro_batch"), None, f"{where}: micro_batch")
     tunnel = words.pop("tunnel", "false")
     if tunnel.lower() not in _SWITCH:
         raise UsageError(f"{where}: tunnel {tunnel!r} is not valid: use true or false.")

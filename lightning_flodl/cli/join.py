@@ -20,7 +20,7 @@ def run(options: Namespace) -> int:
     if not devices:
         raise UsageError("--devices 0 leaves this host nothing to do. Use 1 or more; only `launch` can go without.")
     command, secret = parsing.script_command(options.script), secrets.find(options.secret_file)
-    config = parsing.agent(f"tcp://{address}", secret, devices, command, options.max_restarts)
+    config = parsing.agent(f"tcp://{address}", secret, devices, command, options)
     agent = AgentShell(replace(config, name=options.name or config.name, order=1, connect_timeout=options.join_timeout))
 
     def leave(number: int, _: object) -> None:

@@ -104,6 +104,7 @@ def run(options: Namespace) -> int:
     devices = parsing.devices(options.devices)
     cluster = clusters.read(options.cluster) if options.cluster else clusters.Cluster()
     command = parsing.script_command(options.script) if devices else []
+    parsing.micro_batches(options.micro_batch, len(devices))
     expected = (*([OWN_HOST] if devices else []), *(host.name for host in cluster.hosts))
     admission = Admission(options.min_ranks, options.target_ranks, options.join_timeout, options.start, expected)
     name, bind = config.new_run_name(), _resolved(options.bind)
@@ -133,10 +134,11 @@ def run(options: Namespace) -> int:
         if signal.getsignal(signal.SIGTSTP) is signal.SIG_DFL:
             signal.signal(signal.SIGTSTP, agents.on_suspend)
         if devices:
-            own = parsing.agent(private, secret, devices, command, options.max_restarts)
+            own = parsing.agent(private, secret, devices, command, options)
             agents.processes[config.start(replace(own, local=True, owner=os.getpid()))] = None
         for host in cluster.hosts:
             words = ["join", ssh.COORDINATOR, "--listed", f"--name={host.name}", "--devices", host.devices]
+            words += [f"--micro-batch={host.micro_batch}"] if host.micro_batch else []
             words += [f"--max-restarts={options.max_restarts}", LISTED_JOIN_TIMEOUT, *options.script]
             remote = ssh.command(cluster, host, words, bind, port)
             agents.processes[ssh.start(remote, {**host.env, secrets.VARIABLE: secret})] = host

@@ -50,6 +50,10 @@ _ARGUMENTS = {
         "this host's ranks: a count, or a list such as 0,2 or cuda:0,cpu (default: every GPU, or one CPU rank)",
         default="auto",
     ),
+    "--micro-batch": _option(
+        "the most samples that this host's ranks step at once, or a list with that for each, such as none,4",
+        metavar="N",
+    ),
     "--bind": _option("the address to listen on", default="0.0.0.0"),
     "--port": _option("the one port, or 0 for any free one", type=_number(int, 0, 65535), default=DEFAULT_PORT),
     "--min-ranks": _option("the fewest ranks to start with", type=_number(int, 1), default=1),
@@ -83,13 +87,13 @@ _COMMANDS = {
     "launch": (
         "launch:run",
         "run the coordinator, and a script on this host and on those that join; --devices 0 only coordinates",
-        "--devices --bind --port --min-ranks --target-ranks --join-timeout --start --run-dir --resume "
+        "--devices --micro-batch --bind --port --min-ranks --target-ranks --join-timeout --start --run-dir --resume "
         "--secret-file --cluster --max-restarts script",
     ),
     "join": (
         "join:run",
         "add this host to a run, before or during training",
-        "address --secret-file --devices --name --join-timeout --max-restarts --listed script",
+        "address --secret-file --devices --micro-batch --name --join-timeout --max-restarts --listed script",
     ),
     "status": (
         "remote:status",

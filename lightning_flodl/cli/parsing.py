@@ -4,8 +4,10 @@ import re
 import socket
 import subprocess
 import sys
+from argparse import Namespace
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -49,6 +51,21 @@ def devices(text: str, source: str = "--devices", gpus: Callable[[], int] = gpu_
     return names
 
 
+def micro_batches(text: str | None, ranks: int | None, source: str = "--micro-batch") -> list[int]:
+    """A size for each of a host's ranks, with 0 for whole batches. Their number is None where it is not known yet."""
+    if text is None:
+        return []
+    words = [word.strip().lower() for word in text.strip().strip("[]").removesuffix(",").split(",")]
+    if not all(re.fullmatch(r"[1-9][0-9]{0,8}|none|null|~", word) for word in words):
+        raise UsageError(
+            f"{source} {text!r} is not valid: use a whole number of at least 1, or a list with one for each of the "
+            "host's ranks, such as none,4."
+        )
+    if ranks is not None and len(words) not in (1, ranks):
+        raise UsageError(f"{source} {text!r} has {len(words)} sizes, and the host has {ranks} rank(s). Give one each.")
+    return [int(word) if word.isdecimal() else 0 for word in words] * ((ranks or 1) if len(words) == 1 else 1)
+
+
 def host_and_port(text: str) -> str:
     """HOST:PORT, with an IPv6 host in brackets. The port may be left out."""
     host, _, port = text.rpartition(":")
@@ -74,7 +91,8 @@ def script_command(words: list[str]) -> list[str]:
     return [sys.executable, *words]
 
 
-def agent(coordinator: str, secret: str, devices: list[str], command: list[str], restarts: int) -> AgentConfig:
+def agent(coordinator: str, secret: str, devices: list[str], command: list[str], options: Namespace) -> AgentConfig:
     """An agent that starts all its ranks itself."""
-    name, commands = socket.gethostname(), [command] * len(devices)
-    return AgentConfig(coordinator, secret, name, devices, list(commands), supervised=True, max_restarts=restarts)
+    config = AgentConfig(coordinator, secret, socket.gethostname(), devices, [command] * len(devices), supervised=True)
+    sizes = micro_batches(options.micro_batch, len(devices))
+    return replace(config, max_restarts=options.max_restarts, micro_batches=sizes)

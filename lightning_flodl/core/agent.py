@@ -30,10 +30,10 @@ class ToRank(m.Struct):
 
 
 class Act(m.Struct):
-    """Start a member's process on its `Seat`, watch it, map what it shares, signal it, or report its exit."""
+    """Start a member's process on its `Seat`, watch it, map or free what it shares, signal it, or report its exit."""
 
     member: int
-    on: m.Seat | m.Attach | m.Share | Signal | m.Exited
+    on: m.Seat | m.Attach | m.Share | m.JobDone | Signal | m.Exited
 
 
 # A Reduce or a Chunk is for the relay, and any other message for the coordinator.
@@ -100,6 +100,8 @@ class Agent:
             if not self.ranks[member].child:  # A child's exit code will say more.
                 self._on_exit(member, message.error or "its script ended", int(bool(message.error)))
         else:
+            if isinstance(message, m.JobDone):
+                self.instructions.append(Act(member, message))
             # A host's reports go up as one message, which keeps the coordinator's work per window small.
             self._held.append((member, message))
             if not isinstance(message, m.Report):

@@ -175,6 +175,8 @@ class Coordinator:
                     roster.ready.add(member)
             case m.JobDone():
                 roster.busy.discard(member)
+                if not roster.busy:
+                    self.outbox.put(c.CloseRoot())
             case m.Stop():
                 self._on_event(item)
             case m.Leave() if member in roster.joining:

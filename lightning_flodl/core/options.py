@@ -161,6 +161,18 @@ class OuterRule:
         return self.name in _MOMENTUM_DEFAULTS
 
 
+def micro_batches(given: object) -> tuple[int | None, ...]:
+    """One entry for all ranks, or one for each. None leaves a rank's batches whole."""
+    sizes = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str | Mapping) else (given,)
+    whole = [each for each in sizes if isinstance(each, Integral) and not isinstance(each, bool) and int(each) > 0]
+    if not sizes or len(whole) + sizes.count(None) < len(sizes):
+        raise ValueError(
+            f"micro_batch={given!r} is not valid: use a whole number of at least 1, None, or a list with one of "
+            "these per rank, such as [None, 4]."
+        )
+    return tuple(None if each is None else int(each) for each in sizes)
+
+
 def heartbeat_interval(timeout: float) -> float:
     return min(1.0, timeout / 5)
 

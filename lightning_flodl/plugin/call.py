@@ -20,7 +20,7 @@ from ..core.training.phase import Caller, Phase
 from ..rank.cohort import Record
 from ..rank.link import Halt
 from ..wire import files
-from .checkpoint import copies, stopping
+from .checkpoint import copies, resuming, stopping
 from .clock.progress import Basis, FitState
 from .evaluate.evaluation import Evaluation
 from .fit.fitting import Fitting
@@ -32,6 +32,7 @@ from .lightning import callers, connectors, eval_loop, metrics
 from .lightning.callbacks import Callbacks
 from .lightning.flavor import Flavor
 from .lightning.loaders import Loader, raise_only_in_fetches
+from .lightning.micro_batches import MicroBatches
 from .lightning.overrides import Overrides
 from .lightning.train_loop import TrainLoop
 from .lightning.types import Trainer
@@ -51,6 +52,7 @@ class Setup:
     flavor: Flavor
     settings: Settings
     run_dir: str | None
+    micro_batches: tuple[int | None, ...]
     state: FitState = field(default_factory=FitState)
 
 
@@ -91,6 +93,7 @@ class Call:
         self._log_dir: str | None = None
         self.model: CohortModel | None = None
         self.data: TrainingData | None = None
+        self.loaded = resuming.Loaded()
         self.collectives = Collectives(session.cohort, lambda: callers.running_hook(trainer))
         self.callbacks = Callbacks(trainer, setup.flavor, self._overrides)
         # The run folder is written by a sidecar, which knows no remote file system.
@@ -129,17 +132,23 @@ class Call:
         state.basis, fits = cohort.agree(state.basis), trainer.state.fn == "fit"
         connectors.make_numbers_plain(trainer)
         described = signature.of_setup(trainer, settings, session.jobs)
+        model = self.model = CohortModel(trainer, cohort, settings, session.far_address)
+        if fits or cohort.size > 1:
+            described |= model.find_frozen(self.loaded.changed)
+            self.loaded.check_frozen(model.module)
         signature.compare(cohort, described)
         described |= devices.check(trainer, session, settings)
-        model = self.model = CohortModel(trainer, cohort, settings, session.far_address)
         eval_loop.hand_to(Evaluation(self.callbacks, self.collectives, state, settings), trainer, self._overrides)
+        state.micro_batch = devices.micro_batch(self._setup.micro_batches, session)
+        if state.micro_batch is not None:
+            MicroBatches(trainer, self._setup.flavor, state.micro_batch).take_over(self._overrides)
         if fits:
             data = self.data = TrainingData(TrainLoop(self.callbacks), cohort, state, settings)
             self._fitting = Fitting(state, data, model, Handover(data, model, described))
             data.loop.hand_to(self._fitting, self._overrides)
             connectors.load_within(data.loading, trainer, self._overrides)
         if not cohort.joining and (fits or cohort.size > 1):
-            model.unify(None)
+            model.unify(None if fits else ())
 
     def _open(self) -> None:
         trainer, cohort, setup, overrides = self._trainer, self._cohort, self._setup, self._overrides
@@ -181,7 +190,7 @@ class Call:
             self.data.close()
         if self.model is not None:
             self._setup.state.momentum = self.model.momentum()
-            self.model.reducer.close()
+            self.model.close()
 
     def _take(self, place: RunPlace) -> None:
         self._place, self._setup.state.run = place, place.run

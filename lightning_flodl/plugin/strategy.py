@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..core.options import Averaging, Pacing, Resilience, Settings, suggest
+from ..core.options import Averaging, Pacing, Resilience, Settings, micro_batches, suggest
 from ..rank.group import Op
 from ..wire import files
 from .call import Call, Setup
@@ -40,6 +40,7 @@ class StrategyBase(pl.DDPStrategy):
         pacing: Pacing | Mapping[str, Any] | None = None,
         averaging: Averaging | Mapping[str, Any] | None = None,
         resilience: Resilience | Mapping[str, Any] | None = None,
+        micro_batch: int | Sequence[int | None] | None = None,
         run_dir: FilePath | None = None,
         start_method: str = "popen",
         accelerator: pl.Accelerator | None = None,
@@ -55,6 +56,7 @@ class StrategyBase(pl.DDPStrategy):
             pacing: How long windows are, and how they are shared out.
             averaging: How the ranks' parameters become one model.
             resilience: When a rank counts as lost, and when the run gives up.
+            micro_batch: The most samples that a rank steps at once, or a list with that for each rank.
             run_dir: Where the run record goes. By default, a new folder under the Trainer's `default_root_dir`.
             start_method: "popen" runs the script again for each rank. Use "fork" in a notebook, or "spawn".
         """
@@ -64,7 +66,8 @@ class StrategyBase(pl.DDPStrategy):
         folder = files.local_path(run_dir)
         if run_dir is not None and (folder is None or os.path.isfile(folder)):
             raise ValueError(f"run_dir={run_dir!r} is not valid: use the path of a local folder, or None.")
-        self._setup = Setup(self.flavor, self.settings, None if run_dir is None else os.fspath(run_dir))
+        named = None if run_dir is None else os.fspath(run_dir)
+        self._setup = Setup(self.flavor, self.settings, named, micro_batches(micro_batch))
         self._unsynchronized: Unsynchronized | None = None
         super().__init__(
             accelerator=accelerator,
@@ -216,7 +219,9 @@ class StrategyBase(pl.DDPStrategy):
             return stock(checkpoint_path)
         trainer = cast(pl.Trainer, self.lightning_module.trainer)
         load = partial(resuming.load, trainer, self.flavor, stock)
-        checkpoint = resuming.load_everywhere(session.cohort, checkpoint_path, load)
+        checkpoint = resuming.load_everywhere(session.cohort, self.lightning_module, checkpoint_path, load)
+        if trainer.state.fn == "fit":
+            self.call.loaded = resuming.Loaded.of(checkpoint, self.lightning_module, checkpoint_path)
         if (stored := checkpoint.get(KEY)) and trainer.state.fn == "fit":
             if self._setup.state.is_own:
                 resuming.check_run(stored, self._setup.state.run, checkpoint_path)

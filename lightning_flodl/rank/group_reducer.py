@@ -16,7 +16,7 @@ from ..core.protocol import states
 from ..core.protocol.messages import Broken, Commit, Reduce, Staged
 from .cohort import Cohort
 from .peer_group import PeerGroup, Superseded
-from .reducer import Reducer, Start, same_bits
+from .reducer import Reducer, Start, bits_of
 from .tensors import on_grid, region_of, views_of
 
 
@@ -44,7 +44,7 @@ class GroupReducer(Reducer):
         self._copy_out()  # A constant infinity fails that test too, so look again, value by value.
         for region in regions:
             values, start = region_of(self.flat, region), self._last(region)
-            values.copy_(torch.where(same_bits(start, values), 0, start - values))
+            values.copy_(torch.where(bits_of(start) == bits_of(values), 0, start - values))
             self.finite &= bool(values.isfinite().all())
 
     def ready(self, *, block: bool) -> bool:
@@ -93,8 +93,10 @@ class GroupReducer(Reducer):
 
     def close(self) -> None:
         self._group.close()
+        super().close()
 
     def _allocate(self, layout: Layout) -> None:
+        self.start = None
         self.average = torch.zeros(layout.nbytes, dtype=torch.uint8, device=self.device)
         self.average_views = views_of(self.average, layout)
         self._new_flat(layout)

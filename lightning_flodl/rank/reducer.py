@@ -13,9 +13,8 @@ from .cohort import Cohort
 from .tensors import Tensors, on_grid, ranges_of, region_of, views_of
 
 
-def same_bits(left: Tensor, right: Tensor) -> Tensor:
-    bits = {1: torch.uint8, 4: torch.int32, 8: torch.int64}[left.element_size()]
-    return left.view(bits) == right.view(bits)
+def bits_of(values: Tensor) -> Tensor:
+    return values.view({1: torch.uint8, 4: torch.int32, 8: torch.int64}[values.element_size()])
 
 
 class Start:
@@ -76,7 +75,7 @@ class Reducer(ABC):
         changed = set()
         for region in self.layout.regions:
             average = on_grid(region_of(self.average, region).to(self.flat.device), region)
-            if not same_bits(average, region_of(self.flat, region)).all():
+            if not bits_of(average).equal(bits_of(region_of(self.flat, region))):
                 changed.add(region.kind)
         return changed
 
@@ -93,7 +92,7 @@ class Reducer(ABC):
         return [view for view, spec in zip(views, self.layout.tensors, strict=True) if spec.kind == TRAINED]
 
     def _take_ranges(self) -> None:
-        self._ranges = ranges_of(self._trained(self.views)) if self.extrapolates else None
+        self._ranges = ranges_of(self._trained(self.tensors.current(self.views))) if self.extrapolates else None
 
     def _origin(self, region: Region, *, ahead: bool) -> Tensor:
         start = self.start.regions.get(region) if ahead and self.start else None
@@ -143,8 +142,11 @@ class Reducer(ABC):
     def merge(self, alpha: float | None, lead: Lead | None = None) -> None:
         raise NotImplementedError("only cpu_async runs ahead of its average")
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Give the memory back now: this object is in cycles, and may wait long for the collector."""
+        self.flat = self.average = torch.empty(0, dtype=torch.uint8)
+        self.views, self.average_views, self.start, self.seeded = [], [], None, False
+
     @abstractmethod
     def _allocate(self, layout: Layout) -> None: ...
     @abstractmethod

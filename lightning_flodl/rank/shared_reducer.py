@@ -31,18 +31,18 @@ class _Mapped(Struct):
 
 
 class SharedReducer(Reducer):
-    """On CUDA the tensors are gathered on the device first, so that the bus carries one transfer, not hundreds."""
+    """A rank that steps on while its snapshot travels keeps a copy of that on its device. Any other needs none."""
 
     def __init__(self, cohort: Cohort, device: torch.device, *, in_place: bool) -> None:
         """With `in_place` the rank never steps while its snapshot is read, so on the CPU the two can be one."""
         super().__init__(cohort, device)
         self._in_place = in_place and device.type == "cpu"
         self._housed: list[tuple[Tensor, int]] = []
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" and not in_place else None
         self._slot: _Mapped | None = None
         self._sides: dict[int, _Mapped] = {}
         self._ahead: tuple[_Mapped, Start] | None = None
-        self._pinning = self._stream is not None
+        self._pinning = device.type == "cuda"
         self._has_infinity = False
 
     def snapshot(self) -> None:
@@ -51,7 +51,9 @@ class SharedReducer(Reducer):
         self._to_slot()
 
     def ready(self, *, block: bool) -> bool:
-        if self._stream is not None and block:
+        if self._stream is None and self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+        elif self._stream is not None and block:
             self._stream.synchronize()
         return self._stream is None or self._stream.query()
 
@@ -130,7 +132,8 @@ class SharedReducer(Reducer):
         for mapped in (self._slot, *self._sides.values(), self._ahead[0] if self._ahead else None):
             if mapped is not None:
                 self._release(mapped)
-        self._slot, self._sides, self._ahead, self.start = None, {}, None, None
+        self._slot, self._sides, self._ahead = None, {}, None
+        super().close()
 
     def _allocate(self, layout: Layout) -> None:
         self.close()

@@ -46,7 +46,7 @@ def _is_statistic(module: nn.Module, key: str, buffer: Tensor) -> bool:
     return (paired or named) and bool(buffer.isfinite().all())
 
 
-def _walk(root: nn.Module) -> Iterator[tuple[str, Tensor, nn.Module, str]]:
+def walk(root: nn.Module) -> Iterator[tuple[str, Tensor, nn.Module, str]]:
     """Each tensor once, with its full name, its module and its key there."""
     seen: set[int] = set()
     ignored = set(getattr(root, "_ddp_params_and_buffers_to_ignore", ()))
@@ -66,7 +66,9 @@ def _walk(root: nn.Module) -> Iterator[tuple[str, Tensor, nn.Module, str]]:
 def describe(root: nn.Module, stepped: Collection[int] | None, leave_out: Collection[str] = ()) -> list[TensorSpec]:
     """`stepped` holds the ids of the parameters that an optimizer has, once that is known."""
     specs = []
-    for name, tensor, module, key in _walk(root):
+    for name, tensor, module, key in walk(root):
+        if name in leave_out:
+            continue
         real = _real(tensor)
         if real.dtype not in _FLOATING:
             kind = EXACT
@@ -75,11 +77,11 @@ def describe(root: nn.Module, stepped: Collection[int] | None, leave_out: Collec
         else:
             kind = TRAINED if tensor.requires_grad and (stepped is None or id(tensor) in stepped) else CARRIED
         specs.append(TensorSpec(name, kind, str(real.dtype).rpartition(".")[2], tuple(real.shape), real.element_size()))
-    return [spec for spec in specs if spec.name not in leave_out]
+    return specs
 
 
 def transient_names(root: nn.Module) -> set[str]:
-    return {name for name, _, module, key in _walk(root) if key in torch_internals.transient(module)}
+    return {name for name, _, module, key in walk(root) if key in torch_internals.transient(module)}
 
 
 def region_of(flat: Tensor, region: Region, offset: int | None = None) -> Tensor:
@@ -99,10 +101,11 @@ def views_of(flat: Tensor, layout: Layout) -> list[Tensor]:
     return views
 
 
+@torch.no_grad()
 def ranges_of(tensors: Sequence[Tensor]) -> Tensor:
     """Each one's lowest and highest value, in turn."""
     ends = [end for tensor in tensors for end in (tensor if tensor.numel() else tensor.new_zeros(1)).aminmax()]
-    return torch.stack(ends) if ends else torch.zeros(0)
+    return torch.stack([end.to(ends[0].device) for end in ends]) if ends else torch.zeros(0)
 
 
 def _bind(root: nn.Module, spec: TensorSpec, device: torch.device) -> tuple[dict[str, Any], str]:
@@ -159,6 +162,14 @@ class Tensors:
         with torch.no_grad():
             for tensors, places in self.each_group(views, *kinds):
                 torch_internals.copy_all(*((places, tensors) if out else (tensors, places)))
+
+    def current(self, views: Sequence[Tensor]) -> list[Tensor]:
+        """The module's tensors in the layout's order, and its view for one that no longer fits."""
+        found = list(views)
+        for tensors, indices in self.each_group(range(len(views))):
+            for tensor, index in zip(tensors, indices, strict=True):
+                found[index] = tensor
+        return found
 
     def hold_types(self) -> None:
         """Give what is copied whole the layout's type. With another it would be rounded, so then it no longer fits."""

@@ -13,15 +13,36 @@ from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[
 BackendOptions = torch._C._distributed_c10d._DistributedBackendOptions
 BatchNorm = nn.modules.batchnorm._BatchNorm
 subtract_all = torch._foreach_sub_
+PIECE_BYTES = 2**25
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    if targets[0].is_cpu:  # There is no fused kernel to lose here, and a tensor may be its own target.
+    if targets[0].is_cpu != sources[0].is_cpu:
+        copy_across(targets, sources)
+        torch.cuda.current_stream((sources if targets[0].is_cpu else targets)[0].device).synchronize()
+    elif targets[0].is_cpu:  # There is no fused kernel to lose here, and a tensor may be its own target.
         for target, source in zip(targets, sources, strict=True):
             if target.data_ptr() != source.data_ptr():
                 target.copy_(source)
     else:
         torch._foreach_copy_(list(targets), list(sources))
+
+
+def copy_across(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Between a device and its host. torch converts a type or an order on the device, so that goes piece by piece."""
+    for target, source in zip(targets, sources, strict=True):
+        plain = target.dtype == source.dtype and target.is_contiguous() and source.is_contiguous()
+        if plain or (pieces := -(-max(target.nbytes, source.nbytes) // PIECE_BYTES)) < 2:
+            target.copy_(source, non_blocking=True)
+            continue
+        longest = max(range(target.ndim), key=target.size)
+        for part, values in zip(target.chunk(pieces, longest), source.chunk(pieces, longest), strict=True):
+            part.copy_(values, non_blocking=True)
+
+
+def marks_of(tensor: Tensor) -> tuple[int, int, int]:
+    """These change when a tensor is replaced or written to, unless that goes through `.data`."""
+    return id(tensor), tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
 
 
 def pin(tensor: Tensor) -> int:

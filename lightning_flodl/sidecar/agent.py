@@ -113,6 +113,8 @@ class AgentShell:
                 case Act(member, m.Share() as share):
                     with suppress(OSError):  # The rank has just died, and the next tick says so.
                         self._relay.share(member, share)
+                case Act(member, m.JobDone()):
+                    self._relay.release(member)
                 case Act(member, Signal.KILL):
                     self._processes[member].signal(signal.SIGKILL)
                 case Act(member, Signal.INTERRUPT):

@@ -12,6 +12,7 @@ from ..wire import linux, secret as secrets_
 
 # How an agent tells the ranks that it starts who they are.
 AGENT, AGENT_KEY, SLOT, DEVICES = "FLODL_AGENT", "FLODL_AGENT_KEY", "FLODL_SLOT", "FLODL_DEVICES"
+MICRO_BATCH = "FLODL_MICRO_BATCH"
 DEFAULT_PORT, JOIN_SECONDS = 1337, 300.0
 LOG_FORMAT = "flodl: %(message)s"
 _BOOT = "import sys; sys.path[0] = sys.argv[1]; from lightning_flodl.sidecar.main import main; main(sys.argv[2])"
@@ -30,6 +31,7 @@ class AgentConfig:
     """`commands` has one entry per device; a rank with none is started by someone else and attaches itself.
 
     `owner` is the process that started the agent. With `vital` it is also the rank in slot 0.
+    `micro_batches` is empty, or has a size for each device; 0 leaves batches whole.
     """
 
     coordinator: str
@@ -46,6 +48,7 @@ class AgentConfig:
     vital: bool = False
     supervised: bool = False
     max_restarts: int = 0
+    micro_batches: list[int] = field(default_factory=list)
     connect_timeout: float = JOIN_SECONDS
 
 

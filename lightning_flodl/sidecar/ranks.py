@@ -12,7 +12,7 @@ from ..core.agent import Rank, Sighting
 from ..core.protocol.messages import Attach, Exited
 from ..wire import linux, output, secret
 from ..wire.shared import Pulse
-from .config import AGENT, AGENT_KEY, DEVICES, SLOT, AgentConfig
+from .config import AGENT, AGENT_KEY, DEVICES, MICRO_BATCH, SLOT, AgentConfig
 
 _TAIL_BYTES = 2000
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")
@@ -51,6 +51,7 @@ def environment(config: AgentConfig, rank: Rank) -> dict[str, str]:
     env |= {"RANK": str(rank.rank), "WORLD_SIZE": str(len(view.members)), "NODE_RANK": str(view.nodes[rank.rank])}
     if config.supervised:
         env |= {DEVICES: ",".join(config.devices), "PYTHONUNBUFFERED": "1"}
+        env |= {MICRO_BATCH: str(config.micro_batches[slot])} if config.micro_batches else {}
         if config.devices[slot] == "cpu":
             env |= {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "-1"}
     return env

@@ -46,6 +46,12 @@ class Relay:
             self._reduce = None
         self._slots.pop(member, None)
 
+    def release(self, member: int) -> None:
+        """Its Trainer call is over. With the last one's, the averages go."""
+        self.forget(member)
+        if not self._slots:
+            self._average = self._next = self._start = None
+
     def reduce(self, reduce: Reduce) -> None:
         self._reduce = None
         if self._layout is None or not reduce.weights.keys() <= self._slots.keys():

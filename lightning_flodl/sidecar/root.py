@@ -73,8 +73,9 @@ class Root:
             self._open = None
 
     def forget(self) -> None:
-        """A new job has begun, and the last one's model is not its to recover."""
+        """The job is over, and its model is the script's to keep."""
         self._commits.clear()
+        self._open, self._average, self._borrowed = None, None, {}
 
     def last_average(self) -> tuple[Layout, Progress, np.ndarray] | None:
         memories = [*self._borrowed.values(), *([self._average.committed] if self._average else [])]

@@ -149,6 +149,8 @@ class Server:
                 self._send(self._control, host, message)
             case c.OpenRoot():
                 self._root.open(command)
+            case c.CloseRoot():
+                self._root.forget()
             case c.Committed(commit):
                 self._root.commit(command)
                 if commit.outcome is not None:

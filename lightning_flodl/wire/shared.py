@@ -34,8 +34,8 @@ class Memory:
         except OSError as error:
             raise SharedMemoryShortage(
                 f"Cannot get {nbytes / 2**20:.1f} MiB of shared memory ({error}). A host needs one float32 copy of "
-                "the model for each rank, and three more. Free some memory, raise the container's limit or "
-                '`ulimit -f`, or use mode="nccl_cadence".'
+                "the trained parameters for each rank, and three more. Free some memory, raise the container's limit "
+                'or `ulimit -f`, or use mode="nccl_cadence".'
             ) from error
 
     @classmethod

@@ -30,6 +30,10 @@ class Committed(Struct):
     progress: Progress | None
 
 
+class CloseRoot(Struct):
+    """No rank is in a Trainer call any more."""
+
+
 class Note(Struct):
     """Something that happened to the cohort, for the log and the run record."""
 
@@ -51,7 +55,7 @@ class Recover(Struct):
 
 
 # For a Configure, the shell chooses the run folder and tells the cohort.
-Command = Send | Disconnect | Configure | OpenRoot | Committed | Note | FileWork | Recover
+Command = Send | Disconnect | Configure | OpenRoot | CloseRoot | Committed | Note | FileWork | Recover
 
 
 class Outbox:

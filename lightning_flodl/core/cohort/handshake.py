@@ -12,7 +12,7 @@ SOFT = "~"
 ANY = "*"
 # A key that starts with this goes on with a name that can be exempted, and has a number for its value.
 NUMBER = "hyperparameter "
-SPLIT = "the split"
+SPLIT, BATCH_SIZE = "the split", "batch size"
 _SHOWN = 5
 _ROUNDING = 1e-6
 
@@ -56,7 +56,9 @@ def differences(ours: Mapping[str, str], theirs: Mapping[str, str], us: str, the
 
 def mismatch(ours: Mapping[str, str], theirs: Mapping[str, str], us: str, them: str) -> str:
     keys = _keys(ours, theirs, soft=False)
-    if all(key.startswith(NUMBER) for key in keys):
+    if any("batch_size" in key.lower() or key.startswith(BATCH_SIZE) for key in keys):
+        fix = "Every rank needs the same batch size. For a device that cannot hold it, set micro_batch (--micro-batch)."
+    elif all(key.startswith(NUMBER) for key in keys):
         names = sorted({key.removeprefix(NUMBER).partition(" (")[0].partition(".")[0] for key in keys})
         fix = f"Ranks train one model, so give them the same value. {exemption(*names)}"
     elif all(key.startswith(SPLIT) for key in keys):

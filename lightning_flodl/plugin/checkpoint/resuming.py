@@ -1,13 +1,14 @@
 """Reading checkpoints: on hosts that lack the file, from a recovery file, and from DDP."""
 
 import hashlib
+import io
 import os
 import pickle
-import tempfile
 import zipfile
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import BinaryIO, cast
 
@@ -17,19 +18,56 @@ import torch
 
 from ...core.pacing.ledger import LedgerState
 from ...rank.cohort import Cohort, Record
-from ...rank.tensors import Tensors, describe, views_of
+from ...rank.frozen import fingerprint
+from ...rank.tensors import Tensors, views_of, walk
 from ...wire import files, recovery
 from ..clock.progress import KEY, Progress, recovered_list
 from ..lightning.connectors import Checkpoint, blank_checkpoint, stock_position
 from ..lightning.flavor import Flavor
 from ..lightning.types import Trainer
+from ..sync import held
 from .schedule import Schedule
 
-MOMENTUM, REPLAY, RUN = "momentum", "replay", "run"
+MOMENTUM, REPLAY, RUN, FROZEN, RESTORED = "momentum", "replay", "run", "frozen", "restored"
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """The tensors that a checkpoint has `changed`, and the fingerprints of those that a recovery file left out."""
+
+    changed: frozenset[str] = frozenset()
+    frozen: Mapping[str, str] = field(default_factory=dict)
+    path: str = ""
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, module: torch.nn.Module, path: str | Path) -> "Loaded":
+        """Before the module gets the checkpoint's state."""
+        if RESTORED in (stored := checkpoint.get(KEY, {})):
+            return cls(frozenset(stored[RESTORED]), stored[FROZEN], str(path))
+        prints = held.prints_of(checkpoint)
+        return cls(frozenset(prints.keys() - held.matching(module, prints)))
+
+    def check_frozen(self, module: torch.nn.Module) -> None:
+        """Once the module has its precision."""
+        tensors = {name: tensor for name, tensor, *_ in walk(module) if name in self.frozen}
+        if other := [name for name, tensor in tensors.items() if fingerprint(tensor) != self.frozen[name]]:
+            raise ValueError(
+                f"The recovery file {self.path} leaves out the frozen tensors, and {len(other)} of them, such as "
+                f"{other[0]}, are not what the run had. Have the script build or load them as it did then, or load "
+                "them from one of the run's checkpoints before `fit`."
+            )
 
 
 class CheckpointHash(Record):
     digest: str | None
+
+
+class CheckpointPrints(Record):
+    prints: dict[str, tuple[torch.dtype, str]]
+
+
+class KeysHeld(Record):
+    keys: set[str]
 
 
 class CheckpointFile(Record):
@@ -42,21 +80,27 @@ def _fingerprint(path: Path) -> str | None:
     return hashlib.blake2b(np.memmap(path, mode="r").data if os.path.getsize(path) else b"").hexdigest()
 
 
-def load_everywhere(cohort: Cohort, path: str | Path, load: Callable[[str | Path], Checkpoint]) -> Checkpoint:
-    """Every rank loads rank 0's file. It is sent to them unless all have it."""
+def load_everywhere(
+    cohort: Cohort, module: torch.nn.Module, path: str | Path, load: Callable[[str | Path], Checkpoint]
+) -> Checkpoint:
+    """Every rank gets what rank 0's file holds. Unless all have that file, they are sent what their modules lack."""
     local = files.local_path(path)
     if len(set(cohort.view.nodes)) == 1 or local is None:
         return load(str(local) if local else path)
     prints = [each.digest for each in cohort.exchange(CheckpointHash(_fingerprint(local))).values()]
     if prints[0] is None or len(set(prints)) == 1:
         return load(str(local))
-    content = cohort.share(CheckpointFile, lambda: CheckpointFile(local.read_bytes())).content
-    if cohort.leads:
-        return load(str(local))
-    with tempfile.NamedTemporaryFile(suffix=".ckpt") as file:
-        file.write(content)
-        file.flush()
-        return load(file.name)
+    own, buffer = cache(partial(load, str(local))), io.BytesIO()
+    offered = cohort.share(CheckpointPrints, lambda: CheckpointPrints(held.prints_of(own()))).prints
+    ranks = cohort.exchange(KeysHeld(set(offered) if cohort.leads else held.matching(module, offered))).values()
+
+    def pack() -> CheckpointFile:
+        torch.save(held.without(own(), set.intersection(*(each.keys for each in ranks))), buffer)
+        return CheckpointFile(buffer.getvalue())
+
+    content = cohort.share(CheckpointFile, pack).content
+    # This came from an authenticated rank of the same run, which has loaded it as the script asked.
+    return own() if cohort.leads else held.complete(torch.load(io.BytesIO(content), "cpu", weights_only=False), module)
 
 
 def _is_recovery(path: str | Path) -> bool:
@@ -103,8 +147,9 @@ def _from_recovery(trainer: Trainer, flavor: Flavor, path: str | Path) -> Checkp
     with _opened(path) as file:
         layout, stored, average = recovery.read(file, str(path))
     module, flat = trainer.lightning_module, torch.from_numpy(average)
-    missing = {spec.name for spec in describe(module, None)} - {spec.name for spec in layout.tensors}
-    if missing := missing & module.state_dict().keys():
+    restored, saved = {spec.name for spec in layout.tensors}, module.state_dict().keys()
+    frozen = {name: each for name, each in stored.get(FROZEN, {}).items() if name in saved - restored}
+    if missing := {name for name, *_ in walk(module)} & saved - restored - frozen.keys():
         raise ValueError(f"The recovery file {path} is of another model: it has no {sorted(missing)[0]}.")
     Tensors(module, layout, torch.device("cpu")).copy(views_of(flat, layout), out=False)
     progress = Progress.from_dict(stored)
@@ -113,6 +158,7 @@ def _from_recovery(trainer: Trainer, flavor: Flavor, path: str | Path) -> Checkp
     progress = replace(progress, scheduled=progress.tick, counts=(steps,) if progress.tallies else (), consumed=())
     progress.drawn = recovered_list(stored)
     state = progress.to_dict() | {MOMENTUM: flat[layout.model_bytes :].clone(), REPLAY: schedule}
+    state |= {RESTORED: restored, FROZEN: frozen}
     facts = {"epoch": progress.epoch, "global_step": stored["global_step"], KEY: state}
     return blank_checkpoint(trainer, flavor) | facts
 

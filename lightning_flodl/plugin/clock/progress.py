@@ -113,6 +113,8 @@ class FitState:
     number: int = 0
     run: str = ""
     is_own: bool = False
+    # This rank's, in the running call.
+    micro_batch: int | None = None
     progress: Progress | None = None
     momentum: Tensor | None = None
     # While a validation runs: the count of DDP's batches at which it falls.

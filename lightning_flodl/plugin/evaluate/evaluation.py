@@ -124,7 +124,7 @@ class Evaluation:
             self._watch.batches_end()
             self._watch.noticed |= metrics.depends_on_shard(loop.results)
         while True:
-            loop.run_further(shares.take_inherited())
+            loop.run_further(shares.take_inherited(), self._state.micro_batch)
             ranks = cohort.exchange(metrics.epoch_values(loop.results), regroup=True)
             if trainer.sanity_checking or not shares.inherit(ranks, in_step=Phase.EQUAL_BATCHES in cohort.noted):
                 break

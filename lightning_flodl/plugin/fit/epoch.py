@@ -10,7 +10,7 @@ from ...core.protocol.messages import Begin, Needs, Outcome, Pace, Stretch
 from ...core.training.phase import Phase
 from ...core.training.window import State
 from ...rank.cohort import Cohort, Record
-from ..checkpoint import copies, schedule
+from ..checkpoint import copies, resuming, schedule
 from ..clock.clock import Clock
 from ..clock.progress import FitState
 from ..clock.stops import Stops
@@ -173,7 +173,8 @@ class Epoch:
         """The coordinator holds no average in the nccl modes."""
         if self._model.settings.nccl:
             return {}
-        return replace(self.progress, ledger=LedgerState()).to_dict() | {schedule.KEY: schedule.encode(self._trainer)}
+        beside = {schedule.KEY: schedule.encode(self._trainer), resuming.FROZEN: self._model.frozen.prints}
+        return replace(self.progress, ledger=LedgerState()).to_dict() | beside
 
     def _meet(self) -> list[SegmentEnd]:
         with self._loop.as_batch_end():
@@ -185,7 +186,7 @@ class Epoch:
                 counts=self.progress.counts,
                 step_values=metrics.step_values(self._trainer),
                 consumed=self._source.consumed,
-                model_changed=self._windows.averaged_early or self._model.reducer.tensors.outgrown,
+                model_changed=self._windows.averaged_early or self._model.is_outgrown_after(self._stepper.steps),
             )
         self._stepper.skip = False
         return list(self._cohort.exchange(own, regroup=True).values())

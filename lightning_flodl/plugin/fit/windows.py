@@ -73,7 +73,7 @@ class Windows:
             self._report(block=False)
             if (message := self._link.poll()) and states.AVERAGING.accepts(message):
                 return message
-        stepper, outgrown = self._stepper, self._reducer.tensors.outgrown
+        stepper, outgrown = self._stepper, self._model.outgrown
         overdue = stepper.steps > self._steps_before and time.monotonic() >= self._due_at
         return w.Ready(
             busy=self._timer.elapsed() + self._device_lag,
@@ -119,7 +119,7 @@ class Windows:
         self._handed_in = steps
         started = time.perf_counter()
         if steps:
-            self._reducer.snapshot()
+            self._model.snapshot(steps)
         timer.copy += time.perf_counter() - started
         self._timer = WindowTimer(self._reducer.device)
 

@@ -6,7 +6,7 @@ import torch
 
 from ...core.options import Settings
 from ...rank.cohort import Record
-from ...sidecar.config import DEVICES
+from ...sidecar.config import DEVICES, MICRO_BATCH
 from ..lightning.types import Trainer
 from .session import Session
 
@@ -23,6 +23,21 @@ def assigned(chosen: list[torch.device]) -> list[torch.device]:
     kind = chosen[0].type
     usual = [torch.device(kind) if kind == "cpu" else torch.device(kind, slot) for slot in range(len(names.split(",")))]
     return [usual[slot] if name == "auto" else torch.device(name) for slot, name in enumerate(names.split(","))]
+
+
+def micro_batch(sizes: tuple[int | None, ...], session: Session) -> int | None:
+    """The host's `--micro-batch` wins. A list goes by the ranks that the run began with, or by this host's."""
+    seat = session.seat
+    if given := os.environ.get(MICRO_BATCH):
+        return int(given) or None
+    if len(sizes) == 1:
+        return sizes[0]
+    if seat.joining:  # Nothing says which of those ranks it is like.
+        return min(filter(None, sizes), default=None)
+    rank, nodes = seat.view.members.index(seat.member), seat.view.nodes
+    if len(sizes) not in (len(nodes), nodes.count(nodes[rank])):
+        raise ValueError(f"micro_batch={list(sizes)} has {len(sizes)} sizes for {len(nodes)} ranks. Give one per rank.")
+    return sizes[rank if len(sizes) == len(nodes) else seat.slot]
 
 
 def check_own(device: torch.device, accelerator_is_cpu: bool) -> None:

@@ -38,6 +38,7 @@ _DEVICE_FAULT = re.compile(
     "out of memory|can't allocate memory|(CUDA|HIP|MIOpen) error|(CUBLAS|CUDNN|HIPBLAS)_STATUS_|rocblas_status_"
     "|miopenStatus|is killed by signal|DataLoader worker .* exited unexpectedly"
 )
+_NO_MEMORY = re.compile("out of memory|can't allocate memory|ALLOC_FAILED")
 
 
 def is_machine_fault(error: BaseException) -> bool:
@@ -117,7 +118,8 @@ class Halting:
             self._record_death(error, text, position)
             spared = not self._session.vital and cohort.size > 1
             cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-            fail = Fail(text=cause if spared else text, machine=spared, reason="failure", position=position)
+            hint = self._advise_on_memory(error)
+            fail = Fail(text=(cause if spared else text) + hint, machine=spared, reason="failure", position=position)
         else:
             fail = Fail(text=text, machine=cohort.member in cohort.fresh)
         self._link.send(fail)
@@ -195,6 +197,14 @@ class Halting:
             copies.send(self._link, path + files.METADATA, shutdown=True)
         copies.announce(self._link, path, self._state.number, self._trainer.global_step)
         return copy or path
+
+    def _advise_on_memory(self, error: BaseException) -> str:
+        if not (isinstance(error, torch.OutOfMemoryError) or _NO_MEMORY.search(str(error))):
+            return ""
+        size = self._state.micro_batch
+        fix = "set micro_batch (--micro-batch)" if size is None else f"lower its micro_batch, which is {size}"
+        log.error(advice := f"If a batch is too large for this rank's device, {fix}.")
+        return f"\n{advice}"
 
     def _hint(self) -> str:
         """The end of a sentence. It is for a plain script: `launch` prints a line of its own."""

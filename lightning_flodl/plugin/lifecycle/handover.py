@@ -11,6 +11,7 @@ from ...rank.cohort import Record
 from ..clock.progress import Extent, Progress
 from ..lightning import connectors
 from ..loaders.data import TrainingData
+from ..sync import held
 from ..sync.model import CohortModel
 from .tuning import Tuning
 
@@ -79,7 +80,7 @@ class Handover:
     def _catch_up(self, state: JoinState) -> None:
         """The epoch's start runs on the cohort's state, and what it does to saved state is undone: that has it."""
         trainer, loop, data, progress = self._trainer, self._loop, self._data, state.progress
-        with connectors.restoring(trainer, loop.flavor, state.checkpoint) as undo:
+        with connectors.restoring(trainer, loop.flavor, held.complete(state.checkpoint, self._model.module)) as undo:
             loop.set_steps(0, progress.first_step)
             if data.reloads and state.loaded_in:
                 loop.set_epoch(state.loaded_in, within=True)
@@ -99,6 +100,8 @@ class Handover:
         trainer, buffer = self._trainer, io.BytesIO()
         with self._cohort.during(Phase.ALONE):  # `on_save_checkpoint` may gather, and no other rank is in it.
             checkpoint = connectors.dump(trainer)
+        # The model follows as a seed, with any frozen tensor in which the joining rank differs.
+        checkpoint = held.without(checkpoint, held.keys_of(checkpoint, self._model.frozen.tensors()))
         unsaved, broadcasts = self._callbacks.unsaved_state(), pickle.dumps(self._cohort.remembered)
         state = JoinState(checkpoint, progress, extent, Tuning.of(trainer), unsaved, self._data.loaded_in, broadcasts)
         torch.save(state, buffer)

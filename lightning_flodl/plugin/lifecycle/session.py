@@ -50,7 +50,7 @@ class Session:
                 raise RunAborted(error.abort.text, error.abort.reason) from None
             raise
         self.run, self.local, self.vital, self.far_address = welcome.run, welcome.local, welcome.vital, welcome.address
-        self.cohort = OneThreadCohort(link, welcome.seat)
+        self.seat, self.cohort = welcome.seat, OneThreadCohort(link, welcome.seat)
         self.led_at_first = self.cohort.leads
         self.cohort.watchers.append(self._on_new_view)
         _current = self

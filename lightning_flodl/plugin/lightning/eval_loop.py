@@ -66,11 +66,11 @@ class EvalLoop:
             self.loop._combined_loader.reset()
         self.loop._combined_loader = self.loop._data_fetcher = None
 
-    def run_further(self, batches: Further) -> None:
+    def run_further(self, batches: Further, micro_batch: int | None) -> None:
         """Run more batches of loaders that have ended."""
         loop, ended = cast(pl.EvaluationLoop, self.loop), self.loader
         for number, group in groupby(sorted(batches, key=itemgetter(0)), itemgetter(0)):
-            with closing(FedLoader(self.combined.flattened[number])) as loader:
+            with closing(FedLoader(self.combined.flattened[number], micro_batch)) as loader:
                 loader.want(wanted := list(enumerate(indices for _, indices in group)))
                 for _ in wanted:
                     self.batches[number] += 1

@@ -11,8 +11,9 @@ from typing import cast
 
 from torch.utils._pytree import tree_unflatten
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
-from torch.utils.data._utils import signal_handling, worker
+from torch.utils.data._utils import pin_memory, signal_handling, worker
 
+from ...data.pieces import Collate, Splitting
 from .overrides import Overrides
 from .types import CombinedLoader, Fetcher
 
@@ -39,6 +40,17 @@ def plain_batch_sampler(loader: Loader) -> BatchSampler | None:
 
 def has_own_batch_sampler(loader: Loader) -> bool:
     return loader.batch_sampler is not None and plain_batch_sampler(loader) is None
+
+
+def iterates_plainly(loader: Loader) -> bool:
+    """Whether it yields just what its `collate_fn` makes."""
+    return type(loader).__iter__.__module__.startswith(("torch.utils.data.", "torchdata.stateful_dataloader."))
+
+
+def collate_of(loader: Loader, micro_batch: int | None) -> Collate:
+    return (
+        loader.collate_fn if micro_batch is None else Splitting(loader.collate_fn, micro_batch, pin_memory.pin_memory)
+    )
 
 
 def index_sampler_name(loader: Loader) -> str:
@@ -169,11 +181,12 @@ class Feed:
 
 
 class FedLoader:
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Loader, micro_batch: int | None = None) -> None:
         self.depth = prefetch_depth(loader)
         self.feed = Feed(index_sampler(loader))
         self.loader = copy.copy(loader)
         vars(self.loader).update({index_sampler_name(loader): self.feed, "_iterator": None, "in_order": True})
+        self.loader.collate_fn = collate_of(loader, micro_batch)
         self.iterator: Iterator[object] | None = None
 
     def want(self, batches: Sequence[tuple[Hashable, Indices]]) -> None:

@@ -111,7 +111,7 @@ class TrainingData:
         if len(pairs) == len(samplers) and not loaders.fetches_itself(fetcher):
             if self.rng_before_iter is not None:
                 torch.set_rng_state(self.rng_before_iter)  # Our first iterator draws the seed that DDP's would.
-            self.source = Dealt(combined, trainer.profiler)
+            self.source = Dealt(combined, trainer.profiler, self._state.micro_batch)
             self._dealer = Dealer(self.loop, cohort, pairs, self._state.basis.nominal)
             if self._dealer.pools:
                 self._stated = cohort.agree(StatedLength(self._steadied(self._dealer.length))).batches

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Dataset, Subset, SubsetRandomSampler, TensorDataset
 
-from ...core.cohort.handshake import ANY, SPLIT, SPLIT_FIX, alike, exemption
+from ...core.cohort.handshake import ANY, BATCH_SIZE, SPLIT, SPLIT_FIX, alike, exemption
 from ...rank.cohort import Cohort, Record
 from ..clock.progress import Progress
 from ..lightning.loaders import Loader, sized_len
@@ -80,7 +80,7 @@ def describe(loaders: Sequence[Loader], samplers: Samplers, exempt: Collection[s
     for number, (loader, sampler) in enumerate(zip(loaders, samplers, strict=True)):
         which = _which(number, loaders)
         sizes = (getattr(each, "batch_size", None) for each in (loader, getattr(loader, "batch_sampler", None)))
-        signature["batch size" + which] = str(next(filter(None, sizes), None))
+        signature[BATCH_SIZE + which] = str(next(filter(None, sizes), None))
         if sampler is not None:
             signature["dataset" + which] = _of_dataset(loader.dataset)
             signature["samples per epoch" + which] = str(sampler.samples)

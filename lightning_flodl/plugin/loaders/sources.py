@@ -28,11 +28,11 @@ class Dealt(_Source):
 
     exhausted = done = False
 
-    def __init__(self, combined: CombinedLoader, profiler: Profiler) -> None:
+    def __init__(self, combined: CombinedLoader, profiler: Profiler, micro_batch: int | None) -> None:
         self.fetcher = cast(Fetcher, self)
         self.steps: Sequence[Step] = []
         self._combined, self._profiler = combined, profiler
-        self._loaders = [loaders.FedLoader(loader) for loader in combined.flattened]
+        self._loaders = [loaders.FedLoader(loader, micro_batch) for loader in combined.flattened]
         self.depth = max(loader.depth for loader in self._loaders)
         self._lease: deque[tuple[int, Step]] = deque()
         self._batches: deque[Batch] = deque()

@@ -1,0 +1,242 @@
+"""Runs a batch's step piece by piece. Its transfer hooks run for each piece too, and its other hooks once."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import wraps
+from typing import Any, NoReturn, cast
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils.data import DataLoader
+
+from ...data.pieces import Pieces, Unjoinable, joined, joined_outputs
+from ...rank.cohort import listening
+from ...rank.torch_internals import marks_of
+from . import loaders, types as pl
+from .flavor import Flavor
+from .overrides import Overrides
+from .piece_logs import PieceLogs
+
+STAGES = {"train": "train", "sanity_check": "validation", "validate": "validation", "test": "test"}
+
+
+def state_of(batch: object) -> list[object]:
+    leaves = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
+    return [marks_of(leaf) if isinstance(leaf, Tensor) and not leaf.is_sparse else id(leaf) for leaf in leaves]
+
+
+class MicroBatches:
+    """One Trainer call's. `parts` has the pieces of the running batch, and the first `moved` are on the device."""
+
+    def __init__(self, trainer: pl.Trainer, flavor: Flavor, size: int) -> None:
+        self.trainer, self.flavor, self.size = trainer, flavor, size
+        self.parts: list[object] = []
+        self.sizes: list[int] = []
+        self.moved = self.loader = 0
+        self.shown: tuple[object, list[object]] | None = None
+
+    def take_over(self, overrides: Overrides) -> None:
+        trainer, epochs = self.trainer, self.trainer.fit_loop.epoch_loop
+        if trainer.state.fn == "fit" and not trainer.lightning_module.automatic_optimization:
+            self.refuse("manual optimization, whose `training_step` would step the optimizers for each piece")
+        fetcher = self.flavor.get("loops.fetchers:_DataFetcher")
+        for name in ("__iter__", "__next__"):
+            overrides.patch(fetcher, name, self.splitting(getattr(fetcher, name)))
+        overrides.mix_in(trainer.strategy, StepsInPieces, micro=self)
+        overrides.mix_in(epochs, AdvancesInPieces, micro=self)
+        overrides.mix_in(epochs.automatic_optimization, OptimizesInPieces, micro=self)
+        overrides.mix_in(trainer.predict_loop, PredictsInPieces, micro=self)
+        for loop in (trainer.validate_loop, trainer.test_loop, epochs.val_loop):
+            overrides.mix_in(loop, EvaluatesInPieces, micro=self)
+
+    def refuse(self, what: str, fix: str = "Leave it out, and give every rank a batch size that fits.") -> NoReturn:
+        raise ValueError(f"micro_batch={self.size} cannot work with {what}. {fix}")
+
+    def check(self, loader: object) -> None:
+        module, stage = self.trainer.lightning_module, self.stage
+        step = getattr(module, "training_step" if stage == "train" else "_".join((stage, "step")))
+        if self.flavor.get("utilities.signature_utils:is_param_in_hook_signature")(step, "dataloader_iter", True):
+            self.refuse(f"a `{step.__name__}` that takes `dataloader_iter`")
+        if not isinstance(loader, DataLoader) or loader.batch_sampler is None:
+            self.refuse("a loader that is given whole batches", "Use a DataLoader with a batch_size or batch_sampler.")
+        if not loaders.iterates_plainly(loader) and (loader.batch_size or torch.inf) > self.size:
+            self.refuse(f"{type(loader).__name__}, which has an `__iter__` of its own", "Use a plain DataLoader.")
+
+    @property
+    def stage(self) -> str:
+        return STAGES.get(getattr(self.trainer.state.stage, "value", "train"), "predict")
+
+    def hook(self, when: str) -> str:
+        return "_".join(("on", self.stage, "batch", when))
+
+    def splitting(self, stock: Callable[[pl.Fetcher], object]) -> Callable[[pl.Fetcher], object]:
+        """An iterator keeps the `collate_fn` that it began with, so the user's own passes over a loader stay whole."""
+
+        @wraps(stock)
+        def fetch(fetcher: pl.Fetcher) -> object:
+            with Overrides() as overrides:
+                for loader in {id(each): each for each in fetcher.combined_loader.flattened}.values():
+                    overrides.patch(loader, "collate_fn", loaders.collate_of(loader, self.size))
+                return stock(fetcher)
+
+        return fetch
+
+    def take(self, batch: object, loader: int) -> object:
+        """Lightning gets the first piece."""
+        leaves, spec = tree_flatten(batch)
+        split = [leaf for leaf in leaves if isinstance(leaf, Pieces)]
+        self.parts, self.moved, self.loader, self.shown = [], 0, loader, None
+        if not split:
+            return batch
+        self.sizes = split[0].sizes
+        if any(leaf is not None and (not isinstance(leaf, Pieces) or leaf.sizes != self.sizes) for leaf in leaves):
+            self.refuse("several loaders whose batches differ in size", "Give them one batch size, with drop_last.")
+        self.parts = [tree_unflatten([e and e.parts[at] for e in leaves], spec) for at in range(len(self.sizes))]
+        return self.parts[0]
+
+    def arrived(self, first: object) -> object:
+        """Returns what the batch's hooks get. Only for the user's own is the whole batch put together."""
+        self.parts[0], self.moved, shown = first, 1, first
+        if self.is_looked_at():
+            self.parts, self.moved = [self.on_device(at) for at in range(len(self.parts))], len(self.parts)
+            with suppress(Unjoinable):
+                shown = joined(self.parts, self.sizes)
+            self.shown = (shown, state_of(shown))
+        return shown
+
+    def is_looked_at(self) -> bool:
+        trainer, names = self.trainer, [self.hook("start"), self.hook("end")]
+        hooks = [getattr(owner, name) for owner in (trainer.lightning_module, *trainer.callbacks) for name in names]
+        homes = {getattr(hook, "__module__", None) or "" for hook in hooks}
+        ours = (f"{self.flavor.package}.", "lightning_flodl.plugin.")
+        return any(not home.startswith(ours) or home.endswith(("throughput_monitor", "writer")) for home in homes)
+
+    def on_device(self, at: int) -> object:
+        trainer, part = self.trainer, self.parts[at]
+        if at < self.moved:
+            return part
+        part = trainer.precision_plugin.convert_input(part)
+        part = trainer.lightning_module._on_before_batch_transfer(part, dataloader_idx=self.loader)
+        call = self.flavor.get("trainer.call:_call_strategy_hook")
+        return call(trainer, "batch_to_device", part, dataloader_idx=self.loader)
+
+    def run(self, step: Callable[[int, object], object]) -> list[object]:
+        """`step` gets each piece with its number."""
+        if self.shown and state_of(self.shown[0]) != self.shown[1]:
+            fix = "Make that change in `on_after_batch_transfer`, which gets each piece."
+            self.refuse(f"an `{self.hook('start')}` that changes the batch", fix)
+        results, logs, outputs = self.trainer._results, PieceLogs(), []
+        with Overrides() as overrides, listening(lambda name: self.refuse(f"{name} in a step, once for each piece")):
+            if results is not None:
+                overrides.patch(results, "log", torch.compiler.disable(logs.log))
+            for at, samples in enumerate(self.sizes):
+                logs.begin_piece(samples)
+                outputs.append(step(at, self.on_device(at)))
+        self.shown = None
+        if results is not None:
+            logs.pass_on(results)
+        return outputs
+
+    def evaluate(self, step: Callable[..., object], batch: object, *rest: object) -> object:
+        if not self.parts:
+            return step(batch, *rest)
+        outputs, self.parts = self.run(lambda _, piece: step(piece, *rest)), []
+        if self.stage != "predict":
+            return joined_outputs(outputs, self.sizes)
+        try:
+            return joined(outputs, self.sizes)
+        except Unjoinable:
+            fix = "Return tensors of one shape per sample, or a list with an entry per sample."
+            self.refuse("a `predict_step` whose results cannot be joined", fix)
+
+    def without_hooks(self, *names: str) -> Overrides:
+        overrides = Overrides()
+        for owner in (self.trainer.lightning_module, *self.trainer.callbacks):
+            for name in names:
+                overrides.patch(owner, name, lambda *_: None)
+        return overrides
+
+
+class FirstPieces:
+    """A fetcher as Lightning's `advance` uses it."""
+
+    def __init__(self, fetcher: pl.Fetcher, micro: MicroBatches) -> None:
+        self.fetcher, self.micro = fetcher, micro
+
+    @property
+    def done(self) -> bool:
+        return self.fetcher.done
+
+    def __next__(self) -> tuple[object, int, int]:
+        batch, index, loader = next(self.fetcher)
+        return self.micro.take(batch, 0), index, loader
+
+
+class Given:
+    micro: MicroBatches
+
+
+class StepsInPieces(Given, pl.DDPStrategy):
+    def process_dataloader(self, dataloader: object) -> object:
+        self.micro.check(dataloader)
+        return super().process_dataloader(dataloader)
+
+    def batch_to_device(self, *args: Any, **kwargs: Any) -> object:
+        batch = super().batch_to_device(*args, **kwargs)
+        return self.micro.arrived(batch) if self.micro.parts and not self.micro.moved else batch
+
+    def validation_step(self, *args: Any) -> Any:
+        return self.micro.evaluate(super().validation_step, *args)
+
+    def test_step(self, *args: Any) -> Any:
+        return self.micro.evaluate(super().test_step, *args)
+
+    def predict_step(self, *args: Any) -> object:
+        return self.micro.evaluate(super().predict_step, *args)
+
+
+class AdvancesInPieces(Given, pl.EpochLoop):
+    def advance(self, data_fetcher: pl.Fetcher) -> None:
+        try:
+            super().advance(cast(pl.Fetcher, FirstPieces(data_fetcher, self.micro)))
+        finally:
+            self.micro.parts = []
+
+
+class OptimizesInPieces(Given, pl.AutomaticOptimization):
+    def _make_closure(self, kwargs: OrderedDict[str, Any], optimizer: Optimizer, batch_idx: int) -> Any:
+        whole, micro = super()._make_closure(kwargs, optimizer, batch_idx), self.micro
+
+        def step(at: int, piece: object) -> dict[str, object]:
+            result = self._training_step(OrderedDict(kwargs, batch=piece))
+            if not at and whole._zero_grad_fn is not None:
+                whole._zero_grad_fn()
+            hooks = ["on_before_backward"] * (at > 0) + ["on_after_backward"] * (at < len(micro.sizes) - 1)
+            if result.closure_loss is not None and whole._backward_fn is not None:
+                with micro.without_hooks(*hooks):
+                    whole._backward_fn(result.closure_loss * (micro.sizes[at] / sum(micro.sizes)))
+            return result.asdict()
+
+        def steps() -> Any:
+            outputs = cast(list[dict[str, Any]], micro.run(step))
+            losses = [
+                (each.pop("loss"), size / sum(micro.sizes)) for each, size in zip(outputs, micro.sizes, strict=True)
+            ]
+            terms = [loss * share for loss, share in losses if loss is not None]
+            extra = cast(dict[str, object], joined_outputs(outputs, micro.sizes))
+            return self.output_result_cls(torch.stack(terms).sum(0) if terms else None, extra=extra)
+
+        return type(whole)(steps) if micro.parts else whole
+
+
+class EvaluatesInPieces(Given, pl.EvaluationLoop):
+    def _evaluation_step(self, batch: object, batch_idx: int, dataloader_idx: int, *rest: Any) -> None:
+        super()._evaluation_step(self.micro.take(batch, dataloader_idx), batch_idx, dataloader_idx, *rest)
+
+
+class PredictsInPieces(Given, pl.PredictionLoop):
+    def _predict_step(self, batch: object, batch_idx: int, dataloader_idx: int, *rest: Any) -> None:
+        super()._predict_step(self.micro.take(batch, dataloader_idx), batch_idx, dataloader_idx, *rest)

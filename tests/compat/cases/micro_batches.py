@@ -1,0 +1,123 @@
+"""`micro_batch`: one rank steps each batch in pieces, and nothing else changes."""
+
+from collections import Counter
+
+import lightning as L
+import pytest
+import torch
+from torch.utils.data import DataLoader, default_collate
+from torchmetrics import MeanSquaredError
+
+from tests.compat.kit import Counting, Net, case, dataset, everyone, loader, sgd
+
+
+def small_card(kit, size=3):
+    return {"micro_batch": [None] * (kit.ranks - 1) + [size]}
+
+
+def is_small(kit, module):
+    return not kit.ddp and module.global_rank == kit.ranks - 1
+
+
+def time_major(samples):
+    x, y, indices = default_collate(samples)
+    return {"x": x.T, "y": y.T, "names": [f"sample {index}" for index in indices.tolist()]}
+
+
+@case
+def pieces_end_at_ddps_parameters(kit):
+    class Transposed(Net):
+        largest = 0
+
+        def loss(self, batch):
+            self.largest = max(self.largest, len(batch["names"]))
+            return super().loss((batch["x"].T, batch["y"].T))
+
+        def validation_step(self, batch):
+            self.log("val", self.loss(batch), sync_dist=True, batch_size=len(batch["names"]))
+
+    model = Transposed(lambda module: sgd(module, 0.05, momentum=0.9), norm=False)
+    train, val = loader(82, 7, collate_fn=time_major, shuffle=True, num_workers=1), loader(30, 7, collate_fn=time_major)
+    trace = kit.fit(model, train=train, val=val, accumulate_grad_batches=2, elche=small_card(kit))
+    assert model.largest == (3 if is_small(kit, model) else 7)
+    assert len(next(iter(kit.last.val_dataloaders))["names"]) == 7
+    values = [*torch.cat([each.flatten() for each in model.parameters()]).tolist(), kit.last.callback_metrics["val"]]
+    return {"all": trace, "sync": list(map(float, values))}
+
+
+@case
+def pieces_are_one_batch_to_hooks_and_logs(kit):
+    class Logs(Counting):
+        def __init__(self):
+            super().__init__(84)
+            self.error, self.calls, self.seen = MeanSquaredError(), Counter(), []
+
+        def training_step(self, batch, batch_idx):
+            self.note(batch)
+            return {"loss": super().training_step(batch, batch_idx), "indices": batch[2]}
+
+        def test_step(self, batch):
+            self.note(batch)
+            self.error(batch[2].float(), torch.zeros_like(batch[2]).float())
+            self.log("error", self.error)
+
+        def predict_step(self, batch):
+            return {"indices": batch[2], "names": list(map(str, batch[2].tolist()))}
+
+        def note(self, batch):
+            assert len(batch[2]) <= (3 if is_small(kit, self) else 7)
+            options, values = {"on_step": False, "on_epoch": True, "sync_dist": True}, batch[2].float()
+            self.log("mean", values.mean(), **options)
+            self.log("by_batches", values.mean(), batch_size=7, **options)
+            self.log("sum", values.sum(), reduce_fx="sum", **options)
+            self.log("most", values.max(), reduce_fx="max", **options)
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            assert outputs["indices"].equal(batch[2]) and len(batch[0]) == 7
+            self.seen += batch[2].tolist()
+
+    class Counts(L.Callback):
+        def on_train_batch_start(self, trainer, module, *_):
+            module.calls["start"] += 1
+
+        def on_before_backward(self, trainer, module, _):
+            module.calls["before"] += 1
+
+        def on_after_backward(self, trainer, module):
+            module.calls["after"] += 1
+
+    model, names = Logs(), ("mean", "by_batches", "sum", "most")
+    kit.fit(model, Counts(), train=loader(84, 7, shuffle=True), val=None, max_epochs=1, elche=small_card(kit))
+    kit.assert_once(model.counts)
+    assert set(model.calls.values()) == {len(model.seen) // 7}
+    assert sorted(index for each in everyone(model.seen) for index in each) == list(range(84))
+    trained = [round(kit.last.callback_metrics[name].item(), 3) for name in names]
+    tested = kit.last.test(model, loader(42, 7), verbose=False)[0]
+    predicted = [(each["indices"].tolist(), each["names"]) for each in kit.last.predict(model, loader(42, 7))]
+    return trained, {name: round(value, 2) for name, value in tested.items()}, predicted
+
+
+@case(ddp=False)
+def what_cannot_go_in_pieces_is_refused(kit):
+    class Manual(Net):
+        automatic_optimization = False
+
+    class Mixes(Net):
+        def on_train_batch_start(self, batch, batch_idx):
+            batch[0].mul_(2)
+
+    class Gathers(Net):
+        def validation_step(self, batch):
+            self.all_gather(batch[0].mean())
+
+    whole = DataLoader([dataset()[:4]] * 8, batch_size=None)
+    for model, train, text in (
+        (Manual(), None, "manual optimization"),
+        (Net(), whole, "a loader that is given whole batches"),
+        (Mixes(), None, "`on_train_batch_start` that changes the batch"),
+        (Gathers(), None, "in a step, once for each piece"),
+    ):
+        with pytest.raises(Exception, match=f"micro_batch=2 cannot work with .*{text}"):
+            kit.fit(model, train=train, elche={"micro_batch": 2}, num_sanity_val_steps=1)
+    with pytest.raises(ValueError, match=r"same batch size.*micro_batch"):
+        kit.fit(train=loader(80, 4 + torch.distributed.get_rank()))
