@@ -68,14 +68,27 @@ def on_cpu(mib: int, rounds: int) -> list[float]:
     return [*(1000 * median(times[3:]) for times in slowest), model.memory / 2**20]
 
 
-def on_gpu() -> list[float]:
-    from .throughput import Model
+class Gpt2Sized(L.LightningModule):
+    def __init__(self) -> None:
+        super().__init__()
+        self.words = torch.nn.Embedding(50_257, 768)
+        self.layers = torch.nn.Sequential(*(torch.nn.TransformerEncoderLayer(768, 12, 3072) for _ in range(12)))
+
+    def training_step(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.layers(self.words(tokens)).square().mean()
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters())
+
+
+def on_gpu(system: str) -> list[float]:
+    """The peak of the device's memory in MiB, and the milliseconds of a snapshot and of a write-back."""
 
     class Timed(L.Callback):
         def on_train_end(self, trainer: Any, module: Any) -> None:
-            reducer, self.times = trainer.strategy.call.model.reducer, []
-            for _ in range(30):
-                started = time.perf_counter()
+            self.times = []
+            for _ in range(30 * (system != "solo")):
+                reducer, started = trainer.strategy.call.model.reducer, time.perf_counter()
                 reducer.snapshot()
                 reducer.ready(block=True)
                 between = time.perf_counter()
@@ -84,14 +97,15 @@ def on_gpu() -> list[float]:
                 self.times.append((between - started, time.perf_counter() - between))
 
     timed = Timed()
-    harness.trainer("cpu_cadence", "cuda", timed, max_steps=3).fit(Model(resnet=True), DataLoader(range(3)))
-    return [1000 * median(column) for column in zip(*timed.times, strict=True)]
+    harness.trainer(system, "cuda", timed, max_steps=5).fit(Gpt2Sized(), DataLoader(torch.randint(999, (10, 64)), 2))
+    times = [1000 * median(column) for column in zip(*timed.times, strict=True)]
+    return [torch.cuda.max_memory_allocated() / 2**20, *times]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mib", type=int, nargs="*", default=[100, 1024])
-    parser.add_argument("--gpu", action="store_true", help="time ResNet-50's snapshot and write-back too")
+    parser.add_argument("--gpu", action="store_true", help="also a model of GPT-2's size on the GPU")
     options = parser.parse_args()
     for mib in options.mib:
         ours, fold, gloo, memory = harness.on_ranks("benchmarks.averaging:on_cpu", 2, mib, 30 if mib < 500 else 9)
@@ -100,8 +114,10 @@ def main() -> None:
             f"ratio {ours / gloo:.2f}; the relay maps {memory:.0f} MiB"
         )
     if options.gpu:
-        out, back = harness.on_ranks("benchmarks.averaging:on_gpu", 1)
-        print(f"ResNet-50: snapshot {out:.2f} ms, write-back {back:.2f} ms, together {out + back:.2f} ms")
+        (plain,) = harness.on_ranks("benchmarks.averaging:on_gpu", 1, "solo")
+        for mode in ("cpu_cadence", "cpu_async"):  # The second gathers its snapshot on the device, for one transfer.
+            peak, out, back = harness.on_ranks("benchmarks.averaging:on_gpu", 1, mode)
+            print(f"{mode}: {peak - plain:+.0f} MiB on the device; snapshot {out:.1f} ms, write-back {back:.1f} ms")
 
 
 if __name__ == "__main__":

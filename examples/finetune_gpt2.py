@@ -22,6 +22,10 @@ MODEL, CONTEXT = "distilbert/distilgpt2", 64
 
 
 class Source(L.LightningDataModule):
+    def __init__(self, batch_size: int = 2) -> None:
+        super().__init__()
+        self.batch_size = batch_size
+
     def prepare_data(self) -> None:
         AutoTokenizer.from_pretrained(MODEL)
 
@@ -32,10 +36,10 @@ class Source(L.LightningDataModule):
         self.rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
 
     def train_dataloader(self) -> DataLoader:
-        return DataLoader(self.rows[16:], batch_size=2, shuffle=True)
+        return DataLoader(self.rows[16:], self.batch_size, shuffle=True)
 
     def val_dataloader(self) -> DataLoader:
-        return DataLoader(self.rows[:16], batch_size=2)
+        return DataLoader(self.rows[:16], self.batch_size)
 
 
 class FineTune(L.LightningModule):

@@ -22,11 +22,11 @@ class RemoteHost:
     address: str
     name: str
     devices: str = "auto"
-    micro_batch: str | None = None
     directory: str | None = None
     python: str = "python3"
     env: dict[str, str] = field(default_factory=dict)
     tunnel: bool = False
+    micro_batch: str | None = None
 
 
 @dataclass(frozen=True)

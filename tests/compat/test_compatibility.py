@@ -24,6 +24,7 @@ ON_THE_GPU = [
     *("half_precision_keeps_small_averages", "an_exception_ends_the_run_with_a_save", "outer_rules_keep_their_state"),
     *("ema_teacher", "manual_optimization", "sync_batchnorm", "torchmetrics_equal_one_process", "one_cycle", "resume"),
     *("weight_averaging", "tensors_that_appear_late", "evaluation_is_shared_by_speed"),
+    *("pieces_end_at_ddps_parameters", "frozen_tensors_take_no_place", "a_frozen_tensor_that_begins_to_change"),
 ]
 NAMES = {2: ON_THE_GPU if ON_GPU else list(CASES), 3: [] if ON_GPU else WITH_THREE}
 

@@ -51,7 +51,7 @@ def test_a_frozen_rank_and_one_out_of_memory_under_plain_python(processes, mode)
     output = run.plain(3).succeeds()
     run.assert_fired()
     run.assert_finished(ranks=1, nominal=3)
-    assert "frozen for 2 s" in output
+    assert "frozen for 2 s" in output and "set micro_batch" in output
     record = json.loads((run.folder / "run" / "shutdown.ckpt.rank1.death.json").read_text())
     assert (record["version"], record["error"]) == (1, "OutOfMemoryError") and "training_step" in record["traceback"]
 
@@ -59,10 +59,12 @@ def test_a_frozen_rank_and_one_out_of_memory_under_plain_python(processes, mode)
 @pytest.mark.parametrize("mode", MODES)
 def test_a_host_joins_and_another_leaves(processes, mode):
     run = Run(processes, mode=mode, hold=True, samples=1600, epochs=2, strategy={"averaging": {"outer": "slowmo"}})
+    run.spec["backbone"] = 0.5
     launcher = run.launch(1, "--min-ranks", 2)
     early = run.join("early", 1)
     run.trains(launcher, ranks=2)
-    late = run.join("late", 1)
+    run.spec |= {"backbone": 0.25 if "cadence" in mode else 0.5, "fits": {"2": 2}}
+    late = run.join("late", 1, "--micro-batch", 2)
     run.trains(launcher, ranks=3)
     early.process.send_signal(signal.SIGTERM)
     launcher.says("handed in its work and left")

@@ -66,7 +66,7 @@ def test_sigterm_to_the_launcher_and_a_resume_on_more_ranks(processes):
 
 
 def test_stop_and_a_resume_without_a_shared_file(processes):
-    run = Run(processes, hold=True)
+    run = Run(processes, hold=True, backbone=0.5)
     launcher = run.launch(0, "--min-ranks", 2)
     worker = run.join("worker", 2)
     run.trains(launcher, step=5)
@@ -104,7 +104,7 @@ def test_a_frozen_coordinator(processes):
 
 @pytest.mark.parametrize("where", ["on the launcher's host", "on another host"])
 def test_losing_every_rank_leaves_a_recovery_file(processes, where):
-    run = Run(processes, hold=True, strategy={"averaging": {"outer": "nesterov"}})
+    run = Run(processes, hold=True, strategy={"averaging": {"outer": "nesterov"}}, backbone=0.5)
     local = where == "on the launcher's host"
     launcher = run.launch(2 if local else 0, "--min-ranks", 2)
     agent = None if local else psutil.Process(run.join("worker", 2).process.pid)
@@ -113,7 +113,12 @@ def test_losing_every_rank_leaves_a_recovery_file(processes, where):
     launcher.fails("the last average is in")
     metadata = json.loads((run.folder / "run" / "shutdown.ckpt.meta.json").read_text())
     assert (metadata["kind"], metadata["reason"]) == ("recovery", "all_lost") and metadata["step"] > 0
+    assert (run.folder / "run" / "shutdown.ckpt").stat().st_size < 2**20, "it holds the frozen backbone"
+    if local:
+        other = Run(processes, backbone=0.25, resume="run/shutdown.ckpt", strategy={"run_dir": "other"})
+        other.plain(1).fails("leaves out the frozen tensors, and 1 of them, such as backbone")
     run.resume(devices=2, nominal=2)
+    assert run.notes("teacher")[-1]["teacher"] > 1
 
 
 def test_a_group_that_will_not_form(processes):

@@ -86,6 +86,13 @@ class Model(Counting):
         self.visits = Visits(SAMPLES, EPOCHS, fenced=SPEC.get("fenced", True))
         if "ballast" in SPEC:
             self.ballast = torch.nn.Parameter(torch.rand(SPEC["ballast"]))
+        if "backbone" in SPEC:
+            self.backbone = torch.nn.Parameter(torch.full((2**20,), SPEC["backbone"]), requires_grad=False)
+            self.teacher = torch.nn.Parameter(torch.zeros(99), requires_grad=False)
+
+    def on_train_start(self):
+        if "backbone" in SPEC:
+            note(teacher=self.teacher.mean().item(), backbone=self.backbone.mean().item())
 
     def setup(self, stage):
         fire("setup")
@@ -99,6 +106,13 @@ class Model(Counting):
             self.noted = time.time()
             note(step=self.global_step, ranks=self.trainer.world_size, rank=self.global_rank)
         self.steps += 1
+        if "backbone" in SPEC:
+            self.teacher.data.add_(1)
+        if len(batch[2]) > SPEC.get("fits", {}).get(str(FIRST_RANK), 4):
+            act("oom")
+        if SPEC.get("hungry") == FIRST_RANK:
+            torch.cuda.set_per_process_memory_fraction(3 * 2**28 / torch.cuda.mem_get_info()[1])
+            torch.empty(len(batch[2]), 2**28, dtype=torch.uint8, device=self.device)
         if SPEC.get("prints"):
             print("x" * 40_000, flush=True)
         # Until the test lets go, training crawls, so that it is still going when a slow start-up has ended.

@@ -1,10 +1,14 @@
 """Tensors that nobody changes, and those that only seem so. Each case has widths that no other trains."""
 
+import gc
+
 import lightning as L
+import psutil
 import pytest
 import torch
 from torch import nn
 
+from rig.processes import wait_until
 from tests.compat.kit import Net, case, everyone, loader
 
 
@@ -56,6 +60,27 @@ def a_frozen_tensor_that_begins_to_change(kit):
     trace = kit.fit(model, val_check_interval=5)
     assert not model.backbone[1].weight.equal(before) and (kit.ddp or model.table[3] >= 1)
     return {"all": trace, "sync": model.backbone[1].weight.flatten().tolist()}
+
+
+@case(ddp=False)
+def shared_memory_is_given_back_when_fit_returns(kit):
+    def mapped():
+        """The largest shared mapping of this rank and, for rank 0, of the sidecars."""
+        processes = [psutil.Process(), *(each for each in psutil.Process().children() if "-c" in each.cmdline())]
+        return max(each.size for process in processes for each in process.memory_maps(False) if "memfd" in each.path)
+
+    class Large(Net):
+        def on_train_end(self):
+            assert mapped() >= self.ballast.nbytes or kit.system.startswith("nccl")
+
+    model = Large()
+    model.ballast = nn.Parameter(torch.zeros(2**21))
+    gc.disable()
+    try:
+        kit.fit(model, val=None, max_steps=3)
+        wait_until(lambda: mapped() < 2**23, "the memory to be given back", 10)
+    finally:
+        gc.enable()
 
 
 @case(ddp=False)
