@@ -9,9 +9,19 @@ from .core.version import __version__ as __version__
 from .plugin import registry as _registry
 
 if TYPE_CHECKING:
+    from .data.shards import Shards
     from .plugin.for_lightning import ElCheEnvironment, ElCheStrategy
 
-__all__ = ["Averaging", "ElCheEnvironment", "ElCheStrategy", "Pacing", "Resilience", "RunAborted", "WindowReport"]
+__all__ = [
+    "Averaging",
+    "ElCheEnvironment",
+    "ElCheStrategy",
+    "Pacing",
+    "Resilience",
+    "RunAborted",
+    "Shards",
+    "WindowReport",
+]
 
 _registry.install()
 
@@ -22,4 +32,8 @@ def __getattr__(name: str) -> type:
         from .plugin import for_lightning
 
         return for_lightning.ElCheStrategy if name == "ElCheStrategy" else for_lightning.ElCheEnvironment
+    if name == "Shards":
+        from .data import shards
+
+        return shards.Shards
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -109,7 +109,7 @@ class Agent:
                 return self.send_up()
             self._unreported.discard(member)
             self._awaited.discard(member)
-            if not self._awaited or message.standing.pause:
+            if not self._awaited or message.standing.pause or message.standing.exhausted:
                 self.send_up()
             if self._following and not self._unreported:
                 self.instructions.append(self._following)

@@ -177,6 +177,8 @@ class Coordinator:
                 roster.busy.discard(member)
                 if not roster.busy:
                     self.outbox.put(c.CloseRoot())
+            case m.Account():
+                self.outbox.put(item)
             case m.Stop():
                 self._on_event(item)
             case m.Leave() if member in roster.joining:

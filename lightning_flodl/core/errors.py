@@ -1,5 +1,10 @@
 """The errors that users meet."""
 
+STREAM_FIX = (
+    "A stream that is made of `Shards` can be taken over by any rank. To go on although samples are skipped or "
+    "repeated, pass Resilience(allow_data_loss=True)."
+)
+
 
 class RunAborted(RuntimeError):
     """The run could not go on, or was asked to stop.

@@ -118,12 +118,15 @@ class Resilience:
     max_failures: int | None = None
     save_path: str | os.PathLike[str] | None = None
     may_differ: Sequence[str] = ()
+    allow_data_loss: bool = False
 
     def __post_init__(self) -> None:
         _number(self, "heartbeat_timeout", "(0, inf)")
         _number(self, "stall_timeout", "(0, inf)", optional=True)
         _whole(self, "min_ranks", 1)
         _whole(self, "max_failures", 0, optional=True)
+        if not isinstance(self.allow_data_loss, bool):
+            raise _refuse(self, "allow_data_loss", "True or False")
         given = (self.may_differ,) if isinstance(self.may_differ, str) else self.may_differ
         if not isinstance(given, Collection) or not all(isinstance(name, str) for name in given):
             raise _refuse(self, "may_differ", 'the names of hyperparameters, or "samples", such as ["lr"]')

@@ -146,7 +146,7 @@ class Call:
             data = self.data = TrainingData(TrainLoop(self.callbacks), cohort, state, settings)
             self._fitting = Fitting(state, data, model, Handover(data, model, described))
             data.loop.hand_to(self._fitting, self._overrides)
-            connectors.load_within(data.loading, trainer, self._overrides)
+            connectors.load_within(data.loading, data.requesting, trainer, self._overrides)
         if not cohort.joining and (fits or cohort.size > 1):
             model.unify(None if fits else ())
 
@@ -248,11 +248,10 @@ class Call:
             self._injected = sampler
         return sampler
 
-    def training_loader_prepared(self, loader: Loader) -> None:
+    def training_loader_prepared(self, loader: Loader) -> Loader:
         """A batch sampler that plans once need not keep its sampler, so we cannot find it there."""
         injected, self._injected = self._injected, None
-        if self.data is not None:
-            self.data.prepared(loader, injected)
+        return loader if self.data is None else self.data.prepared(loader, injected)
 
     def _on_new_view(self) -> None:
         if self._cohort.leads and not self._led:

@@ -65,20 +65,16 @@ class Frozen:
         self.thawed: set[str] = set()
         self.steps = self._windows = 0
         self._thorough_at = 1
-        self._places: dict[str, tuple[Mapping[str, Tensor | None], str]] = {}
-        self.prints: dict[str, str] = {}
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self.opaque: set[str] = set()
-        for name, tensor, module, key in walk(root):
-            if name in names:
-                parameters, buffers, _ = torch_internals.tables_of(module)
-                self._places[name] = (parameters if key in parameters else buffers, key)
-                self.prints[name], self.shapes[name] = fingerprint(tensor), tuple(tensor.shape)
-                self.opaque |= {name} if is_opaque(tensor) else set()
+        self._root = root
+        tensors = {name: tensor for name, tensor, *_ in walk(root) if name in names}
+        self.prints = {name: fingerprint(tensor) for name, tensor in tensors.items()}
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        self.opaque = {name for name, tensor in tensors.items() if is_opaque(tensor)}
+        self._bind()
         self._note()
 
     def tensor(self, name: str) -> Tensor | None:
-        table, key = self._places[name]
+        table, key = self._places.get(name, ({}, ""))
         return table.get(key)
 
     def tensors(self) -> list[Tensor]:
@@ -100,6 +96,7 @@ class Frozen:
         self.steps += steps if self.thawed else 0
 
     def check(self) -> None:
+        self._bind()
         for name, known in list(self.prints.items()):
             if (tensor := self.tensor(name)) is not None and fingerprint(tensor) == known:
                 continue
@@ -111,6 +108,13 @@ class Frozen:
             del self.prints[name]
             self.thawed.add(name)
         self._note()
+
+    def _bind(self) -> None:
+        """A hook may have replaced a whole submodule."""
+        self._places: dict[str, tuple[Mapping[str, Tensor | None], str]] = {}
+        for name, _, module, key in walk(self._root) if self.shapes else ():
+            parameters, buffers, _ = torch_internals.tables_of(module)
+            self._places[name] = (parameters if key in parameters else buffers, key)
 
     def _current_marks(self) -> list[tuple[int, int, int] | None]:
         tensors = (self.tensor(name) for name in self.prints if name not in self.opaque)

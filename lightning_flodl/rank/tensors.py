@@ -163,6 +163,11 @@ class Tensors:
             for tensors, places in self.each_group(views, *kinds):
                 torch_internals.copy_all(*((places, tensors) if out else (tensors, places)))
 
+    def is_bound_to(self, root: nn.Module) -> bool:
+        """Not once a hook has replaced a submodule."""
+        tables = {id(table) for module in root.modules() for table in torch_internals.tables_of(module)}
+        return all(id(table) in tables for table, _ in self._places)
+
     def current(self, views: Sequence[Tensor]) -> list[Tensor]:
         """The module's tensors in the layout's order, and its view for one that no longer fits."""
         found = list(views)

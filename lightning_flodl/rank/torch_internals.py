@@ -35,7 +35,7 @@ def copy_across(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         if plain or (pieces := -(-max(target.nbytes, source.nbytes) // PIECE_BYTES)) < 2:
             target.copy_(source, non_blocking=True)
             continue
-        longest = max(range(target.ndim), key=target.size)
+        longest = 0 if len(target) >= pieces else max(range(target.ndim), key=target.size)
         for part, values in zip(target.chunk(pieces, longest), source.chunk(pieces, longest), strict=True):
             part.copy_(values, non_blocking=True)
 

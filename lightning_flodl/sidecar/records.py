@@ -1,4 +1,4 @@
-"""The run folder: the record of windows and events."""
+"""The run folder: the record of windows, epochs and events."""
 
 import json
 import logging
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TextIO
 
 from ..core.cohort.commands import Note
+from ..core.protocol.messages import Account
 from ..core.report import WindowReport
 from ..core.version import RECORD_FORMAT
 from ..views.record import Row
@@ -47,6 +48,9 @@ class Records:
         row = {"version": RECORD_FORMAT, "job": self._job} | {name: _finite(getattr(report, name)) for name in _FIELDS}
         self.windows.append(row)
         self._append("windows.jsonl", row)
+
+    def epoch(self, account: Account) -> None:
+        self._append("epochs.jsonl", {"version": RECORD_FORMAT, "job": self._job, **asdict(account)})
 
     def note(self, note: Note) -> None:
         elapsed = round(time.monotonic() - self._started, 3)

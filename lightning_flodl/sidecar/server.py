@@ -158,6 +158,8 @@ class Server:
             case c.Note():
                 self.records.note(command)
                 log.log(_LEVELS.get(command.kind, logging.WARNING), command.text)
+            case m.Account():
+                self.records.epoch(command)
             case c.Disconnect(host):
                 for peers in (self._control, self._data):
                     if peer := peers.pop(host, None):

@@ -9,7 +9,8 @@ from torch.utils.data import default_collate
 from lightning_flodl.cli import parsing
 from lightning_flodl.core.errors import UsageError
 from lightning_flodl.core.options import micro_batches
-from lightning_flodl.data.pieces import Splitting, Unjoinable, joined
+from lightning_flodl.data.joining import Join
+from lightning_flodl.data.pieces import Splitting
 from lightning_flodl.plugin.lightning.piece_logs import Entry, weights_of
 
 Pair = namedtuple("Pair", "x y")
@@ -18,6 +19,9 @@ COLLATES = {
     "named": lambda samples: default_collate([Pair(torch.ones(3) * each, each) for each in samples]),
     "mapping": lambda samples: default_collate([{"x": each, "name": str(each)} for each in samples]),
     "detection": lambda samples: ([torch.full((3, 2), each) for each in samples], [{"id": each} for each in samples]),
+    "rows": lambda samples: [[float(each), each + 0.5] for each in samples],
+    "records": lambda samples: [{"label": "a", "score": each / 2} for each in samples],
+    "views": lambda samples: [[torch.tensor(samples), -torch.tensor(samples)], list(map(str, samples))],
     "labels": lambda samples: [each * 0 for each in samples],
 }
 
@@ -26,18 +30,36 @@ COLLATES = {
 @pytest.mark.parametrize(("samples", "size"), [(4, 2), (6, 3), (7, 3), (5, 1), (33, 32)])
 def test_pieces_join_to_the_whole_batch(name, samples, size):
     collate = COLLATES[name]
-    pieces = Splitting(collate, size, None)(list(range(samples)))
+    pieces = Splitting(collate, size)(list(range(samples)))
     assert sum(pieces.sizes) == samples and max(pieces.sizes) <= min(size, min(pieces.sizes) + 1)
-    assert repr(joined(pieces.parts, pieces.sizes)) == repr(collate(list(range(samples))))
+    for kind in ("batch", "outputs", "predictions"):
+        assert repr(Join(pieces.sizes, kind, pytest.fail)(pieces.parts)) == repr(collate(list(range(samples))))
 
 
-def test_pieces_with_their_own_padding_do_not_join():
-    with pytest.raises(Unjoinable):
-        joined([torch.zeros(2, 5), torch.zeros(2, 6)], [2, 2])
+def refuse(what):
+    raise ValueError(what)
+
+
+def test_what_cannot_be_joined_raises_when_it_is_used():
+    parts = [{"ids": torch.tensor([n, n]), "tokens": torch.zeros(2, 5 + n)} for n in range(2)]
+    whole = Join([2, 2], "batch", refuse)(parts)
+    assert whole["ids"].tolist() == [0, 0, 1, 1]
+    for use in (len, list, bool, torch.sum, lambda each: each.shape, lambda each: each[0], lambda each: 2 * each):
+        with pytest.raises(ValueError, match=r"batch\['tokens'\]"):
+            use(whole["tokens"])
+    with pytest.raises(ValueError, match=r"predictions\['tokens'\]"):
+        Join([2, 2], "predictions", refuse)(parts)
+
+
+def test_single_numbers_in_outputs_are_means_or_counts():
+    parts = [{"loss": torch.tensor(1.0), "hits": 2}, {"loss": torch.tensor(5.0), "hits": 2}]
+    assert Join([3, 1], "outputs", refuse)(parts) == {"loss": 2.0, "hits": 4}
+    with pytest.raises(ValueError, match="loss"):
+        Join([3, 1], "predictions", refuse)(parts)
 
 
 def test_a_collate_that_drops_samples_drops_pieces():
-    splitting = Splitting(lambda samples: [each for each in samples if each] or None, 2, None)
+    splitting = Splitting(lambda samples: [each for each in samples if each] or None, 2)
     assert splitting([0, 0, 1, 1]).parts == [[1, 1]] and splitting([0, 0, 0]) is None
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from ..averaging.layout import Layout
-from ..protocol.messages import Commit, Configure, Message, OnFile, Progress, Reduce, Struct, ToRanks
+from ..protocol.messages import Account, Commit, Configure, Message, OnFile, Progress, Reduce, Struct, ToRanks
 from .membership import Member, Roster
 
 
@@ -55,7 +55,7 @@ class Recover(Struct):
 
 
 # For a Configure, the shell chooses the run folder and tells the cohort.
-Command = Send | Disconnect | Configure | OpenRoot | CloseRoot | Committed | Note | FileWork | Recover
+Command = Send | Disconnect | Configure | OpenRoot | CloseRoot | Committed | Note | Account | FileWork | Recover
 
 
 class Outbox:

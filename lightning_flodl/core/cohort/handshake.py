@@ -12,7 +12,7 @@ SOFT = "~"
 ANY = "*"
 # A key that starts with this goes on with a name that can be exempted, and has a number for its value.
 NUMBER = "hyperparameter "
-SPLIT, BATCH_SIZE = "the split", "batch size"
+SPLIT, BATCH_SIZE, SOURCES = "the split", "batch size", "the sources"
 _SHOWN = 5
 _ROUNDING = 1e-6
 
@@ -63,6 +63,8 @@ def mismatch(ours: Mapping[str, str], theirs: Mapping[str, str], us: str, them: 
         fix = f"Ranks train one model, so give them the same value. {exemption(*names)}"
     elif all(key.startswith(SPLIT) for key in keys):
         fix = SPLIT_FIX
+    elif keys == [SOURCES]:
+        fix = f"Sort the sources of `Shards`, which `os.listdir` and `glob` give in any order. {exemption('samples')}"
     else:
         fix = "Every rank needs the same model, dataset, batch size and options. Make them alike."
     return f"{differences(ours, theirs, us, them, soft=False)}\n{fix}" if keys else ""

@@ -58,6 +58,10 @@ class Cadence:
         speeds = self._speeds
         return {member: speeds[member].cost for member in members}
 
+    def expected_costs(self, members: Sequence[int]) -> dict[int, float]:
+        """In any unit, and with a guess for a member that has not been measured."""
+        return self._planning_costs(members)[0]
+
     def plan(
         self,
         members: Sequence[int],

@@ -8,26 +8,48 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 
+# A source or a stream, the offset that has been reached in it, and whether that is its end.
+Read = tuple[int, int, bool]
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """What a rank has read in a window, with how many `samples`. It `wants` to hold so many sources."""
+
+    reads: tuple[Read, ...] = ()
+    samples: int = 0
+    wants: int = 0
+
 
 @dataclass(frozen=True, slots=True)
 class LedgerState:
-    """Every position below `cursor` is committed, except those in `open`. Streams use `done` alone."""
+    """Every position below `cursor` is committed, except those in `open`. `done` counts the steps.
+
+    Where data are read front to back, a position is a source or a stream, and `offsets` has those that are begun.
+    """
 
     done: int = 0
     cursor: int = 0
     open: tuple[int, ...] = ()
+    offsets: tuple[tuple[int, int], ...] = ()
+    samples: int = 0
 
     def including(self, positions: Sequence[int]) -> "LedgerState":
-        """With these steps committed too. A step on a stream has the position -1."""
-        cursor = max(self.cursor, max(positions, default=-1) + 1)
-        unseen = {*self.open, *range(self.cursor, cursor)} - set(positions)
-        return LedgerState(self.done + len(positions), cursor, tuple(sorted(unseen)))
+        """With these steps committed too."""
+        return self.after(len(positions), Reading(tuple((position, 0, True) for position in positions)))
+
+    def after(self, steps: int, reading: Reading, *, keeps_ended: bool = False) -> "LedgerState":
+        cursor = max([self.cursor, *(position + 1 for position, _, _ in reading.reads)])
+        unseen = {*self.open, *range(self.cursor, cursor)} - {position for position, _, ended in reading.reads if ended}
+        offsets = dict(self.offsets) | {position: offset for position, offset, _ in reading.reads}
+        kept = sorted(each for each in offsets.items() if each[1] and (keeps_ended or each[0] in unseen))
+        return LedgerState(
+            self.done + steps, cursor, tuple(sorted(unseen)), tuple(kept), self.samples + reading.samples
+        )
 
 
 class Ledger:
-    """With `total=None` the data are streams: steps are counted, and there is nothing to lease."""
-
-    def __init__(self, total: int | None, state: LedgerState) -> None:
+    def __init__(self, total: int, state: LedgerState) -> None:
         self.total = total
         self.done = state.done
         self._cursor = state.cursor
@@ -46,8 +68,6 @@ class Ledger:
         A lease changes only at its tail. Prefetch is dealt in turn, so that with one step per rank each rank
         gets the positions that DDP gives it.
         """
-        if self.total is None:
-            return
         leases = [(self._leases.setdefault(member, []), need) for member, need in needs.items()]
         free = iter(self._take(sum([need - len(lease) for lease, need in leases if need > len(lease)])))
         for lease, need in leases:
@@ -60,10 +80,9 @@ class Ledger:
             for lease, position in zip(short, self._take(len(short)), strict=False):
                 lease.append(position)
 
-    def commit(self, member: int, steps: int) -> None:
+    def commit(self, member: int, steps: int, reading: Reading | None = None) -> None:
         self.done += steps
-        if self.total is not None:
-            del self._leases[member][:steps]
+        del self._leases.get(member, [])[:steps]
 
     def release(self, member: int) -> None:
         """Free a member's uncommitted positions, to be dealt again first."""
@@ -71,7 +90,6 @@ class Ledger:
             heapq.heappush(self._returned, position)
 
     def _take(self, count: int) -> list[int]:
-        assert self.total is not None
         taken: list[int] = []
         while self._returned and len(taken) < count:
             taken.append(heapq.heappop(self._returned))

@@ -12,13 +12,14 @@ from ..averaging.layout import Layout, Region, TensorSpec
 from ..averaging.mass import MeanProducts, Products, Weight
 from ..averaging.outer import Lead
 from ..options import Averaging, OuterRule, Pacing, Resilience, Settings
-from ..pacing.ledger import LedgerState
+from ..pacing.ledger import LedgerState, Reading
+from ..pacing.sources import Leased
 from ..pacing.speed import Timing
 from ..report import WindowReport
 
 TYPES: list[type] = [
     *(Layout, Region, TensorSpec, Lead, LedgerState, MeanProducts, Products, Weight, Timing, WindowReport),
-    *(Averaging, OuterRule, Pacing, Resilience, Settings),
+    *(Leased, Reading, Averaging, OuterRule, Pacing, Resilience, Settings),
 ]
 
 Progress = dict[str, Any]  # What a recovery file holds beside the average, as JSON.
@@ -195,12 +196,17 @@ class Seed(Message):
 
 
 class Stretch(Message, kw_only=True):
-    """A segment's data: from `ledger` until that holds `limit` steps. A stream has no `total`."""
+    """A segment's data: from `ledger` until that holds `limit` steps.
+
+    They are a list of `total` steps, or so many `sources` of `Shards`, or else a stream for each of the `readers`.
+    """
 
     epoch: int
     total: int | None
     ledger: LedgerState
     limit: float
+    sources: int = 0
+    readers: tuple[int, ...] = ()
 
 
 class Ticks(Message, kw_only=True):
@@ -223,6 +229,7 @@ class Needs(Message, kw_only=True):
 
     Where that window `ends_epoch`, a rank that steps before it gets a step in it too, to tell as its last batch.
     The rank needs a step for each of its `marks`. With `even`, its data last only for an equal share of the steps.
+    It `wants` to hold so many sources, and if `steady`, to know its last batch of them.
     """
 
     prefetch: int = 0
@@ -233,6 +240,8 @@ class Needs(Message, kw_only=True):
     extrapolates: bool = False
     exhausted: bool = False
     even: bool = False
+    wants: int = 0
+    steady: bool = False
     marks: tuple[int, ...] = ()
 
 
@@ -292,6 +301,7 @@ class Report(Message, kw_only=True):
     bequest: Bequest | None = None
     ranges: tuple[float, ...] = ()
     strayed: bool = False
+    reading: Reading | None = None
 
 
 class Describe(Message):
@@ -329,6 +339,16 @@ class Saved(Message):
 
 class JobDone(Message):
     pass
+
+
+class Account(Message, kw_only=True):
+    """An epoch's samples, for the run record. `skipped` is None if a lost stream did not say how many it had."""
+
+    epoch: int
+    data: str
+    samples: int
+    skipped: int | None
+    complete: bool
 
 
 class StoreOp(Message):
@@ -430,6 +450,7 @@ class Plan(Message, kw_only=True):
     steps: int
     lease: tuple[int, ...]
     ahead: int = 0
+    sources: Leased | None = None
 
 
 class Close(Message):

@@ -48,7 +48,10 @@ UNSEATED_RANK = State("an agent, from a rank without a seat,", m.Attach, late=(m
 _HOST, _ROUND = (m.FromRanks, m.Beat, m.Exited, m.Fail, m.Leave), (m.Staged, m.Spoiled, m.Vacancy)
 _LOST_HOST = (*_HOST, *_ROUND, m.Chunk, m.Hello, m.DataHello)
 _JOINER = (m.StoreOp, m.Keep, m.Wrote, m.Dropped, m.Fetch, m.Describe, m.Fail, m.Leave)
-_MEMBER, _JOB = (*_JOINER, m.Stop, m.JobDone), (m.Report, m.Staged, m.Broken, m.Gather, m.Seed, m.Begin, m.Configure)
+_MEMBER, _JOB = (
+    (*_JOINER, m.Stop, m.JobDone, m.Account),
+    (m.Report, m.Staged, m.Broken, m.Gather, m.Seed, m.Begin, m.Configure),
+)
 NEWCOMER = State[m.Message]("the coordinator, from no host,", m.Hello, m.DataHello, m.Control, late=_LOST_HOST)
 HOST = State[m.Message]("the coordinator", *_HOST, *_ROUND)
 HALTING_HOST = State[m.Message]("the coordinator, in a shutdown,", *_HOST, late=_ROUND)

@@ -2,17 +2,18 @@
 
 import textwrap
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 
 from ..averaging import mass
 from ..averaging.extrapolation import Extrapolation
 from ..averaging.layout import Layout
 from ..cohort.commands import Committed, Note, OpenRoot, Outbox, Send
 from ..cohort.membership import Roster
-from ..errors import CannotGoOn
+from ..errors import STREAM_FIX, CannotGoOn
 from ..options import OuterRule, Settings
 from ..pacing.cadence import Cadence
 from ..pacing.ledger import Ledger
+from ..pacing.sources import SourceLedger, StreamLedger
 from ..protocol import states
 from ..protocol.messages import Begin, Bequest, Broken, Commit, Plan, Progress, Reduce, Report, Seed, Spoiled, Staged
 from .segment import Round, Segment
@@ -45,12 +46,13 @@ class Job:
         roster = self._roster
         asked, first = [each.needs for each in begins.values()], begins[roster.active[0]]
         needs = replace(first.needs, prefetch=max(needs.prefetch for needs in asked))
-        begin, stretch, previous = replace(first, needs=needs), first.stretch, self._previous
+        begin, previous = replace(first, needs=needs), self._previous
         if self._cadence is None:
             self._cadence = Cadence(self._settings.pacing, roster.active, begin.pace.window, begin.pace.costs)
-        ledger = Ledger(stretch.total, stretch.ledger)
-        if previous and (previous.ledger.total, previous.ledger.state()) == (stretch.total, stretch.ledger):
-            ledger = previous.ledger  # Its leases match what the ranks have prefetched.
+        ledger = self._ledger_for(begin)
+        if isinstance(ledger, SourceLedger):
+            ledger.wants = {member: each.needs.wants for member, each in begins.items()}
+        self._check_readers(ledger)
         self.segment = Segment(begin, self._settings, roster, self._outbox, self._cadence, ledger)
         self.segment.exhausted = {member for member, each in begins.items() if each.needs.exhausted}
         self.segment.marks = {member: each.needs.marks for member, each in begins.items()}
@@ -60,6 +62,26 @@ class Job:
         self.segment.calls_collectives = bool(previous and previous.calls_collectives)
         for member, plan in self.segment.plan(next(self._numbers), now).items():
             self._outbox.tell([member], plan)
+
+    def _ledger_for(self, begin: Begin) -> Ledger | StreamLedger:
+        stretch, previous = begin.stretch, self._previous
+        if not stretch.sources and stretch.total is None:
+            return StreamLedger(stretch.ledger, stretch.readers)
+        last = previous and (previous.ledger.total, previous.begin.stretch.sources, previous.ledger.state())
+        if previous and last == (stretch.total, stretch.sources, stretch.ledger):
+            return previous.ledger  # Its leases match what the ranks have prefetched.
+        if stretch.total is None:
+            return SourceLedger(stretch.sources, stretch.ledger, steady=begin.needs.steady)
+        return Ledger(stretch.total, stretch.ledger)
+
+    def _check_readers(self, ledger: Ledger | StreamLedger) -> None:
+        lost = ledger.orphans(self._roster.active) if isinstance(ledger, StreamLedger) else ()
+        if lost and not self._settings.resilience.allow_data_loss:
+            raise CannotGoOn(
+                "data_loss",
+                f"The rank that began this epoch as rank {lost[0]} is gone, and no other can read on in its stream. "
+                f"Resume on {ledger.state().cursor} ranks. {STREAM_FIX}",
+            )
 
     def take(self, sender: int, message: Report | Staged | Spoiled | Broken) -> None:
         """The sender of Staged is a member in the nccl modes, and a host in the others."""
@@ -127,6 +149,7 @@ class Job:
                 self._previous.ledger.release(member)
             return
         self.segment.drop(member)
+        self._check_readers(self.segment.ledger)
         epoch = self.segment.begin.stretch.epoch
         if (epoch, position) in self._deadly_batches:
             raise CannotGoOn("deadly_batch", f"The batch at position {position} of epoch {epoch} killed a second rank.")
@@ -225,7 +248,7 @@ class Job:
                 self._bequests[member] = replace(bequest, pieces=pieces + bequest.pieces)
         begin, ledger = segment.begin, outcome.ledger
         self._progress = begin.progress | {
-            "ledger": {"done": ledger.done, "cursor": ledger.cursor, "open": ledger.open},
+            "ledger": {field.name: getattr(ledger, field.name) for field in fields(ledger)},
             "tallies": outcome.tallies,
             "tick": int(min(outcome.tick, begin.ticks.stop - (ledger.done < begin.stretch.limit))),
             "global_step": outcome.report.global_step,

@@ -12,7 +12,8 @@ from ..cohort.commands import Note, Outbox
 from ..cohort.membership import Roster
 from ..options import Settings
 from ..pacing.cadence import Cadence, Shares, finish_together
-from ..pacing.ledger import Ledger
+from ..pacing.ledger import Ledger, Reading
+from ..pacing.sources import SourceLedger, StreamLedger
 from ..protocol.messages import Begin, Close, Outcome, Plan, Reduce, Report, Terms
 from ..report import WindowReport
 from . import marks
@@ -34,9 +35,16 @@ class Segment:
     """The members in `owed` must have a step in its last window."""
 
     def __init__(
-        self, begin: Begin, settings: Settings, roster: Roster, outbox: Outbox, cadence: Cadence, ledger: Ledger
+        self,
+        begin: Begin,
+        settings: Settings,
+        roster: Roster,
+        outbox: Outbox,
+        cadence: Cadence,
+        ledger: Ledger | StreamLedger,
     ) -> None:
         self.begin, self.ledger = begin, ledger
+        self._sources = ledger if isinstance(ledger, SourceLedger) else None
         self.exhausted: set[int] = set()
         self.owed: set[int] = set()
         self.extrapolation: Extrapolation | None = None
@@ -53,6 +61,10 @@ class Segment:
 
     def plan(self, window: int, now: float) -> dict[int, Plan]:
         members, asked = self._roster.active, self.begin.needs
+        if sources := self._sources:
+            costs = dict.fromkeys(members, 1.0) if asked.lockstep else self._cadence.expected_costs(members)
+            sources.deal(costs, [member for member, ahead in self._ahead.items() if ahead])
+            self.exhausted = {member for member in members if not sources.has_work(member)}
         working = [member for member in members if member not in self.exhausted]
         remaining = self.begin.stretch.limit - self.ledger.done
         if asked.lockstep or not working:
@@ -64,11 +76,15 @@ class Segment:
         self._last_steps = shares if total >= remaining else {}
         self._ahead = self._look_ahead(shares, remaining - total)
         needs = steps | {member: steps[member] + ahead for member, ahead in self._ahead.items()}
-        self.ledger.deal(needs, asked.prefetch)
+        if isinstance(self.ledger, Ledger):
+            self.ledger.deal(needs, asked.prefetch)
         # A rank with nothing to step repeats another's batch, with no mass, so that collectives find every rank.
         self._shadows: set[int] = set()
-        if asked.lockstep and self.calls_collectives and self.ledger.total is not None and total:
+        repeats = asked.lockstep and self.calls_collectives and total > 0
+        if repeats and self.ledger.total is not None:
             self._shadows = {member for member in members if not steps[member]}
+        elif repeats and sources:
+            self._shadows = self.exhausted.intersection(members)
         terms = Terms(
             window=window,
             start=self.ledger.done,
@@ -80,13 +96,16 @@ class Segment:
             # Where hooks must see the stop on every rank, or no pause can come before it.
             whole=(asked.aligned and total >= remaining) or not self._may_end(),
         )
-        self.window, self._planned_at = window, now
+        self.window, self._planned_at, self._closed = window, now, False
         self.reports: dict[int, Report] = {}
         self.rejected: set[int] = set()
         self.reported_at: float | None = None
         lease, ahead = self.ledger.lease, self._ahead.get
         plans = {m: Plan(terms=terms, steps=n, lease=lease(m), ahead=ahead(m, 0)) for m, n in steps.items()}
-        return plans | {m: Plan(terms=terms, steps=1, lease=lease(working[0])[:1]) for m in self._shadows}
+        plans |= {m: Plan(terms=terms, steps=1, lease=lease(working[0])[:1]) for m in self._shadows}
+        if sources:
+            return {m: replace(plan, sources=sources.leased(m, repeats=repeats)) for m, plan in plans.items()}
+        return plans
 
     def pause(self) -> None:
         """End the segment at the next average, and bring that forward."""
@@ -104,6 +123,12 @@ class Segment:
         self.calls_collectives |= standing.calls_collectives
         if standing.exhausted:
             self.exhausted.add(member)
+        if self._sources and report.reading and standing.steps and not report.reading.samples:
+            self._shadows.add(member)
+        # It would idle for the rest of the window, and can be given more sources at its end.
+        if self._sources and standing.exhausted and standing.steps < self._planned[member] and not self._closed:
+            self._closed = True
+            self._outbox.tell(() if self.begin.needs.lockstep else self._roster.active, Close(self.window))
         if standing.pause:
             self.pause()
 
@@ -126,15 +151,16 @@ class Segment:
         roster, reports, steps, ticks = self._roster, self.reports, self._steps(), self.begin.ticks
         for member in self.rejected:
             self.ledger.release(member)
+            self.exhausted.discard(member)
         for member, count in steps.items():
-            if count:
-                self.ledger.commit(member, count)
-                if tallies := reports[member].tallies:
-                    self._tallies = tuple(map(sum, zip_longest(self._tallies, tallies, fillvalue=0)))
+            if member not in self.rejected:
+                self.ledger.commit(member, count, reports[member].reading or Reading())
+            if count and (tallies := reports[member].tallies):
+                self._tallies = tuple(map(sum, zip_longest(self._tallies, tallies, fillvalue=0)))
         self._tick = max(self._tick, *[report.standing.tick for report in reports.values()])
         blocked = self.rejected | {member for member, report in reports.items() if report.standing.blocking}
         self._ahead = {member: n for member, n in self._ahead.items() if member in reports and member not in blocked}
-        drained = self.exhausted.issuperset(roster.active)
+        drained = self._sources.drained if self._sources else self.exhausted.issuperset(roster.active)
         reached = self.ledger.done >= self.begin.stretch.limit
         if reached:
             self._tick = int(ticks.stop)
@@ -208,6 +234,8 @@ class Segment:
         if any(marks.crowded(each, tick) or (each and self.even) for each in self.marks.values()):
             return {}
         wanted = {member: self._cadence.look_ahead(member, count) for member, count in shares.items()}
+        # Another rank waits for one of their sources.
+        wanted |= dict.fromkeys(wanted.keys() & self._sources.pinned if self._sources else (), 0)
         # A step stays back for each mark, and one at least, so that the window before a stop is never an empty one.
         room = max(0.0, spare - sum(max(1, len(self.marks.get(member, ()))) for member in wanted))
         part = min(1.0, room / max(1, sum(wanted.values())))

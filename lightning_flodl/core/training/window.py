@@ -9,6 +9,7 @@ lockstep, and before an aligned stop, it comes right after the step, so that `on
 
 from enum import Enum
 
+from ..pacing.sources import Leased
 from ..protocol.messages import Begin, Commit, Outcome, Plan, Standing, Struct
 from .phase import Phase
 
@@ -34,6 +35,7 @@ class Stepped(Struct):
 
 class Lease(Struct):
     positions: tuple[int, ...]
+    sources: Leased | None = None
 
 
 class Step(Struct):
@@ -109,7 +111,7 @@ class Window:
             self.state = State.ENDED
             return following
         self.state, self.plan, self._handed_in = State.STEPPING, following, 0
-        return Lease(following.lease[self.steps :])
+        return Lease(following.lease[self.steps :], following.sources)
 
     def _goes_on(self, ready: Ready) -> bool:
         terms = self.plan.terms

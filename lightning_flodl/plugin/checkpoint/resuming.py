@@ -21,7 +21,7 @@ from ...rank.cohort import Cohort, Record
 from ...rank.frozen import fingerprint
 from ...rank.tensors import Tensors, views_of, walk
 from ...wire import files, recovery
-from ..clock.progress import KEY, Progress, recovered_list
+from ..clock.progress import ANCHORS, KEY, Progress, decode, recovered_list
 from ..lightning.connectors import Checkpoint, blank_checkpoint, stock_position
 from ..lightning.flavor import Flavor
 from ..lightning.types import Trainer
@@ -152,10 +152,11 @@ def _from_recovery(trainer: Trainer, flavor: Flavor, path: str | Path) -> Checkp
     if missing := {name for name, *_ in walk(module)} & saved - restored - frozen.keys():
         raise ValueError(f"The recovery file {path} is of another model: it has no {sorted(missing)[0]}.")
     Tensors(module, layout, torch.device("cpu")).copy(views_of(flat, layout), out=False)
-    progress = Progress.from_dict(stored)
+    stored.pop("consumed", None)  # Release 0.2.0 did not keep it up to date here.
+    progress = Progress.from_dict(stored | ({ANCHORS: decode(stored[ANCHORS])} if stored.get(ANCHORS) else {}))
     schedule = Schedule.of(stored, progress)
     steps = stored["global_step"] - progress.first_step
-    progress = replace(progress, scheduled=progress.tick, counts=(steps,) if progress.tallies else (), consumed=())
+    progress = replace(progress, scheduled=progress.tick, counts=(steps,) if progress.tallies else ())
     progress.drawn = recovered_list(stored)
     state = progress.to_dict() | {MOMENTUM: flat[layout.model_bytes :].clone(), REPLAY: schedule}
     state |= {RESTORED: restored, FROZEN: frozen}

@@ -17,7 +17,9 @@ from ...core.pacing.ledger import LedgerState
 from ...core.version import CHECKPOINT_FORMAT, check_format
 from ...rank.cohort import Record
 
-KEY = "elche"
+KEY, ANCHORS = "elche", "anchors"
+# An offset in a stream, and what its stateful loaders' `state_dict` gave there.
+Anchor = tuple[int, list[dict[str, Any]]]
 
 
 class Basis(Record):
@@ -57,11 +59,12 @@ class Progress:
     # Under manual optimization: the cohort's calls of optimizers and schedulers, and what the clock made of them.
     tallies: tuple[int, ...] = ()
     counts: tuple[int, ...] = ()
-    # The data: what it is, the hash of the epoch's list, the samplers' generators, and each rank's place in a stream.
+    # The data: what it is, the hash of the epoch's list, the samplers' generators, and who reads each stream.
     dataset: dict[str, str] = field(default_factory=dict)
     digest: str = ""
     generators: tuple[list[int], ...] = ()
-    consumed: tuple[int, ...] = ()
+    readers: tuple[int, ...] = ()
+    anchors: tuple[tuple[Anchor, ...], ...] = ()
     # A few samples' fingerprints, and the random generators' states when loaders that reload were last asked for.
     samples: dict[str, str] = field(default_factory=dict)
     loader_rng: str = ""
@@ -83,24 +86,35 @@ class Progress:
         check_format(stored.get("version"), CHECKPOINT_FORMAT, "The El Che state in this checkpoint")
         values = {each.name: stored[each.name] for each in fields(cls) if each.init and each.name in stored}
         values = {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
-        ledger = values["ledger"]
-        progress = cls(**{**values, "ledger": LedgerState(ledger["done"], ledger["cursor"], tuple(ledger["open"]))})
+        progress = cls(**{**values, "ledger": _ledger_of(stored)})
         progress.drawn = stored.get("drawn")
         return progress
 
 
-def encode_list(progress: Progress) -> bytes:
+def _ledger_of(stored: Mapping[str, Any]) -> LedgerState:
+    ledger = stored["ledger"]
+    if consumed := stored.get("consumed"):  # Each rank's place in its stream, in releases up to 0.2.0.
+        return LedgerState(ledger["done"], len(consumed), tuple(range(len(consumed))), tuple(enumerate(consumed)))
+    offsets = tuple((position, offset) for position, offset in ledger.get("offsets", ()))
+    return LedgerState(ledger["done"], ledger["cursor"], tuple(ledger["open"]), offsets, ledger.get("samples", 0))
+
+
+def encode(value: object) -> bytes:
     """As text, which the coordinator can put into a recovery file."""
     buffer = io.BytesIO()
-    torch.save({progress.digest: progress.drawn}, buffer)
+    torch.save(value, buffer)
     return base64.b64encode(buffer.getvalue())
+
+
+def decode(text: str) -> Any:
+    return torch.load(io.BytesIO(base64.b64decode(text)), weights_only=True)
 
 
 def recovered_list(stored: Mapping[str, object]) -> dict[str, object] | None:
     """The coordinator keeps the last list that it was given, which may be that of another epoch."""
     if not isinstance(text := stored.get(LIST), str):
         return None
-    lists: dict[object, dict[str, object]] = torch.load(io.BytesIO(base64.b64decode(text)), weights_only=True)
+    lists: dict[object, dict[str, object]] = decode(text)
     return lists.get(stored["digest"])
 
 

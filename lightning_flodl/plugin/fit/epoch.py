@@ -5,19 +5,22 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from ...core.pacing.ledger import LedgerState
+from ...core.pacing.ledger import LedgerState, Reading
 from ...core.protocol.messages import Begin, Needs, Outcome, Pace, Stretch
 from ...core.training.phase import Phase
 from ...core.training.window import State
 from ...rank.cohort import Cohort, Record
 from ..checkpoint import copies, resuming, schedule
 from ..clock.clock import Clock
-from ..clock.progress import FitState
+from ..clock.progress import ANCHORS, Anchor, FitState, encode
 from ..clock.stops import Stops
 from ..lightning import connectors, metrics
 from ..lightning.overrides import Overrides
 from ..lightning.types import Trainer
-from ..loaders.sources import Source, Stream
+from ..loaders.keeping import keep_anchors
+from ..loaders.leased import LeasedSources
+from ..loaders.sources import Source
+from ..loaders.streams import Stream
 from ..sync.model import CohortModel
 from ..sync.optimizers import is_foreign
 from .reporting import Reporting
@@ -30,7 +33,7 @@ class StopVote(Record):
 
 
 class SegmentEnd(Record):
-    """What a rank wants done, now that all stand still. `consumed` is its place in its stream."""
+    """What a rank wants done, now that all stand still. `anchor` has the state of its stream's loaders."""
 
     skip_epoch: bool
     should_stop: bool
@@ -38,7 +41,7 @@ class SegmentEnd(Record):
     callback_due: bool
     counts: tuple[int, ...]
     step_values: dict[str, float]
-    consumed: int
+    anchor: Anchor | None
     model_changed: bool
 
 
@@ -87,12 +90,10 @@ class Epoch:
             return False
         together = window.state is State.AVERAGED and self._cohort.phase is Phase.LOCKSTEP
         progress, own = self.progress, self._windows.uncommitted
-        ledger, read = progress.ledger.including(own), list(progress.consumed)
-        if len(read) == self._cohort.size:
-            read[self._cohort.rank] += len(own) * progress.accumulate
+        ledger = progress.ledger.including(own) if self.clock.extent.dealt else self._own_ledger(len(own))
         # As after a halt, the clock stands before its stop until the ledger has got there.
         tick = int(min(progress.tick, self._stop - (ledger.done < self._limit)))
-        self._state.progress = self.clock.progress = replace(progress, ledger=ledger, tick=tick, consumed=tuple(read))
+        self._state.progress = self.clock.progress = replace(progress, ledger=ledger, tick=tick)
         counters = self._loop.counters()
         try:
             self.clock.present(in_batch_end=True)
@@ -119,6 +120,10 @@ class Epoch:
         self.clock.end_segment()
         self.clock.present()
 
+    def _own_ledger(self, steps: int) -> LedgerState:
+        reading = Reading(self._source.own_reads())
+        return self.progress.ledger.after(steps, reading, keeps_ended=isinstance(self._source, Stream))
+
     def _at_max_steps(self) -> bool:
         return 0 <= self._trainer.max_steps <= self.clock.global_step
 
@@ -140,12 +145,12 @@ class Epoch:
         aligned, total = settings.pacing.align_every is not None, int(extent.steps) if extent.dealt else None
         span = (clock.share_of_fit(progress.tick), clock.share_of_fit(stop))
         clock.begin_segment(stop, watched=not (size == progress.nominal and (lockstep or size == 1)))
-        if not extent.dealt and not progress.ledger.done:
-            progress.consumed = (0,) * size
         ends_epoch = stop >= extent.ticks
         awaits_last = ends_epoch and (self._stepper.steps > 0 or clock.dial.awaits_last or self._callbacks.ask_for_last)
+        stretch = Stretch(epoch=progress.epoch, total=total, ledger=progress.ledger, limit=limit)
+        sources = self._source.sources if isinstance(self._source, LeasedSources) else 0
         begin = Begin(
-            stretch=Stretch(epoch=progress.epoch, total=total, ledger=progress.ledger, limit=limit),
+            stretch=replace(stretch, sources=sources, readers=progress.readers),
             ticks=clock.ticks(stop),
             needs=Needs(
                 prefetch=self._source.depth,
@@ -157,6 +162,8 @@ class Epoch:
                 even=clock.has_own_batches and extent.steps < math.inf,
                 marks=clock.dial.marks_ahead(),
                 exhausted=self._source.exhausted,
+                wants=self._source.wants,
+                steady=self._callbacks.ask_for_last,
             ),
             pace=Pace(window=progress.window, costs=progress.costs, span=span),
             progress=self._for_recovery(),
@@ -174,7 +181,8 @@ class Epoch:
         if self._model.settings.nccl:
             return {}
         beside = {schedule.KEY: schedule.encode(self._trainer), resuming.FROZEN: self._model.frozen.prints}
-        return replace(self.progress, ledger=LedgerState()).to_dict() | beside
+        anchors = encode(self.progress.anchors).decode() if self.progress.anchors else ()
+        return replace(self.progress, ledger=LedgerState(), anchors=()).to_dict() | beside | {ANCHORS: anchors}
 
     def _meet(self) -> list[SegmentEnd]:
         with self._loop.as_batch_end():
@@ -185,17 +193,17 @@ class Epoch:
                 callback_due=time.monotonic() >= self._callbacks.due_at(),
                 counts=self.progress.counts,
                 step_values=metrics.step_values(self._trainer),
-                consumed=self._source.consumed,
+                anchor=self._source.anchor() if isinstance(self._source, Stream) else None,
                 model_changed=self._windows.averaged_early or self._model.is_outgrown_after(self._stepper.steps),
             )
         self._stepper.skip = False
-        return list(self._cohort.exchange(own, regroup=True).values())
+        ranks = self._cohort.exchange(own, regroup=True)
+        keep_anchors(self.progress, {member: each.anchor for member, each in ranks.items()})
+        return list(ranks.values())
 
     def _after_segment(self, outcome: Outcome | None) -> None:
         trainer, loop, clock, ranks = self._trainer, self._loop, self.clock, self._meet()
         trainer.should_stop, skipped = any(each.should_stop for each in ranks), any(each.skip_epoch for each in ranks)
-        if isinstance(self._source, Stream):
-            self.progress.consumed = tuple(each.consumed for each in ranks)
         if counts := [each.counts for each in ranks if each.counts]:
             clock.raise_counts([max(column) for column in zip(*counts, strict=False)])
         if any(each.model_changed for each in ranks):

@@ -14,7 +14,7 @@ from ..clock.dial import Dial
 from ..clock.progress import KEY, FitState, Progress
 from ..lifecycle.handover import Handover
 from ..lightning.connectors import Checkpoint
-from ..loaders import description
+from ..loaders import account, description
 from ..loaders.data import TrainingData
 from ..sync import signature
 from ..sync.model import CohortModel
@@ -49,6 +49,7 @@ class Fitting:
         self._state.progress = self._resume if stored and self._resume else self._earlier
         self._model.loaded_momentum = stored.get(resuming.MOMENTUM)
         loop.set_epoch(epoch, within=self._resume is not None)
+        self._data.keeping.restore(self._earlier or Progress(**vars(self._state.basis)))
         if self._resume is not None:
             self._data.load_as_for(self._resume)
         if self._replay:
@@ -81,6 +82,7 @@ class Fitting:
                 signature.compare(self._cohort, signature.of_optimizers(self._trainer, self._model.settings))
                 self._check_earlier_dataset(progress)
                 self._handover.describe()
+                account.announce(self._data, self._cohort, self._model.settings)
             self._cohort.remembering = False
             self._model.unify_trained()
         assert self._data.source is not None
@@ -90,7 +92,10 @@ class Fitting:
         if self._replay:
             self._replay.restore(clock)
             self._replay = None
+        count = account.counter(self._data, progress, self._cohort)
         epoch.run(partial(self._handover.admit, progress, extent), admitted=joining)
+        if self._cohort.leads:
+            self._cohort.link.send(count())
         self._earlier, self._state.fall_back, self.epoch = progress, lambda: None, None
 
     def _fresh(self) -> Progress:

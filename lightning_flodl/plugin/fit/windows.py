@@ -55,6 +55,7 @@ class Windows:
 
     def _after_step(self, window: w.Window) -> None:
         self.uncommitted.append(self._stepper.position)
+        self._stepper.source.stepped()
         self._timer.fetch += self._stepper.source.fetch_seconds
         self._handle(window, w.Stepped(self._stepper.source.exhausted))
         while window.state in (w.State.SNAPPED, w.State.WAITING):
@@ -93,9 +94,9 @@ class Windows:
                     self._timer.step_ended()
                 case w.Show(tick):
                     self._clock.advance(tick)
-                case w.Lease(positions):
+                case w.Lease() as lease:
                     self._cohort.phase = window.phase
-                    self._stepper.source.lease(positions)
+                    self._stepper.source.lease(lease)
                 case w.Snapshot(steps):
                     self._snapshot(steps)
                 case Standing() as standing:
@@ -116,7 +117,7 @@ class Windows:
         timer.suspend()
         logged = self.bequests.take() if steps and self._cohort.size > 1 else None
         self._taken = (timer, hand.hand_in() if hand else (), self._stepper.loss() if steps else None, logged)
-        self._handed_in = steps
+        self._handed_in, self._reading = steps, self._stepper.source.hand_in()
         started = time.perf_counter()
         if steps:
             self._model.snapshot(steps)
@@ -139,6 +140,7 @@ class Windows:
                 bequest=logged and self.bequests.pack(*logged),
                 ranges=self._reducer.ranges() if standing.steps else (),
                 strayed=self._strayed,
+                reading=None if self._clock.extent.dealt else self._reading,
             )
             self._link.send(report)
 
@@ -150,9 +152,6 @@ class Windows:
         progress.ledger, progress.tallies = outcome.ledger, outcome.tallies
         progress.window, progress.costs = outcome.report.window_size, outcome.report.step_seconds
         del self.uncommitted[: None if how is w.How.RESTART else self._handed_in]
-        if len(progress.consumed) == len(steps := outcome.report.steps):
-            read = zip(progress.consumed, steps, strict=True)
-            progress.consumed = tuple(before + count * progress.accumulate for before, count in read)
         self._cohort.adopt(outcome.view or self._cohort.view)
         self._behind = self._shows_average and not outcome.ended and how in (w.How.LOAD, w.How.RESTART)
         if how is w.How.MERGE:
@@ -161,6 +160,7 @@ class Windows:
             reducer.load(ahead=not (outcome.ended or self._behind))
         if how is w.How.RESTART:
             self._model.forget_optimizer_state()
+            self._stepper.source.rewind(outcome.ledger)
             self._timer = WindowTimer(reducer.device)
             if self._clock.hand is not None:
                 self._clock.hand.hand_in()

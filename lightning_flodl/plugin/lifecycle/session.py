@@ -90,3 +90,14 @@ class Session:
     def _on_new_view(self) -> None:
         rank_zero_only.rank = self.cohort.rank  # type: ignore[attr-defined]
         self._world.resize()
+        if not self.cohort.alone or self.cohort.joining:
+            self._publish_view()
+
+    def _publish_view(self) -> None:
+        """Libraries that shard a stream read these, where they are set."""
+        cohort, nodes = self.cohort, self.cohort.view.nodes
+        node, hosts = nodes[cohort.rank], len(set(nodes))
+        values = {"RANK": cohort.rank, "GLOBAL_RANK": cohort.rank, "WORLD_SIZE": cohort.size, "NNODES": hosts}
+        values |= {"NODE_RANK": node, "GROUP_RANK": node, "GROUP_WORLD_SIZE": hosts}
+        values["LOCAL_WORLD_SIZE"] = nodes.count(node)
+        os.environ.update({name: str(value) for name, value in values.items() if name in os.environ})

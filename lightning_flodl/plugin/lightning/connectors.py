@@ -34,7 +34,7 @@ class Driver(Protocol):
     def save(self, request: SaveRequest) -> None: ...
     def log_dir(self, ask: Callable[[], str | None]) -> str | None: ...
     def wrap_sampler(self, injected: DistributedSampler[int], loader: Loader, training: bool) -> Iterable[int]: ...
-    def training_loader_prepared(self, loader: Loader) -> None: ...
+    def training_loader_prepared(self, loader: Loader) -> Loader: ...
     def choose_checkpoint(self, path: FilePath | None) -> tuple[FilePath | None, bool]: ...
     def data_prepared(self) -> None: ...
     def on_requeue(self) -> None: ...
@@ -63,16 +63,19 @@ class WrapsSamplers(Given, pl.DataConnector):
     def _prepare_dataloader(self, dataloader: object, shuffle: bool, mode: "RunningStage") -> object:
         prepared = super()._prepare_dataloader(dataloader, shuffle=shuffle, mode=mode)
         if mode == "train" and isinstance(prepared, DataLoader):
-            self.driver.training_loader_prepared(prepared)
+            return self.driver.training_loader_prepared(prepared)
         return prepared
 
 
 class LoadsData(pl.FitLoop):
     loading: Loading
+    requesting: Callable[[], AbstractContextManager[None]]
 
     def setup_data(self) -> None:
         due = bool(self._should_reload_train_dl)
-        with self.loading(due) if due or self._combined_loader is None else nullcontext():
+        with self.loading(due) if due or self._combined_loader is None else nullcontext(), Overrides() as overrides:
+            request = self.requesting()(self._data_source.dataloader)  # type: ignore[operator]
+            overrides.patch(self._data_source, "dataloader", request)
             super().setup_data()
 
 
@@ -113,9 +116,14 @@ def hand_to(driver: Driver, trainer: pl.Trainer, flavor: Flavor, overrides: Over
     overrides.patch(flavor.get("trainer.connectors.data_connector"), "_InfiniteBarrier", preparing_data)
 
 
-def load_within(loading: Loading, trainer: pl.Trainer, overrides: Overrides) -> None:
-    """`loading` encloses each request for the training loaders, and is told whether a reload is due."""
-    overrides.mix_in(trainer.fit_loop, LoadsData, loading=loading)
+def load_within(
+    loading: Loading, requesting: Callable[[], AbstractContextManager[None]], trainer: pl.Trainer, overrides: Overrides
+) -> None:
+    """`loading` encloses the set-up of the training loaders, and is told whether a reload is due.
+
+    `requesting` encloses the user's part of it, `train_dataloader`.
+    """
+    overrides.mix_in(trainer.fit_loop, LoadsData, loading=loading, requesting=requesting)
 
 
 def make_numbers_plain(trainer: pl.Trainer) -> None:

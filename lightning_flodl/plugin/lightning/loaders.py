@@ -7,11 +7,11 @@ import traceback
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager, suppress
-from typing import cast
+from typing import Any, cast
 
 from torch.utils._pytree import tree_unflatten
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
-from torch.utils.data._utils import pin_memory, signal_handling, worker
+from torch.utils.data._utils import signal_handling, worker
 
 from ...data.pieces import Collate, Splitting
 from .overrides import Overrides
@@ -48,9 +48,7 @@ def iterates_plainly(loader: Loader) -> bool:
 
 
 def collate_of(loader: Loader, micro_batch: int | None) -> Collate:
-    return (
-        loader.collate_fn if micro_batch is None else Splitting(loader.collate_fn, micro_batch, pin_memory.pin_memory)
-    )
+    return loader.collate_fn if micro_batch is None else Splitting(loader.collate_fn, micro_batch)
 
 
 def index_sampler_name(loader: Loader) -> str:
@@ -140,9 +138,37 @@ def sized_len(collection: object) -> int | None:
 def set_length(fetcher: Fetcher, length: int | None) -> None:
     """With no length the fetcher must look one batch ahead, to know its last batch when it hands it out."""
     limited, fetcher.length = fetcher.length is not None, length
+    fetcher.done |= length is not None and length <= 0
     if length is None and limited and not fetches_itself(fetcher):
         with suppress(StopIteration):
             vars(fetcher)["batches"].append(next(fetcher))
+
+
+def handed_out(fetcher: Fetcher) -> int:
+    return fetcher.fetched - len(vars(fetcher).get("batches", ()))
+
+
+def skip_batch(fetcher: Fetcher) -> None:
+    batch = next(fetcher)
+    if fetches_itself(fetcher):
+        next(cast(Iterator[object], batch))
+
+
+def latest_batch(fetcher: Fetcher) -> object:
+    """The last that a `training_step` has taken from its `dataloader_iter`."""
+    return vars(fetcher)["_batch"]
+
+
+def is_stateful(combined: CombinedLoader) -> bool:
+    return any(hasattr(each, "state_dict") and hasattr(each, "load_state_dict") for each in combined.flattened)
+
+
+def states_of(combined: CombinedLoader) -> list[dict[str, Any]]:
+    return combined._state_dicts()
+
+
+def load_states(combined: CombinedLoader, states: list[dict[str, Any]]) -> None:
+    combined._load_state_dicts(copy.deepcopy(states))
 
 
 def stop_fetcher(fetcher: Fetcher) -> None:

@@ -2,17 +2,19 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, NoReturn, cast
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from torch.utils.data import DataLoader
+from torchmetrics import Metric
 
-from ...data.pieces import Pieces, Unjoinable, joined, joined_outputs
+from ...data.joining import Join
+from ...data.pieces import Pieces
 from ...rank.cohort import listening
 from ...rank.torch_internals import marks_of
 from . import loaders, types as pl
@@ -37,6 +39,7 @@ class MicroBatches:
         self.sizes: list[int] = []
         self.moved = self.loader = 0
         self.shown: tuple[object, list[object]] | None = None
+        self.workers: WeakKeyDictionary[loaders.Loader, object] = WeakKeyDictionary()
 
     def take_over(self, overrides: Overrides) -> None:
         trainer, epochs = self.trainer, self.trainer.fit_loop.epoch_loop
@@ -45,6 +48,7 @@ class MicroBatches:
         fetcher = self.flavor.get("loops.fetchers:_DataFetcher")
         for name in ("__iter__", "__next__"):
             overrides.patch(fetcher, name, self.splitting(getattr(fetcher, name)))
+        overrides.callback(self.workers.clear)
         overrides.mix_in(trainer.strategy, StepsInPieces, micro=self)
         overrides.mix_in(epochs, AdvancesInPieces, micro=self)
         overrides.mix_in(epochs.automatic_optimization, OptimizesInPieces, micro=self)
@@ -74,12 +78,19 @@ class MicroBatches:
 
     def splitting(self, stock: Callable[[pl.Fetcher], object]) -> Callable[[pl.Fetcher], object]:
         """An iterator keeps the `collate_fn` that it began with, so the user's own passes over a loader stay whole."""
+        trainer = self.trainer
+        fit = trainer.fit_loop
+        loops = (fit, fit.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop)
 
         @wraps(stock)
         def fetch(fetcher: pl.Fetcher) -> object:
             with Overrides() as overrides:
-                for loader in {id(each): each for each in fetcher.combined_loader.flattened}.values():
+                is_ours = any(fetcher.combined_loader is loop._combined_loader for loop in loops)
+                for loader in set(fetcher.combined_loader.flattened) if is_ours else ():
                     overrides.patch(loader, "collate_fn", loaders.collate_of(loader, self.size))
+                    if loader.persistent_workers and not hasattr(loader, "load_state_dict"):
+                        overrides.patch(loader, "_iterator", self.workers.get(loader))
+                        overrides.callback(lambda each=loader: self.workers.update({each: each._iterator}))
                 return stock(fetcher)
 
         return fetch
@@ -102,17 +113,21 @@ class MicroBatches:
         self.parts[0], self.moved, shown = first, 1, first
         if self.is_looked_at():
             self.parts, self.moved = [self.on_device(at) for at in range(len(self.parts))], len(self.parts)
-            with suppress(Unjoinable):
-                shown = joined(self.parts, self.sizes)
+            with torch.inference_mode(False):  # A change to a tensor of that mode would leave no mark.
+                shown = Join(self.sizes, "batch", self.refuse_use)(self.parts)
             self.shown = (shown, state_of(shown))
         return shown
 
     def is_looked_at(self) -> bool:
-        trainer, names = self.trainer, [self.hook("start"), self.hook("end")]
-        hooks = [getattr(owner, name) for owner in (trainer.lightning_module, *trainer.callbacks) for name in names]
-        homes = {getattr(hook, "__module__", None) or "" for hook in hooks}
-        ours = (f"{self.flavor.package}.", "lightning_flodl.plugin.")
+        trainer, ours = self.trainer, (f"{self.flavor.package}.", "lightning_flodl.plugin.")
+        holders = [each for owner in (trainer.lightning_module, *trainer.callbacks) for each in type(owner).__mro__]
+        hooks = [vars(each).get(self.hook(when)) for each in holders for when in ("start", "end")]
+        homes = {getattr(hook, "__module__", None) or "" for hook in hooks if hook is not None}
         return any(not home.startswith(ours) or home.endswith(("throughput_monitor", "writer")) for home in homes)
+
+    def refuse_use(self, what: str) -> NoReturn:
+        fix = "Use it in the step, which gets each piece, or give every sample one shape."
+        self.refuse(f"a batch hook or a prediction that uses {what}, of which the pieces cannot be joined", fix)
 
     def on_device(self, at: int) -> object:
         trainer, part = self.trainer, self.parts[at]
@@ -129,28 +144,27 @@ class MicroBatches:
             fix = "Make that change in `on_after_batch_transfer`, which gets each piece."
             self.refuse(f"an `{self.hook('start')}` that changes the batch", fix)
         results, logs, outputs = self.trainer._results, PieceLogs(), []
-        with Overrides() as overrides, listening(lambda name: self.refuse(f"{name} in a step, once for each piece")):
+        with Overrides() as overrides, listening(self.refuse_collective):
+            overrides.patch(Metric, "_sync_dist", lambda *_, **__: self.refuse_collective("a torchmetrics sync"))
             if results is not None:
                 overrides.patch(results, "log", torch.compiler.disable(logs.log))
             for at, samples in enumerate(self.sizes):
-                logs.begin_piece(samples)
-                outputs.append(step(at, self.on_device(at)))
+                piece = self.on_device(at)
+                logs.begin_piece(samples, partial(self.flavor.get("utilities.data:extract_batch_size"), piece))
+                outputs.append(step(at, piece))
         self.shown = None
         if results is not None:
             logs.pass_on(results)
         return outputs
 
+    def refuse_collective(self, name: str) -> NoReturn:
+        self.refuse(f"{name} in a step, once for each piece", "Move that call to the batch's or the epoch's end.")
+
     def evaluate(self, step: Callable[..., object], batch: object, *rest: object) -> object:
         if not self.parts:
             return step(batch, *rest)
         outputs, self.parts = self.run(lambda _, piece: step(piece, *rest)), []
-        if self.stage != "predict":
-            return joined_outputs(outputs, self.sizes)
-        try:
-            return joined(outputs, self.sizes)
-        except Unjoinable:
-            fix = "Return tensors of one shape per sample, or a list with an entry per sample."
-            self.refuse("a `predict_step` whose results cannot be joined", fix)
+        return Join(self.sizes, "predictions" if self.stage == "predict" else "outputs", self.refuse_use)(outputs)
 
     def without_hooks(self, *names: str) -> Overrides:
         overrides = Overrides()
@@ -226,7 +240,7 @@ class OptimizesInPieces(Given, pl.AutomaticOptimization):
                 (each.pop("loss"), size / sum(micro.sizes)) for each, size in zip(outputs, micro.sizes, strict=True)
             ]
             terms = [loss * share for loss, share in losses if loss is not None]
-            extra = cast(dict[str, object], joined_outputs(outputs, micro.sizes))
+            extra = cast(dict[str, object], Join(micro.sizes, "outputs", micro.refuse_use)(outputs))
             return self.output_result_cls(torch.stack(terms).sum(0) if terms else None, extra=extra)
 
         return type(whole)(steps) if micro.parts else whole

@@ -1,7 +1,8 @@
 """What the pieces of a batch log, merged into the one call that the whole batch would have made."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -15,13 +16,19 @@ class Entry(NamedTuple):
     value: Any
     options: dict[str, Any]
     samples: int
+    guessed: int = 0
+
+
+def reduction_of(options: Mapping[str, object]) -> str:
+    return str(getattr(options["reduce_fx"], "__name__", options["reduce_fx"])).lower()
 
 
 def weights_of(entries: Sequence[Entry]) -> tuple[list[int], int]:
     """Each piece's weight in a mean, and the batch's. A `batch_size` that ignores the piece is the batch's own."""
     sizes = [entry.samples for entry in entries]
-    given = [entry.options["batch_size"] or entry.samples for entry in entries]
-    fixed = given != sizes and len(set(given)) == 1 and (len(set(sizes)) > 1 or given[0] in (1, sum(sizes)))
+    given = [entry.options["batch_size"] or entry.guessed or entry.samples for entry in entries]
+    unrelated = len(set(sizes)) > 1 or given[0] in (1, sum(sizes)) or entries[0].guessed
+    fixed = given != sizes and len(set(given)) == 1 and unrelated
     return (sizes, given[0]) if fixed else (given, sum(given))
 
 
@@ -30,23 +37,30 @@ class PieceLogs:
 
     def __init__(self) -> None:
         self.entries: dict[tuple[str, str, int], list[Entry]] = defaultdict(list)
-        self.begin_piece(0)
+        self.begin_piece(0, int)
 
-    def begin_piece(self, samples: int) -> None:
+    def begin_piece(self, samples: int, guess: Callable[[], int]) -> None:
+        """`guess` gives what Lightning takes for the piece's size."""
+        self.guess = cache(guess)
         self.samples, self.calls = samples, Counter[tuple[str, str]]()
 
     def log(self, fx: str, name: str, value: object, **options: object) -> None:
         self.calls[fx, name] += 1
         value = value.detach() if isinstance(value, Tensor) else value
-        self.entries[fx, name, self.calls[fx, name]].append(Entry(value, options, self.samples))
+        is_mean = (
+            isinstance(value, Tensor) and options["on_epoch"] and reduction_of(options) not in ("sum", "max", "min")
+        )
+        guessed = self.guess() if is_mean and options["batch_size"] is None else 0
+        self.entries[fx, name, self.calls[fx, name]].append(Entry(value, options, self.samples, guessed))
 
     def pass_on(self, results: pl.Results) -> None:
         for (fx, name, _), entries in self.entries.items():
-            values, (value, options, _) = [entry.value for entry in entries], entries[-1]
+            values, (value, options, *_) = [entry.value for entry in entries], entries[-1]
             weights, size = weights_of(entries)
-            how = str(getattr(options["reduce_fx"], "__name__", options["reduce_fx"])).lower()
+            how = reduction_of(options)
             if isinstance(value, Tensor) and how in ("sum", "max", "min"):
                 value = getattr(torch.stack(values), how)()
             elif isinstance(value, Tensor):  # A torchmetrics Metric has added the pieces up itself.
                 value = weighted_mean(values, weights)
             results.log(fx, name, value, **options | {"batch_size": size})
+            results.batch_size = size if entries[0].guessed else results.batch_size

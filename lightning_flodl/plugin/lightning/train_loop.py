@@ -1,5 +1,6 @@
 """Lightning's fit loop, driven from outside: its own `advance` runs each batch, and we say what the counters show."""
 
+import copy
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -136,6 +137,10 @@ class TrainLoop:
         if self.fit._data_fetcher is not None:
             self.fit._data_fetcher.teardown()
         self.fit._combined_loader = self.fit._data_fetcher = None
+
+    def load_with(self, states: list[dict[str, Any]]) -> None:
+        """What the next `setup_data` gives to the stateful loaders."""
+        self.fit._combined_loader_states_to_load = copy.deepcopy(states)
 
     def set_epoch(self, epoch: int, *, within: bool) -> None:
         for tracker in (self.fit.epoch_progress.total, self.fit.epoch_progress.current):

@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...core.pacing.ledger import LedgerState
+from ...data.randomness import forked_rng
 from ..clock.progress import Progress
 from ..lightning.loaders import Indices, Loader, index_sampler, plain_batch_sampler
 from . import packing
 from .packing import Batches, Integers
-from .randomness import forked_rng
 from .sampler import CohortSampler
 
 # A batch has an entry per loader: its indices, or None where a shorter loader has run out.
@@ -55,6 +56,13 @@ class EpochList(Sequence[Step]):
             return [self[each] for each in at]
         rows = self.table[self.bounds[at] : self.bounds[at + 1]].tolist()
         return [tuple(None if n < 0 else each[n] for each, n in zip(self.loaders, row, strict=True)) for row in rows]
+
+    def samples_in(self, ledger: LedgerState) -> int:
+        """Of all its loaders, at the positions that are committed."""
+        committed = np.arange(len(self)) < ledger.cursor
+        committed[[position for position in ledger.open if position < len(self)]] = False
+        rows = self.table[np.repeat(committed, np.diff(self.bounds))]
+        return sum(int(packing.sizes(each)[rows[rows[:, n] >= 0, n]].sum()) for n, each in enumerate(self.loaders))
 
     @cached_property
     def digest(self) -> str:

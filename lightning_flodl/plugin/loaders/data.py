@@ -3,25 +3,30 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import cast
 
 import torch
 
 from ...core.options import Settings
-from ...core.pacing.ledger import LedgerState
+from ...core.pacing.ledger import LedgerState, Reading
+from ...core.protocol.messages import PATIENT
+from ...data.randomness import borrowed_rng, rng_states
 from ...rank.cohort import Cohort, Record
 from ..clock.progress import Extent, FitState, Progress
 from ..lightning import loaders
 from ..lightning.overrides import Overrides
 from ..lightning.train_loop import TrainLoop
 from ..sync import signature
-from . import description
+from . import description, following, own_sampler
 from .batch_list import EpochList
 from .dealer import Dealer, agree_on_list
+from .keeping import Keeping
+from .leased import LeasedSources, has_shards
 from .pooling import Endless, ShardLost
-from .randomness import borrowed_rng, rng_states
 from .sampler import CohortSampler, sampler_of
-from .sources import Dealt, Stream
+from .sources import Dealt, Source
+from .streams import Stream
 
 
 class StreamLength(Record):
@@ -41,12 +46,14 @@ class Resharding(Record):
 
 
 class TrainingData:
-    """`loaded_in` is the epoch in which the loaders were last due."""
+    """`loaded_in` is the epoch in which the loaders were last due. `lengths` are those of the ranks' own streams."""
 
     _dealer: Dealer
 
     def __init__(self, loop: TrainLoop, cohort: Cohort, state: FitState, settings: Settings) -> None:
-        self.source: Dealt | Stream | None = None
+        self.source: Source | None = None
+        self.lengths: list[float] = []
+        self.keeping = Keeping(loop, cohort, allow_data_loss=settings.resilience.allow_data_loss)
         self.signature: dict[str, str] = {}
         self.rng_before_iter: torch.Tensor | None = None
         self.loop, self._trainer, self._cohort, self._state = loop, loop.trainer, cohort, state
@@ -54,6 +61,7 @@ class TrainingData:
         self._padded, self._exempt = settings.sync, settings.resilience.may_differ
         self._made: list[tuple[loaders.Loader, CohortSampler | None]] = []
         self._muting = Overrides()
+        self._dealable: dict[int, bool] = {}
         self._loaded_for: tuple[int, ...] = ()
         self._samples: dict[str, str] = {}
         self._randomness = self._owed_randomness = ""
@@ -79,6 +87,12 @@ class TrainingData:
                 self._muting.patch(self._trainer, "val_check_interval", 1)
             yield
 
+    @contextmanager
+    def requesting(self) -> Iterator[None]:
+        self.keeping.asked = False
+        with following.noting(partial(setattr, self.keeping, "asked", True)):
+            yield
+
     def shard(self, sampler: CohortSampler, loader: loaders.Loader) -> None:
         """Before Lightning hands `sampler` to a new batch sampler, which may read it at once."""
         cohort, nominal = self._cohort, self._state.basis.nominal
@@ -87,10 +101,18 @@ class TrainingData:
         else:
             sampler.serve(cohort.rank % nominal, nominal, padded=True)
 
-    def prepared(self, loader: loaders.Loader, injected: CohortSampler | None) -> None:
-        self._made.append((loader, sampler := injected or sampler_of(loader)))
-        if sampler is not None:  # Lightning starts to iterate before any plan exists: let it load nothing.
+    def prepared(self, loader: loaders.Loader, injected: CohortSampler | None) -> loaders.Loader:
+        sampler, number, basis = injected or sampler_of(loader), len(self._made), self._state.basis
+        if sampler is None and own_sampler.is_candidate(loader):
+            if number not in self._dealable:  # Later ones may have been made for ranks that are gone.
+                self._dealable[number] = own_sampler.is_dealable(loader, self._cohort, basis)
+            if self._dealable[number]:
+                loader, sampler = own_sampler.take_over(loader, basis)
+                self.shard(sampler, loader)
+        self._made.append((loader, sampler))
+        if sampler is not None or has_shards(loader):  # Lightning starts to iterate before any plan exists.
             self._muting.enter_context(loaders.muted(loader))
+        return loader
 
     def loaded(self) -> None:
         """Lightning has set up new loaders."""
@@ -98,12 +120,15 @@ class TrainingData:
         combined, made, self._made = fetcher.combined_loader, {id(each): s for each, s in self._made}, []
         samplers = [made.get(id(loader)) for loader in combined.flattened]
         pairs = [(loader, s) for loader, s in zip(combined.flattened, samplers, strict=True) if s is not None]
+        muted = bool(pairs) or any(map(has_shards, combined.flattened))
+        leased = len(samplers) == 1 and muted and not pairs and not loaders.fetches_itself(fetcher)
         self.close()
-        if pairs:
+        if muted:
             loaders.stop_fetcher(fetcher)
         self._muting.close()
         self._loaded_for = () if cohort.joining else cohort.view.members
         self.signature = description.describe(combined.flattened, samplers, self._exempt)
+        self.signature |= description.of_sources(combined.flattened[0].dataset, self._exempt) if leased else {}
         signature.compare(cohort, self.signature | {"accumulate_grad_batches": str(trainer.accumulate_grad_batches)})
         datasets = [loader.dataset for loader, _ in pairs]
         prints = {} if "samples" in self._exempt else description.fingerprint(combined.flattened, samplers)
@@ -117,10 +142,15 @@ class TrainingData:
                 self._stated = cohort.agree(StatedLength(self._steadied(self._dealer.length))).batches
                 self._set_length(self._stated)
             return self._restore_interval()
+        if leased:
+            self.source = LeasedSources(combined, self._state.micro_batch, lockstep=self._padded)
+            return self._restore_interval()
+        ours = {id(loader) for loader, sampler in pairs if not isinstance(sampler, own_sampler.OwnShards)}
+        self.keeping.check_follows([each for each in combined.flattened if id(each) not in ours])
         for loader, sampler in pairs:
             if not loaders.has_own_batch_sampler(loader):
                 sampler.serve(cohort.rank, cohort.size, padded=True)
-        self.source = Stream(fetcher, started=not pairs)
+        self.source = self._own_stream(started=not muted)
         lengths = self._lengths(trainer.num_training_batches)
         if len(set(lengths)) > 1:
             self._set_length(math.inf if math.inf in lengths else -(-sum(lengths) // len(lengths)))
@@ -128,7 +158,7 @@ class TrainingData:
 
     def reshard(self) -> None:
         """Streams and batch samplers were sharded for the ranks of their time, so a changed cohort asks again."""
-        sharded = isinstance(self.source, Stream) or (self.source is not None and self._dealer.pools)
+        sharded = isinstance(self.source, Stream) or (isinstance(self.source, Dealt) and self._dealer.pools)
         if sharded and self._loaded_for != self._cohort.view.members and not self._cohort.joining:
             self.loop.drop_data()
 
@@ -136,6 +166,7 @@ class TrainingData:
         self._owed_randomness = ""
         if resumed and not progress.finished:
             description.check_unchanged("The checkpoint", progress, self.signature, self._samples)
+        from_ddp = progress.ledger.done > 0 and not progress.dataset
         progress.dataset, progress.samples = self.signature, self._samples
         while isinstance(self.source, Dealt):
             try:
@@ -145,8 +176,10 @@ class TrainingData:
                 self.loop.drop_data()
                 self._trainer.fit_loop.setup_data()
             except Endless:
-                self.source = Stream(self.loop.fetcher, started=False)
-        return self._stream(progress, joining=False)
+                self.source = self._own_stream(started=False)
+        if isinstance(self.source, LeasedSources):
+            return self._lease(self.source, progress, foreign=from_ddp)
+        return self._stream(progress, from_ddp=from_ddp)
 
     def join(self, progress: Progress, extent: Extent) -> None:
         """A joining rank does this alone, from the cohort's `progress`."""
@@ -154,9 +187,11 @@ class TrainingData:
         if isinstance(self.source, Dealt) and extent.dealt:
             self.source.steps = self._dealer.join(progress, padded=self._padded)
             return
+        if isinstance(self.source, LeasedSources):
+            return self.source.begin_epoch(progress)
         if isinstance(self.source, Dealt):
-            self.source = Stream(self.loop.fetcher, started=False)
-        self._stream(progress, joining=True)
+            self.source = self._own_stream(started=False)
+        cast(Stream, self.source).begin_epoch(progress, None, None, None)
 
     def agree_on_list(self) -> None:
         if isinstance(self.source, Dealt):
@@ -202,6 +237,9 @@ class TrainingData:
     def _deal(self, source: Dealt, progress: Progress, *, resumed: bool) -> Extent:
         strict = "samples" not in self._exempt
         steps = source.steps = self._dealer.begin(progress, padded=self._padded, resumed=resumed, strict=strict)
+        if offsets := progress.ledger.offsets:  # From a release in which each rank kept the shard of its own sampler.
+            done = (n + k * progress.nominal for n, offset in offsets for k in range(-(-offset // progress.accumulate)))
+            progress.ledger = LedgerState().including([position for position in done if position < len(steps)])
         if progress.ledger.cursor > len(steps):  # A place from DDP, whose list is padded.
             progress.ledger = LedgerState(len(steps), len(steps))
         self._check_divided(progress)
@@ -222,15 +260,31 @@ class TrainingData:
                 "`train_dataloader`, and keep neither from `setup`. A resume works as it is."
             )
 
-    def _stream(self, progress: Progress, *, joining: bool) -> Extent:
-        cohort, combined, batches = self._cohort, self.loop.fetcher.combined_loader, self._trainer.num_training_batches
-        length = loaders.own_length(combined)
-        keeps_place = length is not None and not any(hasattr(each, "load_state_dict") for each in combined.flattened)
-        skip = progress.consumed[cohort.rank] if keeps_place and len(progress.consumed) == cohort.size else 0
-        cast(Stream, self.source).begin_epoch(progress.accumulate, length=length, skip=skip, idle=joining)
-        if joining or batches == math.inf:
+    def _own_stream(self, *, started: bool) -> Stream:
+        return Stream(self.loop.fetcher, partial(self._cohort.link.pulse.beat, PATIENT), started=started)
+
+    def _lease(self, source: LeasedSources, progress: Progress, *, foreign: bool) -> Extent:
+        if foreign and not (progress.finished or self.keeping.allowed):
+            raise ValueError(
+                f"The checkpoint stands in the middle of epoch {progress.epoch}, and has no offsets for the sources of "
+                "`Shards`: another strategy wrote it. Resume from an epoch's end, or begin the sources again with "
+                "Resilience(allow_data_loss=True)."
+            )
+        if foreign:
+            progress.ledger = LedgerState(progress.ledger.done)
+        source.begin_epoch(progress)
+        batches = self._trainer.num_training_batches
+        ticks = batches if batches == math.inf else -(-batches // progress.accumulate)
+        return Extent(ticks * progress.nominal, batches, ticks, dealt=False)
+
+    def _stream(self, progress: Progress, *, from_ddp: bool) -> Extent:
+        batches = self._trainer.num_training_batches
+        if from_ddp:  # Every rank has got as far.
+            reads = tuple((number, progress.validated, False) for number in range(progress.nominal))
+            progress.ledger = LedgerState().after(progress.ledger.done, Reading(reads))
+        lengths = self.lengths = self.keeping.begin(cast(Stream, self.source), progress, self._loaded_for)
+        if batches == math.inf:
             return Extent(math.inf, math.inf, math.inf, dealt=False)
-        lengths = self._lengths(math.inf if length is None else length)
         ticks = -(-batches // progress.accumulate)
         # Streams that the Trainer does not limit are read to their ends, however unequal they are.
         whole = sum(lengths) <= batches * len(lengths)

@@ -10,11 +10,12 @@ import torch
 from ...core.cohort.handshake import exemption
 from ...core.coordinator import LIST
 from ...rank.cohort import Cohort, Record
-from ..clock.progress import Progress, encode_list
+from ..clock.progress import Progress, encode
 from ..lightning import loaders
 from ..lightning.train_loop import TrainLoop
 from . import batch_list, packing
 from .batch_list import EpochList
+from .own_sampler import OwnShards
 from .pooling import Pool
 from .sampler import CohortSampler
 
@@ -65,9 +66,13 @@ class Dealer:
     def __init__(self, loop: TrainLoop, cohort: Cohort, pairs: Sequence[Pair], nominal: int) -> None:
         self._trainer, self._cohort, self._pairs = loop.trainer, cohort, pairs
         self._mode, limit = loaders.combination(loop.fetcher.combined_loader), loop.trainer.limit_train_batches
-        self._pools: dict[int, Pool] = {}
+        self._pools: dict[int, Pool | OwnShards] = {}
         lengths = [_length(loader) for loader, _ in pairs]
         pooled = [number for number, (loader, _) in enumerate(pairs) if loaders.has_own_batch_sampler(loader)]
+        for number, (_, sampler) in enumerate(pairs):
+            if isinstance(sampler, OwnShards):
+                self._pools[number], lengths[number] = sampler, _share(sampler.batches, nominal)
+        pooled = [number for number in pooled if number not in self._pools]
         ranks = cohort.exchange(LoaderLengths(lengths)).values() if pooled else ()
         totals = {number: sum(each.batches[number] for each in ranks) for number in pooled}
         for number, total in totals.items():
@@ -75,9 +80,9 @@ class Dealer:
             most = min(lengths[number], limit * nominal) if isinstance(limit, int) else lengths[number]
             self._pools[number] = Pool(cohort, *pairs[number], most)
             lengths[number] = _share(total * cohort.size, len(ranks) * nominal)
-        self.pools = bool(pooled)
+        self.pools = bool(self._pools)
         self.length = (min if self._mode == "min_size" else max)(_limited(length, limit) for length in lengths)
-        self._repeatable = not pooled and all(sampler.user_sampler is None for _, sampler in pairs)
+        self._repeatable = not self.pools and all(sampler.user_sampler is None for _, sampler in pairs)
 
     def begin(self, progress: Progress, *, padded: bool, resumed: bool, strict: bool) -> EpochList:
         """With `strict`, a resumed epoch whose list cannot be had again is an error."""
@@ -105,7 +110,7 @@ class Dealer:
         return self._draw(progress, padded=padded, alone=True) if self._repeatable else batch_list.EMPTY
 
     def _keep(self, progress: Progress) -> ListKept:
-        self._cohort.link.store("set", LIST, encode_list(progress))
+        self._cohort.link.store("set", LIST, encode({progress.digest: progress.drawn}))
         return ListKept()
 
     def _rewind(self, progress: Progress) -> None:
@@ -121,7 +126,7 @@ class Dealer:
     def _draw(self, progress: Progress, *, padded: bool, alone: bool) -> EpochList:
         drawn = [
             self._pools[number].draw(progress.seed, progress.nominal)
-            if number in self._pools and not alone
+            if number in self._pools and (not alone or isinstance(sampler, OwnShards))
             else batch_list.draw_alone(loader, sampler, progress, padded=padded)
             for number, (loader, sampler) in enumerate(self._pairs)
         ]

@@ -1,5 +1,7 @@
 """What the training data are, and the checks that ranks and checkpoints mean the same by them."""
 
+import os
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 
@@ -7,7 +9,8 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Dataset, Subset, SubsetRandomSampler, TensorDataset
 
-from ...core.cohort.handshake import ANY, BATCH_SIZE, SPLIT, SPLIT_FIX, alike, exemption
+from ...core.cohort.handshake import ANY, BATCH_SIZE, SOURCES, SPLIT, SPLIT_FIX, alike, exemption
+from ...data.lanes import AnyShards
 from ...rank.cohort import Cohort, Record
 from ..clock.progress import Progress
 from ..lightning.loaders import Loader, sized_len
@@ -87,6 +90,16 @@ def describe(loaders: Sequence[Loader], samplers: Samplers, exempt: Collection[s
             if split := _of_split(loader.dataset, sampler.user_sampler):
                 signature[SPLIT + which] = ANY if "samples" in exempt else split
     return signature
+
+
+def of_sources(dataset: AnyShards, exempt: Collection[str]) -> dict[str, str]:
+    """A source is known by its number, or by its name without the folder, which is the host's own."""
+    names = (
+        re.split(r"[/\\]", str(each).partition("?")[0])[-1] if isinstance(each, str | os.PathLike | int | range) else ""
+        for each in dataset.sources
+    )
+    hashed = ANY if "samples" in exempt else "names with hash " + short_hash(repr(list(names)).encode())
+    return {"the number of sources": str(len(dataset.sources)), SOURCES: hashed, "shuffle": str(dataset.shuffle)}
 
 
 def fingerprint(loaders: Sequence[Loader], samplers: Samplers) -> samples.Fingerprint:

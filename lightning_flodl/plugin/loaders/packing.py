@@ -91,6 +91,12 @@ def join(parts: Iterable[Batches]) -> Batches:
     return from_sizes(np.concatenate([part.values for part in packed]), sizes, packed[0].form)
 
 
+def sizes(batches: Batches) -> Integers:
+    if isinstance(batches, Packed):
+        return np.diff(batches.bounds)
+    return np.array([len(each) if isinstance(each, list) else 1 for each in batches], np.int64)
+
+
 def has_each_once(batches: Batches, samples: int) -> bool:
     """But for the few that padding repeats and `drop_last` leaves out."""
     if not isinstance(batches, Packed) or not 0.9 * samples <= len(values := batches.values) <= 1.1 * samples:

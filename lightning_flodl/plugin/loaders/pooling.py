@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterable
 from itertools import islice
 
+from ...data.randomness import forked_rng
 from ...rank.cohort import Cohort, Record
 from ..lightning.loaders import Indices, Loader, index_sampler, sized_len
 from . import packing
 from .batch_list import Drawn, copied, pooled
-from .randomness import forked_rng
 from .sampler import CohortSampler
 
 # A sampler counts as endless after this many passes and indices, unless its length promises no more than the last.
@@ -29,7 +29,7 @@ class Endless(Exception):
     """No list can hold the epoch. Every rank raises this."""
 
 
-def _take(batches: Iterable[Indices], most: float, samples: int) -> packing.Batches | None:
+def take(batches: Iterable[Indices], most: float, samples: int) -> packing.Batches | None:
     taken: list[Indices] = []
     indices, enough = 0, max(_PASSES * samples, _LEAST_INDICES)
     for batch in map(copied, islice(batches, None if most == math.inf else int(most))):
@@ -60,7 +60,7 @@ class Pool:
         with forked_rng(seed, sampler.epoch, 1 + self._ignores_shard * sampler.rank):
             length = sized_len(self._loader)
             most = 0 if sampler.only_padding else min(self._most, math.inf if length is None else length)
-            own = _take(index_sampler(self._loader), most, sampler.samples)
+            own = take(index_sampler(self._loader), most, sampler.samples)
         parts = self._cohort.exchange(OwnBatches(own))
         if tuple(parts) != self._members:
             raise ShardLost

@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import DistributedSampler
 
+from ...data.randomness import forked_rng
 from ..clock.progress import Basis
 from ..lightning.loaders import index_sampler, wrapped_sampler
-from .randomness import forked_rng
 
 
 class CohortSampler(DistributedSampler[int]):

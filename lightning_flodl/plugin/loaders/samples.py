@@ -20,9 +20,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
+from ...data.randomness import forked_rng
 from ..lightning.loaders import Loader, act_as_worker, sized_len
 from .aside import run_aside
-from .randomness import forked_rng
 
 # For each part of a sample, a row of numbers per sample, in hexadecimal.
 Fingerprint = dict[str, str]

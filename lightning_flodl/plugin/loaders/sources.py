@@ -1,32 +1,65 @@
-"""Where a rank's batches come from: positions that are dealt to it, or a stream of its own."""
+"""Where a rank's batches come from, and the usual such source: positions that are dealt to it."""
 
 import time
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import cast
 
+from ...core.pacing.ledger import LedgerState, Read, Reading
+from ...core.training.window import Lease
 from ..lightning import loaders
 from ..lightning.types import CombinedLoader, Fetcher, Profiler
 from .batch_list import Batch, Step
 
 
-class _Source:
-    """`begin_step` returns the step's position, or -1. `fetch_seconds` is the time that its batches took to come."""
+class Source(ABC):
+    """`fetcher` is what Lightning's `advance` reads, and `fetch_seconds` how long a step's batches took to come."""
 
+    fetcher: Fetcher
     depth = consumed = 0
     fetch_seconds = 0.0
     sized = True
 
-    def lease(self, positions: Sequence[int]) -> None: ...
+    @property
+    def exhausted(self) -> bool:
+        return False
+
+    @property
+    def wants(self) -> int:
+        """How many sources of `Shards` it would hold."""
+        return 0
+
+    @abstractmethod
+    def begin_step(self) -> int:
+        """Returns the step's position, or -1."""
+
+    @abstractmethod
+    def begin_batch(self) -> None: ...
+    @abstractmethod
+    def accumulating(self) -> bool: ...
+
+    def own_reads(self) -> tuple[Read, ...]:
+        """How far this rank's own model has got in its streams."""
+        return ()
+
+    def hand_in(self) -> Reading:
+        """What it has read since the last snapshot."""
+        return Reading()
+
+    def rewind(self, ledger: LedgerState) -> None:
+        """Its steps were rejected."""
+
+    def lease(self, lease: Lease) -> None: ...
+    def stepped(self) -> None: ...
     def end_epoch(self) -> None: ...
     def close(self) -> None: ...
 
 
-class Dealt(_Source):
+class Dealt(Source):
     """Also the fetcher that Lightning's `advance` reads."""
 
-    exhausted = done = False
+    done = False
 
     def __init__(self, combined: CombinedLoader, profiler: Profiler, micro_batch: int | None) -> None:
         self.fetcher = cast(Fetcher, self)
@@ -37,8 +70,8 @@ class Dealt(_Source):
         self._lease: deque[tuple[int, Step]] = deque()
         self._batches: deque[Batch] = deque()
 
-    def lease(self, positions: Sequence[int]) -> None:
-        self._lease = deque((position, self.steps[position]) for position in positions)
+    def lease(self, lease: Lease) -> None:
+        self._lease = deque((position, self.steps[position]) for position in lease.positions)
         for slot, loader in enumerate(self._loaders):
             batches = (((p, k), batch[slot]) for p, step in self._lease for k, batch in enumerate(step))
             loader.want([(key, indices) for key, indices in batches if indices is not None])
@@ -69,42 +102,3 @@ class Dealt(_Source):
     def close(self) -> None:
         for loader in self._loaders:
             loader.close()
-
-
-class Stream(_Source):
-    """Lightning's own fetcher, of which the coordinator only counts the steps."""
-
-    def __init__(self, fetcher: Fetcher, *, started: bool) -> None:
-        """`started`: the iteration that `setup_data` has begun is good for the first epoch."""
-        self.fetcher, self._started = fetcher, started
-        self._accumulate, self._step_ends_at = 1, 0
-        self._idle = self.sized = False
-
-    @property
-    def exhausted(self) -> bool:
-        return self._idle or self.fetcher.done
-
-    def begin_epoch(self, accumulate: int, *, length: int | None, skip: int, idle: bool) -> None:
-        """`length` is the stream's own. The Trainer's limit is the cohort's, so a fast rank may go beyond it."""
-        if not self._started:
-            iter(self.fetcher)
-        self._started, self._accumulate, self._idle, self.consumed = False, accumulate, idle, 0
-        self.sized = length is not None
-        loaders.set_length(self.fetcher, length)
-        with suppress(StopIteration):
-            while self.consumed < skip:
-                next(self.fetcher)
-                self.consumed += 1
-
-    def begin_step(self) -> int:
-        self._step_ends_at = self.consumed + self._accumulate
-        return -1
-
-    def begin_batch(self) -> None:
-        self.consumed += 1
-
-    def accumulating(self) -> bool:
-        return self.consumed < self._step_ends_at and not self.fetcher.done
-
-
-Source = Dealt | Stream

@@ -177,7 +177,8 @@ class CohortModel:
             reshaped = _forms(self._layout(stepped).tensors) - before
             self._local |= {name for name, _ in reshaped} & transient_names(self.module)
         layout = self._layout(stepped)
-        kinds = {TRAINED} if layout != known else reducer.changed_kinds() if reducer.cohort.size > 1 else set()
+        stale = layout != known or not reducer.tensors.is_bound_to(self.module)
+        kinds = {TRAINED} if stale else reducer.changed_kinds() if reducer.cohort.size > 1 else set()
         changed, forms = bool(kinds) or self.loaded_momentum is not None, _forms(layout.tensors)
         grown = known is not None and (
             reducer.tensors.outgrown or steps > 0 or not _forms(known.tensors) <= forms <= before

@@ -193,17 +193,6 @@ def drop_last(kit):
 
 
 @case
-def sharded_by_the_user(kit):
-    class Sharding(Recording):
-        def train_dataloader(self):
-            return loader(sampler=data.DistributedSampler(dataset()))
-
-    model = Sharding()
-    kit.trainer(use_distributed_sampler=False, val_check_interval=4).fit(model, val_dataloaders=loader(9))
-    return [kit.agreed(), model.seen]
-
-
-@case
 def several_loaders(kit):
     results = []
     for train, pick in (

@@ -1,5 +1,6 @@
 """Tensors that nobody changes, and those that only seem so. Each case has widths that no other trains."""
 
+import copy
 import gc
 
 import lightning as L
@@ -60,6 +61,21 @@ def a_frozen_tensor_that_begins_to_change(kit):
     trace = kit.fit(model, val_check_interval=5)
     assert not model.backbone[1].weight.equal(before) and (kit.ddp or model.table[3] >= 1)
     return {"all": trace, "sync": model.backbone[1].weight.flatten().tolist()}
+
+
+@case(ddp=False)
+def a_teacher_that_each_epoch_replaces(kit):
+    class Replaces(OnBackbone):
+        def on_train_epoch_start(self):
+            self.backbone = copy.deepcopy(self.backbone)
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.backbone[0].weight.data.add_(1e-3 * (1 + self.global_rank))
+
+    model = Replaces(317)
+    before = model.backbone[0].weight.clone()
+    kit.fit(model, max_epochs=3)
+    assert (model.backbone[0].weight.cpu() > before).all()
 
 
 @case(ddp=False)

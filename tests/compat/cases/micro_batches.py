@@ -33,14 +33,19 @@ def pieces_end_at_ddps_parameters(kit):
             self.largest = max(self.largest, len(batch["names"]))
             return super().loss((batch["x"].T, batch["y"].T))
 
+        def on_validation_end(self):
+            assert len(next(iter(self.trainer.val_dataloaders))["names"]) == 7
+
         def validation_step(self, batch):
-            self.log("val", self.loss(batch), sync_dist=True, batch_size=len(batch["names"]))
+            self.log("val", self.loss(batch), sync_dist=True)
 
     model = Transposed(lambda module: sgd(module, 0.05, momentum=0.9), norm=False)
-    train, val = loader(82, 7, collate_fn=time_major, shuffle=True, num_workers=1), loader(30, 7, collate_fn=time_major)
+    train, val = (
+        loader(82, 7, collate_fn=time_major, shuffle=True, num_workers=1),
+        loader(28, 7, collate_fn=time_major, num_workers=1, persistent_workers=True),
+    )
     trace = kit.fit(model, train=train, val=val, accumulate_grad_batches=2, elche=small_card(kit))
     assert model.largest == (3 if is_small(kit, model) else 7)
-    assert len(next(iter(kit.last.val_dataloaders))["names"]) == 7
     values = [*torch.cat([each.flatten() for each in model.parameters()]).tolist(), kit.last.callback_metrics["val"]]
     return {"all": trace, "sync": list(map(float, values))}
 

@@ -4,20 +4,31 @@ import json
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 
+_States = tuple[Any, Any, torch.Tensor]
+
+
+def _states() -> _States:
+    return random.getstate(), np.random.get_state(), torch.get_rng_state()
+
+
+def _set(states: _States) -> None:
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+    torch.set_rng_state(states[2])
+
 
 @contextmanager
 def _put_back() -> Iterator[None]:
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    states = _states()
     try:
         yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
+        _set(states)
 
 
 @contextmanager
@@ -48,3 +59,18 @@ def borrowed_rng(states: str) -> Iterator[None]:
         np.random.set_state(numpy_state)
         torch.set_rng_state(torch.frombuffer(bytearray.fromhex(torch_state), dtype=torch.uint8))
         yield
+
+
+class OwnGenerators:
+    """Random numbers for code that runs now and then, and must get the same ones whatever runs in between."""
+
+    def __init__(self, *entropy: int) -> None:
+        with forked_rng(*entropy):
+            self._states = _states()
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        with _put_back():
+            _set(self._states)
+            yield
+            self._states = _states()

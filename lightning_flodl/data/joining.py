@@ -1,0 +1,113 @@
+"""Puts the pieces of a batch, or what a step made of them, together again."""
+
+import copy
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass
+from itertools import chain
+from numbers import Number
+from typing import Any, Literal, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_USES = "getitem len iter bool float int index array add radd sub rsub mul rmul truediv rtruediv eq ne lt le gt ge"
+
+
+class Unjoined:
+    """Stands for a part of which the pieces do not fit together. Any use of it calls `refuse`."""
+
+    def __init__(self, refuse: Callable[[], NoReturn]) -> None:
+        self.refuse = refuse
+
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("_") or name == "refuse":
+            raise AttributeError(name)
+        self.refuse()
+
+    @classmethod
+    def __torch_function__(
+        cls, function: object, types: object, args: Sequence[object] = (), _: object = None
+    ) -> object:
+        return next((each.refuse() for each in args if isinstance(each, cls)), NotImplemented)
+
+
+for _name in _USES.split():
+    setattr(Unjoined, f"__{_name}__", lambda self, *_, **__: self.refuse())
+
+
+def _has_rows(value: object, size: int) -> bool:
+    """Whether it holds an array with a row for each of so many samples, and no array without."""
+    if isinstance(value, Tensor | np.ndarray):
+        return value.shape[:1] == (size,)
+    entries = list(value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ())
+    arrays = [each for each in entries if isinstance(each, Tensor | np.ndarray)]
+    return all(_has_rows(each, size) for each in arrays) and any(_has_rows(each, size) for each in entries)
+
+
+@dataclass(frozen=True)
+class Join:
+    """Gives what the whole batch would have given. `sizes` counts each piece's samples.
+
+    A single number is a constant in a batch, and in outputs a mean or, if whole, a count. Predictions have none.
+    What cannot be joined is passed to `refuse` by its path: at once in predictions, and otherwise when it is used.
+    """
+
+    sizes: Sequence[int]
+    kind: Literal["batch", "outputs", "predictions"]
+    refuse: Callable[[str], NoReturn]
+
+    def __call__(self, parts: Sequence[Any], path: str = "") -> object:
+        first, sizes = parts[0], self.sizes
+        if any(type(part) is not type(first) for part in parts):
+            return self._unjoined(path)
+        if isinstance(first, Number) or (isinstance(first, Tensor | np.ndarray) and not first.ndim):
+            return self._number(parts, path)
+        if isinstance(first, Tensor | np.ndarray):
+            if any(part.shape != (size, *first.shape[1:]) for part, size in zip(parts, sizes, strict=True)):
+                return self._unjoined(path)
+            return torch.cat(list(parts)) if isinstance(first, Tensor) else np.concatenate(parts)
+        if isinstance(first, list | tuple):
+            return self._sequence(parts, path)
+        if isinstance(first, MutableMapping) and all(part.keys() == first.keys() for part in parts):
+            whole = copy.copy(first)
+            for key in first:
+                whole[key] = self([part[key] for part in parts], f"{path}[{key!r}]")
+            return whole
+        if is_dataclass(first):
+            whole = copy.copy(parts[0])
+            for name in (field.name for field in fields(first)):
+                object.__setattr__(whole, name, self([getattr(part, name) for part in parts], f"{path}.{name}"))
+            return whole
+        same = first is None or (isinstance(first, str) and parts.count(first) == len(parts))
+        return first if same else self._unjoined(path)
+
+    def _number(self, parts: Sequence[Any], path: str) -> object:
+        first = parts[0]
+        dtype = torch.as_tensor(first).dtype
+        if self.kind != "outputs" or dtype is torch.bool:
+            constant = self.kind != "predictions" and all(part == first for part in parts)
+            return first if constant else self._unjoined(path)
+        if not dtype.is_floating_point:
+            return sum(parts)
+        return sum(part * size for part, size in zip(parts, self.sizes, strict=True)) / sum(self.sizes)
+
+    def _sequence(self, parts: Sequence[Any], path: str) -> object:
+        """It has an entry per sample, or per field. Where it might be either, fields have a row per sample."""
+        first, kind, lengths = parts[0], type(parts[0]), list(map(len, parts))
+        named, alike = hasattr(kind, "_fields"), len(set(lengths)) == 1
+        # Inside a batch, a list of three images with three channels is likelier than three fields.
+        has_fields = alike and (not path or len(first) <= 2) and all(_has_rows(part, len(part)) for part in parts)
+        has_fields |= alike and kind is tuple and all(isinstance(each, list | tuple) for each in first) and not path
+        if lengths == list(self.sizes) and not (named or has_fields):
+            return kind(chain.from_iterable(parts))
+        if not alike:
+            return self._unjoined(path)
+        joined = [self(field, f"{path}[{number}]") for number, field in enumerate(zip(*parts, strict=True))]
+        return kind(*joined) if named else kind(joined)
+
+    def _unjoined(self, path: str) -> Unjoined:
+        def refuse() -> NoReturn:
+            self.refuse(self.kind + path)
+
+        return refuse() if self.kind == "predictions" else Unjoined(refuse)

@@ -1,0 +1,152 @@
+"""A lane is one DataLoader worker that reads the sources which it is given, one after the other, into batches."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any, NamedTuple, cast
+
+from torch.utils.data import DataLoader, Dataset
+
+from .pieces import Collate
+from .randomness import OwnGenerators
+from .shards import Shards
+from .workers import as_worker, pinned
+
+AnyShards = Shards[Any, object]
+
+
+class Ticket(NamedTuple):
+    """Read `source` from `offset` on. A source that is to be read anew gets a ticket with another `number`."""
+
+    number: int
+    source: int
+    offset: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class Request:
+    """For the next batch. With `flush` no more tickets will follow, so it may be short."""
+
+    tickets: tuple[Ticket, ...]
+    flush: bool
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """`spans` has, by ticket, how many samples were used up, and whether that was all. `samples` are in the `batch`.
+
+    If the tickets did not fill a batch, it has the request on which the lane ran `dry`.
+    """
+
+    spans: dict[int, tuple[int, bool]]
+    samples: int = 0
+    batch: object = None
+    dry: Request | None = None
+
+    def pin_memory(self) -> "Loaded":
+        return replace(self, batch=pinned(self.batch))
+
+
+class Reader(Dataset[Loaded]):
+    """The worker's side. A `batch_size` of None means that each sample is a batch."""
+
+    def __init__(self, shards: AnyShards, batch_size: int | None, collate: Collate, *, drop_last: bool) -> None:
+        self._shards, self._batch_size, self._collate, self._drop_last = shards, batch_size, collate, drop_last
+        self._open: dict[int, tuple[Iterator[object], OwnGenerators]] = {}
+        self._read: dict[int, list[object]] = {}
+        self._ended: set[int] = set()
+
+    def __getitem__(self, request: Request) -> Loaded:
+        live, size = {ticket.number for ticket in request.tickets}, self._batch_size or 1
+        self._open = {number: each for number, each in self._open.items() if number in live}
+        self._read = {number: each for number, each in self._read.items() if number in live}
+        self._ended &= live
+        lacking = size - sum(map(len, self._read.values()))
+        for ticket in (ticket for ticket in request.tickets if ticket.number not in self._ended):
+            if not lacking:
+                break
+            lacking -= self._take(ticket, lacking)
+        if 0 < lacking < size and not request.flush:
+            return Loaded({}, dry=request)
+        read, self._read, dry = self._read, {}, request if lacking else None
+        spans = {number: (len(samples), number in self._ended) for number, samples in read.items()}
+        samples = [sample for each in read.values() for sample in each]
+        if not samples or (lacking and self._drop_last):
+            return Loaded(spans, dry=dry)
+        return Loaded(spans, len(samples), self._collate(samples if self._batch_size else samples[0]), dry)
+
+    def _take(self, ticket: Ticket, most: int) -> int:
+        if ticket.number not in self._open:
+            generators = OwnGenerators(ticket.seed, ticket.source)
+            self._open[ticket.number] = (self._shards.samples_of(ticket.source, ticket.offset), generators)
+        samples, generators = self._open[ticket.number]
+        with generators.in_use():
+            taken = list(islice(samples, most))
+        self._read.setdefault(ticket.number, []).extend(taken)
+        if len(taken) < most:
+            self._ended.add(ticket.number)
+            del self._open[ticket.number]
+        return len(taken)
+
+
+@dataclass(frozen=True)
+class _Start:
+    """The user's `worker_init_fn`, which finds the worker that it would in their own loader."""
+
+    function: Callable[[int], object]
+    number: int
+    count: int
+    shards: AnyShards
+
+    def __call__(self, _: int) -> None:
+        with as_worker(self.number, self.count, self.shards):
+            self.function(self.number)
+
+
+def _as_it_is(loaded: Loaded) -> Loaded:
+    return loaded
+
+
+class Lane:
+    """The rank's side. torch asks for a request each time that it hands a batch over, and gets the present one."""
+
+    def __init__(self, loader: DataLoader[object], number: int, collate: Collate) -> None:
+        self.request, self.dry_on = Request((), flush=False), cast(Request | None, None)
+        self._loader, self._number, self._collate = loader, number, collate
+        self._batches: Iterator[Loaded] | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        dry, request = self.dry_on, self.request
+        spent = dry is not None and dry.flush >= request.flush and set(dry.tickets).issuperset(request.tickets)
+        return spent or not request.tickets
+
+    def start(self) -> None:
+        if self._batches is not None:
+            return
+        own, shards = self._loader, cast(AnyShards, self._loader.dataset)
+        start = own.worker_init_fn and _Start(own.worker_init_fn, self._number, own.num_workers, shards)
+        loader = DataLoader(
+            Reader(shards, own.batch_size, self._collate, drop_last=own.drop_last),
+            batch_size=None,
+            sampler=iter(lambda: self.request, None),
+            num_workers=min(1, own.num_workers),
+            collate_fn=cast(Collate, _as_it_is),
+            pin_memory=own.pin_memory,
+            timeout=own.timeout,
+            worker_init_fn=start,
+            multiprocessing_context=own.multiprocessing_context,
+            generator=own.generator,
+            prefetch_factor=own.prefetch_factor,
+        )
+        self._batches = iter(loader)
+
+    def take(self) -> Loaded:
+        self.start()
+        assert self._batches is not None
+        return next(self._batches)
+
+    def stop(self) -> None:
+        """torch ends the worker when its iterator goes."""
+        self._batches, self.dry_on = None, None

@@ -1,0 +1,55 @@
+"""Tells the user whether the data are dealt, and the run record what became of each epoch's samples."""
+
+import math
+from collections.abc import Callable
+from typing import cast
+
+from lightning_utilities.core.rank_zero import rank_zero_info
+
+from ...core.options import Settings
+from ...core.protocol.messages import Account
+from ...rank.cohort import Cohort
+from ..clock.progress import Progress
+from .batch_list import EpochList
+from .data import TrainingData
+from .leased import LeasedSources
+from .sources import Dealt
+
+
+def announce(data: TrainingData, cohort: Cohort, settings: Settings) -> None:
+    source, how = data.source, "in turn" if settings.sync else "by speed"
+    if isinstance(source, Dealt):
+        text = f"the training data are dealt {how}: {len(source.steps):,} steps an epoch."
+    elif isinstance(source, LeasedSources):
+        text = f"the training data are dealt {how}: {source.sources:,} sources."
+    else:
+        idles = "" if settings.sync else "a fast rank idles once its own has ended, and "
+        lost = "costs its samples" if settings.resilience.allow_data_loss else "ends the run"
+        text = (
+            f"the training data are not dealt: each rank keeps its own stream, so {idles}a lost rank {lost}. To have "
+            "them dealt, use one plain DataLoader, over `Shards` or over a dataset with indices."
+        )
+    if cohort.size > 1 or not isinstance(source, Dealt):
+        rank_zero_info(f"El Che: {text}")
+
+
+def counter(data: TrainingData, progress: Progress, cohort: Cohort) -> Callable[[], Account]:
+    """To be called when the epoch is over, by when the source has let its list go."""
+    source = data.source
+    steps = cast(EpochList, source.steps) if isinstance(source, Dealt) else None
+    kind = "list" if steps is not None else "shards" if isinstance(source, LeasedSources) else "streams"
+
+    def count() -> Account:
+        samples = progress.ledger.samples if steps is None else steps.samples_in(progress.ledger)
+        skipped = _skipped(data, progress, cohort) if kind == "streams" else 0
+        return Account(epoch=progress.epoch, data=kind, samples=samples, skipped=skipped, complete=progress.finished)
+
+    return count
+
+
+def _skipped(data: TrainingData, progress: Progress, cohort: Cohort) -> int | None:
+    """By the mean size of the batches that were read."""
+    ledger, offsets = progress.ledger, dict(progress.ledger.offsets)
+    lost = [number for number in ledger.open if progress.readers[number] not in cohort.view.members]
+    batches = sum((data.lengths[n] if n < len(data.lengths) else math.inf) - offsets.get(n, 0) for n in lost)
+    return None if batches == math.inf else round(batches * ledger.samples / max(1, sum(offsets.values())))

@@ -1,0 +1,61 @@
+"""Whether a stream is sharded anew when ranks come or go. It is taken to be if it asks how many ranks there are."""
+
+import copy
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+from torch.utils.data import DataLoader
+
+from ...rank.cohort import Cohort
+from ..lightning.loaders import act_as_worker
+from ..lightning.overrides import Overrides
+from .aside import run_aside
+
+_SECONDS = 30.0
+
+
+class _Asked(BaseException):
+    pass
+
+
+@contextmanager
+def noting(asked: Callable[[], None]) -> Iterator[None]:
+    """The Trainer and `torch.distributed` both ask the cohort."""
+    size, look_up = vars(Cohort)["size"].fget, type(os.environ).__getitem__
+
+    def noted_size(cohort: Cohort) -> object:
+        asked()
+        return size(cohort)
+
+    def noted_variable(environment: "os._Environ[str]", name: str) -> str:
+        if name == "WORLD_SIZE":
+            asked()
+        return look_up(environment, name)
+
+    with Overrides() as overrides:
+        overrides.patch(Cohort, "size", property(noted_size))
+        overrides.patch(type(os.environ), "__getitem__", noted_variable)
+        yield
+
+
+def asks_as_it_starts(loader: Iterable[object]) -> bool:
+    """A fork begins to read it, so this process's own copy stays as it is."""
+
+    def asked() -> None:
+        raise _Asked
+
+    def begin() -> bool:
+        own = loader
+        try:
+            with noting(asked), suppress(Exception):
+                if isinstance(loader, DataLoader):
+                    act_as_worker(loader)
+                    vars(own := copy.copy(loader)).update(num_workers=0, pin_memory=False, persistent_workers=False)
+                    vars(own).update(timeout=0, prefetch_factor=None, _iterator=None)
+                next(iter(own))
+        except _Asked:
+            return True
+        return False
+
+    return bool(run_aside(begin, _SECONDS))

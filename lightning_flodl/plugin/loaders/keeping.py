@@ -1,0 +1,87 @@
+"""The cohort's streams that stay with their ranks: who reads which, where each stands, and when that cannot hold."""
+
+import math
+from collections.abc import Iterable, Mapping
+
+from ...core.errors import STREAM_FIX
+from ...core.pacing.ledger import LedgerState
+from ...rank.cohort import Cohort, Record
+from ..clock.progress import Anchor, Progress
+from ..lightning import loaders
+from ..lightning.train_loop import TrainLoop
+from . import following
+from .streams import Stream, anchor_for, still_needed
+
+
+class StreamStart(Record):
+    length: float
+    anchor: Anchor | None
+
+
+class Follows(Record):
+    value: bool
+
+
+class Keeping:
+    """One `fit`'s. The loaders have `asked` for the number of ranks if the last request for them did."""
+
+    def __init__(self, loop: TrainLoop, cohort: Cohort, *, allow_data_loss: bool) -> None:
+        self._loop, self._cohort, self.allowed = loop, cohort, allow_data_loss
+        self.asked = False
+        self._first_for: tuple[int, ...] = ()
+        self._loaded_at: int | None = None
+        self._states_are_foreign = False
+
+    def restore(self, progress: Progress) -> None:
+        """Lightning would give every rank the state of rank 0's loaders."""
+        self._states_are_foreign = len(progress.anchors) != self._cohort.size
+        if not self._states_are_foreign:
+            anchor = anchor_for(progress, self._cohort.rank)
+            self._loop.load_with(anchor[1] if anchor else [])
+            self._loaded_at = anchor[0] if anchor and not progress.finished else None
+
+    def check_follows(self, streams: Iterable[Iterable[object]]) -> None:
+        """After each request for the loaders. A stream that keeps an old shard overlaps another, or leaves a gap."""
+        cohort = self._cohort
+        self._first_for = self._first_for or cohort.view.members
+        if self.allowed or (self._first_for == cohort.view.members and not cohort.joining):
+            return
+        own = Follows(self.asked or all(map(following.asks_as_it_starts, streams)))
+        if not all(each.value for each in cohort.exchange(own).values()):
+            what = "This rank cannot join" if cohort.joining else "Ranks have come or gone"
+            raise ValueError(
+                f"{what}: the training stream does not ask for the world size when it is made or read, so it would "
+                "keep its old shard, and samples would be repeated or left out. Make it in `train_dataloader`, from "
+                f"the rank and the world size as they are then. {STREAM_FIX}"
+            )
+
+    def begin(self, stream: Stream, progress: Progress, readers: tuple[int, ...]) -> list[float]:
+        """Returns the lengths of the streams."""
+        ledger, count, loaded_at, self._loaded_at = progress.ledger, len(readers), self._loaded_at, None
+        if ledger.offsets and ledger.cursor != count and not (progress.finished or self.allowed):
+            raise ValueError(
+                f"The checkpoint stands in the middle of epoch {progress.epoch}, in which {ledger.cursor} rank(s) each "
+                f"read a stream of their own, and there are {count} now. Resume on {ledger.cursor}. {STREAM_FIX}"
+            )
+        if ledger.cursor != count:
+            progress.ledger = LedgerState(ledger.done, count, tuple(range(count)), samples=ledger.samples)
+        number = readers.index(self._cohort.member)
+        if stream.is_stateful and self._states_are_foreign:  # As under DDP, rank 0's state stands for this rank's.
+            loaded_at = dict(progress.ledger.offsets).get(number, 0)
+        if len(progress.anchors) != count:
+            progress.anchors = ((),) * count if stream.is_stateful else ()
+        progress.readers, self._states_are_foreign = readers, False
+        length = loaders.own_length(self._loop.fetcher.combined_loader)
+        stream.begin_epoch(progress, None if progress.finished else number, length, loaded_at)
+        ranks = self._cohort.exchange(StreamStart(math.inf if length is None else length, stream.anchor()))
+        keep_anchors(progress, {member: each.anchor for member, each in ranks.items()})
+        return [ranks[member].length if member in ranks else math.inf for member in readers]
+
+
+def keep_anchors(progress: Progress, anchors: Mapping[int, Anchor | None]) -> None:
+    offsets, known = dict(progress.ledger.offsets), list(progress.anchors)
+    for number, member in enumerate(progress.readers if known else ()):
+        if (anchor := anchors.get(member)) is not None:
+            earlier = (each for each in known[number] if each[0] < anchor[0])
+            known[number] = tuple(still_needed([*earlier, anchor], offsets.get(number, 0)))
+    progress.anchors = tuple(known)

@@ -1,0 +1,109 @@
+"""A DistributedSampler that the user has made, alone or in a wrapper. Any rank can draw all the ranks' shards of it."""
+
+import copy
+import math
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Protocol, cast
+
+from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
+
+from ...data.randomness import forked_rng
+from ...rank.cohort import Cohort, Record
+from ..clock.progress import Basis
+from ..lightning import loaders
+from . import packing
+from .batch_list import Drawn, pooled
+from .pooling import Endless, take
+from .sampler import CohortSampler
+
+_DEPTH = 3
+
+
+class Sharding(Protocol):
+    rank: int
+    num_replicas: int
+
+
+class Dealable(Record):
+    """Every rank has the same `form`, unless the sampler cannot be dealt. It is empty for one that cannot."""
+
+    form: str
+
+
+def _sharding(holder: object, depth: int = _DEPTH) -> Sharding | None:
+    names = getattr(holder, "__dict__", {})
+    if isinstance(names.get("rank"), int) and isinstance(names.get("num_replicas"), int):
+        return cast(Sharding, holder)
+    inner = (each for name, each in names.items() if "sampler" in name.lower() or "Sampler" in type(each).__name__)
+    return next(filter(lambda each: each is not None, (_sharding(each, depth - 1) for each in inner if depth)), None)
+
+
+def _is_plain(loader: loaders.Loader) -> bool:
+    sampler = getattr(loaders.plain_batch_sampler(loader), "sampler", None)
+    return type(sampler) is DistributedSampler and not sampler.drop_last
+
+
+class OwnShards(CohortSampler):
+    """Stands beside a loader that keeps its sampler, and draws each rank's batches from a copy with that rank."""
+
+    def __init__(self, loader: loaders.Loader, basis: Basis) -> None:
+        super().__init__(DistributedSampler(loader.dataset, 1, 0), basis, pads=True)
+        self._loader, self._batches = loader, loaders.index_sampler(loader)
+        self._sharding = cast(Sharding, _sharding(self._batches))
+        self.user_sampler = cast(Iterable[int], self._sharding)
+
+    @property
+    def batches(self) -> float:
+        """Of all ranks together."""
+        length = loaders.sized_len(self._batches)
+        return math.inf if length is None else length * self._sharding.num_replicas
+
+    def shards(self, *, trial: bool) -> list[packing.Batches]:
+        """Unless it is a `trial`, this rank's comes last and from the sampler itself, which may keep a state."""
+        drawn, own = {}, self._sharding.rank
+        for rank in sorted(range(self._sharding.num_replicas), key=own.__eq__):
+            batches = self._batches
+            if trial or rank != own:
+                batches = copy.deepcopy(batches, {id(self._loader.dataset): self._loader.dataset})
+                cast(Sharding, _sharding(batches)).rank = rank
+            with forked_rng(self._run_seed, self.epoch, 1):
+                length = loaders.sized_len(batches)
+                if (taken := take(batches, math.inf if length is None else length, self.samples)) is None:
+                    raise Endless
+            drawn[rank] = taken
+        return [drawn[rank] for rank in sorted(drawn)]
+
+    def draw(self, seed: int, nominal: int) -> Drawn:
+        return pooled(self.shards(trial=False), nominal)
+
+
+def is_candidate(loader: loaders.Loader) -> bool:
+    if isinstance(loader.dataset, IterableDataset) or hasattr(loader, "load_state_dict"):
+        return False
+    sized = loaders.sized_len(loader.dataset) is not None
+    return sized and loaders.iterates_plainly(loader) and _sharding(loaders.index_sampler(loader)) is not None
+
+
+def is_dealable(loader: loaders.Loader, cohort: Cohort, basis: Basis) -> bool:
+    """If all ranks draw the same shards, those are the true ones: each rank's own is among them."""
+    sharding, form = cast(Sharding, _sharding(loaders.index_sampler(loader))), ""
+    if (sharding.rank, sharding.num_replicas) == (cohort.rank, cohort.size) and not cohort.joining:
+        with suppress(Exception):  # It cannot be copied, or has no end.
+            shards = [] if _is_plain(loader) else OwnShards(loader, basis).shards(trial=True)
+            seed = getattr(sharding, "seed", None)
+            form = f"{loaders.sized_len(loader.dataset)} samples, seed {seed}, {packing.digest(shards)}"
+    alike = all(each.form == form for each in cohort.exchange(Dealable(form)).values())
+    return bool(cohort.agree(Dealable(form * alike)).form)
+
+
+def take_over(loader: loaders.Loader, basis: Basis) -> tuple[loaders.Loader, CohortSampler]:
+    """A plain one is replaced, in a copy of the loader, as Lightning's own is."""
+    if not _is_plain(loader):
+        return loader, OwnShards(loader, basis)
+    batches = cast(BatchSampler, loaders.plain_batch_sampler(loader))
+    own = cast(DistributedSampler[int], batches.sampler)
+    sampler = CohortSampler(copy.copy(own), Basis(basis.nominal, basis.seed, own.seed), pads=True)
+    loader = copy.copy(loader)
+    vars(loader).update(sampler=sampler, batch_sampler=BatchSampler(sampler, batches.batch_size, batches.drop_last))
+    return loader, sampler

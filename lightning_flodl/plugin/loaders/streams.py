@@ -1,0 +1,121 @@
+"""A stream that stays with its rank: Lightning's own fetcher, and the place in it that the model has reached."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import cast
+
+from ...core.pacing.ledger import LedgerState, Read, Reading
+from ...data.pieces import count_samples
+from ..clock.progress import Anchor, Progress
+from ..lightning import loaders
+from ..lightning.types import Fetcher
+from .sources import Source
+
+
+def still_needed(anchors: Sequence[Anchor], offset: int) -> list[Anchor]:
+    """The last that `offset` has reached, and those beyond it. The fetcher reads one batch ahead of the model."""
+    reached = [anchor for anchor in anchors if anchor[0] <= offset]
+    return [*reached[-1:], *(anchor for anchor in anchors if anchor[0] > offset)]
+
+
+def anchor_for(progress: Progress, number: int) -> Anchor | None:
+    """What the loaders of that stream are to load. Without one, they start afresh."""
+    anchors, offset = progress.anchors[number], dict(progress.ledger.offsets).get(number, 0)
+    return next((each for each in reversed(anchors) if progress.finished or each[0] <= offset), None)
+
+
+class Stream(Source):
+    """`number` says which of the epoch's streams it is. A rank that has joined within the epoch has none."""
+
+    def __init__(self, fetcher: Fetcher, beat: Callable[[], None], *, started: bool) -> None:
+        """`started`: the iteration that `setup_data` has begun is good for the first epoch."""
+        self._own, self._beat, self._started = fetcher, beat, started
+        self.fetcher = fetcher if loaders.fetches_itself(fetcher) else cast(Fetcher, self)
+        self.is_stateful = loaders.is_stateful(fetcher.combined_loader)
+        self.number: int | None = None
+        self.sized = self._idle = False
+        self._step_ends_at = self._samples = self._base = 0
+        self._stepped: Read | None = None
+
+    @property
+    def exhausted(self) -> bool:
+        return self._idle or self._own.done
+
+    @property
+    def done(self) -> bool:
+        return self._own.done
+
+    def begin_epoch(self, progress: Progress, number: int | None, length: int | None, loaded_at: int | None) -> None:
+        """`length` is the stream's own. The Trainer's limit is the cohort's, so a fast rank may go beyond it.
+
+        `loaded_at` is the offset of the state that the loaders were given, if they were.
+        """
+        self._progress, self.number, self._length, self.sized = progress, number, length, length is not None
+        self._samples, self._stepped, self.consumed = 0, None, 0
+        if number is None:
+            self._idle, self._started = True, False
+            return
+        offset, ended = dict(progress.ledger.offsets).get(number, 0), number not in progress.ledger.open
+        self._idle, self._base = ended and (not self.is_stateful or loaded_at == offset), offset
+        if self._idle:  # From a state at the stream's end, `setup_data` has begun the next epoch.
+            self._started &= self.is_stateful
+        else:
+            self._seek(loaded_at or 0, offset)
+
+    def anchor(self) -> Anchor | None:
+        """The loaders' own state, if they have one, with the offset that it stands for."""
+        if not self.is_stateful or self._idle:
+            return None
+        return self._base + self._own.fetched, loaders.states_of(self._own.combined_loader)
+
+    def begin_step(self) -> int:
+        self._step_ends_at = self.consumed + self._progress.accumulate
+        return -1
+
+    def begin_batch(self) -> None:
+        self.consumed += 1
+
+    def accumulating(self) -> bool:
+        return self.consumed < self._step_ends_at and not self._own.done
+
+    def __next__(self) -> object:
+        fetched = next(self._own)
+        self._samples += count_samples(fetched[0])
+        return fetched
+
+    def stepped(self) -> None:
+        self._stepped = self._read()
+        if self.fetcher is self._own:
+            self._samples += count_samples(loaders.latest_batch(self._own))
+
+    def own_reads(self) -> tuple[Read, ...]:
+        return () if self._stepped is None else (self._stepped,)
+
+    def hand_in(self) -> Reading:
+        read, samples, self._samples = self._read(), self._samples, 0
+        return Reading(() if read is None else (read,), samples)
+
+    def rewind(self, ledger: LedgerState) -> None:
+        if self.number is None:
+            return
+        anchor = anchor_for(self._progress, self.number) if self._progress.anchors else None
+        if anchor is not None:
+            loaders.load_states(self._own.combined_loader, anchor[1])
+        self._samples, self._stepped = 0, None
+        self._seek(anchor[0] if anchor else 0, dict(ledger.offsets).get(self.number, 0))
+
+    def _read(self) -> Read | None:
+        if self.number is None or self._idle:
+            return None
+        return self.number, self._base + loaders.handed_out(self._own), self._own.done
+
+    def _seek(self, base: int, offset: int) -> None:
+        """The loaders stand at `base`."""
+        if not self._started:
+            iter(self._own)
+        self._started, self._base, self.consumed = False, base, offset
+        loaders.set_length(self._own, None if self._length is None else self._length - base)
+        with suppress(StopIteration):
+            while base + loaders.handed_out(self._own) < offset:
+                loaders.skip_batch(self._own)
+                self._beat()
