@@ -113,7 +113,7 @@ class Stream(Source):
         """The loaders stand at `base`."""
         if not self._started:
             iter(self._own)
-        self._started, self._base, self.consumed = False, base, offset
+        self._started, self._base, self.consumed, self._step_ends_at = False, base, offset, 0
         loaders.set_length(self._own, None if self._length is None else self._length - base)
         with suppress(StopIteration):
             while base + loaders.handed_out(self._own) < offset:
