@@ -25,6 +25,19 @@ def test_fault_schedules():
     assert {"done", "min_ranks", "max_failures", "stall", "stop", "all_lost"} <= set(endings)
 
 
+def test_fault_schedules_on_shards():
+    runs = [Simulation(Scenario.with_shards(seed), seed).run() for seed in range(150)]
+    assert {fault for run in runs for fault in run.fired} == set(FAULTS)
+    assert sum(run.ending == "done" and bool(run.fired) for run in runs) > 50
+
+
+@pytest.mark.parametrize("mode", ["cpu_cadence", "cpu_async"])
+@pytest.mark.parametrize("sources", [(150,) * 64, (4800, 4800), (3,) * 3200, (4000, *[50] * 112)])
+def test_shards_keep_ranks_busy(mode, sources):
+    done = simulate([0.01, 0.025], 9600, mode, depth=2, sources=sources)
+    assert 3200 / done.now > 0.9 * 140
+
+
 def test_the_simulator_notices_a_lost_lease(monkeypatch):
     monkeypatch.setattr(Ledger, "release", lambda self, member: self._leases.pop(member, None))
     with pytest.raises(AssertionError, match="a position was lost"):

@@ -12,10 +12,11 @@ from tests.simulator.world import Simulation
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=10_000)
-    fired, endings, most = Counter(), Counter(), 0
-    for seed in range(parser.parse_args().seeds):
+    parser.add_argument("--shards", action="store_true", help="train on Shards, and not on a list")
+    options, fired, endings, most = parser.parse_args(), Counter(), Counter(), 0
+    for seed in range(options.seeds):
         try:
-            done = Simulation(Scenario.drawn(seed), seed).run()
+            done = Simulation((Scenario.with_shards if options.shards else Scenario.drawn)(seed), seed).run()
         except AssertionError as error:
             raise SystemExit(f"seed {seed}: {error}") from error
         fired += done.fired

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from lightning_flodl.core.averaging.layout import lay_out
 from lightning_flodl.core.averaging.mass import MeanProducts
-from lightning_flodl.core.pacing.ledger import LedgerState
+from lightning_flodl.core.pacing.ledger import LedgerState, Reading
 from lightning_flodl.core.pacing.speed import Timing
 from lightning_flodl.core.protocol import messages as m
 from lightning_flodl.core.training import marks, window as w
@@ -33,6 +33,8 @@ class Place:
 
 class Rank:
     """Drives the same `Window` as a real rank."""
+
+    sized, exhausted = True, False
 
     def __init__(self, world: Simulation, seat: m.Seat, host: int, cost: float) -> None:
         self.world, self.member, self.host, self.cost = world, seat.member, host, cost
@@ -60,7 +62,7 @@ class Rank:
         while self._inbox and self.alive and not self._stepping:
             self._on(self._inbox.popleft())
         while self.alive and not self._stepping and self._window and self._window.state is not w.State.WAITING:
-            self._drive(w.Ready(busy=self._busy, closed=self._closed, pause=self.wants_pause))
+            self._drive(w.Ready(busy=self._busy, closed=self._closed, pause=self.wants_pause, exhausted=self.exhausted))
 
     def _on(self, item: Any) -> None:
         world = self.world
@@ -73,7 +75,7 @@ class Rank:
             case m.Gathered():
                 self._begin()
             case m.Plan():
-                self._window = w.Window(self._begun, item, self.member, sized=True)
+                self._window = w.Window(self._begun, item, self.member, sized=self.sized)
             case m.Close(window):
                 self._closed = window
             case m.Reduce():
@@ -100,9 +102,10 @@ class Rank:
             self._send(m.JobDone())
             self.world.end(self, 0)
             return
-        ticks, every = -(-scenario.steps // nominal), scenario.stop_every
+        steps, every = self._extent(), scenario.stop_every
+        ticks = -(-steps // nominal) if self.sized else steps
         stop = min(ticks, (place.tick // every + 1) * every) if every else ticks
-        aligned, limit = scenario.settings.pacing.align_every is not None, min(scenario.steps, stop * nominal)
+        aligned, limit = scenario.settings.pacing.align_every is not None, min(steps, stop * nominal)
         self._stop, self._shown = stop, self._shown if place.epoch == self._epoch else place.tick
         self._epoch, self._shown = place.epoch, marks.after_average(self._shown, self._marks(), place.tick)
         needs = {"lockstep": scenario.settings.sync, "aligned": aligned, "ends_epoch": stop == ticks}
@@ -113,30 +116,54 @@ class Rank:
             needs=m.Needs(prefetch=scenario.depth, marks=self._marks_ahead(), **needs),
             pace=m.Pace(),
         )
+        self._begun = self._announce(self._begun)
         self._send(self._begun)
+
+    def samples_in_snapshot(self) -> list[int]:
+        return list(self.snapshot)
+
+    def _extent(self) -> float:
+        return self.world.scenario.steps
+
+    def _announce(self, begin: m.Begin) -> m.Begin:
+        return begin
+
+    def _take_lease(self, lease: w.Lease) -> None:
+        plan = self._window.plan
+        assert list(plan.lease[: len(self.taken)]) == self.taken, "a step taken ahead went to another rank"
+        assert len(plan.lease) >= plan.steps + plan.ahead, "the lease is short"
+        assert plan.steps >= len(self.taken), "the plan is short"
+        self._lease = deque(lease.positions)
+
+    def _take(self) -> Any:
+        return self._lease.popleft()
+
+    def _hand_in(self) -> Reading | None:
+        return None
+
+    def _restart(self) -> None:
+        pass
+
+    def _is_complete(self, outcome: m.Outcome) -> bool:
+        return self.place.ledger.done == self.world.scenario.steps
 
     def _drive(self, event: w.Event) -> None:
         for instruction in self._window.handle(event):
             match instruction:
-                case w.Lease(positions):
-                    plan = self._window.plan
-                    assert list(plan.lease[: len(self.taken)]) == self.taken, "a step taken ahead went to another rank"
-                    assert len(plan.lease) >= plan.steps + plan.ahead, "the lease is short"
-                    assert plan.steps >= len(self.taken), "the plan is short"
-                    self._lease = deque(positions)
+                case w.Lease() as lease:
+                    self._take_lease(lease)
                 case w.Step() as step:
                     self._step(step)
                 case w.Show(tick):
                     self.place.tick = max(self.place.tick, tick)
                 case w.Snapshot(steps):
                     assert steps == len(self.taken)
-                    self._timing = Timing(self._busy, self._busy / max(1, steps))
+                    self._timing, self._reading = Timing(self._busy, self._busy / max(1, steps)), self._hand_in()
                     self.snapshot, self.taken, self._busy = self.taken, [], 0.0
                 case m.Standing() as standing:
                     finite = not (self.poisoned and standing.steps and self.world.scenario.settings.nccl)
-                    self._send(
-                        m.Report(standing=standing, timing=self._timing, finite=finite, marks=self._marks_ahead())
-                    )
+                    report = m.Report(standing=standing, timing=self._timing, finite=finite, reading=self._reading)
+                    self._send(replace(report, marks=self._marks_ahead()))
                     self.world.reported(self)
                     if self._following:
                         self._on(self._following)
@@ -145,6 +172,7 @@ class Rank:
                     self._shown = marks.after_average(self._shown, self._marks(), outcome.tick)
                     if how is w.How.RESTART:
                         self.taken, self._busy, self.poisoned = [], 0.0, False
+                        self._restart()
                 case m.Outcome() as outcome:
                     self._end_segment(outcome)
 
@@ -161,11 +189,11 @@ class Rank:
 
         def done() -> None:
             if self.alive and self.stalled_at == math.inf:
-                self.taken.append(self._lease.popleft())
+                self.taken.append(self._take())
                 self._busy, self._stepping = self._busy + seconds, False
                 before, self._shown = self._shown, marks.after_step(self._shown, self._marks(), step, self._stop)
                 self.shown.append((before, self._shown, step.tick))
-                self._drive(w.Stepped())
+                self._drive(w.Stepped(self.exhausted))
                 self._read()
 
         world.after(seconds, done)
@@ -174,7 +202,7 @@ class Rank:
         assert not self.taken, "a segment ended while a rank was ahead of the average"
         assert outcome.tick == self.place.tick, "the clock went back"
         self._window, self.wants_pause = None, False
-        if self.place.ledger.done == self.world.scenario.steps:
+        if self._is_complete(outcome):
             self.place = Place(self.place.epoch + 1)
         self.world.place = self.place
         self._send(m.Gather(tag="regroup", site="", regroup=True, admit=True))

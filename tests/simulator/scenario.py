@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from lightning_flodl.core.options import MODES, Pacing, Resilience, Settings
 
@@ -15,7 +15,8 @@ FAULTS = ("kill", "host", "silence", "nan", "slow", "join", "leave", "pause", "s
 class Scenario:
     """`costs` has a list per host, with each rank's seconds per step. A fault is a time and a name from FAULTS.
 
-    `marks` are the ticks of an epoch that hooks wait for.
+    `marks` are the ticks of an epoch that hooks wait for. With `sources`, the data are `Shards` of these sizes, and
+    `steps` counts their samples.
     """
 
     costs: list[list[float]]
@@ -29,6 +30,7 @@ class Scenario:
     noise: float = 0.0
     faults: list[tuple[float, str]] = field(default_factory=list)
     marks: tuple[int, ...] = ()
+    sources: tuple[int, ...] = ()
 
     @classmethod
     def drawn(cls, seed: int, max_ranks: int = 64) -> Scenario:
@@ -56,3 +58,11 @@ class Scenario:
         drawn = cls(hosts, steps, settings, rng.randint(1, 2), stop_every, rng.choice((0, 4)), noise=0.2, faults=faults)
         drawn.marks = tuple(range(0, 200, rng.choice((2, 7, 500))))
         return drawn
+
+    @classmethod
+    def with_shards(cls, seed: int) -> Scenario:
+        """Sources that are empty, of very different sizes, and fewer than the ranks."""
+        drawn, rng = cls.drawn(seed, max_ranks=8), random.Random(seed)
+        count = rng.choice((1, 2, 5, 20, 200))
+        sizes = [int(rng.choice((0, 0.1, 1, 1, 10)) * rng.uniform(0, 4 * drawn.steps / count)) for _ in range(count)]
+        return replace(drawn, steps=sum(sizes), sources=tuple(sizes), marks=())

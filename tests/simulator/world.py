@@ -17,8 +17,10 @@ from lightning_flodl.core.cohort import commands as c
 from lightning_flodl.core.cohort.membership import Admission
 from lightning_flodl.core.coordinator import Coordinator, Event, Lost, Received, Tick
 from lightning_flodl.core.pacing.ledger import Ledger
+from lightning_flodl.core.pacing.sources import SourceLedger
 from lightning_flodl.core.protocol import messages as m
 from lightning_flodl.core.report import WindowReport
+from tests.simulator import reading
 from tests.simulator.rank import Place, Rank, staged
 from tests.simulator.scenario import Scenario
 
@@ -30,6 +32,11 @@ def check_ledger(ledger: Ledger) -> None:
     state = ledger.state()
     assert len(set(state.open)) == len(state.open), "a position is held twice"
     assert state.done + len(state.open) == state.cursor <= ledger.total, "a position was lost"
+
+
+def check_sources(ledger: SourceLedger) -> None:
+    state, held = ledger.state(), [*ledger._returned, *itertools.chain.from_iterable(ledger._leases.values())]
+    assert sorted(held) == [*state.open, *range(state.cursor, ledger._next)], "a source is held twice, or was lost"
 
 
 class Simulation:
@@ -121,12 +128,12 @@ class Simulation:
         job, roster = self.core.job, self.core.roster
         assert len(set(roster.active)) == len(roster.active) and roster.members.keys() >= set(roster.active)
         if job is not None and job.segment is not None:
-            check_ledger(job.segment.ledger)
+            (check_sources if self.scenario.sources else check_ledger)(job.segment.ledger)
 
     def contribute(self, reduce: m.Reduce, members: Iterable[int]) -> None:
         """A relay or a rank carries out its part in a round."""
         for member in () if reduce.seed else reduce.weights.keys() & members:
-            self._rounds.setdefault(reduce.round, {})[member] = list(self.ranks[member].snapshot)
+            self._rounds.setdefault(reduce.round, {})[member] = self.ranks[member].samples_in_snapshot()
             self._weight[reduce.round] += reduce.weights[member].parameters
 
     def reported(self, rank: Rank) -> None:
@@ -140,7 +147,8 @@ class Simulation:
             return
         match message:
             case m.Seat(member=member, slot=slot):
-                self.ranks[member] = Rank(self, message, host, self._costs[host][slot])
+                kind = reading.ReadingRank if self.scenario.sources else Rank
+                self.ranks[member] = kind(self, message, host, self._costs[host][slot])
             case m.ToRanks(members, item):
                 for member in members:
                     self.ranks[member].receive(item)
@@ -164,6 +172,10 @@ class Simulation:
             assert math.isclose(self._weight[number], 1.0), "the accepted weights do not sum to one"
             assert self._rounds[number].keys() <= set(outcome.report.members), "a lost rank is in the average"
             model.update(itertools.chain.from_iterable(self._rounds[number].values()))
+        if self.scenario.sources:
+            assert model == Counter(reading.committed(self.scenario.sources, ledger)), "the offsets are wrong"
+            assert model.total() == ledger.samples, "the account is wrong"
+            return
         assert model.total() == len(model) == ledger.done, "a position is in the model twice, or not at all"
         assert not model.keys() & set(ledger.open) and max(model, default=-1) < ledger.cursor, "the ledger is wrong"
 

@@ -1,0 +1,27 @@
+"""Writes numbered samples as each streaming library keeps them. A sample is `{"cls": number}`."""
+
+import json
+from pathlib import Path
+
+
+def write(library, folder, samples, shards):
+    (folder := Path(folder)).mkdir(parents=True, exist_ok=True)
+    parts = [range(samples * shard // shards, samples * (shard + 1) // shards) for shard in range(shards)]
+    if library == "datasets":
+        for shard, part in enumerate(parts):
+            (folder / f"{shard:03}.jsonl").write_text("".join(json.dumps({"cls": each}) + "\n" for each in part))
+    elif library == "webdataset":
+        import webdataset
+
+        for shard, part in enumerate(parts):
+            with webdataset.TarWriter(str(folder / f"{shard:03}.tar")) as writer:
+                for each in part:
+                    writer.write({"__key__": str(each), "cls": each})
+    else:
+        from litdata.streaming import Cache
+
+        cache = Cache(str(folder), chunk_size=samples // shards)
+        for each in range(samples):
+            cache[each] = {"cls": each}
+        cache.done()
+        cache.merge()
