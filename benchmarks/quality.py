@@ -1,7 +1,7 @@
 """Time to a good model, against the fast rank alone and DDP.
 
 Results collect in --out, a file for each run. A run that has its file is not made again, and a file that was made with
-other options is refused. The studies "clock" and "real" need a quiet machine, so each runs by itself.
+other options is refused. The studies "clock" and "real" need a quiet machine, so their runs go one by one.
 """
 
 from __future__ import annotations
@@ -87,8 +87,8 @@ def main() -> None:
     ]
     phases = [[study for study in phase if study in options.studies] for phase in (PACED, *zip(TIMED))]
     planned = [[run for study in phase for pair in pairs for run in plan(study, pair)] for phase in phases]
-    for missing in [[run for run in runs if is_missing(run, out)] for runs in planned]:
-        run_all(jobs_of(missing), out, options.processes)
+    for timed, missing in enumerate([[run for run in runs if is_missing(run, out)] for runs in planned]):
+        run_all(jobs_of(missing), out, 1 if timed else options.processes)
     print(tables(out, options.mode))
 
 

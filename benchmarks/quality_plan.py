@@ -90,6 +90,6 @@ def plan(study: str, pair: Run) -> list[Run]:
             return [*_beside_restore(replace(pair, steps=1000)), *_beside_restore(replace(pair, steps=4000, rate=3))]
         case "clock", _ if not pair.seed:
             return [replace(solo, steps=2000, clock=SLEEP), replace(pair, clock=SLEEP)]
-        case "real", "convnet":
+        case "real", "convnet" if not pair.seed:
             return [replace(pair, cohort=HALF_CORE, clock=0.0), replace(solo, steps=2000, clock=0.0)]
     return []

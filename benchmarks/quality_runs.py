@@ -41,6 +41,7 @@ def measure(run: Run) -> dict[str, Any]:
     result = {"loss": trainer.callback_metrics["val_loss"].item(), "seconds": pace.seconds}
     if reports := pace.reports:
         result["steps"] = [sum(each) for each in zip(*(report.steps for report in reports), strict=True)]
+        result["step"] = sum(report.compute_seconds[0] for report in reports) / result["steps"][0]
         result["window"] = median(max(report.steps) for report in reports)
         result["divergence"] = median(max(report.divergence) for report in reports)
         result["guarded"] = sum(report.backed_off > 0 for report in reports) / len(reports)

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import Any, NamedTuple, cast
 
 from torch.utils.data import DataLoader, Dataset
 
 from .pieces import Collate
-from .randomness import OwnGenerators
-from .shards import Shards
+from .shards import Reading, Shards
 from .workers import as_worker, pinned
 
 AnyShards = Shards[Any, object]
+# A lane that is on its way to an offset answers this often, so that its rank can show progress.
+_SKIP_SECONDS = 1.0
 
 
 class Ticket(NamedTuple):
@@ -53,7 +53,7 @@ class Reader(Dataset[Loaded]):
 
     def __init__(self, shards: AnyShards, batch_size: int | None, collate: Collate, *, drop_last: bool) -> None:
         self._shards, self._batch_size, self._collate, self._drop_last = shards, batch_size, collate, drop_last
-        self._open: dict[int, tuple[Iterator[object], OwnGenerators]] = {}
+        self._open: dict[int, Reading[object]] = {}
         self._read: dict[int, list[object]] = {}
         self._ended: set[int] = set()
 
@@ -66,7 +66,11 @@ class Reader(Dataset[Loaded]):
         for ticket in (ticket for ticket in request.tickets if ticket.number not in self._ended):
             if not lacking:
                 break
-            lacking -= self._take(ticket, lacking)
+            if ticket.number not in self._open:
+                self._open[ticket.number] = Reading(self._shards, ticket.source, ticket.seed)
+            if not self._open[ticket.number].skip_towards(ticket.offset, _SKIP_SECONDS):
+                return Loaded({})
+            lacking -= self._take(ticket.number, lacking)
         if 0 < lacking < size and not request.flush:
             return Loaded({}, dry=request)
         read, self._read, dry = self._read, {}, request if lacking else None
@@ -76,17 +80,11 @@ class Reader(Dataset[Loaded]):
             return Loaded(spans, dry=dry)
         return Loaded(spans, len(samples), self._collate(samples if self._batch_size else samples[0]), dry)
 
-    def _take(self, ticket: Ticket, most: int) -> int:
-        if ticket.number not in self._open:
-            generators = OwnGenerators(ticket.seed, ticket.source)
-            self._open[ticket.number] = (self._shards.samples_of(ticket.source, ticket.offset), generators)
-        samples, generators = self._open[ticket.number]
-        with generators.in_use():
-            taken = list(islice(samples, most))
-        self._read.setdefault(ticket.number, []).extend(taken)
+    def _take(self, number: int, most: int) -> int:
+        self._read.setdefault(number, []).extend(taken := self._open[number].take(most))
         if len(taken) < most:
-            self._ended.add(ticket.number)
-            del self._open[ticket.number]
+            self._ended.add(number)
+            del self._open[number]
         return len(taken)
 
 

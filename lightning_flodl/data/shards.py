@@ -3,19 +3,22 @@
 import os
 import random
 import reprlib
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from itertools import islice
-from typing import Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
+from .randomness import OwnGenerators
 from .workers import as_worker
 
 Source = TypeVar("Source")
 Sample = TypeVar("Sample")
 MOST_SOURCES = 10**7
+_AT_ONCE = 8
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 300
 
@@ -25,6 +28,9 @@ class ReadFailed(RuntimeError):
 
 
 class Shards(IterableDataset[Sample], Generic[Source, Sample]):
+    # In a `fit`, the strategy keeps this at the run's seed plus the epoch, so that a resume finds the same order.
+    epoch_seed: ClassVar[int | None] = None
+
     def __init__(
         self, sources: Iterable[Source], read: Callable[[Source], Iterable[Sample]], *, shuffle: bool = True
     ) -> None:
@@ -49,48 +55,65 @@ class Shards(IterableDataset[Sample], Generic[Source, Sample]):
             raise TypeError(f"Shards(read={_BRIEF.repr(read)}) is not valid: pass a function that takes a source.")
         self.read, self.shuffle = read, shuffle
         self._place, self._passes = (0, 1), 0
+        self._seed: int | None = None
 
     def __getstate__(self) -> dict[str, object]:
         """A spawned worker has no process group to ask."""
-        return vars(self) | {"_place": self._rank_and_size()}
+        return vars(self) | {"_place": self._rank_and_size(), "_seed": Shards.epoch_seed}
 
     def __iter__(self) -> Iterator[Sample]:
         (rank, ranks), worker = self._rank_and_size(), get_worker_info()
         # A loader's workers share a seed, which is new for each pass unless they are persistent.
-        seed = int(torch.randint(2**62, ())) if worker is None else worker.seed - worker.id + self._passes
-        self._passes += 1
+        seed = int(torch.randint(2**62, ())) if worker is None else worker.seed - worker.id
+        seed = self._passes + (seed if (given := self._seed or Shards.epoch_seed) is None else given)
+        self._passes += worker is not None
         own = self.in_order(range(rank, len(self.sources), ranks), seed)
         for number in own if worker is None else own[worker.id :: worker.num_workers]:
-            yield from self.samples_of(number)
+            reading = Reading(self, number, seed)
+            while not reading.has_ended:
+                yield from reading.take(_AT_ONCE)
 
     def in_order(self, numbers: Iterable[int], seed: int) -> list[int]:
         """Of Python's generator, only `random` is promised to stay the same in later releases."""
         draw = random.Random(seed).random
         return sorted(numbers, key=lambda _: draw()) if self.shuffle else list(numbers)
 
-    def samples_of(self, number: int, offset: int = 0) -> Iterator[Sample]:
-        """`read` is not told that it runs in a worker, or a library in it would split the source again."""
-        source, count = self.sources[number], 0
-        try:
-            with as_worker(0, 0, self):
-                samples = iter(self.read(source))
-            while True:
-                with as_worker(0, 0, self):
-                    taken = list(islice(samples, 1))
-                if not taken:
-                    break
-                if (count := count + 1) > offset:
-                    yield taken[0]
-        except Exception as error:
-            cause = f"{type(error).__name__}: {error}"
-            raise ReadFailed(f"Reading {_BRIEF.repr(source)} failed after {count} samples. {cause}") from error
-        if count < offset:
-            raise ReadFailed(
-                f"The source {_BRIEF.repr(source)} has {count} samples, and {offset} of it were trained on before. "
-                "`read` must give the same samples in the same order within an epoch."
-            )
-
     def _rank_and_size(self) -> tuple[int, int]:
         return (
             (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else self._place
         )
+
+
+class Reading(Generic[Sample]):
+    """A source's samples, of which `count` are read. `read` gets random numbers of its own, and is not told that it
+    runs in a worker, or a library in it would split the source again.
+    """
+
+    def __init__(self, shards: Shards[Any, Sample], number: int, seed: int) -> None:
+        self.count, self.has_ended = 0, False
+        self._shards, self._source, self._generators = shards, shards.sources[number], OwnGenerators(seed, number)
+        self._samples: Iterator[Sample] | None = None
+
+    def take(self, most: int) -> list[Sample]:
+        taken: list[Sample] = []
+        try:
+            with self._generators.in_use(), as_worker(0, 0, self._shards):
+                self._samples = iter(self._shards.read(self._source)) if self._samples is None else self._samples
+                taken += islice(self._samples, most)
+        except Exception as error:
+            where = f"{_BRIEF.repr(self._source)} failed after {self.count + len(taken)} samples"
+            raise ReadFailed(f"Reading {where}. {type(error).__name__}: {error}") from error
+        self.count, self.has_ended = self.count + len(taken), len(taken) < most
+        return taken
+
+    def skip_towards(self, offset: int, seconds: float) -> bool:
+        """Returns whether it has got there."""
+        deadline = time.monotonic() + seconds
+        while self.count < offset and time.monotonic() < deadline:
+            self.take(min(offset - self.count, 4 * _AT_ONCE))
+            if self.has_ended:
+                raise ReadFailed(
+                    f"The source {_BRIEF.repr(self._source)} has {self.count} samples, and {offset} of it were "
+                    "trained on before. `read` must give the same samples in the same order within an epoch."
+                )
+        return self.count >= offset

@@ -56,7 +56,7 @@ class ReadingRank(Rank):
 
     def __init__(self, world, *seat):
         loader = DataLoader(Shards(sources_of(world.scenario.sources), iter, shuffle=False), BATCH)
-        self.source = LeasedSources(CombinedLoader(loader), None, lockstep=False)
+        self.source = LeasedSources(CombinedLoader(loader), None, lambda: None, lockstep=False)
         self.source._lanes = deque(ReadsAhead(loader, world.scenario.depth) for _ in range(LANES))
         self._reads_epoch = -1
         super().__init__(world, *seat)

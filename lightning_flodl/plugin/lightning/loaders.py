@@ -5,7 +5,7 @@ import inspect
 import math
 import traceback
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager, suppress
 from typing import Any, cast
 
@@ -159,8 +159,9 @@ def latest_batch(fetcher: Fetcher) -> object:
     return vars(fetcher)["_batch"]
 
 
-def is_stateful(combined: CombinedLoader) -> bool:
-    return any(hasattr(each, "state_dict") and hasattr(each, "load_state_dict") for each in combined.flattened)
+def is_stateful(combined: CombinedLoader, which: Callable[[Iterable[bool]], bool]) -> bool:
+    """`which` is `any` or `all`."""
+    return which(hasattr(each, "state_dict") and hasattr(each, "load_state_dict") for each in combined.flattened)
 
 
 def states_of(combined: CombinedLoader) -> list[dict[str, Any]]:

@@ -8,10 +8,12 @@ from typing import cast
 
 import torch
 
+from ...core.cohort.handshake import SOURCES
 from ...core.options import Settings
 from ...core.pacing.ledger import LedgerState, Reading
 from ...core.protocol.messages import PATIENT
 from ...data.randomness import borrowed_rng, rng_states
+from ...data.shards import Shards
 from ...rank.cohort import Cohort, Record
 from ..clock.progress import Extent, FitState, Progress
 from ..lightning import loaders
@@ -62,6 +64,7 @@ class TrainingData:
         self._made: list[tuple[loaders.Loader, CohortSampler | None]] = []
         self._muting = Overrides()
         self._dealable: dict[int, bool] = {}
+        self._beat = partial(cohort.link.pulse.beat, PATIENT)
         self._loaded_for: tuple[int, ...] = ()
         self._samples: dict[str, str] = {}
         self._randomness = self._owed_randomness = ""
@@ -81,6 +84,7 @@ class TrainingData:
             self._randomness = cohort.share(LoaderRandomness, lambda: own).states
         self.loaded_in = self._trainer.current_epoch if due else self.loaded_in
         self._resharded = dealt and not due
+        self._seed_shards()
         with borrowed_rng(self._randomness), self._muting:
             if isinstance(self._validation_interval, int):
                 # Lightning would hold it against this rank's shard, which may be shorter than the clock's epoch.
@@ -143,7 +147,7 @@ class TrainingData:
                 self._set_length(self._stated)
             return self._restore_interval()
         if leased:
-            self.source = LeasedSources(combined, self._state.micro_batch, lockstep=self._padded)
+            self.source = LeasedSources(combined, self._state.micro_batch, self._beat, lockstep=self._padded)
             return self._restore_interval()
         ours = {id(loader) for loader, sampler in pairs if not isinstance(sampler, own_sampler.OwnShards)}
         self.keeping.check_follows([each for each in combined.flattened if id(each) not in ours])
@@ -158,6 +162,7 @@ class TrainingData:
 
     def reshard(self) -> None:
         """Streams and batch samplers were sharded for the ranks of their time, so a changed cohort asks again."""
+        self._seed_shards()
         sharded = isinstance(self.source, Stream) or (isinstance(self.source, Dealt) and self._dealer.pools)
         if sharded and self._loaded_for != self._cohort.view.members and not self._cohort.joining:
             self.loop.drop_data()
@@ -167,6 +172,7 @@ class TrainingData:
         if resumed and not progress.finished:
             description.check_unchanged("The checkpoint", progress, self.signature, self._samples)
         from_ddp = progress.ledger.done > 0 and not progress.dataset
+        had_sources = SOURCES in progress.dataset
         progress.dataset, progress.samples = self.signature, self._samples
         while isinstance(self.source, Dealt):
             try:
@@ -178,7 +184,7 @@ class TrainingData:
             except Endless:
                 self.source = self._own_stream(started=False)
         if isinstance(self.source, LeasedSources):
-            return self._lease(self.source, progress, foreign=from_ddp)
+            return self._lease(self.source, progress, foreign=progress.ledger.done > 0 and not had_sources)
         return self._stream(progress, from_ddp=from_ddp)
 
     def join(self, progress: Progress, extent: Extent) -> None:
@@ -200,6 +206,9 @@ class TrainingData:
     def close(self) -> None:
         if self.source is not None:
             self.source.close()
+
+    def _seed_shards(self) -> None:
+        self.loop.callbacks.overrides.patch(Shards, "epoch_seed", self._state.basis.seed + self._trainer.current_epoch)
 
     @property
     def _validation_interval(self) -> float | None:
@@ -237,7 +246,9 @@ class TrainingData:
     def _deal(self, source: Dealt, progress: Progress, *, resumed: bool) -> Extent:
         strict = "samples" not in self._exempt
         steps = source.steps = self._dealer.begin(progress, padded=self._padded, resumed=resumed, strict=strict)
-        if offsets := progress.ledger.offsets:  # From a release in which each rank kept the shard of its own sampler.
+        if offsets := progress.ledger.offsets:  # In releases up to 0.2.0, each rank kept the shard of its own sampler.
+            if progress.readers or (self._dealer.pools and progress.ledger.cursor != self._cohort.size):
+                self.keeping.refuse_to_resume(progress)
             done = (n + k * progress.nominal for n, offset in offsets for k in range(-(-offset // progress.accumulate)))
             progress.ledger = LedgerState().including([position for position in done if position < len(steps)])
         if progress.ledger.cursor > len(steps):  # A place from DDP, whose list is padded.
@@ -261,13 +272,13 @@ class TrainingData:
             )
 
     def _own_stream(self, *, started: bool) -> Stream:
-        return Stream(self.loop.fetcher, partial(self._cohort.link.pulse.beat, PATIENT), started=started)
+        return Stream(self.loop.fetcher, self._beat, started=started)
 
     def _lease(self, source: LeasedSources, progress: Progress, *, foreign: bool) -> Extent:
         if foreign and not (progress.finished or self.keeping.allowed):
             raise ValueError(
                 f"The checkpoint stands in the middle of epoch {progress.epoch}, and has no offsets for the sources of "
-                "`Shards`: another strategy wrote it. Resume from an epoch's end, or begin the sources again with "
+                "`Shards`: it was written with other data or another strategy. Resume from an epoch's end, or begin the sources again with "
                 "Resilience(allow_data_loss=True)."
             )
         if foreign:

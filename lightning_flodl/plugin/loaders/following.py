@@ -5,14 +5,14 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset, Sampler
 
 from ...rank.cohort import Cohort
 from ..lightning.loaders import act_as_worker
 from ..lightning.overrides import Overrides
 from .aside import run_aside
 
-_SECONDS = 30.0
+_SECONDS, _MOST_PARTS = 30.0, 100
 
 
 class _Asked(BaseException):
@@ -37,6 +37,16 @@ def noting(asked: Callable[[], None]) -> Iterator[None]:
         overrides.patch(Cohort, "size", property(noted_size))
         overrides.patch(type(os.environ), "__getitem__", noted_variable)
         yield
+
+
+def kept_sizes(holder: object, depth: int = 4) -> Iterator[int]:
+    """The world sizes that a loader, its dataset or their parts have noted down."""
+    names = getattr(holder, "__dict__", {})
+    yield from (size for name in ("world_size", "num_replicas") if isinstance(size := names.get(name), int))
+    for name, value in names.items() if depth else ():
+        for each in value[:_MOST_PARTS] if isinstance(value, list | tuple) else (value,):
+            if isinstance(each, Dataset | Sampler) or "env" in name:
+                yield from kept_sizes(each, depth - 1)
 
 
 def asks_as_it_starts(loader: Iterable[object]) -> bool:

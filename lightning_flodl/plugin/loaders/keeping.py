@@ -1,7 +1,7 @@
 """The cohort's streams that stay with their ranks: who reads which, where each stands, and when that cannot hold."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from ...core.errors import STREAM_FIX
 from ...core.pacing.ledger import LedgerState
@@ -29,7 +29,7 @@ class Keeping:
         self._loop, self._cohort, self.allowed = loop, cohort, allow_data_loss
         self.asked = False
         self._first_for: tuple[int, ...] = ()
-        self._loaded_at: int | None = None
+        self._loaded: Anchor | None = None
         self._states_are_foreign = False
 
     def restore(self, progress: Progress) -> None:
@@ -38,15 +38,18 @@ class Keeping:
         if not self._states_are_foreign:
             anchor = anchor_for(progress, self._cohort.rank)
             self._loop.load_with(anchor[1] if anchor else [])
-            self._loaded_at = anchor[0] if anchor and not progress.finished else None
+            self._loaded = anchor
 
-    def check_follows(self, streams: Iterable[Iterable[object]]) -> None:
+    def check_follows(self, streams: Sequence[Iterable[object]]) -> None:
         """After each request for the loaders. A stream that keeps an old shard overlaps another, or leaves a gap."""
         cohort = self._cohort
         self._first_for = self._first_for or cohort.view.members
         if self.allowed or (self._first_for == cohort.view.members and not cohort.joining):
             return
-        own = Follows(self.asked or all(map(following.asks_as_it_starts, streams)))
+        kept = {size for stream in streams for size in following.kept_sizes(stream)}
+        own = Follows(
+            kept <= {1, cohort.size} if self.asked else not kept and all(map(following.asks_as_it_starts, streams))
+        )
         if not all(each.value for each in cohort.exchange(own).values()):
             what = "This rank cannot join" if cohort.joining else "Ranks have come or gone"
             raise ValueError(
@@ -55,25 +58,33 @@ class Keeping:
                 f"the rank and the world size as they are then. {STREAM_FIX}"
             )
 
+    def refuse_to_resume(self, progress: Progress) -> None:
+        if not (progress.finished or self.allowed):
+            count = progress.ledger.cursor
+            raise ValueError(
+                f"The checkpoint stands in the middle of epoch {progress.epoch}, in which {count} rank(s) each read a "
+                f"stream of their own, and there are {self._cohort.size} now. Resume on {count}, with the same "
+                f"loader. {STREAM_FIX}"
+            )
+
     def begin(self, stream: Stream, progress: Progress, readers: tuple[int, ...]) -> list[float]:
         """Returns the lengths of the streams."""
-        ledger, count, loaded_at, self._loaded_at = progress.ledger, len(readers), self._loaded_at, None
-        if ledger.offsets and ledger.cursor != count and not (progress.finished or self.allowed):
-            raise ValueError(
-                f"The checkpoint stands in the middle of epoch {progress.epoch}, in which {ledger.cursor} rank(s) each "
-                f"read a stream of their own, and there are {count} now. Resume on {ledger.cursor}. {STREAM_FIX}"
-            )
+        ledger, count, loaded, self._loaded = progress.ledger, len(readers), self._loaded, None
+        if ledger.offsets and ledger.cursor != count:
+            self.refuse_to_resume(progress)
         if ledger.cursor != count:
             progress.ledger = LedgerState(ledger.done, count, tuple(range(count)), samples=ledger.samples)
         number = readers.index(self._cohort.member)
-        if stream.is_stateful and self._states_are_foreign:  # As under DDP, rank 0's state stands for this rank's.
-            loaded_at = dict(progress.ledger.offsets).get(number, 0)
+        if loaded and (progress.finished or not progress.anchors):  # From the end of the epoch before.
+            loaded = (0, loaded[1])
+        elif stream.is_stateful and self._states_are_foreign:  # As under DDP, rank 0's state stands for this rank's.
+            loaded = (dict(progress.ledger.offsets).get(number, 0), [])
         if len(progress.anchors) != count:
             progress.anchors = ((),) * count if stream.is_stateful else ()
         progress.readers, self._states_are_foreign = readers, False
         length = loaders.own_length(self._loop.fetcher.combined_loader)
-        stream.begin_epoch(progress, None if progress.finished else number, length, loaded_at)
-        ranks = self._cohort.exchange(StreamStart(math.inf if length is None else length, stream.anchor()))
+        stream.begin_epoch(progress, number, length, loaded)
+        ranks = self._cohort.exchange(StreamStart(math.inf if length is None else length, stream.first_anchor()))
         keep_anchors(progress, {member: each.anchor for member, each in ranks.items()})
         return [ranks[member].length if member in ranks else math.inf for member in readers]
 

@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import cast
 
 from ...core.pacing.ledger import LedgerState, Read, Reading
@@ -40,7 +41,10 @@ class LeasedSources(Source):
     _latest: Loaded | None
     _samples: int
 
-    def __init__(self, combined: CombinedLoader, micro_batch: int | None, *, lockstep: bool) -> None:
+    def __init__(
+        self, combined: CombinedLoader, micro_batch: int | None, beat: Callable[[], None], *, lockstep: bool
+    ) -> None:
+        self._beat = beat
         (self._loader,), self._combined, self.fetcher = combined.flattened, combined, cast(Fetcher, self)
         self._shards = cast(AnyShards, self._loader.dataset)
         collate = loaders.collate_of(self._loader, micro_batch)
@@ -65,7 +69,7 @@ class LeasedSources(Source):
         return max(self._least, len(self._lanes) * (1 + self._spare) + 3 * ended)
 
     def begin_epoch(self, progress: Progress) -> None:
-        self._seed, self._accumulate, self.consumed = progress.seed * 2**32 + progress.epoch, progress.accumulate, 0
+        self._seed, self._accumulate, self.consumed = progress.seed + progress.epoch, progress.accumulate, 0
         self._order = self._shards.in_order(range(self.sources), self._seed)
 
     def lease(self, lease: Lease) -> None:
@@ -175,4 +179,5 @@ class LeasedSources(Source):
                 self._next = loaded
             else:
                 self._use(loaded)
+                self._beat()
         return self._next

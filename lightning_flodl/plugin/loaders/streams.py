@@ -1,8 +1,9 @@
 """A stream that stays with its rank: Lightning's own fetcher, and the place in it that the model has reached."""
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import cast
+from typing import Any, cast
 
 from ...core.pacing.ledger import LedgerState, Read, Reading
 from ...data.pieces import count_samples
@@ -31,11 +32,13 @@ class Stream(Source):
         """`started`: the iteration that `setup_data` has begun is good for the first epoch."""
         self._own, self._beat, self._started = fetcher, beat, started
         self.fetcher = fetcher if loaders.fetches_itself(fetcher) else cast(Fetcher, self)
-        self.is_stateful = loaders.is_stateful(fetcher.combined_loader)
+        self.is_stateful = loaders.is_stateful(fetcher.combined_loader, any)
         self.number: int | None = None
         self.sized = self._idle = False
         self._step_ends_at = self._samples = self._base = 0
         self._stepped: Read | None = None
+        self._states: list[dict[str, Any]] = []
+        self._must_load = self._has_run_out = False
 
     @property
     def exhausted(self) -> bool:
@@ -45,28 +48,39 @@ class Stream(Source):
     def done(self) -> bool:
         return self._own.done
 
-    def begin_epoch(self, progress: Progress, number: int | None, length: int | None, loaded_at: int | None) -> None:
+    def begin_epoch(self, progress: Progress, number: int | None, length: int | None, loaded: Anchor | None) -> None:
         """`length` is the stream's own. The Trainer's limit is the cohort's, so a fast rank may go beyond it.
 
-        `loaded_at` is the offset of the state that the loaders were given, if they were.
+        `setup_data` has given the loaders the state that is `loaded`, if any.
         """
         self._progress, self.number, self._length, self.sized = progress, number, length, length is not None
         self._samples, self._stepped, self.consumed = 0, None, 0
+        base, states = loaded or (0, [])
+        if states:
+            self._states, self._must_load = states, not self._started
         if number is None:
             self._idle, self._started = True, False
             return
         offset, ended = dict(progress.ledger.offsets).get(number, 0), number not in progress.ledger.open
-        self._idle, self._base = ended and (not self.is_stateful or loaded_at == offset), offset
+        self._idle = progress.finished or (ended and (not self.is_stateful or base == offset))
         if self._idle:  # From a state at the stream's end, `setup_data` has begun the next epoch.
             self._started &= self.is_stateful
         else:
-            self._seek(loaded_at or 0, offset)
+            self._seek(base, offset)
+
+    def first_anchor(self) -> Anchor | None:
+        """Where an epoch begins, the state from before its first batch was fetched."""
+        fresh = self._states and not (self._idle or self._progress.ledger.done)
+        return (0, self._states) if fresh else self.anchor()
 
     def anchor(self) -> Anchor | None:
-        """The loaders' own state, if they have one, with the offset that it stands for."""
-        if not self.is_stateful or self._idle:
+        """The loaders' own state, with the offset that it stands for. Beside one that has none, only at the end."""
+        combined = self._own.combined_loader
+        if not self.is_stateful or self._idle or not (self._own.done or loaders.is_stateful(combined, all)):
             return None
-        return self._base + self._own.fetched, loaders.states_of(self._own.combined_loader)
+        self._run_out()
+        self._states = copy.deepcopy(loaders.states_of(combined))
+        return self._base + self._own.fetched, self._states
 
     def begin_step(self) -> int:
         self._step_ends_at = self.consumed + self._progress.accumulate
@@ -99,8 +113,8 @@ class Stream(Source):
         if self.number is None:
             return
         anchor = anchor_for(self._progress, self.number) if self._progress.anchors else None
-        if anchor is not None:
-            loaders.load_states(self._own.combined_loader, anchor[1])
+        anchor = anchor or next(iter(self._progress.anchors[self.number] if self._progress.anchors else ()), None)
+        self._states, self._must_load = (anchor[1], True) if anchor else ([], False)
         self._samples, self._stepped = 0, None
         self._seek(anchor[0] if anchor else 0, dict(ledger.offsets).get(self.number, 0))
 
@@ -109,10 +123,19 @@ class Stream(Source):
             return None
         return self.number, self._base + loaders.handed_out(self._own), self._own.done
 
+    def _run_out(self) -> None:
+        """Lightning stops at a loader's length, and a stateful one would not know that its pass is over."""
+        if self.sized and self._own.done and not self._has_run_out:
+            self._has_run_out = True
+            next(cast(Iterator[object], self._own.iterator), None)
+
     def _seek(self, base: int, offset: int) -> None:
         """The loaders stand at `base`."""
+        if self._must_load:
+            loaders.load_states(self._own.combined_loader, self._states)
         if not self._started:
             iter(self._own)
+        self._must_load = self._has_run_out = False
         self._started, self._base, self.consumed, self._step_ends_at = False, base, offset, 0
         loaders.set_length(self._own, None if self._length is None else self._length - base)
         with suppress(StopIteration):
