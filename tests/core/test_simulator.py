@@ -32,10 +32,14 @@ def test_fault_schedules_on_shards():
 
 
 @pytest.mark.parametrize("mode", ["cpu_cadence", "cpu_async"])
-@pytest.mark.parametrize("sources", [(150,) * 64, (4800, 4800), (3,) * 3200, (4000, *[50] * 112)])
+@pytest.mark.parametrize("sources", [(150,) * 64, (3,) * 3200, (4000, *[50] * 112)])
 def test_shards_keep_ranks_busy(mode, sources):
     done = simulate([0.01, 0.025], 9600, mode, depth=2, sources=sources)
     assert 3200 / done.now > 0.9 * 140
+
+
+def test_two_long_sources_take_no_longer_than_on_the_fast_rank_alone():
+    assert simulate([0.01, 0.025], 3000, sources=(1500, 1500)).now < 1.03 * 10
 
 
 def test_the_simulator_notices_a_lost_lease(monkeypatch):

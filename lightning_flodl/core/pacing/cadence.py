@@ -50,7 +50,7 @@ class Cadence:
         self._carry: dict[int, float] = {}
         self._idle: dict[int, float] = {}
         self._last_total = 0
-        self._full = False
+        self._full = self._alone = False
         self._stalled = self._reduce_seconds = self._anchor = 0.0
 
     def costs(self, members: Iterable[int]) -> dict[int, float]:
@@ -77,7 +77,7 @@ class Cadence:
         window that uses up `remaining`. Unless it is None, so may those that step before then.
         An `elastic` window is as long as the slowest rank's steps, and the others take as many as fit.
         """
-        costs, unmeasured = self._planning_costs(members)
+        (costs, unmeasured), self._alone = self._planning_costs(members), len(members) == 1
         ahead = {member: count for member, count in ahead.items() if member in costs}
         steps = self._by_speed(costs, unmeasured, max((count * costs[m] for m, count in ahead.items()), default=0.0))
         for member, count in ahead.items():
@@ -155,7 +155,8 @@ class Cadence:
             self._stalled = 0.8 * self._stalled + 0.2 * overhead
             overhead = self._stalled + min(reduce_seconds, SIDECAR_SECONDS)
         least = math.ceil(least_steps * min(costs.values()) / anchor)
-        self.tuner.observe(overhead, anchor, divergence, full=full, alone=len(steps) == 1, done=done, least=least)
+        alone = self._alone or len(steps) == 1  # The others may have no data left.
+        self.tuner.observe(overhead, anchor, divergence, full=full, alone=alone, done=done, least=least)
 
     def _planning_costs(self, members: Sequence[int]) -> tuple[dict[int, float], bool]:
         """The costs, and whether any is a guess."""

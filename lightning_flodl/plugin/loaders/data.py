@@ -278,8 +278,8 @@ class TrainingData:
         if foreign and not (progress.finished or self.keeping.allowed):
             raise ValueError(
                 f"The checkpoint stands in the middle of epoch {progress.epoch}, and has no offsets for the sources of "
-                "`Shards`: it was written with other data or another strategy. Resume from an epoch's end, or begin the sources again with "
-                "Resilience(allow_data_loss=True)."
+                "`Shards`: it was written with other data or another strategy. Resume from an epoch's end, or begin "
+                "the sources again with Resilience(allow_data_loss=True)."
             )
         if foreign:
             progress.ledger = LedgerState(progress.ledger.done)

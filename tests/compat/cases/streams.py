@@ -126,6 +126,22 @@ class Stateful(Own):
         vars(self).update(state)
 
 
+class Wrapping(data.IterableDataset):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __iter__(self):
+        return iter(self.inner)
+
+
+LOADERS = {
+    "plain": lambda: data.DataLoader(Own(), 4),
+    "stateful": lambda: StatefulDataLoader(Stateful(), 4),
+    "sized": lambda: StatefulDataLoader(SAMPLES, 4, sampler=data.DistributedSampler(SAMPLES, shuffle=False)),
+    "wrapped": lambda: data.DataLoader(Wrapping(shards(range(20, 161, 20)).dataset), 4),
+}
+
+
 @case(ddp=False)
 def a_stream_resumes_at_its_own_place(kit):
     class SavesInAStep(L.Callback):
@@ -133,18 +149,15 @@ def a_stream_resumes_at_its_own_place(kit):
             if trainer.global_step == 160 // 4 // kit.ranks + 3 and (trainer.is_global_zero or not kit.windowed):
                 trainer.save_checkpoint(folder / "in a step.ckpt")
 
-    for name, make in (
-        ("plain", lambda: data.DataLoader(Own(), 4)),
-        ("own", lambda: StatefulDataLoader(Stateful(), 4)),
-    ):
+    for name, make in LOADERS.items():
         folder = kit.folder / name
-        saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=9, save_top_k=-1)
+        saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=5, save_top_k=-1)
         at_end = ModelCheckpoint(folder, "{epoch}", save_top_k=-1)
         kit.fit(Streaming(2), saver, at_end, SavesInAStep(), train=make(), val=None, elche=kit.uneven())
         assert kit.model.counts == [1] * 320 and account(kit)[-1]["samples"] == 160
-        for file in ("step=9", "step=18", "epoch=0", "in a step"):
+        for file in ("step=15", "step=20", "epoch=0", "in a step"):
             kit.fit(Streaming(2), train=make(), val=None, ckpt_path=folder / f"{file}.ckpt")
-            assert kit.model.counts == [1] * 320, file
+            assert kit.model.counts == [1] * 320, (name, file)
 
 
 @case(ddp=False)
