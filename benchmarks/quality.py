@@ -16,10 +16,10 @@ from dataclasses import asdict
 from pathlib import Path
 
 from .harness import on_ranks
-from .quality_plan import LONG, WINDOW, Run, plan
+from .quality_plan import LONG, Run, plan
 from .quality_tables import tables
 
-PACED, TIMED = ("long", "eight", "short", "harm", "guard"), ("clock", "real")
+PACED, TIMED = ("long", "window", "eight", "short", "harm", "guard"), ("clock", "real")
 WORKLOADS = ("gpt", "convnet", "finetune", "perceptron", "idle")
 # Runs share their processes, whose start is dear, up to this many steps in a row.
 STEPS_IN_A_JOB = 25_000
@@ -28,8 +28,7 @@ STEPS_IN_A_JOB = 25_000
 def is_missing(run: Run, out: Path) -> bool:
     if not (path := out / f"{run.name}.json").exists():
         return True
-    stored = json.loads(path.read_text())
-    made, wanted = stored["run"] | {"window": stored["window"]}, asdict(run) | {"window": WINDOW}
+    made, wanted = asdict(Run(**json.loads(path.read_text())["run"])), asdict(run)
     if other := [f"{name}={made.get(name)}, not {value}" for name, value in wanted.items() if made.get(name) != value]:
         raise SystemExit(f"{path} was made with {'; '.join(other)}. Give these options another --out.")
     return False

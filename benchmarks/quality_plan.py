@@ -16,8 +16,9 @@ COHORTS = {
 }
 UNEVEN = ("2.5:1", "1:1:0.4:0.4", "10:1")
 LONG = 8000
-# The fastest rank's steps in a window of a paced run: about what the tuner chooses in the runs by the clock.
-WINDOW = 50
+# The fastest rank's steps in a window of a paced run. By the clock the tuner chooses 40 for the GPT, and 86 for the
+# convnet.
+WINDOW, TUNED_WINDOW = 50, 40
 HARMFUL_RATE = 20
 # Seconds added to a fast rank's step, by the clock.
 SLEEP, IDLE_SLEEP = 0.001, 0.008
@@ -27,7 +28,8 @@ SLEEP, IDLE_SLEEP = 0.001, 0.008
 class Run:
     """The fastest rank takes `steps`. `system` is solo, ddp, or a mode with an optional "+rule" or "+unguarded".
 
-    A run by the `clock` has default settings, and its steps take that many more seconds. Others go by `ratios`.
+    A run by the `clock` has default settings, and its steps take that many more seconds. Others go by `ratios`,
+    in a `window` of so many of the fastest rank's steps.
     """
 
     workload: str
@@ -38,6 +40,7 @@ class Run:
     device: str
     rate: float = 1
     clock: float | None = None
+    window: int = WINDOW
 
     @property
     def speeds(self) -> tuple[float, ...]:
@@ -56,6 +59,7 @@ class Run:
     def name(self) -> str:
         pace = "paced" if self.clock is None else "clock" if self.clock else "unslowed"
         parts = (self.workload, self.cohort, self.system, self.steps, f"x{self.rate:g}", pace, self.seed)
+        parts += (f"window{self.window}",) * (self.window != WINDOW)
         return "-".join(map(str, parts)).replace(":", "_").replace(" ", "_")
 
 
@@ -81,6 +85,8 @@ def plan(study: str, pair: Run) -> list[Run]:
             alone = [replace(solo, steps=steps) for steps in (LONG, 12_000, 19_000)]
             ddp = [replace(pair, system="ddp", steps=steps) for steps in (4000, 7000)]
             return [*alone, *ddp, *(replace(pair, cohort=cohort) for cohort in UNEVEN)]
+        case "window", "gpt":
+            return [replace(pair, cohort="1:1:0.4:0.4", window=TUNED_WINDOW)]
         case "eight", _:
             eight = replace(pair, cohort="eight equal", steps=4000 if pair.workload == "gpt" else 3000)
             return [replace(eight, system="ddp"), eight]

@@ -12,7 +12,7 @@ import lightning as L
 
 from . import harness
 from .pace import Neighbour, Slowed
-from .quality_plan import WINDOW, Run
+from .quality_plan import Run
 from .workloads import WORKLOADS
 
 VALIDATIONS = 4
@@ -22,7 +22,7 @@ def _options(run: Run) -> dict[str, Any]:
     rule = run.system.partition("+")[2]
     options: dict[str, Any] = {"averaging": {"outer": "auto" if rule in ("", "unguarded") else rule}}
     if run.clock is None:
-        options["pacing"] = {"ratios": run.speeds, "window": round(WINDOW * min(run.speeds))}
+        options["pacing"] = {"ratios": run.speeds, "window": round(run.window * min(run.speeds))}
     return options
 
 
@@ -52,7 +52,5 @@ def measure_all(runs: list[dict[str, Any]], out: str) -> None:
     for run in (Run(**each) for each in runs):
         result = measure(run)
         if harness.rank() == 0:
-            (Path(out) / f"{run.name}.json").write_text(
-                json.dumps({"run": asdict(run), "window": WINDOW, "result": result})
-            )
+            (Path(out) / f"{run.name}.json").write_text(json.dumps({"run": asdict(run), "result": result}))
             print(f"{run.name}: loss {result['loss']:.4f} in {result['seconds']:.0f} s", flush=True)

@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from .quality_plan import LONG, Run
+from .quality_plan import LONG, WINDOW, Run
 
 # Each run, whatever its seed and device, and the result of each seed.
 Results = dict[Run, list[dict[str, Any]]]
@@ -30,7 +30,7 @@ def steps_to(loss: float, curve: dict[int, float]) -> float:
 
 def _curve(results: Results, like: Run, cohort: str, system: str) -> dict[int, float]:
     """The seeds' mean loss after each number of steps."""
-    like = replace(like, cohort=cohort, system=system, clock=None)
+    like = replace(like, cohort=cohort, system=system, clock=None, window=WINDOW)
     runs = [run for run in results if run == replace(like, steps=run.steps)]
     return {run.steps: mean(seed["loss"] for seed in results[run]) for run in runs}
 
@@ -67,7 +67,7 @@ def _times(results: Results, mode: str) -> Iterator[Row]:
         yield (
             run.workload,
             run.cohort,
-            f"{run.steps} steps, {'paced' if paced else 'by the clock'}",
+            f"{run.steps} steps, {f'windows of {run.window}' if paced else 'by the clock'}",
             _spread([seed["loss"] for seed in seeds], 3),
             f"{solo / own:.1%}" if slept else "",
             _spread(time / steps_to(seed["loss"], alone) for time, seed in pairs),

@@ -6,8 +6,6 @@ It needs datasets, webdataset and litdata, and runs the recipes of docs/streams.
 from __future__ import annotations
 
 import argparse
-import os
-import re
 import tempfile
 from typing import Any
 
@@ -15,7 +13,6 @@ import torch
 from torch.utils.data import DataLoader
 
 from rig import libraries
-from rig.processes import ROOT
 from tests.support.counting import Visits, visits
 
 from . import harness
@@ -37,9 +34,6 @@ class Counts(Model):
 
 def epochs(library: str, folder: str, samples: int) -> str:
     """The ranks' solo speeds are those of the same model on data that cost nothing."""
-    os.chdir(folder)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "streams.md").read_text(), re.DOTALL)
-    exec(next(each for each in blocks if re.search(rf"^(import|from) {library}\b", each, re.MULTILINE)), names := {})
 
     def solo(sleep: float) -> Pace:
         pace, batches = Pace(lambda _: sleep), DataLoader([{"cls": 0}] * 150 * BATCH, BATCH)
@@ -48,7 +42,7 @@ def epochs(library: str, folder: str, samples: int) -> str:
 
     sleep, before, _ = calibrate(solo, 0.02, 2.5 if harness.rank() else 1)
     model, pace = Counts(samples), Pace(lambda _: sleep)
-    loader = DataLoader(names["stream"], BATCH, num_workers=2)
+    loader = DataLoader(libraries.recipe(library, f"{folder}/data"), BATCH, num_workers=2)
     harness.trainer("cpu_cadence", "cpu", pace, max_epochs=EPOCHS).fit(model, loader)
     speeds = harness.everyone((before + 1 / solo(sleep).step) / 2)
     once = "each sample once" if visits(model.visits.rows) == [1] * samples * EPOCHS else "SAMPLES LOST OR REPEATED"

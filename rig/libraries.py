@@ -1,7 +1,18 @@
-"""Writes numbered samples as each streaming library keeps them. A sample is `{"cls": number}`."""
+"""Numbered samples as each streaming library keeps them, and reads them. A sample is `{"cls": number}`."""
 
 import json
+import re
 from pathlib import Path
+
+from rig.processes import ROOT
+
+
+def recipe(library, folder="data"):
+    """Runs the guide's code."""
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "streams.md").read_text(), re.DOTALL)
+    (code,) = (block for block in blocks if re.search(rf"^(import|from) {library}\b", block, re.MULTILINE))
+    exec(code.replace('"data', f'"{folder}'), names := {})
+    return names["stream"]
 
 
 def write(library, folder, samples, shards):

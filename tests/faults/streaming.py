@@ -1,24 +1,15 @@
 """A training script on a stream, with the libraries' recipes of the guide: `python tests/faults/streaming.py JSON`."""
 
 import os
-import re
 
 import lightning as L
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_flodl import ElCheStrategy
-from rig.processes import ROOT
+from rig import libraries
 from tests.faults import train
 from tests.faults.train import OUT, SAMPLES, SPEC, note
-
-
-def recipe(library):
-    """Runs the guide's code in the folder that has the data."""
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "streams.md").read_text(), re.DOTALL)
-    (code,) = (block for block in blocks if re.search(rf"^(import|from) {library}\b", block, re.MULTILINE))
-    exec(code.replace('"data', f'"{OUT}/data'), names := {"__name__": __name__})
-    return names["stream"]
 
 
 def collate(samples):
@@ -47,7 +38,7 @@ class Model(train.Model):
 def main():
     L.seed_everything(0, verbose=False)
     own = {"by environment": ByEnvironment, "cut once": CutOnce}
-    stream = own[SPEC["stream"]]() if SPEC["stream"] in own else recipe(SPEC["stream"])
+    stream = own[SPEC["stream"]]() if SPEC["stream"] in own else libraries.recipe(SPEC["stream"], OUT / "data")
     strategy = ElCheStrategy(SPEC.get("mode", "cpu_cadence"), **SPEC.get("strategy", {}))
     options = {"accelerator": "cpu", "max_epochs": train.EPOCHS, "barebones": True, **SPEC.get("trainer", {})}
     loader = DataLoader(stream, 4, collate_fn=collate, num_workers=SPEC.get("workers", 0))

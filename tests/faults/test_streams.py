@@ -25,13 +25,36 @@ class Run(runs.Run):
         return [(row["samples"], row["skipped"]) for row in rows]
 
 
+RECIPES = """
+import sys
+from torch.utils.data import DataLoader
+from rig import libraries
+
+for library in sys.argv[1:]:
+    libraries.write(library, "data", 100, 7)
+    loader = DataLoader(libraries.recipe(library), 4, num_workers=2)
+    assert sorted(each for batch in loader for each in batch["cls"].tolist()) == list(range(100)), library
+"""
+
+
+def test_the_guides_recipes(processes):
+    """litdata is installed apart, by .ci/run."""
+    installed = ["datasets", "webdataset", *["litdata"] * bool(importlib.util.find_spec("litdata"))]
+    processes.python("-c", RECIPES, *installed, env={"HF_HOME": str(processes.folder / "hf")}).succeeds()
+
+
 @pytest.mark.parametrize(
-    ("library", "mode"), [("datasets", "cpu_cadence"), ("webdataset", "cpu_async"), ("litdata", "nccl_cadence")]
+    ("library", "mode"),
+    [
+        ("webdataset", "cpu_async"),
+        pytest.param("datasets", "cpu_cadence", marks=pytest.mark.long),
+        pytest.param("litdata", "nccl_cadence", marks=pytest.mark.long),
+    ],
 )
 def test_each_sample_once_through_a_kill_a_join_and_a_resume_on_other_ranks(processes, library, mode):
-    if importlib.util.find_spec(library) is None:
-        pytest.skip(f"{library} is not installed; .ci/run installs it")
-    run = Run(processes, stream=library, mode=mode, samples=2560, workers=2, hold=True, faults=[kill("step", 0, 4)])
+    run = Run(
+        processes, stream=library, mode=mode, samples=2560, workers=2, hold=True, sleep=0.0, faults=[kill("step", 0, 4)]
+    )
     processes.env["HF_HOME"] = str(run.folder / "hf")
     libraries.write(library, run.folder / "data", 2560, 64)
     launcher = run.launch(2)
@@ -50,7 +73,7 @@ def test_each_sample_once_through_a_kill_a_join_and_a_resume_on_other_ranks(proc
 
 
 def test_a_lost_stream_ends_the_run_which_resumes_on_as_many_ranks(processes):
-    run = Run(processes, stream="by environment", faults=[kill("step", 1, 30)])
+    run = Run(processes, stream="by environment", sleep=0.001, faults=[kill("step", 1, 30)])
     fix = ("Shards", "Resilience(allow_data_loss=True)")
     run.launch(2).fails("are not dealt", "began this epoch as rank 1 is gone", "Resume on 2 ranks", *fix)
     run.assert_fired()

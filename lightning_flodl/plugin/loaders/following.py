@@ -1,7 +1,9 @@
 """Whether a stream is sharded anew when ranks come or go. It is taken to be if it asks how many ranks there are."""
 
 import copy
+import inspect
 import os
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -53,7 +55,9 @@ def asks_as_it_starts(loader: Iterable[object]) -> bool:
     """A fork begins to read it, so this process's own copy stays as it is."""
 
     def asked() -> None:
-        raise _Asked
+        callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(inspect.currentframe()))
+        if "_get_distributed_settings" not in callers:  # Every DataLoader asks there.
+            raise _Asked
 
     def begin() -> bool:
         own = loader
