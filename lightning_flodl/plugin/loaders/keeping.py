@@ -44,12 +44,8 @@ class Keeping:
         """After each request for the loaders. A stream that keeps an old shard overlaps another, or leaves a gap."""
         cohort = self._cohort
         self._first_for = self._first_for or cohort.view.members
-        if self.allowed or (self._first_for == cohort.view.members and not cohort.joining):
-            return
-        kept = {size for stream in streams for size in following.kept_sizes(stream)}
-        own = Follows(
-            kept <= {1, cohort.size} if self.asked else not kept and all(map(following.asks_as_it_starts, streams))
-        )
+        unchanged = self.allowed or (self._first_for == cohort.view.members and not cohort.joining)
+        own = Follows(unchanged or self._follow(streams))
         if not all(each.value for each in cohort.exchange(own).values()):
             what = "This rank cannot join" if cohort.joining else "Ranks have come or gone"
             raise ValueError(
@@ -57,6 +53,13 @@ class Keeping:
                 "keep its old shard, and samples would be repeated or left out. Make it in `train_dataloader`, from "
                 f"the rank and the world size as they are then. {STREAM_FIX}"
             )
+
+    def _follow(self, streams: Sequence[Iterable[object]]) -> bool:
+        """One that has noted a world size down goes by that, whatever it asks later."""
+        kept = {size for stream in streams for size in following.kept_sizes(stream)}
+        if self.asked:
+            return kept <= {1, self._cohort.size}
+        return not kept and all(map(following.asks_as_it_starts, streams))
 
     def refuse_to_resume(self, progress: Progress) -> None:
         if not (progress.finished or self.allowed):
