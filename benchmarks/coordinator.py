@@ -30,7 +30,7 @@ class Host:
 
     def __init__(self, context: zmq.Context, address: str, number: int, ranks: int, folder: str, chunks: bool) -> None:
         hello = m.Hello(f"host{number}", ("cpu",) * ranks)
-        self.control, self.data, _ = uplink.connect(context, address, SECRET, hello, 30, bool)
+        self.control, self.data, _ = uplink.connect(context, address, SECRET, lambda: hello, 30, bool)
         self.folder, self.ranks, self.chunks, self.windows = folder, ranks, chunks, 0
         self.members: list[int] = []
         self.plans: dict[int, m.Plan] = {}
@@ -82,7 +82,7 @@ def main() -> None:
     parser.add_argument("--chunks", action="store_true", help="also reduce a model of one tiny chunk")
     options = parser.parse_args()
     address, size = f"tcp://127.0.0.1:{free_port()}", options.hosts * options.ranks
-    coordinator = config.start(config.CoordinatorConfig([address], SECRET, "benchmark", size, os.getpid(), 60))
+    coordinator = config.start(config.CoordinatorConfig([address], SECRET, "benchmark", size, os.getpid()))
     context = zmq.Context()
     try:
         with tempfile.TemporaryDirectory() as folder:
@@ -92,9 +92,10 @@ def main() -> None:
             for goal in (20, 20 + options.windows):
                 while hosts[-1].windows < goal:
                     assert time.monotonic() < deadline, "the coordinator has stopped answering"
-                    zmq.zmq_poll([(endpoint.socket, zmq.POLLIN) for _, endpoint in endpoints], 100)
+                    zmq.zmq_poll([(endpoint.endpoint.socket, zmq.POLLIN) for _, endpoint in endpoints], 100)
                     for host, endpoint in endpoints:
-                        for _, message in endpoint.events():
+                        endpoint.tick(time.monotonic(), 30.0)
+                        for message in endpoint.events(time.monotonic()):
                             host.on(message)
                 marks.append(sum(psutil.Process(coordinator.pid).cpu_times()[:2]))
     finally:

@@ -21,8 +21,10 @@ from rig.processes import ROOT, free_port
 RUN_SECONDS = 3600
 
 
-def on_ranks(function: str, ranks: int, *arguments: Any, network: Any = None, path: Sequence[Path] = ()) -> Any:
-    """Call "module:name" on every rank, and return rank 0's result. On a `network` each rank is a host."""
+def on_ranks(
+    function: str, ranks: int, *arguments: Any, network: Any = None, proxy: Any = None, path: Sequence[Path] = ()
+) -> Any:
+    """Call "module:name" on every rank, for rank 0's result. On a `network`, or with a `proxy`, each is a host."""
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder) / "result.json"
         shared = {"MASTER_PORT": str(free_port()), "FLODL_SECRET": secrets.token_hex(16), "BENCHMARK_RANKS": str(ranks)}
@@ -35,6 +37,9 @@ def on_ranks(function: str, ranks: int, *arguments: Any, network: Any = None, pa
                 if network is not None:
                     place = {"LOCAL_RANK": "0", "NODE_RANK": str(rank), "MASTER_ADDR": network.address(0)}
                     place["GLOO_SOCKET_IFNAME"] = "eth0"
+                if proxy is not None:
+                    port = proxy.port if rank else proxy.target
+                    place |= {"LOCAL_RANK": "0", "NODE_RANK": str(rank), "FLODL_PORT": str(port)}
                 command = [sys.executable, "-m", __name__, function, json.dumps(arguments), str(result)]
                 command = [*network.on(rank), *command] if network is not None else command
                 env = os.environ | shared | place | {"RANK": str(rank)}

@@ -45,7 +45,7 @@ def wire_seconds(network: Network) -> float:
 
 
 def traffic() -> None:
-    for wire_dtype in ("float32", "bfloat16"):
+    for wire_dtype in ("float32", "bfloat16", "int8", "int4"):
         options = {"pacing": {"window": 4}, "averaging": {"wire_dtype": wire_dtype}}
         with closing(Network(2)) as network, cohort(network, [1, 3], step=0.1, **options) as run:
             first, before = len(run.windows(len(run.windows(2)) + 1)), network.traffic(1)

@@ -70,6 +70,7 @@ class Slowed(Recording):
         self._began = (ctypes.c_double * 1)()
 
     def on_train_batch_start(self, *_: Any) -> None:
+        self.starts.append(time.perf_counter())
         if self._woke is not None:
             self._work.append(time.perf_counter() - self._woke)
         self._stretch(self._added, sum(self._work) / max(1, len(self._work)))

@@ -26,7 +26,7 @@ SLEEP, IDLE_SLEEP = 0.001, 0.008
 
 @dataclass(frozen=True)
 class Run:
-    """The fastest rank takes `steps`. `system` is solo, ddp, or a mode with an optional "+rule" or "+unguarded".
+    """The fastest rank takes `steps`. `system` is solo, ddp, or a mode, perhaps with "+rule", "+wire" or "+unguarded".
 
     A run by the `clock` has default settings, and its steps take that many more seconds. Others go by `ratios`,
     in a `window` of so many of the fastest rank's steps.

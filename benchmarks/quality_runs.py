@@ -10,6 +10,8 @@ from typing import Any
 
 import lightning as L
 
+from lightning_flodl.wire.quantize import BITS
+
 from . import harness
 from .pace import Neighbour, Slowed
 from .quality_plan import Run
@@ -20,7 +22,8 @@ VALIDATIONS = 4
 
 def _options(run: Run) -> dict[str, Any]:
     rule = run.system.partition("+")[2]
-    options: dict[str, Any] = {"averaging": {"outer": "auto" if rule in ("", "unguarded") else rule}}
+    averaging = {"wire_dtype": rule} if rule in BITS else {"outer": "auto" if rule in ("", "unguarded") else rule}
+    options: dict[str, Any] = {"averaging": averaging}
     if run.clock is None:
         options["pacing"] = {"ratios": run.speeds, "window": round(run.window * min(run.speeds))}
     return options
@@ -41,10 +44,13 @@ def measure(run: Run) -> dict[str, Any]:
     result = {"loss": trainer.callback_metrics["val_loss"].item(), "seconds": pace.seconds}
     if reports := pace.reports:
         result["steps"] = [sum(each) for each in zip(*(report.steps for report in reports), strict=True)]
-        result["step"] = sum(report.compute_seconds[0] for report in reports) / result["steps"][0]
+        computed = map(sum, zip(*(report.compute_seconds for report in reports), strict=True))
+        result["step"] = [seconds / steps for seconds, steps in zip(computed, result["steps"], strict=True)]
         result["window"] = median(max(report.steps) for report in reports)
         result["divergence"] = median(max(report.divergence) for report in reports)
         result["guarded"] = sum(report.backed_off > 0 for report in reports) / len(reports)
+    else:
+        result["solo_step"] = pace.step
     return result
 
 

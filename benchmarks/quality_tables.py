@@ -19,16 +19,16 @@ Results = dict[Run, list[dict[str, Any]]]
 Row = tuple[str, ...]
 
 
-def steps_to(loss: float, curve: dict[int, float]) -> float:
+def steps_to(loss: float, losses: dict[int, float]) -> float:
     """Interpolated in log steps. Beyond the curve's ends it goes on as its nearest piece does."""
-    pieces = list(pairwise(sorted(curve.items())))
+    pieces = list(pairwise(sorted(losses.items())))
     if not pieces:
         return math.nan
     (before, above), (after, below) = next((piece for piece in pieces if piece[1][1] <= loss), pieces[-1])
     return before * (after / before) ** ((above - loss) / (above - below))
 
 
-def _curve(results: Results, like: Run, cohort: str, system: str) -> dict[int, float]:
+def curve(results: Results, like: Run, cohort: str, system: str) -> dict[int, float]:
     """The seeds' mean loss after each number of steps."""
     like = replace(like, cohort=cohort, system=system, clock=None, window=WINDOW)
     runs = [run for run in results if run == replace(like, steps=run.steps)]
@@ -51,7 +51,7 @@ def _step_seconds(results: Results, workload: str, cohort: str, *, slept: bool) 
 def _times(results: Results, mode: str) -> Iterator[Row]:
     yield "workload", "speeds", "how", "loss", "throughput", "time, of the fast rank's alone", "time, of DDP's"
     for run, seeds in results.items():
-        alone = _curve(results, run, "alone", "solo")
+        alone = curve(results, run, "alone", "solo")
         if run.system != mode or len(set(run.speeds)) == 1 or run.steps < min(alone, default=math.inf):
             continue
         paced, slept = run.clock is None, run.clock != 0
@@ -62,7 +62,7 @@ def _times(results: Results, mode: str) -> Iterator[Row]:
         own = max(own, solo) if paced else own  # More than all of the throughput is the machine's drift.
         # In steps of the fast rank alone. DDP is granted free communication.
         times = [(run.steps * own if paced else seed["seconds"]) / solo for seed in seeds]
-        ddp, pairs = _curve(results, run, run.cohort, "ddp"), list(zip(times, seeds, strict=True))
+        ddp, pairs = curve(results, run, run.cohort, "ddp"), list(zip(times, seeds, strict=True))
         of_ddp = [time * min(run.speeds) / steps_to(seed["loss"], ddp) for time, seed in pairs if run.steps == LONG]
         yield (
             run.workload,
@@ -97,9 +97,14 @@ def _markdown(rows: Iterable[Row]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (head, ("---",) * len(head), *rest))
 
 
-def tables(out: Path, mode: str) -> str:
+def read(out: Path) -> Results:
     results: Results = defaultdict(list)
     for path in sorted(out.glob("*.json")):
         stored = json.loads(path.read_text())
         results[replace(Run(**stored["run"]), seed=0, device="")].append(stored["result"])
+    return results
+
+
+def tables(out: Path, mode: str) -> str:
+    results = read(out)
     return f"{_markdown(_times(results, mode))}\n\n{_markdown(_losses(results))}"

@@ -29,6 +29,7 @@ class Steady(L.LightningModule):
     def training_step(self, batch: Any) -> None:
         ends = time.monotonic() + self.spec["step"]
         self.weights.data.add_(1e-3)
+        self.weights.grad = self.weights.data if self.spec.get("adam") else None
         self.optimizers().step()
         time.sleep(max(0.0, ends - time.monotonic()))
         self.log_file.write(f"{time.time()}\n")
@@ -36,6 +37,8 @@ class Steady(L.LightningModule):
             self.trainer.should_stop = True
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
+        if self.spec.get("adam"):
+            return torch.optim.Adam(self.parameters(), fused=True)
         return torch.optim.SGD(self.parameters(), 0.1)
 
 

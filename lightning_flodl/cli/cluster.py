@@ -27,6 +27,7 @@ class RemoteHost:
     env: dict[str, str] = field(default_factory=dict)
     tunnel: bool = False
     micro_batch: str | None = None
+    sync: bool = False
 
 
 @dataclass(frozen=True)
@@ -111,14 +112,17 @@ def _host(entry: object, where: str) -> RemoteHost:
     if words.get("devices", "auto").lower() != "auto" and not parsing.devices(words["devices"], f"{where}: devices"):
         raise UsageError(f"{where}: devices is 0, so the host has nothing to do. Remove it, or give it a device.")
     parsing.micro_batches(words.get("micro_batch"), None, f"{where}: micro_batch")
-    tunnel = words.pop("tunnel", "false")
-    if tunnel.lower() not in _SWITCH:
-        raise UsageError(f"{where}: tunnel {tunnel!r} is not valid: use true or false.")
+    switches = {name: words.pop(name, "false") for name in ("tunnel", "sync")}
+    for name, word in switches.items():
+        if word.lower() not in _SWITCH:
+            raise UsageError(f"{where}: {name} {word!r} is not valid: use true or false.")
     if not isinstance(env, dict) or not all(re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) for name in env):
         raise UsageError(f"{where}: env must map names to values, such as `OMP_NUM_THREADS: 4`; found {env!r}.")
     words.setdefault("name", address.rpartition("@")[2])
     variables = {name: _word(value, f"{where}: env {name}") for name, value in env.items()}
-    return RemoteHost(**words, env=variables, tunnel=_SWITCH[tunnel.lower()])
+    return RemoteHost(
+        **words, env=variables, tunnel=_SWITCH[switches["tunnel"].lower()], sync=_SWITCH[switches["sync"].lower()]
+    )
 
 
 def read(path: Path) -> Cluster:

@@ -13,15 +13,15 @@ from ..views.record import as_text
 SLOWDOWN = 2.5
 # Batches, as a share of the fast rank's alone. The two ranks have 1.4 times its speed, and El Che spends part of that
 # on more batches. DDP runs at the slow rank's pace, and takes longest even for these.
-BATCHES = {"ddp": 0.5, "solo": 1.0, "elche": 1.25}
+BATCHES = {"ddp": 0.5, "solo": 1.0, "elche": 1.2}
 RUN_SECONDS = 1800
 _SYSTEMS = {"ddp": "DDP", "solo": "fast rank alone", "elche": "El Che"}
 
 
 def run(options: Namespace) -> int:
     print(
-        "A small language model learns Python's standard library, on two CPU ranks. Rank 1 is made "
-        f"{SLOWDOWN:g} times slower by sleeping: its slowness is emulated.\nEach system trains under a schedule "
+        "A small language model learns Python's standard library, on two CPU ranks. Their speeds are emulated, by "
+        f"sleeping: rank 1 is {SLOWDOWN:g} times slower.\nEach system trains under a schedule "
         "for its own number of batches.\n",
         flush=True,
     )

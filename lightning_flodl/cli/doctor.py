@@ -5,8 +5,10 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 from argparse import Namespace
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 import psutil
@@ -51,21 +53,27 @@ def _software(devices: str) -> list[Check]:
 
 def _shared_memory() -> Check:
     try:
-        memory = Memory.create(2**20)
-        Memory.open(memory.handle)
+        Memory.create(2**20)
     except (SharedMemoryShortage, OSError) as error:
-        return "shared memory", False, f"{error} It also needs /proc."
+        return "shared memory", False, str(error)
     return "shared memory", True, f"{psutil.virtual_memory().available / 2**30:.1f} GiB free"
 
 
 def _reach(address: str) -> Check:
-    parts = urlsplit(f"//{parsing.host_and_port(address)}")
+    parts = urlsplit(f"//{(address := parsing.host_and_port(address))}")
     try:
         socket.create_connection((parts.hostname, parts.port or 0), timeout=5).close()
     except OSError as error:
         fix = "open the port, set `coordinator`, or use `tunnel: true`"
         return "port", False, f"cannot reach {address} ({error}): {fix}"
     return "port", True, f"reaches {address}"
+
+
+def _answer(listener: socket.socket) -> None:
+    """ssh does not end while a connection through its tunnel is open."""
+    with suppress(OSError):
+        while True:
+            listener.accept()[0].close()
 
 
 def _collect(host: clusters.RemoteHost, process: subprocess.Popen[bytes]) -> list[Check]:
@@ -89,15 +97,18 @@ def run(options: Namespace) -> int:
     cluster = clusters.read(options.cluster) if options.cluster else clusters.Cluster()
     with ExitStack() as stack:
         try:
-            family = socket.AF_INET6 if ":" in options.bind else socket.AF_INET
-            stack.enter_context(socket.create_server((options.bind, options.port), family=family))
+            both, bind = options.bind == "*" and socket.has_dualstack_ipv6(), options.bind.strip("[]*")
+            family = socket.AF_INET6 if both or ":" in bind else socket.AF_INET
+            listener = socket.create_server((bind, options.port), family=family, dualstack_ipv6=both)
+            threading.Thread(target=_answer, args=[stack.enter_context(listener)], daemon=True).start()
             port = ("port", True, f"{options.port} is free")
         except OSError as error:
             port = ("port", False, f"cannot listen on {options.port} ({error.strerror}): pass another --port")
         probes = []
         for host in cluster.hosts:
             words = ["doctor", "--devices", host.devices, "--reach", ssh.COORDINATOR]
-            process = ssh.start(ssh.command(cluster, host, words, options.bind, options.port), host.env, capture=True)
+            there = replace(host, directory="~") if host.sync else host  # `launch` will make its directory.
+            process = ssh.start(ssh.command(cluster, there, words, bind or "*", options.port), host.env, capture=True)
             stack.callback(process.wait)
             stack.callback(process.kill)
             probes.append((host, process))

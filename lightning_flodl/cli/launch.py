@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from argparse import Namespace
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +22,7 @@ from ..sidecar import config
 from ..sidecar.folders import Folders
 from ..sidecar.server import Server
 from ..wire import linux, secret as secrets
-from . import cluster as clusters, parsing, resume, ssh
+from . import cluster as clusters, parsing, resume, ssh, sync
 
 # A listed host is started by us, so it has no reason to wait long for the coordinator.
 LISTED_JOIN_TIMEOUT = "--join-timeout=20"
@@ -44,9 +45,21 @@ def _secret(given: Path | None, folder: Path, *, keep: bool) -> tuple[str, Path 
 
 def _resolved(bind: str) -> str:
     try:
-        return str(socket.getaddrinfo(bind, None, type=socket.SOCK_STREAM)[0][4][0])
+        return (
+            bind if bind == "*" else str(socket.getaddrinfo(bind.strip("[]"), None, type=socket.SOCK_STREAM)[0][4][0])
+        )
     except (OSError, UnicodeError) as error:
-        raise UsageError(f"--bind {bind} is not an address of this host ({error}). Use one, or 0.0.0.0.") from error
+        raise UsageError(
+            f"--bind {bind} is not an address of this host ({error}). Use one, or leave it out."
+        ) from error
+
+
+def _copy_project(cluster: clusters.Cluster, secret: str) -> None:
+    if hosts := [host for host in cluster.hosts if host.sync]:
+        names = sync.project_files(folder := Path.cwd(), secret)
+        log.info("copying %d file(s) of %s to %s", len(names), folder, ", ".join(host.name for host in hosts))
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda host: sync.copy(cluster, host, folder, names), hosts))
 
 
 class _Agents:
@@ -113,12 +126,13 @@ def run(options: Namespace) -> int:
     folder, folders = (folder or resume.RUNS / name).absolute(), Folders(name)
     folders.open_own(folder, options.script, fixed=options.run_dir is not None, resume=resumes)
     secret, secret_file = _secret(options.secret_file, folder, keep=resumes)
+    _copy_project(cluster, secret)
     server = Server(secret, admission, name, folders)
     agents, patience = _Agents(server), 0.0
     try:
         port = urlsplit(server.listen(f"tcp://{parsing.with_port(bind, options.port)}")).port or 0
         private = server.listen(config.new_address())
-        named = cluster.coordinator or (socket.gethostname() if bind in ("0.0.0.0", "::") else bind)
+        named = cluster.coordinator or (socket.gethostname() if bind in parsing.EVERYWHERE else bind)
         public, how = parsing.with_port(named, port), ["--secret-file", str(secret_file)] if secret_file else []
         needed = "a copy of the secret file" if secret_file else secrets.VARIABLE
         log.info("run %s, recorded in %s, live at http://%s%s", name, folder, public, server.status.link)

@@ -54,7 +54,7 @@ _ARGUMENTS = {
         "the most samples that this host's ranks step at once, or a list with that for each, such as none,4",
         metavar="N",
     ),
-    "--bind": _option("the address to listen on", default="0.0.0.0"),
+    "--bind": _option("the address to listen on (default: all, of IPv4 and IPv6)", default="*"),
     "--port": _option("the one port, or 0 for any free one", type=_number(int, 0, 65535), default=DEFAULT_PORT),
     "--min-ranks": _option("the fewest ranks to start with", type=_number(int, 1), default=1),
     "--target-ranks": _option(
@@ -73,11 +73,12 @@ _ARGUMENTS = {
     "--secret-file": _option("holds the run's secret (default: FLODL_SECRET; `launch` makes one otherwise)", type=Path),
     "--cluster": _option("hosts to reach over ssh", type=Path, metavar="FILE"),
     "--max-restarts": _option("how often a host restarts a crashed rank", type=_number(int, 0), default=0, metavar="N"),
+    "--persist": _option("stay: wait for the next run, and come back after a lost link", action="store_true"),
     "--name": _option("what to call this host (default: its host name)"),
     "--json": _option("print the state as JSON", action="store_true"),
     "--watch": _option("print it every second until the run ends", action="store_true"),
     "--output": _option("the page to write (default: RUN_DIR/report.html)", type=Path, metavar="FILE"),
-    "--batches": _option("how many the fast rank alone trains on", type=_number(int, 2), default=10_000),
+    "--batches": _option("how many the fast rank alone trains on", type=_number(int, 2), default=8000),
     # These two are how `launch` and `doctor` call themselves on a listed host.
     "--listed": _option(argparse.SUPPRESS, action="store_true"),
     "--reach": _option(argparse.SUPPRESS),
@@ -93,7 +94,7 @@ _COMMANDS = {
     "join": (
         "join:run",
         "add this host to a run, before or during training",
-        "address --secret-file --devices --micro-batch --name --join-timeout --max-restarts --listed script",
+        "address --secret-file --devices --micro-batch --name --join-timeout --max-restarts --persist --listed script",
     ),
     "status": (
         "remote:status",

@@ -1,5 +1,6 @@
 """The values that users type on the command line and in a cluster file."""
 
+import ipaddress
 import re
 import socket
 import subprocess
@@ -15,6 +16,8 @@ from ..core.errors import UsageError
 from ..sidecar.config import DEFAULT_PORT, AgentConfig
 
 MAX_RANKS_PER_HOST = 256
+# Every address of both families, every one of IPv4, and every one of IPv6, which on Linux takes IPv4 too.
+EVERYWHERE = ("*", "0.0.0.0", "::")
 PROBE_SECONDS = 120
 # In a process of its own: the command line never imports torch.
 _GPU_PROBE = (sys.executable, "-c", "import torch; print(torch.cuda.device_count())")
@@ -68,9 +71,12 @@ def micro_batches(text: str | None, ranks: int | None, source: str = "--micro-ba
 
 def host_and_port(text: str) -> str:
     """HOST:PORT, with an IPv6 host in brackets. The port may be left out."""
+    written = re.sub(r"^\[([0-9.]+)\]", r"\1", text)  # A listed host puts its launcher's address in brackets unseen.
+    with suppress(ValueError):
+        written = f"[{ipaddress.IPv6Address(text)}]"
     host, _, port = text.rpartition(":")
-    # ssh reports an IPv6 address without brackets.
-    written = f"[{host}]:{port}" if ":" in host and "[" not in host else text
+    if ":" in host and "[" not in host and port.isdecimal() and not host.endswith(":"):
+        raise UsageError(f"{text!r} may or may not end in a port. Write it as [{host}]:{port} or as [{text}].")
     with suppress(ValueError):
         parts = urlsplit(f"//{written}")
         if re.fullmatch(r"[][\w.:%-]*[]\w.-]", written) and parts.hostname and parts.port != 0:

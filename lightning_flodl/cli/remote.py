@@ -28,6 +28,7 @@ def _ask(address: str, secret: str, verb: str) -> str:
         endpoint = uplink.dial(context, f"tcp://{address}", secret, deadline, bool)
         endpoint.send(Control(verb))
         answer = uplink.expect(Finish, endpoint, address, deadline, bool)
+        endpoint.close()
     finally:
         context.destroy()
     if not answer.ok:

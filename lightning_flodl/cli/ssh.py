@@ -1,6 +1,7 @@
 """Runs one of our commands on a listed host, over the system's ssh."""
 
 import os
+import re
 import secrets
 import shlex
 import subprocess
@@ -8,24 +9,41 @@ from contextlib import suppress
 
 from ..core.errors import UsageError
 from .cluster import Cluster, RemoteHost
-from .parsing import with_port
+from .parsing import EVERYWHERE, with_port
 
 COORDINATOR = "\0"  # Stands in a command for the address at which that host reaches the launcher.
 SSH_FAILED = 255
 
 
-def _path(path: str) -> str:
-    """Quoted, but with a leading `~` that still means the remote user's home."""
+def quoted_path(path: str) -> str:
+    """With a leading `~` that still means the remote user's home."""
     home = path == "~" or path.startswith("~/")
     return f'"$HOME"{shlex.quote(path[1:]) if path[1:] else ""}' if home else shlex.quote(path)
 
 
+def client(cluster: Cluster) -> list[str]:
+    """These win over what the user's config says for a login."""
+    options = ("BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=30", "RemoteCommand=none", "RequestTTY=no")
+    config = ["-F", cluster.ssh_config] if cluster.ssh_config else []
+    return ["ssh", *config, *(word for option in options for word in ("-o", option))]
+
+
+def running(cluster: Cluster, host: RemoteHost, script: str, *options: str) -> list[str]:
+    return [*client(cluster), *options, "--", host.address, f"sh -c {shlex.quote(script)}"]
+
+
+def is_behind_another(cluster: Cluster, host: RemoteHost) -> bool:
+    """Such a host sees our connection come from the one between, and may have no route to us."""
+    with suppress(OSError, subprocess.SubprocessError):
+        shown = subprocess.run([*client(cluster), "-G", "--", host.address], capture_output=True, timeout=10).stdout
+        return bool(re.search(rb"^proxy(jump|command) (?!none$)", shown, re.MULTILINE))
+    return False
+
+
 def command(cluster: Cluster, host: RemoteHost, words: list[str], bind: str, port: int) -> list[str]:
-    options = ["-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=10", "-o", "ServerAliveInterval=30"]
-    if cluster.ssh_config:
-        options += ["-F", cluster.ssh_config]
-    everywhere = bind in ("0.0.0.0", "::")
-    if host.tunnel:
+    options: list[str] = []
+    everywhere = bind in EVERYWHERE
+    if host.tunnel or (not cluster.coordinator and is_behind_another(cluster, host)):
         far_port = 20000 + secrets.randbelow(10000)
         target = with_port("127.0.0.1" if everywhere else bind, port)
         options += ["-o", "ExitOnForwardFailure=yes", "-R", f"127.0.0.1:{far_port}:{target}"]
@@ -33,14 +51,14 @@ def command(cluster: Cluster, host: RemoteHost, words: list[str], bind: str, por
     elif cluster.coordinator or not everywhere:
         address = shlex.quote(with_port(cluster.coordinator or bind, port))
     else:
-        address = f'"${{SSH_CLIENT%% *}}:{port}"'  # Where this very connection came from.
+        address = f'"[${{SSH_CLIENT%% *}}]:{port}"'  # Where this very connection came from.
     arguments = " ".join(address if word == COORDINATOR else shlex.quote(word) for word in words)
     # The variables, the secret among them, come on stdin: any user of a host can read its command lines.
     script = (
-        f'IFS= read -r variables && eval "$variables" && cd {_path(host.directory or os.getcwd())} && '
-        f"exec {_path(host.python)} -m lightning_flodl {arguments}"
+        f'IFS= read -r variables && eval "$variables" && cd {quoted_path(host.directory or os.getcwd())} && '
+        f"exec {quoted_path(host.python)} -m lightning_flodl {arguments}"
     )
-    return ["ssh", *options, "--", host.address, f"sh -c {shlex.quote(script)}"]
+    return running(cluster, host, script, *options)
 
 
 def start(words: list[str], variables: dict[str, str], *, capture: bool = False) -> subprocess.Popen[bytes]:

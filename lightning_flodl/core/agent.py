@@ -30,13 +30,13 @@ class ToRank(m.Struct):
 
 
 class Act(m.Struct):
-    """Start a member's process on its `Seat`, watch it, map or free what it shares, signal it, or report its exit."""
+    """Start a member's process on its `Seat`, watch or signal it, report its exit, or see to its memory and files."""
 
     member: int
-    on: m.Seat | m.Attach | m.Share | m.JobDone | Signal | m.Exited
+    on: m.Seat | m.Attach | m.Share | m.Put | m.Get | m.JobDone | Signal | m.Exited
 
 
-# A Reduce or a Chunk is for the relay, and any other message for the coordinator.
+# Reduce and Chunk are for the relay, Part and Uploaded for the carrier, and any other message for the coordinator.
 Instruction = ToRank | Act | m.Message
 
 
@@ -54,6 +54,7 @@ class Rank:
     peer: bytes | None = None
     backlog: list[m.Message] = field(default_factory=list)
     dismissed: bool = False
+    late: bool = False
     interrupted: bool = False
     kill_at: float | None = None
 
@@ -79,7 +80,7 @@ class Agent:
         self._awaited: set[int] = set()
         self._following: m.Reduce | None = None
         self._held: list[tuple[int, m.Message]] = []
-        self._timeout = Resilience().heartbeat_timeout
+        self.timeout = Resilience().heartbeat_timeout
         self._heard = self._last_beat = now
 
     @property
@@ -88,13 +89,17 @@ class Agent:
         waits = self._vacancies or (self._ended_cleanly and not self.leaving)
         return not self.ranks and (self.verdict is not None or not waits)
 
+    def hear(self, when: float) -> None:
+        """Part of a message is a sign of life too."""
+        self._heard = max(self._heard, when)
+
     def from_rank(self, peer: bytes, message: m.Message) -> None:
         member = self._members.get(peer)
         if member is None:
             if states.UNSEATED_RANK.accepts(message):
                 self._unseated[message.slot] = (peer, message)
                 self._welcome()
-        elif isinstance(message, m.Share):
+        elif isinstance(message, m.Share | m.Put | m.Get):
             self.instructions.append(Act(member, message))
         elif isinstance(message, m.Bye):
             if not self.ranks[member].child:  # A child's exit code will say more.
@@ -120,7 +125,7 @@ class Agent:
         if not (states.PAST if self.verdict else states.AGENT).accepts(message):
             return
         match message:
-            case m.Chunk():
+            case m.Chunk() | m.Part() | m.Uploaded():
                 self.instructions.append(message)
             case m.Reduce():
                 self._following = None
@@ -136,7 +141,7 @@ class Agent:
                 for member in members:
                     self._send_down(member, item, now)
             case m.Beat(timeout):
-                self._timeout = timeout
+                self.timeout = timeout
             case m.Seat(member=member, slot=slot, view=view):
                 vital = self._vital and slot == 0
                 self.ranks[member] = Rank(message, view.members.index(member), self._children[slot], vital, now, now)
@@ -175,9 +180,9 @@ class Agent:
                 self._on_exit(member, *ending)
             elif abandoned and not (rank.child or rank.vital or rank.peer):
                 self._on_exit(member, "the process that was to start it has ended", 1)
-            elif now - rank.running_at > self._timeout and len(rank.seat.view.members) > 1:
+            elif now - rank.running_at > self.timeout and len(rank.seat.view.members) > 1:
                 self.instructions.append(Act(member, Signal.KILL))
-                self._on_exit(member, f"its process was frozen for {self._timeout:g} s", -signal.SIGKILL)
+                self._on_exit(member, f"its process was frozen for {self.timeout:g} s", -signal.SIGKILL)
             elif rank.kill_at is not None and now > rank.kill_at:
                 if rank.child or rank.interrupted:
                     self.instructions.append(Act(member, Signal.KILL))
@@ -190,9 +195,9 @@ class Agent:
             self.send_up(m.Leave())
         if abandoned and not self.ranks:
             self._vacancies = 0
-        if now - self._heard > self._timeout:
-            self.lose_coordinator(f"it sent no heartbeat for {self._timeout:g} s", now)
-        elif now - self._last_beat >= heartbeat_interval(self._timeout):
+        if now - self._heard > self.timeout:
+            self.lose_coordinator(f"it sent no heartbeat for {self.timeout:g} s", now)
+        elif now - self._last_beat >= heartbeat_interval(self.timeout):
             self._last_beat, pulses = now, {}
             for member, rank in self.ranks.items():
                 paused = suspended or sightings[member].blocked
@@ -216,7 +221,7 @@ class Agent:
                 rank.rank = view.members.index(member) if member in view.members else rank.rank
             case m.Abort(alone=True):
                 rank.kill_at = now + (SAVE_SECONDS if message.save else EXIT_SECONDS)
-                rank.dismissed = message.reason != "failure"
+                rank.dismissed, rank.late = message.reason != "failure", message.reason == "late"
         if rank.peer is None:
             rank.backlog.append(message)
         else:
@@ -238,8 +243,9 @@ class Agent:
         self._awaited.discard(member)
         self._ended_cleanly |= code == 0
         self.send_up(Act(member, m.Exited(member=member, cause=cause, code=code, attached=attached, vital=rank.vital)))
-        if code != 0 and rank.child and self._restarts and not (rank.dismissed or self.leaving or self.verdict):
-            self._restarts -= 1
+        restarts = code != 0 and self._restarts > 0 and not rank.dismissed
+        if rank.child and (restarts or rank.late) and not (self.leaving or self.verdict):
+            self._restarts -= restarts
             self._vacancies += 1
             self.send_up(m.Vacancy(rank.seat.slot))
 

@@ -115,6 +115,7 @@ class Coordinator:
 
     def _on_loss(self, member: int, position: int) -> None:
         self._store.apply(m.StoreOp("set", f"lost {member}"))  # Ends the waits for its messages.
+        self.roster.asking |= self.roster.served  # It may have been about to serve them.
         if self.job:
             self.job.lose(member, position)
 
@@ -161,7 +162,7 @@ class Coordinator:
                 roster.requests[member] = item
             case m.StoreOp():
                 self.outbox.tell([member], m.Answer(self._store.apply(item)))
-            case m.Keep() | m.Wrote() | m.Dropped() | m.Fetch():
+            case m.Wrote() | m.Dropped() | m.Discard():
                 self.outbox.put(c.FileWork(roster.members[member], item))
             case m.Describe() if member not in roster.joining:
                 self._description = item
@@ -172,7 +173,11 @@ class Coordinator:
                 if error := handshake.mismatch(*sides):
                     self.survival.dismiss(member, "mismatch", error)
                 else:
-                    roster.ready.add(member)
+                    roster.asking.add(member)
+            case m.Prepared():
+                roster.asking.discard(member)
+                roster.served.discard(member)
+                roster.ready.add(member)
             case m.JobDone():
                 roster.busy.discard(member)
                 if not roster.busy:
@@ -201,7 +206,7 @@ class Coordinator:
         roster, segment = self.roster, self.job.segment if self.job else None
         if not roster.active:
             return
-        if segment and (self._stopping or roster.ready or roster.leaving):
+        if segment and (self._stopping or roster.asking or roster.ready or roster.leaving):
             segment.pause()
         if self._stopping:
             stop, since = self._stopping
@@ -212,7 +217,7 @@ class Coordinator:
         if self.job:
             self.job.advance(self._now)
             if self._description:
-                self._seat_late_hosts(self._description.broadcasts)
+                self._seat_late_hosts(self._description)
 
     def _form(self) -> None:
         roster, admission, ranks = self.roster, self.admission, self.roster.slots
@@ -233,14 +238,14 @@ class Coordinator:
                 self.outbox.put(c.Send(member.host, m.Seat(member=member.id, slot=member.slot, view=view)))
             self.outbox.put(c.Note("start", f"starting {ranks} rank(s) on {len(hosts)} host(s)"))
 
-    def _seat_late_hosts(self, broadcasts: bytes) -> None:
+    def _seat_late_hosts(self, cohort: m.Describe) -> None:
         for host in self.roster.hosts.values():
             while host.vacant:
                 member = self.roster.add_member(host)
                 self.roster.joining.append(member.id)
                 view = self.roster.view([member.id])
-                seat = m.Seat(member=member.id, slot=member.slot, view=view, joining=True, broadcasts=broadcasts)
-                self.outbox.put(c.Send(host.id, seat))
+                seat = m.Seat(member=member.id, slot=member.slot, view=view, joining=True)
+                self.outbox.put(c.Send(host.id, replace(seat, broadcasts=cohort.broadcasts, call=cohort.call)))
 
     def _meet(self, requests: dict[int, m.Request]) -> None:
         roster = self.roster
@@ -263,7 +268,8 @@ class Coordinator:
 
     def _gather(self, gathers: dict[int, m.Gather], first: m.Gather) -> None:
         roster = self.roster
-        fresh = []
+        fresh, asking = [], sorted(roster.asking) if first.admit else []
+        roster.asking, roster.served = roster.asking - set(asking), roster.served | set(asking)
         if first.admit:
             leaving = [member for member in roster.active if member in roster.leaving]
             if leaving:
@@ -274,7 +280,8 @@ class Coordinator:
                 roster.admit(member)
                 self.outbox.put(c.Note("join", f"{roster.name(member)} joined the cohort", len(roster.active) - 1))
         parts = {member: gather.data for member, gather in gathers.items()}
-        self.outbox.tell(roster.active, m.Gathered(parts, roster.view() if first.regroup else None, tuple(fresh)))
+        view = roster.view() if first.regroup else None
+        self.outbox.tell(roster.active, m.Gathered(parts, view, tuple(fresh), tuple(asking)))
 
     def _wind_down(self) -> None:
         if shutdown := self.survival.shutdown:

@@ -99,8 +99,8 @@ class Averaging:
         _number(self, "easgd_alpha", "(0, 1]", optional=True)
         _number(self, "outer_lr", "(0, inf)", optional=True)
         _number(self, "outer_momentum", "[0, 1)", optional=True)
-        if self.wire_dtype not in ("float32", "bfloat16"):
-            raise _refuse(self, "wire_dtype", '"float32" or "bfloat16"')
+        if self.wire_dtype not in ("float32", "bfloat16", "int8", "int4"):
+            raise _refuse(self, "wire_dtype", '"float32", "bfloat16", "int8" or "int4"')
         if self.outer not in OUTER_RULES:
             raise ValueError(f"Averaging(outer={self.outer!r}) does not exist. {suggest(self.outer, OUTER_RULES)}")
         for name in ("outer_lr", "outer_momentum"):

@@ -15,6 +15,8 @@ from torch.utils.data import DataLoader, Dataset
 from .. import ElCheStrategy
 
 CONTEXT, BATCH, VALIDATION = 12, 32, 65536
+# Each step also waits this long, as for a GPU. Two ranks that only compute would slow each other on a small machine.
+DEVICE_SECONDS = 0.002
 
 
 class Snippets(Dataset[Tensor]):
@@ -42,8 +44,8 @@ class NextByte(lightning.LightningModule):
 
     def training_step(self, batch: Tensor) -> Tensor:
         # CPU time leaves out the waiting for other ranks, which a slower device would not stretch.
-        if self.global_rank == 1:
-            time.sleep((self.slowdown - 1) * (time.thread_time() - self.cpu_time))
+        work, factor = time.thread_time() - self.cpu_time, self.slowdown if self.global_rank else 1.0
+        time.sleep(factor * (work + DEVICE_SECONDS) - work)
         self.cpu_time = time.thread_time()
         self.batches += 1
         return nn.functional.cross_entropy(self.net(batch[:, :-1]), batch[:, -1])

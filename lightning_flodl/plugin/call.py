@@ -24,7 +24,7 @@ from .checkpoint import copies, resuming, stopping
 from .clock.progress import Basis, FitState
 from .evaluate.evaluation import Evaluation
 from .fit.fitting import Fitting
-from .lifecycle import devices
+from .lifecycle import devices, earlier
 from .lifecycle.halting import Halting, Target
 from .lifecycle.handover import Handover
 from .lifecycle.session import Session
@@ -112,9 +112,9 @@ class Call:
                 self._open()
                 with suppress(tuner_exit):
                     result = function()
-                    self._finish()
+                    self._finish(result)
                     return result
-                self._finish()
+                self._finish(None)
             except Halt as halt:
                 raise self._halting.on_abort(halt.abort) from None
             except BaseException as error:
@@ -129,6 +129,8 @@ class Call:
         """Check that the ranks match, and give them rank 0's state."""
         trainer, cohort, session = self._trainer, self._cohort, self._session
         settings, state = self._setup.settings, self._setup.state
+        if self._is_passed_over:
+            return
         state.basis, fits = cohort.agree(state.basis), trainer.state.fn == "fit"
         connectors.make_numbers_plain(trainer)
         described = signature.of_setup(trainer, settings, session.jobs)
@@ -144,7 +146,7 @@ class Call:
             MicroBatches(trainer, self._setup.flavor, state.micro_batch).take_over(self._overrides)
         if fits:
             data = self.data = TrainingData(TrainLoop(self.callbacks), cohort, state, settings)
-            self._fitting = Fitting(state, data, model, Handover(data, model, described))
+            self._fitting = Fitting(state, data, model, Handover(data, model, described, session.jobs))
             data.loop.hand_to(self._fitting, self._overrides)
             connectors.load_within(data.loading, data.requesting, trainer, self._overrides)
         if not cohort.joining and (fits or cohort.size > 1):
@@ -159,6 +161,8 @@ class Call:
         metrics.sync_metrics_with(overrides, partial(self.collectives.pool, "a torchmetrics sync", Caller.METRIC))
         self._session.jobs += 1
         cohort.link.heartbeat_timeout = setup.settings.resilience.heartbeat_timeout
+        if self._is_passed_over:
+            earlier.PassedOver(cohort, self.callbacks, self._session.jobs, overrides, self._run_dir / "checkpoints")
         if not cohort.joining:
             cohort.phase, cohort.noted, cohort.remembered, cohort.remembering = Phase.TOGETHER, set(), {}, True
             fit = setup.state.number if trainer.state.fn == "fit" else 0
@@ -176,10 +180,21 @@ class Call:
         versions = LoggerVersions([logger.version for logger in self.callbacks.loggers()])
         self.callbacks.set_logger_versions(cohort.agree(versions).versions)
 
-    def _finish(self) -> None:
-        self._cohort.exchange(CallEnd(), regroup=True)
+    @property
+    def _is_passed_over(self) -> bool:
+        return self._cohort.joining and self._session.jobs < self._session.seat.call
+
+    def _finish(self, result: object) -> None:
+        cohort = self._cohort
+        if self._is_passed_over:
+            return
+        cohort.exchange(CallEnd(), regroup=True)
         self._inherit_checkpoints()
-        self._cohort.link.send(JobDone())
+        if self._fitting is not None:
+            copies.spread(cohort, self.callbacks, self._run_dir / "checkpoints")
+        if cohort.leads and self._session.can_be_joined:
+            earlier.record(cohort, self.callbacks, self._session.jobs, result, self._broadcasts())
+        cohort.link.send(JobDone())
         if self._fitting is not None:
             self._fitting.reporting.sum_up(self._setup.settings.mode, self._run_dir)
 
@@ -200,8 +215,12 @@ class Call:
         return Target(self._setup.settings.resilience.save_path, self._run_dir, self._place)
 
     def _inherit_checkpoints(self) -> None:
-        if self._cohort.leads and not self._cohort.alone:
-            copies.inherit(self._cohort.link, self.callbacks, took_over=not self._session.led_at_first)
+        if self._cohort.leads and not (self._cohort.alone or self._session.led_at_first):
+            copies.inherit(self._cohort.link, self.callbacks, self._session.written)
+
+    def _broadcasts(self) -> dict[str, list[object]]:
+        """Those of the call's start-up. In a `fit`, each later epoch's have taken their place."""
+        return self._fitting.handover.at_start if self._fitting else self._cohort.remembered
 
     def resumes_from(self, checkpoint: connectors.Checkpoint) -> bool:
         """Whether `--resume` may take this checkpoint. One that the script writes itself may hold other weights."""
@@ -234,8 +253,7 @@ class Call:
         if self._session.local or not files.local_path(path):
             return CheckpointPath(path, own=True)
         copy = Path(self._overrides.enter_context(tempfile.TemporaryDirectory())) / "resume.ckpt"
-        if not copies.fetch(self._cohort.link, path, copy):
-            raise FileNotFoundError(f"The launcher's host no longer has {path}, from which the run was to resume.")
+        copies.fetch(self._cohort.link, path, copy)
         return CheckpointPath(str(copy), own=True)
 
     def data_prepared(self) -> None:

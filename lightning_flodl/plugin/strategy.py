@@ -201,6 +201,7 @@ class StrategyBase(pl.DDPStrategy):
             write()
 
     def _tell(self, session: sessions.Session, path: FilePath, step: int | None) -> None:
+        session.written |= {os.fspath(path)} if isinstance(path, str | os.PathLike) else set()
         if not session.local:
             if isinstance(self.checkpoint_io, self.flavor.get("plugins.io:AsyncCheckpointIO")):
                 finish_writing(self.checkpoint_io)  # Any other may not work again after that.

@@ -66,6 +66,7 @@ class Cohort:
         self.phase = Phase.ALONE if seat.joining else Phase.TOGETHER
         self.noted: set[Phase] = set()
         self.fresh: tuple[int, ...] = ()
+        self.asking: tuple[int, ...] = ()
         self.watchers: list[Callable[[], None]] = []
         self.remembered: dict[str, list[Any]] = pickle.loads(seat.broadcasts) if seat.broadcasts else {}
         self.remembering = False
@@ -174,6 +175,6 @@ class Cohort:
     def _await_others(self) -> Gathered:
         gathered = self.link.wait(states.MEETING)
         if gathered.view is not None:
-            self.fresh = gathered.fresh or self.fresh
+            self.fresh, self.asking = gathered.fresh or self.fresh, gathered.asking
             self.adopt(gathered.view)
         return gathered

@@ -10,6 +10,7 @@ import zmq
 from ..core.protocol import states
 from ..core.protocol.messages import PATIENT, WAITING, Abort, Attach, Bequest, Close, Message, StoreOp, Welcome
 from ..wire.clock import AwakeClock
+from ..wire.courier import Courier
 from ..wire.endpoint import Closed, Endpoint, Opened
 from ..wire.shared import Pulse
 
@@ -34,6 +35,7 @@ class Link:
         self.closed_window, self.waited = 0, 0.0
         self.bequests: list[Bequest] = []
         self.saves_if_orphaned = False
+        self.courier, self._address = Courier(), address
         self._context = zmq.Context()
         self._endpoint = Endpoint(self._context, key).dial(address)
         self.clock = AwakeClock()
@@ -50,7 +52,8 @@ class Link:
             if isinstance(event, Welcome):
                 return event
             if isinstance(event, Opened):
-                self.send(Attach(slot, os.getpid(), self.pulse.handle))
+                self.courier, token = Courier.dial(self._address)
+                self.send(Attach(slot, os.getpid(), self.courier.send(self.pulse.memory.fd), token))
             elif isinstance(event, Abort):
                 raise Halt(event)
             elif isinstance(event, Closed):
@@ -129,6 +132,7 @@ class Link:
         return self.wait(states.ASKING).value
 
     def close(self) -> None:
+        self.courier.close()
         self._context.destroy()
 
     def orphaned(self, cause: str) -> Halt:

@@ -10,6 +10,7 @@ from ..core.averaging.layout import TRAINED, Layout, Region, trained_part
 from ..core.averaging.outer import Lead
 from ..core.protocol.messages import Commit, Seed
 from .cohort import Cohort
+from .frozen import fingerprint
 from .tensors import Tensors, on_grid, ranges_of, region_of, views_of
 
 
@@ -60,7 +61,8 @@ class Reducer(ABC):
         tensors.hold_types()
         self._copy_out()
         self._offer_seed()
-        self.cohort.link.send(Seed(tensors.layout, source, keeps_start))
+        digest = fingerprint(self.flat) if len(set(self.cohort.view.nodes)) > 1 else ""
+        self.cohort.link.send(Seed(tensors.layout, source, keeps_start, digest))
         self.accept(self.wait())
         self.load()
         self.seeded, self._momentum = True, None

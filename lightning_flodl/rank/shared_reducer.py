@@ -1,6 +1,7 @@
 """The cpu modes: the snapshot goes to shared memory, where the relay folds it."""
 
 import math
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -63,15 +64,14 @@ class SharedReducer(Reducer):
     def accept(self, commit: Commit) -> None:
         handle = commit.average
         assert handle is not None
-        if handle.inode not in self._sides:
-            memory = self._open(handle)
+        if memory := self._receive(handle, known=handle.inode in self._sides):
             if len(self._sides) == 2:
                 self._release(self._sides.pop(next(iter(self._sides))))
             self._sides[handle.inode] = self._map(memory, self.layout)
         side = self._sides[handle.inode]
         self.average, self.average_views = side.bytes, side.views
-        if commit.start is not None and self._ahead is None:
-            mapped = self._map(self._open(commit.start), trained_part(self.layout))
+        if commit.start is not None and (memory := self._receive(commit.start, known=self._ahead is not None)):
+            mapped = self._map(memory, trained_part(self.layout))
             self._ahead = (mapped, Start(self.layout, mapped.bytes))
         self.start = self._ahead[1] if commit.start and self._ahead else None
 
@@ -151,7 +151,8 @@ class SharedReducer(Reducer):
             self._house_parameters()
         trained = [region_of(self.flat, region) for region in self.layout.regions if region.kind == TRAINED]
         self._has_infinity = not all(values.sum().isfinite() for values in trained)
-        self.cohort.link.send(Share(self.layout, self._slot.memory.handle))
+        link = self.cohort.link
+        link.send(Share(self.layout, link.courier.send(self._slot.memory.fd)))
 
     def _house_parameters(self) -> None:
         """Move large parameters into the slot, so that copying them there costs nothing.
@@ -182,9 +183,11 @@ class SharedReducer(Reducer):
         main.wait_stream(self._stream)
         return target
 
-    def _open(self, handle: Handle) -> Memory:
+    def _receive(self, handle: Handle, *, known: bool) -> Memory | None:
+        """The agent passes the descriptor with every commit, and so need not know what this rank has mapped."""
         try:
-            return Memory.open(handle)
+            fd = self.cohort.link.courier.receive(handle)
+            return os.close(fd) if known else Memory(fd, handle.nbytes)  # type: ignore[func-returns-value]
         except OSError as error:
             raise self.cohort.link.orphaned(f"its memory is gone ({error})") from None
 

@@ -2,18 +2,23 @@
 
 import logging
 import signal
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
+from itertools import product
+from typing import BinaryIO
 from urllib.parse import urlsplit
 
 import zmq
 
 from ..core.agent import Act, Agent, Signal, ToRank
+from ..core.errors import UsageError
 from ..core.protocol import messages as m
 from ..wire import linux
 from ..wire.clock import TICK_SECONDS, AwakeClock
+from ..wire.courier import Courier, Desk
 from ..wire.endpoint import Closed, Endpoint, poll
-from ..wire.shared import SharedMemoryShortage
+from ..wire.shared import Memory, SharedMemoryShortage
 from . import uplink
+from .carrier import Carrier
 from .config import AgentConfig
 from .ranks import Process
 from .relay import Relay
@@ -22,38 +27,73 @@ LEFT = 128 + signal.SIGTERM
 log = logging.getLogger(__name__)
 
 
+def _check_open_files(ranks: int) -> None:
+    if (limit := linux.allow_open_files(needed := 48 + 10 * ranks)) < needed:
+        raise UsageError(
+            f"This host may open only {limit} files in a process, and {ranks} rank(s) need {needed}. "
+            "Raise the hard limit: `ulimit -Hn`, or the container's `nofile`."
+        )
+
+
 class AgentShell:
     def __init__(self, config: AgentConfig) -> None:
         self.leave_asked = self.launcher_gone = False
         self._config = config
         self._clock = AwakeClock()
         self._processes: dict[int, Process] = {}
+        self._courier = Courier()
 
     def run(self) -> int:
         config, context = self._config, zmq.Context()
-        hello = m.Hello(name=config.name, devices=tuple(config.devices), local=config.local, order=config.order)
         address = "" if config.local else urlsplit(config.coordinator).netloc.rpartition(":")[0]
         children = [command is not None for command in config.commands]
-        try:
+        _check_open_files(len(children))
+        with ExitStack() as stack:
+            stack.callback(context.destroy)
             self._local = Endpoint(context, config.key)
             self._local.bind(config.address)
+            self._desk = stack.enter_context(closing(Desk(config.address)))
+            stack.callback(lambda: self._courier.close())
+            limits = (config.connect_timeout, self._gives_up, self._clock.now)
             self._control, self._data, admitted = uplink.connect(
-                context, config.coordinator, config.secret, hello, config.connect_timeout, self._gives_up
+                context, config.coordinator, config.secret, self._hello, *limits
             )
-            self._relay = Relay(self._control.send, self._data.send)
+            for dialer in (self._data, self._control):
+                stack.callback(dialer.close)
+            stack.callback(self._end_children)
+            self._relay = Relay(self._tell_of_round, self._data.send, near=config.local)
+            self._carrier = Carrier(self._data.send, self._deliver)
             self._host, now, restarts = admitted.name, self._clock.now(), config.max_restarts
             self._core = core = Agent(admitted, children, now, vital=config.vital, address=address, restarts=restarts)
             while not core.over:
                 self._serve()
-        finally:
-            for process in self._processes.values():
-                process.end_child()
-            context.destroy()
         if core.verdict is not None and core.verdict.ok:
             return 0
         if config.supervised and not config.local and not core.leaving:
             log.error(core.verdict.text if core.verdict else "every rank on this host has ended")
         return LEFT if core.leaving else 1
+
+    def _hello(self) -> m.Hello:
+        config, token = self._config, b""
+        if config.local:
+            self._courier, token = Courier.dial(config.coordinator)
+        return m.Hello(
+            name=config.name, devices=tuple(config.devices), local=config.local, order=config.order, courier=token
+        )
+
+    def _end_children(self) -> None:
+        for process in self._processes.values():
+            process.end_child()
+
+    def _tell_of_round(self, message: m.Staged | m.Spoiled) -> None:
+        if isinstance(message, m.Staged) and message.handle and self._config.local:
+            self._courier.send(self._relay.memory(message.handle).fd)
+        self._control.send(message)
+
+    def _deliver(self, member: int, file: BinaryIO | None, text: str) -> None:
+        if (rank := self._core.ranks.get(member)) and rank.peer:
+            handle = None if file is None else self._processes[member].courier.send(file.fileno())
+            self._local.send(m.Delivery(handle, text), rank.peer)
 
     def _gives_up(self) -> bool:
         return self.launcher_gone or self._abandoned()
@@ -66,14 +106,14 @@ class AgentShell:
         core, processes = self._core, self._processes
         outputs = {each.fd: each for process in processes.values() for each in process.outputs if not each.ended}
         uplinks = [self._control, self._data] if core.verdict is None else []
-        for ready in outputs.keys() & poll([self._local, *uplinks], outputs, TICK_SECONDS):
+        for ready in outputs.keys() & poll([self._local, *(each.endpoint for each in uplinks)], outputs, TICK_SECONDS):
             outputs[ready].pump()
         for peer, event in self._local.events():
             if isinstance(event, m.Message):
                 core.from_rank(peer, event)
                 self._carry_out()
         for link in uplinks:
-            for _, event in link.events():
+            for event in link.events(self._clock.now()):
                 if isinstance(event, m.Commit) and core.verdict is None:
                     event = self._relay.commit(event)
                 if isinstance(event, m.Message):
@@ -81,18 +121,36 @@ class AgentShell:
                 elif isinstance(event, Closed):
                     core.lose_coordinator(event.cause, self._clock.now())
                 self._carry_out()
+        self._carrier.outgoing.pump(self._data.line)
         if self._clock.tick_is_due():
+            for link in uplinks:
+                link.tick(self._clock.now(), core.timeout)
+            core.hear(self._control.line.heard)
             sightings = {member: process.sight() for member, process in processes.items()}
             core.tick(sightings, self._clock.now(), leave=self.leave_asked, abandoned=self._abandoned())
             self._carry_out()
 
+    def _file_of(self, member: int, put: m.Put) -> BinaryIO | None:
+        with suppress(OSError):
+            return None if put.file is None else open(self._processes[member].courier.receive(put.file), "rb")
+        return None
+
     def _carry_out(self) -> None:
         while self._core.instructions:
             match instruction := self._core.instructions.popleft():
+                case ToRank(peer, m.Commit(plans=plans) as commit):
+                    for member, handle in product(
+                        plans.keys() & self._processes.keys(), (commit.average, commit.start)
+                    ):
+                        if handle:
+                            self._processes[member].courier.send(self._relay.memory(handle).fd)
+                    self._local.send(commit, peer)
                 case ToRank(peer, message):
                     self._local.send(message, peer)
                 case m.Chunk():
                     self._relay.chunk(instruction)
+                case m.Part() | m.Uploaded():
+                    self._carrier.take(instruction)
                 case m.Reduce():
                     try:
                         self._relay.reduce(instruction)
@@ -109,10 +167,16 @@ class AgentShell:
                     except OSError as error:
                         self._core.not_started(member, str(error))
                 case Act(member, m.Attach() as attach):
-                    self._processes[member].watch(attach)
+                    self._processes[member].watch(attach, self._desk.claim(attach.courier))
                 case Act(member, m.Share() as share):
-                    with suppress(OSError):  # The rank has just died, and the next tick says so.
-                        self._relay.share(member, share)
+                    with suppress(FileNotFoundError):  # The rank has just died, and the next tick says so.
+                        self._relay.share(
+                            member, share.layout, Memory.receive(self._processes[member].courier, share.slot)
+                        )
+                case Act(member, m.Put() as put):
+                    self._carrier.put(member, put, self._file_of(member, put))
+                case Act(member, m.Get() as get):
+                    self._carrier.get(member, get)
                 case Act(member, m.JobDone()):
                     self._relay.release(member)
                 case Act(member, Signal.KILL):

@@ -6,34 +6,14 @@ from itertools import repeat
 
 import numpy as np
 
-from ..core.averaging.layout import CARRIED, EXACT, TRAINED, WIDTH, Layout, Region, storage_of, trained_part
-from ..core.averaging.outer import Lead, Side, keep_within, lead_step, outer_step
-from ..core.protocol.messages import Reduce, Struct
+from ..core.averaging.layout import EXACT, TRAINED, WIDTH, Layout, Region, storage_of, trained_part
+from ..core.averaging.outer import Lead, keep_within, lead_step, outer_step
+from ..core.protocol.messages import Reduce
 from ..wire.shared import Memory
+from .packing import unpack
+from .pieces import CHUNK_BYTES, LOCAL_BYTES, Piece, cut
 
-# A chunk on the wire is small, to keep a slow link's pipeline short. Within a host, pieces still fit the cache,
-# and are large enough that folding threads rarely meet at the GIL.
-CHUNK_BYTES, LOCAL_BYTES = 2**18, 2**20
 _STAMP_BYTES = 64
-
-
-class Piece(Struct):
-    """A chunk's worth of one region, in bytes."""
-
-    region: Region
-    start: int
-    stop: int
-
-    def of(self, memory: np.ndarray, shift: int = 0) -> np.ndarray:
-        return memory[self.start + shift : self.stop + shift].view(self.region.dtype)
-
-    def side(self, memory: np.ndarray) -> Side[np.ndarray]:
-        region = self.region
-        return Side(self.of(memory), self.of(memory, region.momentum - region.offset) if region.momentum >= 0 else None)
-
-
-def cut(regions: tuple[Region, ...], size: int) -> list[Piece]:
-    return [Piece(each, at, min(at + size, each.end)) for each in regions for at in range(each.offset, each.end, size)]
 
 
 def trained_tensors(layout: Layout, memory: np.ndarray) -> Iterator[np.ndarray]:
@@ -45,37 +25,6 @@ def trained_tensors(layout: Layout, memory: np.ndarray) -> Iterator[np.ndarray]:
 
 def _clamp(values: np.ndarray, low: float, high: float) -> None:
     values.clip(low, high, values)
-
-
-def round_to_bfloat16(values: np.ndarray) -> np.ndarray:
-    """Round float32 values to nearest even, and return their bits as uint32."""
-    bits = values.view(np.uint32)
-    rounded = bits >> 16
-    rounded &= 1
-    rounded += 0x7FFF
-    rounded += bits
-    rounded &= 0xFFFF0000
-    return rounded
-
-
-def _narrowed(piece: Piece, reduce: Reduce) -> bool:
-    # Statistics stay wide: a rounded step could take a running variance below zero.
-    narrow = reduce.wire_dtype == "bfloat16" and not reduce.seed
-    return narrow and piece.region.dtype == "float32" and piece.region.kind in (TRAINED, CARRIED)
-
-
-def pack(values: np.ndarray, piece: Piece, reduce: Reduce) -> bytes:
-    if not values[0] and not values.view(np.uint8).max():
-        return b""
-    if _narrowed(piece, reduce):
-        values = (round_to_bfloat16(values) >> 16).astype(np.uint16)
-    return values.tobytes()
-
-
-def unpack(data: bytes, piece: Piece, reduce: Reduce) -> np.ndarray:
-    if _narrowed(piece, reduce):
-        return (np.frombuffer(data, np.uint16).astype(np.uint32) << 16).view(np.float32)
-    return np.frombuffer(data, piece.region.dtype)
 
 
 def stamp_of(memory: Memory) -> int:

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..core.averaging.layout import TRAINED, Layout, Region, sample_stride, sampled
 from ..core.averaging.mass import MeanProducts, Products, Weight
-from .average import Piece, round_to_bfloat16
+from .pieces import Piece, round_to_bfloat16
 
 
 class NotFinite(Exception):

@@ -11,7 +11,8 @@ from dataclasses import replace
 from ..core.agent import Rank, Sighting
 from ..core.protocol.messages import Attach, Exited
 from ..wire import linux, output, secret
-from ..wire.shared import Pulse
+from ..wire.courier import Courier
+from ..wire.shared import Memory, Pulse
 from .config import AGENT, AGENT_KEY, DEVICES, MICRO_BATCH, SLOT, AgentConfig
 
 _TAIL_BYTES = 2000
@@ -65,6 +66,7 @@ class Process:
         self._child: subprocess.Popen[bytes] | None = None
         self.outputs: list[Output] = []
         self._pulse: Pulse | None = None
+        self.courier = Courier()
 
     def start(self, command: list[str], config: AgentConfig, rank: Rank, host: str) -> None:
         stream = subprocess.PIPE if config.supervised else None
@@ -77,10 +79,10 @@ class Process:
             if pipe is not None:
                 self.outputs.append(Output(pipe.fileno(), target, lambda: output.encoded(f"[{host}:{rank.rank}] ")))
 
-    def watch(self, attach: Attach) -> None:
-        self._pid = self._pid or attach.pid
+    def watch(self, attach: Attach, courier: Courier) -> None:
+        self._pid, self.courier = self._pid or attach.pid, courier
         with suppress(OSError):
-            self._pulse = Pulse(attach.pulse)
+            self._pulse = Pulse(Memory.receive(courier, attach.pulse))
             self._pulse.touch()
 
     def sight(self) -> Sighting:
@@ -112,6 +114,7 @@ class Process:
     def reap(self, exited: Exited) -> Exited:
         """Pass on the last output, and add what the process left behind: its position, or a hint at the cause."""
         self.end_child()
+        self.courier.close()
         for each in self.outputs:
             each.pump()
             each.pump()

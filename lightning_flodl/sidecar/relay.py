@@ -10,21 +10,30 @@ from ..core.averaging import mass
 from ..core.averaging.layout import Layout
 from ..core.averaging.outer import Lead
 from ..core.protocol import states
-from ..core.protocol.messages import Chunk, Commit, Reduce, Share, Spoiled, Staged
+from ..core.protocol.messages import Chunk, Commit, Handle, Reduce, Spoiled, Staged
 from ..wire import linux
 from ..wire.shared import Memory
-from .average import LOCAL_BYTES, Average, Piece, Start, pack
+from .average import Average, Start
 from .fold import NotFinite, Sample, fold
+from .packing import Packer
+from .pieces import LOCAL_BYTES, Piece
 
-# Chunks on their way, over all hosts together. This bounds the root's memory, however many hosts there are.
-IN_FLIGHT = 32
+# Chunks on their way: of the root's own host, and of all others together, whose links may be long.
+# This bounds the root's memory.
+NEAR_IN_FLIGHT, IN_FLIGHT, LEAST_IN_FLIGHT = 16, 256, 8
 MAX_THREADS = 8
 PIECES_PER_THREAD = 4
 
 
 class Relay:
-    def __init__(self, tell: Callable[[Staged | Spoiled], None], stream: Callable[[Chunk], None]) -> None:
-        self._tell, self._stream = tell, stream
+    """It is `near` on the root's own host."""
+
+    _packer: Packer
+
+    def __init__(
+        self, tell: Callable[[Staged | Spoiled], None], stream: Callable[[Chunk], None], *, near: bool = False
+    ) -> None:
+        self._tell, self._stream, self._near = tell, stream, near
         self._slots: dict[int, np.ndarray] = {}
         self._layout: Layout | None = None
         self._average: Average | None = None
@@ -37,9 +46,13 @@ class Relay:
         self._scratch = [np.empty(LOCAL_BYTES, np.uint8) for _ in range(MAX_THREADS + 1)]
         self._pool = ThreadPoolExecutor(MAX_THREADS)
 
-    def share(self, member: int, share: Share) -> None:
-        self._slots[member] = Memory.open(share.slot).bytes
-        self._layout = share.layout
+    def share(self, member: int, layout: Layout, slot: Memory) -> None:
+        self._slots[member], self._layout = slot.bytes, layout
+
+    def memory(self, handle: Handle) -> Memory:
+        """What a Staged or a Commit of this relay's names."""
+        sides = [side for each in (self._average, self._next) if each for side in (each.committed, each.staged)]
+        return next(each for each in (*sides, *([self._start.memory] if self._start else ())) if each.handle == handle)
 
     def forget(self, member: int) -> None:
         if self._reduce is not None and member in self._reduce.weights:
@@ -51,6 +64,7 @@ class Relay:
         self.forget(member)
         if not self._slots:
             self._average = self._next = self._start = None
+            vars(self).pop("_packer", None)
 
     def reduce(self, reduce: Reduce) -> None:
         self._reduce = None
@@ -59,6 +73,8 @@ class Relay:
         self._next = self._average
         if self._next is None or (reduce.seed and self._next.layout != self._layout):
             self._next, self._start = Average(self._layout), None
+            self._packer = Packer(self._layout, near=self._near)
+        self._packer.open()
         if reduce.keeps_start and self._start is None:
             self._start = Start(self._layout)
         self._reduce, self._pieces = reduce, self._next.open(reduce)
@@ -88,6 +104,7 @@ class Relay:
             elif self._start is not None:
                 self._start.leads &= reduce.keeps_start
             average.commit(commit.round)
+            self._packer.commit(reduce)
             self._average, self._reduce, self._staged = average, None, None
         start = self._start.memory.handle if self._start and self._start.leads else None
         return replace(commit, average=self._average.committed.handle if self._average else None, start=start)
@@ -128,13 +145,14 @@ class Relay:
         self._tell(staged)
 
     def _send_more(self, reduce: Reduce, average: Average) -> None:
-        limit = min(len(self._pieces), self._received + max(2, IN_FLIGHT // reduce.hosts))
+        most = NEAR_IN_FLIGHT if self._near else max(LEAST_IN_FLIGHT, IN_FLIGHT // max(1, reduce.hosts - 1))
+        limit = min(len(self._pieces), self._received + most)
         while self._sent < limit:
             piece, data = self._pieces[self._sent], b""
-            if reduce.weights:
+            if reduce.weights and not reduce.has_seed:
                 out = self._scratch[-1][: piece.stop - piece.start].view(piece.region.dtype)
                 self._fold(piece, reduce, average, out, self._scratch[0])
-                data = pack(out, piece, reduce)
+                data = self._packer.pack(out, piece, reduce)
             self._stream(Chunk(reduce.round, self._sent, data))
             self._sent += 1
         if self._received == len(self._pieces):

@@ -1,8 +1,8 @@
 """The root of the reduce: adds the hosts' chunks as they come, and keeps the last average for a recovery file."""
 
+import os
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 
 import numpy as np
 
@@ -11,7 +11,9 @@ from ..core.cohort.commands import Committed, OpenRoot
 from ..core.protocol import states
 from ..core.protocol.messages import Chunk, Handle, Progress
 from ..wire.shared import Memory
-from .average import Average, Piece, pack, stamp_of, unpack
+from .average import Average, stamp_of
+from .packing import Packer, unpack
+from .pieces import Piece
 
 
 class Root:
@@ -19,6 +21,7 @@ class Root:
         self._send = send
         self._open: OpenRoot | None = None
         self._average: Average | None = None
+        self._packer: Packer | None = None
         self._pieces: list[Piece] = []
         self._waiting: dict[int, dict[int, bytes]] = {}
         self._borrowed: dict[int, Memory] = {}
@@ -28,12 +31,14 @@ class Root:
         if self._average is None or self._average.layout != order.layout:
             if self._average is not None:
                 self._keep(self._average.committed)
-            self._average = Average(order.layout)
+            self._average, self._packer = Average(order.layout), Packer(order.layout)
+        assert self._packer is not None
+        self._packer.open()
         self._open, self._pieces, self._waiting = order, self._average.open(order.reduce), {}
 
     def chunk(self, host: int, chunk: Chunk) -> None:
         order, average = self._open, self._average
-        if order is None or average is None or chunk.round != order.reduce.round:
+        if order is None or average is None or self._packer is None or chunk.round != order.reduce.round:
             return states.PAST.ignore(chunk)
         parts = self._waiting.setdefault(chunk.index, {})
         parts[host] = chunk.data
@@ -46,36 +51,38 @@ class Root:
         for each in order.hosts:  # A fixed order, so that a run can be repeated bit for bit.
             if parts[each]:
                 total += unpack(parts[each], piece, reduce)
-        result = Chunk(chunk.round, chunk.index, pack(total, piece, reduce))
+        result = Chunk(chunk.round, chunk.index, self._packer.pack(total, piece, reduce))
         if len(result.data) != total.nbytes:  # Keep what the hosts will get, rounded as it is for them.
             average.stage(piece, result.data, reduce)
         for each in order.hosts:
-            # The host that a seed comes from has it already.
-            self._send(each, Chunk(chunk.round, chunk.index, b"") if reduce.seed and parts[each] else result)
+            has_it = each in order.holders or (reduce.seed and parts[each])
+            self._send(each, Chunk(chunk.round, chunk.index, b"") if has_it else result)
 
-    def borrow(self, handle: Handle) -> None:
+    def borrow(self, fd: int, handle: Handle) -> None:
         """Map the average of the relay on this host, which outlives the relay that way."""
-        if handle.inode not in self._borrowed:
-            with suppress(OSError):
-                self._keep(Memory.open(handle))
+        if handle.inode in self._borrowed:
+            os.close(fd)
+        else:
+            self._keep(Memory(fd, handle.nbytes))
 
     def commit(self, committed: Committed) -> None:
         commit, order, average = committed.commit, self._open, self._average
         if commit.round:
             self._commits.append(committed)
-        if order is not None and average is not None and order.reduce.round == commit.round:
+        if order is not None and average is not None and self._packer and order.reduce.round == commit.round:
             with np.errstate(all="ignore"):
                 for piece in self._pieces:
                     average.take_step(piece, order.reduce, commit.scale)
             if commit.lead is not None:
                 average.bound(commit.lead, None)
             average.commit(commit.round)
+            self._packer.commit(order.reduce)
             self._open = None
 
     def forget(self) -> None:
         """The job is over, and its model is the script's to keep."""
         self._commits.clear()
-        self._open, self._average, self._borrowed = None, None, {}
+        self._open, self._average, self._packer, self._borrowed = None, None, None, {}
 
     def last_average(self) -> tuple[Layout, Progress, np.ndarray] | None:
         memories = [*self._borrowed.values(), *([self._average.committed] if self._average else [])]

@@ -6,12 +6,13 @@ import os
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
 from ..core.averaging.layout import Layout
 from ..core.cohort.commands import Recover
-from ..core.protocol.messages import Fetch, Keep, Progress, Wrote
+from ..core.protocol.messages import Progress, Put, Wrote
 from ..wire import files, recovery
 from ..wire.states import States
 
@@ -33,29 +34,30 @@ class Saves:
     def __init__(self) -> None:
         self._files: dict[str, Path] = {}
         self._copies: set[Path] = set()
-        self._holders: dict[str, int] = {}
 
-    def keep(self, piece: Keep) -> str | None:
-        """Returns where the copy goes, or None if it cannot be written."""
-        file = self.folder / Path(piece.path).name if piece.shutdown else self._place(piece.path)
+    def open_copy(self, put: Put) -> BinaryIO:
+        (file := self._target(put)).parent.mkdir(parents=True, exist_ok=True)
+        return open(files.partial_path(file), "wb")
+
+    def keep(self, put: Put, copy: BinaryIO | None, error: str) -> str:
+        """All of the copy has come. Returns where it is, or "" if it could not be written."""
+        file = self._target(put)
         try:
-            file.parent.mkdir(parents=True, exist_ok=True)
-            with open(files.partial_path(file), "ab" if piece.offset else "wb") as partial:
-                partial.write(piece.data)
-                if piece.last:
-                    partial.flush()
-                    os.fsync(partial.fileno())
-            if piece.last:
-                os.replace(files.partial_path(file), file)
-                self._files[piece.path] = file
-                self._copies.add(file)
-        except OSError as error:
-            log.warning("cannot keep a copy of %s: %s", piece.path, error)
-            return None
+            if error or copy is None:
+                raise OSError(error)
+            with copy:
+                os.fsync(copy.fileno())
+            os.replace(files.partial_path(file), file)
+        except OSError as failure:
+            log.warning("cannot keep a copy of %s: %s", put.keys[0], failure)
+            with suppress(OSError):
+                files.partial_path(file).unlink()
+            return ""
+        self._files[put.keys[0]] = file
+        self._copies.add(file)
         return str(file)
 
-    def wrote(self, wrote: Wrote, host: int, *, local: bool) -> None:
-        self._holders[wrote.path] = host
+    def wrote(self, wrote: Wrote, *, local: bool) -> None:
         if local and wrote.file:
             if (copy := self._files.get(wrote.path)) in self._copies and copy.resolve() != Path(wrote.file).resolve():
                 with suppress(OSError):
@@ -76,16 +78,9 @@ class Saves:
         """Ranks may fetch this file of the coordinator's host."""
         self._files[path] = Path(path)
 
-    def fetch(self, fetch: Fetch, host: int) -> bytes | None:
-        """None if there is no such file, or the asking host has written it itself."""
-        if self._holders.get(fetch.path) == host and not fetch.offset:
-            return None
-        with suppress(OSError), open(self._files.get(fetch.path) or self._place(fetch.path), "rb") as file:
-            file.seek(fetch.offset)
-            data = file.read(files.PIECE_BYTES)
-            if len(data) < files.PIECE_BYTES:
-                self._holders[fetch.path] = host
-            return data
+    def open(self, path: str) -> BinaryIO | None:
+        with suppress(OSError):
+            return open(self._files.get(path) or self._place(path), "rb")
         return None
 
     def recover(
@@ -114,6 +109,9 @@ class Saves:
             self.states.add(str(path), fit, progress["global_step"], whole=False)
             return str(path)
         return None
+
+    def _target(self, put: Put) -> Path:
+        return self.folder / Path(put.keys[0]).name if put.shutdown else self._place(put.keys[0])
 
     def _place(self, path: str) -> Path:
         """Under its own name, unless a checkpoint from another folder has that."""

@@ -4,8 +4,8 @@ import errno
 import itertools
 import json
 import logging
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import zmq
@@ -15,10 +15,13 @@ from ..core.cohort.membership import Admission, Member
 from ..core.coordinator import Coordinator, Event, Lost, Received, Tick
 from ..core.errors import UsageError
 from ..core.protocol import messages as m, states
-from ..wire import files
+from ..wire import endpoint, files
 from ..wire.clock import TICK_SECONDS, AwakeClock
+from ..wire.courier import Courier, Desk
 from ..wire.endpoint import Closed, Endpoint, poll
+from ..wire.line import Listener
 from ..wire.shared import SharedMemoryShortage
+from .depot import Depot
 from .folders import Folders
 from .records import Records
 from .root import Root
@@ -47,7 +50,10 @@ class Server:
         self.records, self._saves, self._fit = Records(self.folders.own), Saves(), 0
         self._context = zmq.Context()
         self.status = Status(self.core, self.records)
-        self._endpoint = Endpoint(self._context, secret, self.status.respond)
+        self._listener = Listener(Endpoint(self._context, secret, self.status.respond))
+        self._desk: Desk | None = None
+        self._courier = Courier()
+        self._depot = Depot(self._saves, lambda host, message: self._send(self._data, host, message))
         self._root = Root(lambda host, chunk: self._send(self._data, host, chunk))
         self._host_numbers = itertools.count()
         self._hosts: dict[bytes, int] = {}
@@ -56,7 +62,9 @@ class Server:
 
     def listen(self, address: str) -> str:
         try:
-            return self._endpoint.bind(address)
+            bound = self._listener.endpoint.bind(address)
+            self._desk = Desk(address) if address.startswith("ipc:") else self._desk
+            return bound
         except zmq.ZMQError as error:
             fix = "Stop what uses it, or pass another --port" if error.errno == errno.EADDRINUSE else "Check --bind"
             raise UsageError(f"Cannot listen on {address.removeprefix('tcp://')}: {error}. {fix}.") from error
@@ -64,13 +72,14 @@ class Server:
     def serve(self, watch: Callable[[], Event | None]) -> bool:
         """Serve until the run is over, and say whether it finished. `watch` is asked for an event on every tick."""
         while not self.core.over:
-            poll([self._endpoint], (), TICK_SECONDS)
-            for peer, event in self._endpoint.events():
-                if isinstance(event, m.Message):
-                    self._on_message(peer, event)
-                elif isinstance(event, Closed) and peer in self._hosts:
-                    self.handle(Lost(self._hosts[peer], f"the link to its host ended ({event.cause})"))
+            poll([self._listener.endpoint], (), TICK_SECONDS)
+            self._on_events(self._listener.events(self._clock.now()))
+            self._depot.pump(lambda host: self._listener.lines.get(self._data.get(host, b"")))
             if self._clock.tick_is_due():
+                self._on_events(self._listener.tick(self._clock.now(), self.core.settings.resilience.heartbeat_timeout))
+                for host in self.core.roster.hosts.values():  # Part of a message is a sign of life too.
+                    if line := self._listener.lines.get(self._control[host.id]):
+                        host.heard = max(host.heard, line.heard)
                 self.handle(watch() or Tick())
         return self.core.phase == "done"
 
@@ -82,6 +91,9 @@ class Server:
     def close(self) -> None:
         self.records.close()
         self.folders.close()
+        self._courier.close()
+        if self._desk is not None:
+            self._desk.close()
         self._context.destroy()
 
     def handle(self, event: Event) -> None:
@@ -94,19 +106,28 @@ class Server:
                     self.handle(m.Stop("memory", f"On the coordinator's host: {error}"))
             commands = self.core.outbox.take()
 
+    def _on_events(self, events: Iterable[tuple[bytes, endpoint.Event]]) -> None:
+        for peer, event in events:
+            if isinstance(event, m.Message):
+                self._on_message(peer, event)
+            elif isinstance(event, Closed) and peer in self._hosts:
+                self.handle(Lost(self._hosts[peer], f"the link to its host ended ({event.cause})"))
+
     def _send(self, peers: dict[int, bytes], host: int, message: m.Message) -> None:
         if host in peers:
-            self._endpoint.send(message, peers[host])
+            self._listener.send(message, peers[host])
 
     def _on_message(self, peer: bytes, message: m.Message) -> None:
         if (host := self._hosts.get(peer)) is None:
             return self._on_newcomer(peer, message)
         sender = self.core.roster.hosts[host]
         if isinstance(message, m.Chunk):
-            sender.heard = self._clock.now()
             return self._root.chunk(host, message)
+        if isinstance(message, m.Upload | m.Download | m.Part):
+            return self._depot.take(host, message)
         if isinstance(message, m.Staged) and message.handle and sender.hello.local:
-            self._root.borrow(message.handle)
+            with suppress(OSError):
+                self._root.borrow(self._courier.receive(message.handle), message.handle)
         self.handle(Received(host, message))
 
     def _on_newcomer(self, peer: bytes, message: m.Message) -> None:
@@ -114,15 +135,16 @@ class Server:
             case m.Hello() if not self.core.over:
                 host = self._hosts[peer] = next(self._host_numbers)
                 self._control[host] = peer
+                self._courier = self._desk.claim(message.courier) if message.local and self._desk else self._courier
                 self.handle(Received(host, message))
             case m.DataHello(host) if host in self._control:
                 self._hosts[peer], self._data[host] = host, peer
-                self._endpoint.send(message, peer)
+                self._listener.send(message, peer)
             case m.Control(verb):
-                self._endpoint.send(self._obey(verb), peer)
+                self._listener.send(self._obey(verb), peer)
             case _:
                 states.NEWCOMER.ignore(message)
-                self._endpoint.hang_up(peer)
+                self._listener.hang_up(peer)
 
     def _obey(self, verb: str) -> m.Finish:
         core = self.core
@@ -151,6 +173,7 @@ class Server:
                 self._root.open(command)
             case c.CloseRoot():
                 self._root.forget()
+                self._depot.clear()
             case c.Committed(commit):
                 self._root.commit(command)
                 if commit.outcome is not None:
@@ -164,7 +187,8 @@ class Server:
                 for peers in (self._control, self._data):
                     if peer := peers.pop(host, None):
                         del self._hosts[peer]
-                        self._endpoint.hang_up(peer)
+                        self._listener.hang_up(peer)
+                self._depot.lose(host)
             case m.Configure() as configure:
                 self._open_job(configure)
             case c.FileWork(member, request):
@@ -195,18 +219,15 @@ class Server:
         self.core.outbox.tell(roster.active, configured)
 
     def _on_file(self, member: Member, request: m.OnFile) -> None:
-        roster, answer = self.core.roster, None
+        roster = self.core.roster
         local = member.host in roster.hosts and roster.hosts[member.host].hello.local
         match request:
             case m.Wrote():
-                return self._saves.wrote(request, member.host, local=local)
+                self._saves.wrote(request, local=local)
             case m.Dropped(path):
-                return self._saves.drop(path, local=local)
-            case m.Keep() if kept := self._saves.keep(request):
-                answer = os.fsencode(kept)
-            case m.Fetch():
-                answer = self._saves.fetch(request, member.host)
-        self.core.outbox.tell({member.id} & roster.members.keys(), m.Answer(answer))
+                self._saves.drop(path, local=local)
+            case m.Discard(key):
+                self._depot.discard(key)
 
     def _recover(self, order: c.Recover) -> str | None:
         if (last := self._root.last_average()) is None:

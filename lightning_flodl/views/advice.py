@@ -35,7 +35,7 @@ def advise(rows: Sequence[Row]) -> str:
         )
     if lost > _NOTICEABLE and reducing > lost / 2:
         several = len({each.host for each in ranks}) > 1
-        fix = 'wire_dtype="bfloat16" or mode="cpu_async"' if several else 'mode="cpu_async"'
+        fix = 'wire_dtype="int8" or "int4", or mode="cpu_async"' if several else 'mode="cpu_async"'
         return f"Averaging limits the run, at {reducing:.0%} of its time: try longer windows, {fix}."
     if lost > _NOTICEABLE:
         even = all(max(row["steps"]) <= 1 for row in settled)

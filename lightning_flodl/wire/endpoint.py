@@ -12,6 +12,7 @@ from typing import Any
 import zmq
 
 from ..core.protocol.messages import Message, Struct
+from . import linux
 from .channel import Channel, Denied, OtherVersion
 from .codec import Encoder, ProtocolError, decode
 
@@ -50,6 +51,9 @@ class Endpoint:
         self.socket.setsockopt(zmq.RECONNECT_IVL_MAX, 500)
         self.socket.setsockopt(zmq.CONNECT_TIMEOUT, 3000)
         self.peer: bytes | None = None
+        self._heard: set[bytes] = set()
+        # Strangers must leave descriptors for the hosts and the record.
+        self._most_strangers = min(MAX_STRANGERS, linux.allow_open_files(4 * MAX_STRANGERS) // 4)
         self._secret = secret
         self._http = http
         self._dialer = False
@@ -61,7 +65,7 @@ class Endpoint:
         self._ready: deque[tuple[bytes, Event]] = deque()
 
     def bind(self, address: str) -> str:
-        self.socket.setsockopt(zmq.IPV6, address.startswith("tcp://["))
+        self.socket.setsockopt(zmq.IPV6, address.startswith(("tcp://[", "tcp://*")))
         self.socket.bind(address)
         return self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
@@ -73,11 +77,25 @@ class Endpoint:
 
     def send(self, message: Message, peer: bytes | None = None) -> None:
         """Send to `peer`, or to the dialed one. A peer that is gone is skipped: its `Closed` tells of that."""
-        peer = peer or self.peer
-        channel = self._channels.get(peer) if peer else None
-        if peer and channel and channel.open:
-            for record in channel.seal(self._encoder.encode(message)):
+        if peer := peer or self.peer:
+            self.write(self.encode(message), peer)
+
+    def encode(self, message: Message) -> bytes:
+        return self._encoder.encode(message)
+
+    def write(self, payload: bytes, peer: bytes) -> None:
+        if (channel := self._channels.get(peer)) and channel.open:
+            for record in channel.seal(payload):
                 self._write(peer, record)
+
+    @property
+    def is_connected(self) -> bool:
+        return bool(self._channels)
+
+    def take_heard(self) -> set[bytes]:
+        """The authenticated peers from which any byte has come since the last call."""
+        heard, self._heard = self._heard, set()
+        return heard
 
     def hang_up(self, peer: bytes) -> None:
         self._write(peer, b"")
@@ -129,6 +147,7 @@ class Endpoint:
         for table in (self._channels, self._strangers, self._requests):
             table.pop(peer, None)
         self._ignored.discard(peer)
+        self._heard.discard(peer)
 
     def _on_notice(self, peer: bytes) -> list[Event]:
         """An empty frame marks both ends of a connection's life."""
@@ -162,6 +181,7 @@ class Endpoint:
                 self.hang_up(peer)
             return [Closed(str(error))] if was_open or self._dialer else []
         if was_open:
+            self._heard.add(peer)
             return events
         if reply := channel.reply():
             self._write(peer, reply)
@@ -183,7 +203,7 @@ class Endpoint:
     def _turn_away_strangers(self) -> None:
         now = time.monotonic()
         for peer, since in list(self._strangers.items()):
-            if len(self._strangers) <= MAX_STRANGERS and now - since < STRANGER_SECONDS:
+            if len(self._strangers) <= self._most_strangers and now - since < STRANGER_SECONDS:
                 return
             self.hang_up(peer)
 

@@ -14,7 +14,6 @@ from typing import BinaryIO
 from ..core.version import METADATA_FORMAT, __version__, check_format
 
 METADATA, SPARE_FOLDER = ".meta.json", "lightning-flodl-saved-"
-PIECE_BYTES = 2**22
 
 
 def local_path(path: object) -> Path | None:
@@ -74,6 +73,24 @@ def atomic(path: str | os.PathLike[str], writer: int = 0) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def can_write(path: Path) -> bool:
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+        return True
+    return False
+
+
+def digest(path: str | os.PathLike[str]) -> str | None:
+    """None if there is no such file."""
+    hashed = hashlib.sha256()
+    with suppress(OSError), open(path, "rb") as file:
+        while data := file.read(2**20):
+            hashed.update(data)
+        return hashed.hexdigest()
+    return None
 
 
 def record(**content: object) -> bytes:

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import resource
 import signal
 import sys
 from collections.abc import Callable
@@ -33,13 +34,22 @@ def anonymous_memory(nbytes: int) -> int:
     return fd
 
 
-def open_descriptor_of(pid: int, fd: int) -> int:
-    return os.open(f"/proc/{pid}/fd/{fd}", os.O_RDWR | os.O_CLOEXEC)
-
-
 def private_address(name: str) -> str:
     """A ZeroMQ address in the abstract namespace, which leaves no file behind."""
     return f"ipc://@lightning-flodl-{name}"
+
+
+def address_beside(address: str) -> str:
+    """For a plain socket that goes with a private address."""
+    return f"\0{address.removeprefix('ipc://@')}-files"
+
+
+def allow_open_files(count: int) -> int:
+    """Raise the soft limit to this, as far as the hard one lets it. Returns the limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft := count if hard < 0 else min(count, hard), hard))
+    return count if soft < 0 else soft
 
 
 def process_state(pid: int) -> str:

@@ -10,6 +10,7 @@ import psutil
 
 from ..core.protocol.messages import PATIENT, Handle
 from . import linux
+from .courier import Courier
 
 
 class SharedMemoryShortage(RuntimeError):
@@ -17,11 +18,11 @@ class SharedMemoryShortage(RuntimeError):
 
 
 class Memory:
-    """A mapping, freed when the last array on it is gone. Its handle opens while this object lives."""
+    """A mapping, freed when the last array on it is gone. Its `fd` is open while this object lives."""
 
     def __init__(self, fd: int, nbytes: int) -> None:
         weakref.finalize(self, os.close, fd)
-        self.handle = Handle(pid=os.getpid(), fd=fd, nbytes=nbytes, inode=os.fstat(fd).st_ino)
+        self.fd, self.handle = fd, Handle(os.fstat(fd).st_ino, nbytes)
         self.map = mmap.mmap(fd, nbytes)
         self.bytes = np.frombuffer(self.map, np.uint8)
 
@@ -39,12 +40,8 @@ class Memory:
             ) from error
 
     @classmethod
-    def open(cls, handle: Handle) -> "Memory":
-        fd = linux.open_descriptor_of(handle.pid, handle.fd)
-        if os.fstat(fd).st_ino != handle.inode:
-            os.close(fd)
-            raise FileNotFoundError(f"process {handle.pid} no longer holds that shared memory")
-        return cls(fd, handle.nbytes)
+    def receive(cls, courier: Courier, handle: Handle) -> "Memory":
+        return cls(courier.receive(handle), handle.nbytes)
 
 
 class Pulse:
@@ -52,11 +49,10 @@ class Pulse:
 
     _COUNT, _ACTIVITY, _POSITION, _AGENT_TIME, _EVICTED = range(5)
 
-    def __init__(self, handle: Handle | None = None) -> None:
-        self._memory = Memory.open(handle) if handle else Memory.create(mmap.PAGESIZE)
-        self._cells = memoryview(self._memory.map).cast("d")
-        self.handle = self._memory.handle
-        if handle is None:
+    def __init__(self, memory: Memory | None = None) -> None:
+        self.memory = memory or Memory.create(mmap.PAGESIZE)
+        self._cells = memoryview(self.memory.map).cast("d")
+        if memory is None:
             self.beat(PATIENT)
 
     def beat(self, activity: int, position: int = -1) -> None:

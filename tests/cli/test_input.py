@@ -83,7 +83,9 @@ def test_torch_counts_the_gpus(tmp_path, monkeypatch):
 
 
 def test_addresses_and_script_arguments():
-    assert [parsing.host_and_port(each) for each in ("a", "a:1", "::1:2", "[::1]")] == [
+    with pytest.raises(UsageError, match=r"may or may not end in a port. Write it as \[fe80::1\]:2"):
+        parsing.host_and_port("fe80::1:2")
+    assert [parsing.host_and_port(each) for each in ("a", "a:1", "[::1]:2", "::1")] == [
         "a:1337",
         "a:1",
         "[::1]:2",

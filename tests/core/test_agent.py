@@ -19,7 +19,7 @@ def taken(agent):
 
 
 def attach(slot):
-    return m.Attach(slot, 100 + slot, m.Handle(pid=100 + slot, fd=3, nbytes=8, inode=1))
+    return m.Attach(slot, 100 + slot, m.Handle(1, 8), b"token")
 
 
 def seated(children=(True, True), restarts=0, attached=(0, 1)):

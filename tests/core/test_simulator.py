@@ -2,6 +2,7 @@
 
 from collections import Counter
 from itertools import pairwise
+from statistics import median
 
 import pytest
 
@@ -65,6 +66,7 @@ def test_a_rank_that_misses_its_fit_is_not_admitted_to_the_next():
     send(0, m.Describe({}))
     core.handle(Received(1, m.Hello(name="late", devices=("cpu",))), 0.0)
     send(1, m.Describe({}))
+    send(1, m.Prepared())
     assert core.roster.ready == {1}
     assert "finished its `fit` before a joining rank on late was ready" in repr(send(0, m.Configure(Settings(), "")))
     assert not core.roster.ready
@@ -114,7 +116,7 @@ def test_a_rank_alone_averages_rarely_until_another_joins():
 def test_a_new_rank_is_measured_in_a_short_window():
     reports = simulate([0.01, 0.01], 6000, reduce_seconds=0.02, faults=[(15.0, "join")]).reports
     first = next(index for index, report in enumerate(reports) if len(report.steps) > 2)
-    assert max(reports[first].steps) == 1 and reports[first - 2].seconds > 0.5
+    assert max(reports[first].steps) == 1 and max(report.seconds for report in reports[:first]) > 0.5
 
 
 def test_fractions_are_carried_over():
@@ -127,6 +129,12 @@ def test_limits_on_a_window():
     reports = simulate([0.01, 0.1], 500, pacing={"max_batch_diff": 3, "max_window": 4}, reduce_seconds=0.5).reports
     assert max(report.steps[0] - report.steps[1] for report in reports) == 3
     assert max(report.window_size for report in reports) == 4
+
+
+def test_async_windows_are_at_once_a_little_longer_than_a_slow_reduce():
+    done = simulate([0.02, 0.05], 5600, "cpu_async", stop_every=1400, reduce_seconds=0.9)
+    assert 5600 / done.now > 0.93 * 70 and 45 < median(report.steps[0] for report in done.reports) < 70
+    assert done.reports[1].steps[0] > 45
 
 
 def test_async_hides_the_reduce():

@@ -30,7 +30,8 @@ def test_every_message_has_a_state_that_accepts_it():
     accepted = {kind for state in vars(states).values() if isinstance(state, states.State) for kind in state._accepted}
     records = {m.Message, m.Handle, m.View, m.Stretch, m.Ticks, m.Needs, m.Pace, m.Standing, m.Terms, m.Outcome}
     records |= {m.RunPlace}
-    in_any_state, handshakes = {m.Close, m.Bequest, m.Abort, m.Share, m.Bye}, {m.Admitted, m.Welcome}
+    records |= {m.Dial, m.Confirm, m.Hangup, m.Upload, m.Download}  # The shells keep these to themselves.
+    in_any_state, handshakes = {m.Close, m.Bequest, m.Abort, m.Share, m.Put, m.Get, m.Bye}, {m.Admitted, m.Welcome}
     assert set(m.Message.__subclasses__()) - accepted <= records | in_any_state | handshakes
 
 

@@ -144,6 +144,10 @@ class Model(Counting):
             print("saving", flush=True)
         checkpoint["fuse"] = DiesWhenSaved(self.global_step)
 
+    def on_load_checkpoint(self, checkpoint):
+        if "cargo" in checkpoint:
+            note(cargo=[each.max().item() for each in checkpoint["cargo"] if each.min() == each.max()])
+
     def on_train_end(self):
         rate = self.trainer.optimizers[0].param_groups[0]["lr"]
         note(end=self.global_step, counts=self.counts, model=fingerprint(self), steps=self.steps, lr=rate)

@@ -10,6 +10,7 @@ import time
 
 import pytest
 
+from lightning_flodl.cli import sync
 from rig import network as networks
 from rig.processes import CLI, SECRET
 from tests.faults.runs import Run
@@ -41,6 +42,7 @@ def cluster(network, processes):
     )
     (folder / "ssh_config").write_text(
         f"Host one\n  HostName {network.address(1)}\nHost two\n  HostName {network.address(2)}\n"
+        "  ProxyJump one\n  RemoteCommand tmux attach\n  RequestTTY force\n"
         f"Host closed\n  HostName {network.address(1)}\n  Port 2222\n"
         f"Host *\n  IdentityFile {folder}/user_key\n  StrictHostKeyChecking no\n"
         "  UserKnownHostsFile /dev/null\n  LogLevel ERROR\n"
@@ -79,11 +81,28 @@ def test_three_hosts_over_ssh(network, cluster, processes):
         ["two words", 'it\'s "$HOME"; `id`', "--", "--port", ""],
     )
     del processes.env["FLODL_SECRET"]
+    here, there = run.folder / "project", run.folder / "it's two"
+    for folder, names in ((here, ["new.py", "ignored.bin"]), (there, ["theirs.txt", "old.py"])):
+        folder.mkdir()
+        for name in names:
+            (folder / name).write_text(name)
+    (here / ".gitignore").write_text("*.bin\n")
+    (there / sync.MANIFEST).write_bytes(b"old.py\0")
     launcher = processes.start(
-        *network.on(0), *CLI, "launch", *cluster(tunnel=True), "--devices", 2, "--run-dir", "run", *run.script, *awkward
+        *network.on(0),
+        *CLI,
+        "launch",
+        *cluster(sync=True),
+        "--devices",
+        2,
+        "--run-dir",
+        "run",
+        *run.script,
+        *awkward,
+        cwd=here,
     )
     run.trains(launcher, ranks=4)
-    secret_file = run.folder / "run" / "secret"
+    secret_file = here / "run" / "secret"
     secret = secret_file.read_text().strip()
     assert secret_file.stat().st_mode & 0o777 == 0o600
     assert not any(secret in " ".join(process.cmdline()) for process in processes.alive())
@@ -91,6 +110,13 @@ def test_three_hosts_over_ssh(network, cluster, processes):
     output = launcher.succeeds()
     run.assert_finished(ranks=4, nominal=4)
     assert secret not in output and "[one:" in output and "[two:" in output
+    assert {path.name for path in there.iterdir() if path.is_file()} == {
+        ".gitignore",
+        "new.py",
+        "theirs.txt",
+        sync.MANIFEST,
+    }
+    assert not (there / "run").exists()
     notes = run.notes("arguments")
     assert [note["arguments"] for note in notes] == [awkward] * 4
     assert sum(note["variable"] == "a 'b' $c" for note in notes) == 2
@@ -104,7 +130,11 @@ def test_bad_hosts_fail_quickly_and_doctor_says_why(network, cluster, processes)
     ):
         processes.start(*network.on(0), *CLI, "launch", *cluster(**changes), "--devices", 1, *run.script).fails(text)
     output = processes.start(*network.on(0), *CLI, "doctor", *cluster(devices="cuda:7")).fails("cuda:7 is missing")
-    assert output.count("FAILED") == 1 and f"reaches {network.address(0)}:1337" in output
+    assert (
+        output.count("FAILED") == 1
+        and f"reaches {network.address(0)}:1337" in output
+        and "reaches 127.0.0.1:" in output
+    )
 
 
 @pytest.mark.parametrize("mode", ["cpu_async", "nccl_cadence"])

@@ -51,6 +51,7 @@ def agent(monkeypatch):
     agent = Agent()
     monkeypatch.setattr(links, "Endpoint", lambda context, key: agent)
     monkeypatch.setattr(links, "time", agent)
+    monkeypatch.setattr(links.Courier, "dial", lambda address: (links.Courier(), b"token"))
     monkeypatch.setattr("lightning_flodl.wire.clock.time", agent)
     monkeypatch.setattr("lightning_flodl.wire.shared.time", SimpleNamespace(monotonic=agent.monotonic))
     return agent
@@ -66,7 +67,7 @@ def link(agent):
 def test_it_attaches_once_the_channel_is_open(agent, link):
     agent.events += [None, Opened(), None, WELCOME]
     assert link.attach(3, 5, lambda: None) is WELCOME
-    assert agent.heard == [m.Attach(3, os.getpid(), link.pulse.handle)]
+    assert agent.heard == [m.Attach(3, os.getpid(), link.pulse.memory.handle, b"token")]
 
 
 @pytest.mark.parametrize(

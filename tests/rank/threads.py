@@ -21,6 +21,8 @@ from lightning_flodl.rank.shared_reducer import SharedReducer
 from lightning_flodl.rank.tensors import Tensors, describe
 from lightning_flodl.sidecar.relay import Relay
 from lightning_flodl.sidecar.root import Root
+from lightning_flodl.wire.shared import Memory
+from tests.support.couriers import paired
 
 CPU, SECONDS = torch.device("cpu"), 20
 
@@ -66,6 +68,7 @@ class Ranks:
         self._relays = [Relay(self.told.append, partial(self._up, host)) for host in range(len(self._hosts))]
         meeting = [None] * len(modules), threading.Barrier(len(modules), timeout=SECONDS)
         self.groups = [Group(member, *meeting) for member in self.members]
+        self._couriers = {}
         self.reducers = [self._reducer(member, in_place) for member in self.members]
         self._lead = None
         self.seed()
@@ -112,7 +115,8 @@ class Ranks:
         return [member for each in self.told if isinstance(each, m.Spoiled) for member in each.members]
 
     def _reducer(self, member, in_place):
-        link = SimpleNamespace(send=partial(self._hear, member), wait=partial(self._wait, member))
+        own, self._couriers[member] = paired()
+        link = SimpleNamespace(send=partial(self._hear, member), wait=partial(self._wait, member), courier=own)
         view = m.View(self.members, ("host",) * len(self.members), self.members)
         cohort = Cohort(link, m.Seat(member=member, slot=0, view=view))
         if self._way == "group":
@@ -125,7 +129,9 @@ class Ranks:
 
     def _hear(self, member, message):
         if isinstance(message, m.Share):
-            self._relays[member % len(self._relays)].share(member, message)
+            self._relays[member % len(self._relays)].share(
+                member, message.layout, Memory.receive(self._couriers[member], message.slot)
+            )
         elif not isinstance(message, m.Seed):
             self.told.append(message)
 
@@ -133,6 +139,8 @@ class Ranks:
         self._barrier.wait()
         answer = self._answers[member % len(self._answers)]
         assert state.accepts(answer)
+        for handle in filter(None, (answer.average, answer.start) if isinstance(answer, m.Commit) else ()):
+            self._couriers[member].send(self._relays[member % len(self._relays)].memory(handle).fd)
         return answer
 
     def _up(self, host, chunk):

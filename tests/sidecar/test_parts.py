@@ -8,8 +8,8 @@ from lightning_flodl.core.agent import Rank
 from lightning_flodl.core.averaging.layout import Region
 from lightning_flodl.core.cohort.commands import Note
 from lightning_flodl.core.protocol import messages as m
-from lightning_flodl.sidecar.average import cut, round_to_bfloat16
 from lightning_flodl.sidecar.config import AgentConfig
+from lightning_flodl.sidecar.pieces import cut, round_to_bfloat16
 from lightning_flodl.sidecar.ranks import Output, environment
 from lightning_flodl.sidecar.records import Records
 from lightning_flodl.wire.output import outlet

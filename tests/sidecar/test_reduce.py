@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from lightning_flodl.core.averaging import layout as layouts, mass
-from lightning_flodl.core.cohort.commands import OpenRoot
+from lightning_flodl.core.cohort.commands import Committed, OpenRoot
 from lightning_flodl.core.options import OuterRule
-from lightning_flodl.core.protocol.messages import Commit, Reduce, Share, Spoiled
+from lightning_flodl.core.protocol.messages import Commit, Reduce, Spoiled
 from lightning_flodl.sidecar.relay import IN_FLIGHT, Relay
 from lightning_flodl.sidecar.root import Root
 from lightning_flodl.wire.shared import Memory
@@ -32,7 +32,7 @@ class Cohort:
         self.slots = {member: Memory.create(LAYOUT.nbytes) for members in hosts for member in members}
         for relay, members in zip(self.relays, hosts, strict=True):
             for member in members:
-                relay.share(member, Share(LAYOUT, self.slots[member].handle))
+                relay.share(member, LAYOUT, self.slots[member])
         self.start = np.random.default_rng(0).normal(size=2 * SIZE).astype(np.float32)
         self.start[:2] = -0.0, -np.inf
         self.values(0)[:] = self.start
@@ -51,6 +51,7 @@ class Cohort:
     def reduce(self, masses, rule="mean", **options):
         self.rounds, self.sent, weights = self.rounds + 1, 0, mass.weigh(masses)
         self.told.clear()
+        commits = options.pop("commits", True)
         options["hosts"] = len(self.hosts) * (len(self.hosts) > 1)
         reduce = partial(Reduce, round=self.rounds, rule=OuterRule(rule), **options)
         self.root.open(OpenRoot(reduce(weights={}), LAYOUT, tuple(range(len(self.hosts)))))
@@ -58,12 +59,13 @@ class Cohort:
             relay.reduce(reduce(weights={m: weights[m] for m in members if m in weights}))
         while self.queue:
             self.queue.popleft()()
-        if any(isinstance(each, Spoiled) for each in self.told):
+        if not commits or any(isinstance(each, Spoiled) for each in self.told):
             return None
         self.products = {member: each for staged in self.told for member, each in staged.ranks.items()}
         scale = mass.step_scale(OuterRule(rule), self.products, self.told[0].mean)
+        self.root.commit(Committed(Commit(round=self.rounds, scale=scale), LAYOUT, None))
         results = [
-            Memory.open(relay.commit(Commit(round=self.rounds, scale=scale)).average).bytes[: LAYOUT.nbytes]
+            relay.memory(relay.commit(Commit(round=self.rounds, scale=scale)).average).bytes[: LAYOUT.nbytes]
             for relay in self.relays
         ]
         assert all(np.array_equal(result, results[0]) for result in results)
@@ -104,3 +106,19 @@ def test_bfloat16_halves_the_bytes_and_keeps_small_updates():
     average = cohort.reduce({0: 1, 1: 1}, wire_dtype="bfloat16")
     assert cohort.sent == 2 * 2 * SIZE
     np.testing.assert_allclose(cohort.start[TRAINED] - average[TRAINED], 1e-4, rtol=0.02)
+
+
+@pytest.mark.parametrize(("wire_dtype", "share"), [("int8", 0.26), ("int4", 0.135)])
+def test_what_quantizing_rounds_away_arrives_later_and_once(wire_dtype, share):
+    """Every other round is thrown away, as after a death, and in one a host has no steps."""
+    cohort, steps = Cohort([[0], [1]]), np.random.default_rng(1).normal(0, 0.01, (2, SIZE)).astype(np.float32)
+    average, errors = cohort.start, []
+    for number, masses in enumerate([{0: 1, 1: 1}, {0: 1, 1: 0}, *[{0: 1, 1: 1}] * 4]):
+        for member, step in enumerate(steps):
+            cohort.values(member)[:] = average
+            cohort.values(member)[TRAINED] -= 0 if number else step
+        cohort.reduce(masses, wire_dtype=wire_dtype, commits=False)
+        average = cohort.reduce(masses, wire_dtype=wire_dtype).copy()
+        assert 0 < cohort.sent <= share * 2 * 4 * SIZE and average[FROZEN].tobytes() == cohort.start[FROZEN].tobytes()
+        errors.append(np.abs(cohort.start[TRAINED] - average[TRAINED] - steps.mean(0)).max())
+    assert errors[0] > 1e-4 and errors[-1] < 1e-5

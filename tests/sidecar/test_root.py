@@ -1,5 +1,7 @@
 """Which average the root can put into a recovery file."""
 
+import os
+
 import numpy as np
 
 from lightning_flodl.core.averaging.layout import TensorSpec, lay_out
@@ -61,7 +63,7 @@ def test_a_relay_that_died_before_the_commit_leaves_the_round_before():
     for number in (1, 2):
         relays.open(reduce(number))
         relays.staged.bytes[:4].view(np.float32)[0] = 10 * number
-        root.borrow(relays.staged.handle)
+        root.borrow(os.dup(relays.staged.fd), relays.staged.handle)
         commit(root, number)
         if number == 1:
             relays.commit(number)

@@ -21,32 +21,32 @@ def saves(tmp_path):
     return saves
 
 
-def send(saves, path, data, host=1):
-    kept = saves.keep(m.Keep(path=path, offset=0, data=data, last=True))
-    saves.wrote(m.Wrote(path=path, file=path, fit=1, step=5), host, local=False)
+def send(saves, path, data):
+    (file := saves.open_copy(put := m.Put(keys=(path,), copy=True))).write(data)
+    kept = saves.keep(put, file, "")
+    saves.wrote(m.Wrote(path=path, file=path, fit=1, step=5), local=False)
     return kept
 
 
 def test_a_copy_appears_only_when_it_is_whole(saves, tmp_path):
-    path = tmp_path / "checkpoints" / "a.ckpt"
-    assert saves.keep(m.Keep(path="/far/a.ckpt", offset=0, data=b"ab", last=False)) == str(path) and not path.exists()
-    saves.keep(m.Keep(path="/far/a.ckpt", offset=2, data=b"c", last=True))
-    assert path.read_bytes() == b"abc"
+    path, put = tmp_path / "checkpoints" / "a.ckpt", m.Put(keys=("/far/a.ckpt",), copy=True)
+    with saves.open_copy(put) as file:
+        assert saves.keep(put, file, "its host is lost") == "" and not list(path.parent.iterdir())
+    assert send(saves, "/far/a.ckpt", b"abc") == str(path) and path.read_bytes() == b"abc"
     saves.drop("/far/a.ckpt", local=True)
     assert not path.exists()
 
 
-def test_checkpoints_of_one_name_are_kept_apart_and_fetched_by_other_hosts(saves):
+def test_checkpoints_of_one_name_are_kept_apart_and_served(saves):
     assert send(saves, "/one/last.ckpt", b"one") != send(saves, "/two/last.ckpt", b"two")
-    assert saves.fetch(m.Fetch("/one/last.ckpt", 0), host=1) is None
-    assert [saves.fetch(m.Fetch(f"/{name}/last.ckpt", 0), host=2) for name in ("one", "two")] == [b"one", b"two"]
-    assert saves.fetch(m.Fetch("/etc/passwd", 0), host=2) is None
+    assert [saves.open(f"/{name}/last.ckpt").read() for name in ("one", "two")] == [b"one", b"two"]
+    assert saves.open("/etc/passwd") is None
 
 
 def test_what_an_earlier_rank_0_wrote_on_this_host_is_served_and_dropped(saves, tmp_path):
     (path := tmp_path / "best.ckpt").write_bytes(b"best")
-    saves.wrote(m.Wrote(path=str(path), file=str(path)), 0, local=True)
-    assert saves.fetch(m.Fetch(str(path), 0), host=1) == b"best"
+    saves.wrote(m.Wrote(path=str(path), file=str(path)), local=True)
+    assert saves.open(str(path)).read() == b"best"
     saves.drop(str(path), local=False)
     assert not path.exists()
 
@@ -54,7 +54,7 @@ def test_what_an_earlier_rank_0_wrote_on_this_host_is_served_and_dropped(saves, 
 def test_a_local_ranks_own_file_is_never_taken_for_a_copy(saves, tmp_path):
     (tmp_path / "checkpoints").mkdir()
     (path := tmp_path / "checkpoints" / ".." / "checkpoints" / "a.ckpt").write_bytes(b"own")
-    saves.wrote(m.Wrote(path=str(path), file=str(path)), 0, local=True)
+    saves.wrote(m.Wrote(path=str(path), file=str(path)), local=True)
     saves.drop(str(path), local=True)
     assert path.exists()
 

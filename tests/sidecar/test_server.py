@@ -37,14 +37,16 @@ class Served:
 
     def ask(self, verb):
         (endpoint := self.dial()).send(m.Control(verb))
-        with closing(endpoint.socket):
+        with closing(endpoint):
             return self.expect(m.Finish, endpoint)
 
     def hosts(self):
         return [host["name"] for host in json.loads(self.ask("status").text)["hosts"]]
 
     def join(self, name):
-        return uplink.connect(self.context, self.address, SECRET, m.Hello(name=name, devices=("cpu",)), 30, bool)
+        return uplink.connect(
+            self.context, self.address, SECRET, lambda: m.Hello(name=name, devices=("cpu",)), 30, bool
+        )
 
     def close(self):
         self._closing = True
@@ -76,7 +78,7 @@ def test_a_run_starts_when_it_is_told_to_and_has_its_ranks(served):
 def test_a_host_whose_link_ends_is_forgotten(served):
     gone, staying = served.join("gone"), served.join("staying")
     assert served.hosts() == ["gone", "staying"] and staying[2].run == "run"
-    gone[1].socket.close()
+    gone[1].endpoint.socket.close()
     wait_until(lambda: served.hosts() == ["staying"], "the host's loss", 20)
 
 

@@ -45,10 +45,16 @@ class Rank:
         self._busy, self._closed, self._stepping = 0.0, 0, False
         self._epoch, self._shown, self.shown = -1, 0, []
         self._window: w.Window | None = None
+        self._prepared, self._blocked, self._free_at = False, 0.0, 0.0
         self._following: m.Reduce | None = None
         self._lease: deque[int] = deque()
         self._inbox: deque[Any] = deque()
         self._send(m.Describe({}) if seat.joining else m.Configure(world.scenario.settings, ""))
+
+    def prepare(self) -> None:
+        if self.alive and not self._prepared:
+            self._prepared = True
+            self._send(m.Prepared())
 
     def receive(self, item: Any) -> None:
         if self.alive:
@@ -70,6 +76,10 @@ class Rank:
             case m.Configured():
                 self._send(m.Describe({}))
                 self._send(m.Seed(_LAYOUT, item.view.members[0]))
+            case m.Gathered(asking=asking) if asking:
+                for member in asking if item.view.members[0] == self.member else ():
+                    world.after(world.scenario.reduce_seconds, world.ranks[member].prepare)
+                self._on(replace(item, asking=()))
             case m.Gathered(fresh=fresh, view=view) if fresh and view:
                 self._send(m.Seed(_LAYOUT, view.members[0]))
             case m.Gathered():
@@ -85,6 +95,7 @@ class Rank:
                 self.place = Place(**vars(world.place))
                 self._begin()
             case m.Commit():
+                self._blocked += world.now - self._free_at
                 self._following = item.following if world.scenario.settings.nccl else None
                 self._drive(item)
             case m.Abort(alone=True) | m.Released():
@@ -159,6 +170,7 @@ class Rank:
                 case w.Snapshot(steps):
                     assert steps == len(self.taken)
                     self._timing, self._reading = Timing(self._busy, self._busy / max(1, steps)), self._hand_in()
+                    self._timing.blocked, self._blocked = self._blocked, 0.0
                     self.snapshot, self.taken, self._busy = self.taken, [], 0.0
                 case m.Standing() as standing:
                     finite = not (self.poisoned and standing.steps and self.world.scenario.settings.nccl)
@@ -190,7 +202,7 @@ class Rank:
         def done() -> None:
             if self.alive and self.stalled_at == math.inf:
                 self.taken.append(self._take())
-                self._busy, self._stepping = self._busy + seconds, False
+                self._busy, self._stepping, self._free_at = self._busy + seconds, False, world.now
                 before, self._shown = self._shown, marks.after_step(self._shown, self._marks(), step, self._stop)
                 self.shown.append((before, self._shown, step.tick))
                 self._drive(w.Stepped(self.exhausted))

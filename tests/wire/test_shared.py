@@ -1,9 +1,12 @@
 """Shared memory."""
 
 import resource
+from contextlib import closing
 
 import pytest
 
+from lightning_flodl.sidecar.config import new_address
+from lightning_flodl.wire.courier import Courier, Desk
 from lightning_flodl.wire.shared import Memory, SharedMemoryShortage
 
 
@@ -15,3 +18,16 @@ def test_too_little_shared_memory_names_the_fix():
             Memory.create(2**22)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_memory_goes_only_to_the_courier_whose_token_is_claimed():
+    with closing(Desk(address := new_address())) as desk:
+        (stranger, _), (own, token) = Courier.dial(address), Courier.dial(address)
+        stale, memory = Memory.create(64), Memory.create(64)
+        memory.bytes[0], claimed = 7, desk.claim(token)
+        claimed.send(stale.fd)
+        handle = claimed.send(memory.fd)
+        assert Memory.receive(own, handle).bytes[0] == 7
+        for other in (stranger, desk.claim(b"a guess"), desk.claim(b"")):
+            with pytest.raises(FileNotFoundError):
+                other.receive(handle)

@@ -17,9 +17,12 @@ class Disconnect(Struct):
 
 
 class OpenRoot(Struct):
+    """`holders` are the hosts that have a seed already."""
+
     reduce: Reduce
     layout: Layout
     hosts: tuple[int, ...]
+    holders: tuple[int, ...] = ()
 
 
 class Committed(Struct):

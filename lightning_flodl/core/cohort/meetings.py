@@ -6,6 +6,9 @@ from ..errors import CannotGoOn
 from ..protocol.messages import Configure, Gather, Request, StoreOp
 from .membership import Roster
 
+# With its number, the key in the store of what a finished Trainer call has left for ranks that join later.
+CALL = "call "
+
 
 def _doing(request: Request | None) -> str:
     if isinstance(request, Gather):

@@ -71,7 +71,8 @@ class Member(Struct):
 class Roster:
     """The hosts and members. `active` is the cohort in rank order, which started with `first_size` ranks.
 
-    A member that comes late is first `joining`, then also `ready`, then active and `fresh` until it has the model.
+    A member that comes late is `joining`: also `asking` for the optimizers' state, `served` it, and `ready`. Then it is
+    active, and `fresh` until it has the model.
     `busy` members are inside a Trainer call, and those with `requests` wait in a meeting.
     """
 
@@ -79,6 +80,8 @@ class Roster:
     members: dict[int, Member] = field(default_factory=dict)
     active: list[int] = field(default_factory=list)
     joining: list[int] = field(default_factory=list)
+    asking: set[int] = field(default_factory=set)
+    served: set[int] = field(default_factory=set)
     ready: set[int] = field(default_factory=set)
     fresh: set[int] = field(default_factory=set)
     leaving: set[int] = field(default_factory=set)
@@ -113,7 +116,7 @@ class Roster:
         """Returns whether the member was in the cohort."""
         del self.members[member]
         self.requests.pop(member, None)
-        for group in (self.ready, self.fresh, self.leaving, self.busy):
+        for group in (self.asking, self.served, self.ready, self.fresh, self.leaving, self.busy):
             group.discard(member)
         was_active = member in self.active
         (self.active if was_active else self.joining).remove(member)

@@ -2,8 +2,9 @@
 
 import heapq
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from statistics import median_low
 
 from ..options import Pacing
 from .speed import Speed, Timing, cost_samples
@@ -19,6 +20,8 @@ PROBE_AFTER = 20
 STRETCH = 1.3
 # Of a reduce that ranks do not wait for, this much is taken to cost them the processor all the same.
 SIDECAR_SECONDS = 0.004
+# Such a reduce is hidden by a window that is this many times as long.
+COVER = 1.2
 # Each member's steps, and the seconds after which ranks stop, done or not; 0 means never.
 Shares = tuple[dict[int, int], float]
 
@@ -49,7 +52,8 @@ class Cadence:
         self._ratios = dict(zip(members, pacing.ratios or (), strict=False))
         self._carry: dict[int, float] = {}
         self._idle: dict[int, float] = {}
-        self._last_total = 0
+        self._last_total = self._covering = 0
+        self._reduces: deque[float] = deque(maxlen=3)
         self._full = self._alone = False
         self._stalled = self._reduce_seconds = self._anchor = 0.0
 
@@ -111,8 +115,9 @@ class Cadence:
         if self._pacing.max_overshoot is not None:
             return self._pacing.max_overshoot
         cost = self._speeds[member].cost
-        # Enough for the slowest rank to finish a step, and for a slow reduce.
-        return min(steps, math.ceil((self._anchor + 2 * self._reduce_seconds) / cost)) if cost else 0
+        # Enough for the slowest rank to finish a step, and for a slow reduce, but not to lengthen the next window.
+        seconds = self._anchor + min(2 * self._reduce_seconds, (self.tuner.window - 1) * self._anchor)
+        return min(steps, math.ceil(seconds / cost)) if cost else 0
 
     def observe(
         self,
@@ -155,6 +160,10 @@ class Cadence:
             self._stalled = 0.8 * self._stalled + 0.2 * overhead
             overhead = self._stalled + min(reduce_seconds, SIDECAR_SECONDS)
         least = math.ceil(least_steps * min(costs.values()) / anchor)
+        if overlapped:  # A window that is shorter than its reduce ends no sooner for that.
+            self._reduces.append(reduce_seconds)
+            self._covering = int(COVER * median_low(self._reduces) / anchor)
+            least = max(least, self._covering)
         alone = self._alone or len(steps) == 1  # The others may have no data left.
         self.tuner.observe(overhead, anchor, divergence, full=full, alone=alone, done=done, least=least)
 
@@ -180,7 +189,7 @@ class Cadence:
         if tuned and unmeasured:  # A long window on a guess would leave a new rank idle, or hold up the others.
             window = least
         elif tuned and self._last_total:
-            window = min(window, 2 * self._last_total / sum(ratios))
+            window = min(window, max(self._covering, 2 * self._last_total / sum(ratios)))
         steps, carry = {}, self._carry
         for member, ratio in zip(costs, ratios, strict=True):
             owed = window * ratio + carry.get(member, 0.0)

@@ -42,13 +42,11 @@ class Message(Struct):
     """What can be sent. Those with more than three fields are built by keyword."""
 
 
-class Handle(Message, kw_only=True):
-    """Shared memory, as another process on the host can open it."""
+class Handle(Message):
+    """Names shared memory or a file, whose descriptor has gone ahead by courier."""
 
-    pid: int
-    fd: int
-    nbytes: int
     inode: int
+    nbytes: int
 
 
 class View(Message):
@@ -57,6 +55,26 @@ class View(Message):
     members: tuple[int, ...]
     hosts: tuple[str, ...]
     nodes: tuple[int, ...]
+
+
+# What keeps a line going. They are not counted among its messages.
+
+
+class Dial(Message, kw_only=True):
+    """The first on each connection. `token` names the line, of which the dialer has `received` so many messages."""
+
+    token: bytes
+    received: int
+    is_new: bool
+    is_near: bool
+
+
+class Confirm(Message):
+    received: int
+
+
+class Hangup(Message):
+    pass
 
 
 # Between an agent and the coordinator.
@@ -69,6 +87,7 @@ class Hello(Message, kw_only=True):
     devices: tuple[str, ...]
     local: bool = False
     order: int = 0
+    courier: bytes = b""
 
 
 class Admitted(Message):
@@ -78,19 +97,23 @@ class Admitted(Message):
 
 
 class DataHello(Message):
-    """Opens a host's second connection, which carries only chunks."""
+    """Opens a host's second connection, which carries chunks and bulk."""
 
     host: int
 
 
 class Seat(Message, kw_only=True):
-    """Start a rank in this slot. A `joining` rank starts up on its own, with the cohort's start-up broadcasts."""
+    """Start a rank in this slot. A `joining` rank starts up on its own, with the cohort's start-up broadcasts.
+
+    It passes over the script's Trainer calls before the one that is numbered `call`.
+    """
 
     member: int
     slot: int
     view: View
     joining: bool = False
     broadcasts: bytes = b""
+    call: int = 0
 
 
 class Beat(Message):
@@ -142,6 +165,7 @@ class Attach(Message):
     slot: int
     pid: int
     pulse: Handle
+    courier: bytes
 
 
 class Welcome(Message, kw_only=True):
@@ -188,11 +212,15 @@ class Gather(Message, kw_only=True):
 
 
 class Seed(Message):
-    """Make `source`'s model the average. With `keeps_start`, its trained values are the average's already."""
+    """Make `source`'s model the average. With `keeps_start`, its trained values are the average's already.
+
+    `digest` is the fingerprint of this rank's own.
+    """
 
     layout: Layout
     source: int
     keeps_start: bool = False
+    digest: str = ""
 
 
 class Stretch(Message, kw_only=True):
@@ -305,10 +333,15 @@ class Report(Message, kw_only=True):
 
 
 class Describe(Message):
-    """What the cohort trains. From a joining rank it also says that the rank is ready."""
+    """What the cohort trains, in the script's `call`. From a joining rank it also asks for the optimizers' state."""
 
     signature: dict[str, str]
     broadcasts: bytes = b""
+    call: int = 0
+
+
+class Prepared(Message):
+    """A joining rank has that state, and waits to be let in."""
 
 
 class Stop(Message):
@@ -359,16 +392,6 @@ class StoreOp(Message):
     value: bytes = b""
 
 
-class Keep(Message, kw_only=True):
-    """A piece of a checkpoint for the coordinator's run folder."""
-
-    path: str
-    offset: int
-    data: bytes
-    last: bool
-    shutdown: bool = False
-
-
 class Wrote(Message, kw_only=True):
     """`path` is as all ranks spell it, and `file` where that is on the writer's host, unless it is a URL.
 
@@ -385,14 +408,66 @@ class Dropped(Message):
     path: str
 
 
-class Fetch(Message):
-    """Asks for a piece of a checkpoint that another host wrote."""
+class Discard(Message):
+    """Nobody will get what was put under this key any more."""
 
-    path: str
-    offset: int
+    key: str
 
 
-OnFile = Keep | Wrote | Dropped | Fetch
+OnFile = Wrote | Dropped | Discard
+
+
+# Bulk. A rank hands a file to its agent, or asks it for one.
+
+SENDER_LOST = "its sender's host is lost"
+
+
+class Put(Message, kw_only=True):
+    """Leave a file with the coordinator under these keys, or the `error` that kept it from being written.
+
+    A `copy` is of the checkpoint whose path is the key. It goes into the run folder, and a Delivery says where.
+    For any other file the Delivery comes at once.
+    """
+
+    keys: tuple[str, ...]
+    file: Handle | None = None
+    error: str = ""
+    copy: bool = False
+    shutdown: bool = False
+
+
+class Get(Message):
+    key: str
+    copy: bool = False
+
+
+class Delivery(Message):
+    """`text` is the place of a copy, or the reason why there is no `file`."""
+
+    file: Handle | None
+    text: str
+
+
+class Upload(Message):
+    transfer: int
+    put: Put
+
+
+class Download(Message):
+    transfer: int
+    get: Get
+
+
+class Part(Message, kw_only=True):
+    transfer: int
+    data: bytes
+    last: bool
+    error: str = ""
+
+
+class Uploaded(Message):
+    transfer: int
+    place: str
 
 
 # From the coordinator to ranks.
@@ -419,11 +494,12 @@ class Configured(Message):
 
 
 class Gathered(Message):
-    """`parts` lacks the members that died. `fresh` ones have just joined."""
+    """`parts` lacks the members that died. `fresh` ones have just joined, and those that are `asking` will."""
 
     parts: dict[int, bytes]
     view: View | None = None
     fresh: tuple[int, ...] = ()
+    asking: tuple[int, ...] = ()
 
 
 class Terms(Message, kw_only=True):
@@ -498,7 +574,7 @@ class Released(Message):
 class Reduce(Message, kw_only=True):
     """With `seed`, the one weighted member's bytes become the average. `hosts` is empty if no root is needed.
 
-    Unless it `keeps_start`, the next window starts at the average.
+    Unless it `keeps_start`, the next window starts at the average. A host that `has_seed` is not sent it.
     """
 
     round: int
@@ -511,6 +587,7 @@ class Reduce(Message, kw_only=True):
     overlapped: bool = False
     group: tuple[int, ...] = ()
     generation: int = 0
+    has_seed: bool = False
 
 
 class Chunk(Message):

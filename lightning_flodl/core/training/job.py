@@ -200,9 +200,13 @@ class Job:
         self._round = Round(reduce, layout, masses, set(roster.active if settings.nccl else hosts))
         if settings.nccl or len(hosts) == 1:
             return dict.fromkeys(hosts, reduce)
-        return {
-            host: replace(reduce, weights={m: weights[m] for m in own if m in weights}) for host, own in hosts.items()
-        }
+        orders = {h: replace(reduce, weights={m: weights[m] for m in own if m in weights}) for h, own in hosts.items()}
+        digest = self.seeds[next(iter(weights))].digest if seed else ""
+        for host, own in hosts.items() if digest else ():
+            if not orders[host].weights and (alike := [m for m in own if self.seeds[m].digest == digest]):
+                orders[host] = replace(reduce, weights=mass.weigh({alike[0]: 1.0}), has_seed=True)
+        self._round.holders = tuple(host for host, order in orders.items() if order.weights and seed)
+        return orders
 
     def _announce(self, orders: Mapping[int, Reduce]) -> None:
         self._open_root()
@@ -231,7 +235,7 @@ class Job:
     def _open_root(self) -> None:
         if self._round is not None and self._round.reduce.hosts:
             hosts = tuple(self._roster.by_host(self._roster.active))
-            self._outbox.put(OpenRoot(self._round.reduce, self._round.layout, hosts))
+            self._outbox.put(OpenRoot(self._round.reduce, self._round.layout, hosts, self._round.holders))
 
     def _conclude(self, done: Round | None, now: float) -> Commit:
         segment = self.segment

@@ -27,6 +27,7 @@ class Round:
     layout: Layout
     masses: Mapping[int, float]
     awaited: set[int]
+    holders: tuple[int, ...] = ()
     ranks: dict[int, mass.Products] = field(default_factory=dict)
     mean: mass.MeanProducts = field(default_factory=lambda: mass.MeanProducts(0.0, 0.0, 0.0))
 
@@ -58,6 +59,7 @@ class Segment:
         self._tick, self._tallies = begin.ticks.tick, begin.ticks.tallies
         self._view = roster.view()
         self._ahead: dict[int, int] = {}
+        self._was_cut = self._is_cut = True
 
     def plan(self, window: int, now: float) -> dict[int, Plan]:
         members, asked = self._roster.active, self.begin.needs
@@ -74,6 +76,7 @@ class Segment:
         steps = self._planned = {member: shares.get(member, 0) for member in members}
         total = sum(steps.values())
         self._last_steps = shares if total >= remaining else {}
+        self._was_cut, self._is_cut = self._is_cut, True
         self._ahead = self._look_ahead(shares, remaining - total)
         needs = steps | {member: steps[member] + ahead for member, ahead in self._ahead.items()}
         if isinstance(self.ledger, Ledger):
@@ -239,6 +242,7 @@ class Segment:
         # A step stays back for each mark, and one at least, so that the window before a stop is never an empty one.
         room = max(0.0, spare - sum(max(1, len(self.marks.get(member, ()))) for member in wanted))
         part = min(1.0, room / max(1, sum(wanted.values())))
+        self._is_cut = part < 1
         return {member: int(count * part) for member, count in wanted.items()}
 
     def _describe(
@@ -254,7 +258,11 @@ class Segment:
         seconds, reduce_seconds, overlapped = now - self._planned_at, now - self.reported_at, self._overlapped
         self._cadence.observe(
             {member: report.standing.steps for member, report in zip(members, reports, strict=True)},
-            dict(zip(members, timings, strict=True)),
+            # A report has the wait for the average before. No longer window cures one that a stop has caused.
+            {
+                m: replace(t, blocked=0.0) if self._was_cut and overlapped else t
+                for m, t in zip(members, timings, strict=True)
+            },
             seconds=seconds,
             reduce_seconds=reduce_seconds,
             divergence=max(divergence),

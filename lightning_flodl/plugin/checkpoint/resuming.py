@@ -1,9 +1,8 @@
 """Reading checkpoints: on hosts that lack the file, from a recovery file, and from DDP."""
 
-import hashlib
-import io
 import os
 import pickle
+import uuid
 import zipfile
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
@@ -13,10 +12,11 @@ from pathlib import Path
 from typing import BinaryIO, cast
 
 import fsspec
-import numpy as np
 import torch
 
 from ...core.pacing.ledger import LedgerState
+from ...core.protocol.messages import Discard
+from ...rank import bulk
 from ...rank.cohort import Cohort, Record
 from ...rank.frozen import fingerprint
 from ...rank.tensors import Tensors, views_of, walk
@@ -70,14 +70,14 @@ class KeysHeld(Record):
     keys: set[str]
 
 
-class CheckpointFile(Record):
-    content: bytes
+class CheckpointPut(Record):
+    """The coordinator has what the others lack, under this key."""
+
+    key: str
 
 
-def _fingerprint(path: Path) -> str | None:
-    if not os.path.isfile(path):
-        return None
-    return hashlib.blake2b(np.memmap(path, mode="r").data if os.path.getsize(path) else b"").hexdigest()
+class CheckpointGot(Record):
+    pass
 
 
 def load_everywhere(
@@ -87,20 +87,24 @@ def load_everywhere(
     local = files.local_path(path)
     if len(set(cohort.view.nodes)) == 1 or local is None:
         return load(str(local) if local else path)
-    prints = [each.digest for each in cohort.exchange(CheckpointHash(_fingerprint(local))).values()]
-    if prints[0] is None or len(set(prints)) == 1:
+    digest = files.digest(local)
+    digests = [each.digest for each in cohort.exchange(CheckpointHash(digest)).values()]
+    if digests[0] is None or len(set(digests)) == 1:
         return load(str(local))
-    own, buffer = cache(partial(load, str(local))), io.BytesIO()
+    own, has_file = cache(partial(load, str(local))), digest == digests[0]
     offered = cohort.share(CheckpointPrints, lambda: CheckpointPrints(held.prints_of(own()))).prints
-    ranks = cohort.exchange(KeysHeld(set(offered) if cohort.leads else held.matching(module, offered))).values()
+    ranks = cohort.exchange(KeysHeld(set(offered) if has_file else held.matching(module, offered))).values()
 
-    def pack() -> CheckpointFile:
-        torch.save(held.without(own(), set.intersection(*(each.keys for each in ranks))), buffer)
-        return CheckpointFile(buffer.getvalue())
+    def put() -> CheckpointPut:
+        key = f"the checkpoint {local.name} ({uuid.uuid4().hex[:8]})"
+        bulk.put(cohort.link, [key], held.without(own(), set.intersection(*(each.keys for each in ranks))))
+        return CheckpointPut(key)
 
-    content = cohort.share(CheckpointFile, pack).content
-    # This came from an authenticated rank of the same run, which has loaded it as the script asked.
-    return own() if cohort.leads else held.complete(torch.load(io.BytesIO(content), "cpu", weights_only=False), module)
+    key = cohort.share(CheckpointPut, put).key
+    checkpoint = own() if has_file else held.complete(bulk.get(cohort.link, key, last=False), module)
+    cohort.exchange(CheckpointGot())
+    cohort.link.send(Discard(key))
+    return checkpoint
 
 
 def _is_recovery(path: str | Path) -> bool:

@@ -32,7 +32,7 @@ class Fitting:
     def __init__(self, state: FitState, data: TrainingData, model: CohortModel, handover: Handover) -> None:
         self.epoch: Epoch | None = None
         self.reporting = Reporting(data.loop, model.reducer.cohort)
-        self._state, self._data, self._model, self._handover = state, data, model, handover
+        self._state, self._data, self._model, self.handover = state, data, model, handover
         self._loop, self._trainer, self._cohort = data.loop, data.loop.trainer, model.reducer.cohort
         self._resume: Progress | None = None
         self._earlier: Progress | None = None
@@ -64,7 +64,7 @@ class Fitting:
     def epoch_begins(self) -> None:
         self._data.reshard()
         if self._state.fall_back is not None:
-            self._handover.remember_anew()
+            self.handover.remember_anew()
 
     def agree_on_monitor(self, value: Tensor | None) -> Tensor | float | None:
         ranks = self._cohort.exchange(MonitoredValue(None if value is None else float(value))).values()
@@ -73,7 +73,7 @@ class Fitting:
 
     def run_epoch(self) -> None:
         if joining := self._cohort.joining:
-            progress, extent = self._handover.join()
+            progress, extent = self.handover.join()
         else:
             resumed, self._resume = self._resume, None
             progress = self._take_up(resumed) if resumed is not None else self._fresh()
@@ -81,7 +81,7 @@ class Fitting:
             if self._state.fall_back is None:
                 signature.compare(self._cohort, signature.of_optimizers(self._trainer, self._model.settings))
                 self._check_earlier_dataset(progress)
-                self._handover.describe()
+                self.handover.describe()
                 account.announce(self._data, self._cohort, self._model.settings)
             self._cohort.remembering = False
             self._model.unify_trained()
@@ -93,7 +93,7 @@ class Fitting:
             self._replay.restore(clock)
             self._replay = None
         count = account.counter(self._data, progress, self._cohort)
-        epoch.run(partial(self._handover.admit, progress, extent), admitted=joining)
+        epoch.run(partial(self.handover.admit, progress, extent), admitted=joining)
         if self._cohort.leads:
             self._cohort.link.send(count())
         self._earlier, self._state.fall_back, self.epoch = progress, lambda: None, None

@@ -1,12 +1,14 @@
-"""How a rank joins a running cohort: it starts up alone, and gets the rest from rank 0 between two windows."""
+"""How a rank joins a running cohort.
 
-import io
+It starts up alone, and gets the optimizers' state while the others train. They pause only for the model.
+"""
+
 import pickle
+from typing import Any
 
-import torch
-
-from ...core.protocol.messages import Describe
+from ...core.protocol.messages import SENDER_LOST, Describe, Prepared
 from ...core.training.phase import Phase
+from ...rank import bulk
 from ...rank.cohort import Record
 from ..clock.progress import Extent, Progress
 from ..lightning import connectors
@@ -15,7 +17,7 @@ from ..sync import held
 from ..sync.model import CohortModel
 from .tuning import Tuning
 
-_KEY = "the state for joining ranks"
+_OPTIMIZERS, _REST = "The optimizers' state for member {}", "The cohort's state for member {}"
 
 
 class SegmentStart(Record):
@@ -23,7 +25,13 @@ class SegmentStart(Record):
 
 
 class Published(Record):
-    """The state for joining ranks is in the store."""
+    """The state for joining ranks is on its way."""
+
+
+class Moments(Record):
+    """Each optimizer's state, by the names of its parameters. It is somewhat stale by the time that it is used."""
+
+    optimizers: list[dict[str, object]]
 
 
 class JoinState(Record):
@@ -36,10 +44,20 @@ class JoinState(Record):
     broadcasts: bytes
 
 
+def _named(saved: dict[str, Any], groups: list[list[str | None]]) -> dict[int, str]:
+    """The module's parameters in an optimizer's `state_dict`, by their numbers. None unless it has torch's form."""
+    numbers = [group["params"] for group in saved.get("param_groups", ())] if "state" in saved else []
+    if list(map(len, numbers)) != list(map(len, groups)):
+        return {}
+    return {at: name for pair in zip(numbers, groups, strict=True) for at, name in zip(*pair, strict=True) if name}
+
+
 class Handover:
     """`signature` is what a joining rank must match, beside the data."""
 
-    def __init__(self, data: TrainingData, model: CohortModel, signature: dict[str, str]) -> None:
+    def __init__(self, data: TrainingData, model: CohortModel, signature: dict[str, str], call: int) -> None:
+        self.at_start: dict[str, list[Any]] = {}
+        self._call = call
         self._data, self._model, self._callbacks, self._signature = data, model, data.loop.callbacks, signature
         self._loop, self._trainer, self._cohort = data.loop, data.loop.trainer, model.reducer.cohort
 
@@ -48,7 +66,8 @@ class Handover:
         cohort, data = self._cohort, self._data
         broadcasts = b"" if cohort.joining else pickle.dumps(cohort.remembered)
         # Loaders that reload may depend on the epoch, so those are compared once the joining rank knows it.
-        cohort.link.send(Describe(self._signature | ({} if data.reloads else data.signature), broadcasts))
+        cohort.link.send(Describe(self._signature | ({} if data.reloads else data.signature), broadcasts, self._call))
+        self.at_start = cohort.remembered
 
     def remember_anew(self) -> None:
         """Keep what is broadcast at this epoch's start, for the ranks that join in it."""
@@ -56,26 +75,58 @@ class Handover:
 
     def admit(self, progress: Progress, extent: Extent) -> None:
         """Let go of the ranks that are leaving, and take in those that are ready."""
-        self._cohort.exchange(SegmentStart(), admit=True)
-        if self._cohort.fresh:
-            self._cohort.share(Published, lambda: self._publish(progress, extent))
+        cohort = self._cohort
+        cohort.exchange(SegmentStart(), admit=True)
+        if cohort.asking and cohort.leads:
+            bulk.put(cohort.link, map(_OPTIMIZERS.format, cohort.asking), self._moments())
+        if cohort.fresh:
+            cohort.share(Published, lambda: self._publish(progress, extent))
+            self._model.unify_trained()
             self._settle()
 
     def join(self) -> tuple[Progress, Extent]:
         cohort = self._cohort
-        self.describe()
+        moments = self._prepare()
         cohort.await_admission()
         cohort.share(Published, Published)
-        # This came from an authenticated rank of the same run.
-        state: JoinState = torch.load(io.BytesIO(cohort.link.store("get", _KEY) or b""), "cpu", weights_only=False)
+        state: JoinState = bulk.get(cohort.link, _REST.format(cohort.member), last=True)
+        self._model.unify_trained()
+        for saved, groups, own in zip(
+            state.checkpoint["optimizer_states"], state.tuning.groups, moments.optimizers, strict=False
+        ):
+            saved.get("state", {}).update({at: own[name] for at, name in _named(saved, groups).items() if name in own})
         with cohort.during(Phase.ALONE):  # The others have long been through these hooks and loaders.
             cohort.joining, cohort.remembered = True, pickle.loads(state.broadcasts)
             try:
                 self._catch_up(state)
             finally:
                 cohort.joining = False
+        self._model.reducer.load()  # The model has what those hooks do to it.
         self._settle()
         return state.progress, state.extent
+
+    def _prepare(self) -> Moments:
+        link = self._cohort.link
+        while True:  # Each try costs the cohort a host.
+            self.describe()
+            try:
+                moments: Moments = bulk.get(link, _OPTIMIZERS.format(self._cohort.member), last=True)
+            except bulk.TransferFailed as error:
+                if SENDER_LOST not in str(error):
+                    raise
+                continue
+            link.send(Prepared())
+            return moments
+
+    def _moments(self) -> Moments:
+        saved = [self._trainer.strategy.optimizer_state(each) for each in self._trainer.optimizers]
+        pairs = zip(saved, Tuning.of(self._trainer).groups, strict=True)
+        return Moments(
+            [
+                {name: each["state"][at] for at, name in _named(each, groups).items() if at in each["state"]}
+                for each, groups in pairs
+            ]
+        )
 
     def _catch_up(self, state: JoinState) -> None:
         """The epoch's start runs on the cohort's state, and what it does to saved state is undone: that has it."""
@@ -97,15 +148,17 @@ class Handover:
         data.join(progress, state.extent)
 
     def _publish(self, progress: Progress, extent: Extent) -> Published:
-        trainer, buffer = self._trainer, io.BytesIO()
-        with self._cohort.during(Phase.ALONE):  # `on_save_checkpoint` may gather, and no other rank is in it.
+        trainer, cohort, tuning = self._trainer, self._cohort, Tuning.of(self._trainer)
+        with cohort.during(Phase.ALONE):  # `on_save_checkpoint` may gather, and no other rank is in it.
             checkpoint = connectors.dump(trainer)
         # The model follows as a seed, with any frozen tensor in which the joining rank differs.
-        checkpoint = held.without(checkpoint, held.keys_of(checkpoint, self._model.frozen.tensors()))
-        unsaved, broadcasts = self._callbacks.unsaved_state(), pickle.dumps(self._cohort.remembered)
-        state = JoinState(checkpoint, progress, extent, Tuning.of(trainer), unsaved, self._data.loaded_in, broadcasts)
-        torch.save(state, buffer)
-        self._cohort.link.store("set", _KEY, buffer.getvalue())
+        checkpoint = held.without(checkpoint, held.keys_of(checkpoint, self._model.shared_tensors()))
+        for saved, groups in zip(checkpoint["optimizer_states"], tuning.groups, strict=False):
+            if named := _named(saved, groups):
+                saved["state"] = {at: each for at, each in saved["state"].items() if at not in named}
+        unsaved, broadcasts = self._callbacks.unsaved_state(), pickle.dumps(cohort.remembered)
+        state = JoinState(checkpoint, progress, extent, tuning, unsaved, self._data.loaded_in, broadcasts)
+        bulk.put(cohort.link, map(_REST.format, cohort.fresh), state)
         return Published()
 
     def _settle(self) -> None:
@@ -113,5 +166,3 @@ class Handover:
         self._data.agree_on_list()
         self._model.unify_trained()
         self._cohort.fresh = ()
-        if self._cohort.leads:
-            self._cohort.link.store("set", _KEY)

@@ -13,7 +13,7 @@ from ...core.protocol.messages import Abort, Bye, Fail
 from ...rank.link import Halt, Link
 from ...rank.threads import OneThreadCohort
 from ...rank.world import World
-from ...sidecar.config import JOIN_SECONDS
+from ...sidecar.config import DEVICES, JOIN_SECONDS
 from ..lightning.flavor import Flavor
 from ..lightning.overrides import Overrides
 from ..sync import nested
@@ -28,7 +28,10 @@ def current() -> "Session | None":
 
 
 class Session:
-    """`ended` is set once this rank is out of the cohort for good. `last_abort` has a reason and a checkpoint."""
+    """`ended` is set once this rank is out of the cohort for good. `last_abort` has a reason and a checkpoint.
+
+    `written` has the checkpoints of which this rank's host has the latest.
+    """
 
     def __init__(self, access: Access, sidecars: Sidecars | None, patience: float) -> None:
         global _current
@@ -52,11 +55,17 @@ class Session:
         self.run, self.local, self.vital, self.far_address = welcome.run, welcome.local, welcome.vital, welcome.address
         self.seat, self.cohort = welcome.seat, OneThreadCohort(link, welcome.seat)
         self.led_at_first = self.cohort.leads
+        self.written: set[str] = set()
         self.cohort.watchers.append(self._on_new_view)
         _current = self
         self._world = World(self.cohort, patience, self._overrides.patch)
         self._on_new_view()
         atexit.register(self.close)
+
+    @property
+    def can_be_joined(self) -> bool:
+        """Only `launch` and `join` start a rank with its devices named."""
+        return DEVICES in os.environ
 
     def open_call(self, flavor: Flavor) -> None:
         """What is set up here stays, for the collectives that a script makes between its Trainer calls."""

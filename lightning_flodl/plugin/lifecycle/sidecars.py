@@ -64,9 +64,10 @@ class Sidecars:
 
     def start(self, commands: list[list[str] | None], cwd: str | None, ranks: int, *, vital: bool) -> None:
         first, port = self._order == 0, os.environ.get("FLODL_PORT", config.DEFAULT_PORT)
-        coordinator = config.new_address() if first else f"tcp://{self._main_address}:{port}"
+        main = f"[{self._main_address.strip('[]')}]" if ":" in self._main_address else self._main_address
+        coordinator = config.new_address() if first else f"tcp://{main}:{port}"
         if first:
-            addresses = [coordinator, *([f"tcp://0.0.0.0:{port}"] if self._nodes > 1 else [])]
+            addresses = [coordinator, *([f"tcp://*:{port}"] if self._nodes > 1 else [])]
             settings = (addresses, self._secret, config.new_run_name(), ranks, os.getpid())
             self._processes.append(config.start(config.CoordinatorConfig(*settings)))
         name, owner = socket.gethostname(), os.getpid()

@@ -3,7 +3,7 @@
 import csv
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, wraps
 from inspect import isfunction, unwrap
 from typing import Any, cast
@@ -173,6 +173,14 @@ class Callbacks:
         kept = {path: "" for saver in self.savers for path in (*saver.best_k_models, saver.best_model_path)}
         kept |= {s.last_model_path: s._last_checkpoint_saved * (s.save_last == "link") for s in self.savers}
         return {path: linked for path, linked in kept.items() if path}
+
+    def best_and_last(self) -> list[str]:
+        return [path for saver in self.savers for path in (saver.best_model_path, saver.last_model_path) if path]
+
+    def find_checkpoints_at(self, moved: Mapping[str, str]) -> None:
+        for saver in self.savers:
+            saver.best_model_path = moved.get(saver.best_model_path, saver.best_model_path)
+            saver.last_model_path = moved.get(saver.last_model_path, saver.last_model_path)
 
     def step_periods(self) -> list[int]:
         return [saver._every_n_train_steps for saver in self.savers if saver._every_n_train_steps]

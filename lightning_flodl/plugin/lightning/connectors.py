@@ -3,11 +3,12 @@
 import copy
 import os
 import signal
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
+from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -124,6 +125,26 @@ def load_within(
     `requesting` encloses the user's part of it, `train_dataloader`.
     """
     overrides.mix_in(trainer.fit_loop, LoadsData, loading=loading, requesting=requesting)
+
+
+def run_instead(stage: Callable[[], object], trainer: pl.Trainer, overrides: Overrides) -> None:
+    """In place of the call's loop."""
+    overrides.patch(trainer, "_run_stage", stage)
+
+
+def show_outcome(trainer: pl.Trainer, metrics: Mapping[str, Tensor], epoch: int, global_step: int) -> None:
+    """What a script reads off its Trainer after a call, and a later `fit` of that Trainer goes on from."""
+    fit = trainer.fit_loop
+    trainer._logger_connector._callback_metrics.update(metrics)
+    for tracker in (fit.epoch_progress.total, fit.epoch_progress.current):
+        vars(tracker).update(ready=epoch, started=epoch, processed=epoch, completed=epoch)
+    automatic = trainer.lightning_module.automatic_optimization
+    steps = fit.epoch_loop.automatic_optimization.optim_progress.optimizer.step
+    (steps if automatic else fit.epoch_loop.manual_optimization.optim_step_progress).total.completed = global_step
+
+
+def on_cpu(state: dict[str, Any]) -> dict[str, Any]:
+    return cast(dict[str, Any], tree_map(lambda leaf: leaf.cpu() if isinstance(leaf, Tensor) else leaf, state))
 
 
 def make_numbers_plain(trainer: pl.Trainer) -> None:

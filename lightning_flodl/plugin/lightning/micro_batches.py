@@ -90,10 +90,13 @@ class MicroBatches:
                     overrides.patch(loader, "collate_fn", loaders.collate_of(loader, self.size))
                     if loader.persistent_workers and not hasattr(loader, "load_state_dict"):
                         overrides.patch(loader, "_iterator", self.workers.get(loader))
-                        overrides.callback(lambda each=loader: self.workers.update({each: each._iterator}))
+                        overrides.callback(self.keep_workers, loader)
                 return stock(fetcher)
 
         return fetch
+
+    def keep_workers(self, loader: loaders.Loader) -> None:
+        self.workers[loader] = loader._iterator
 
     def take(self, batch: object, loader: int) -> object:
         """Lightning gets the first piece."""

@@ -38,9 +38,9 @@ def matching(module: nn.Module, prints: Mapping[str, tuple[torch.dtype, str]]) -
 
 def keys_of(checkpoint: Checkpoint, tensors: Collection[Tensor]) -> set[str]:
     """The entries that are these very tensors, of which a tied one has several, and those that are quantized."""
-    places = {(each.data_ptr(), each.shape) for each in tensors if not is_opaque(each)}
+    places = {each.untyped_storage().data_ptr() for each in tensors if not is_opaque(each)}
     entries = _tensors(checkpoint["state_dict"]).items()
-    return {key for key, each in entries if is_opaque(each) or (each.data_ptr(), each.shape) in places}
+    return {key for key, each in entries if is_opaque(each) or each.untyped_storage().data_ptr() in places}
 
 
 def without(checkpoint: Checkpoint, keys: Collection[str]) -> Checkpoint:

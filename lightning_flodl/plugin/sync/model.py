@@ -88,6 +88,10 @@ class CohortModel:
         self.frozen = Frozen(self.module, candidates(self.module) - {n for n in moved if not is_opaque(tensors[n])})
         return {f"the quantized tensor {name}": f"hash {self.frozen.prints[name]}" for name in self.frozen.opaque}
 
+    def shared_tensors(self) -> list[Tensor]:
+        """Those in which `unify` makes ranks alike."""
+        return [tensor for name, tensor, *_ in walk(self.module) if name not in self._local]
+
     @property
     def outgrown(self) -> bool:
         return self.reducer.tensors.outgrown or bool(self.frozen.thawed)
@@ -121,14 +125,14 @@ class CohortModel:
             return
         self._local = set().union(*(each.local for each in states.values()))
         layouts = cohort.exchange(ModelLayout(self._layout(stepped)))
-        able = [member for member in layouts if member not in cohort.fresh]
+        able = [member for member in layouts if member not in cohort.fresh] or list(layouts)
         source = next((member for member in able if states[member].grown), able[0])
         momentum = self.loaded_momentum
         if momentum is None and known is not None and known.regions == layouts[source].layout.regions:
             momentum = reducer.momentum()
         tensors = Tensors(self.module, layouts[source].layout, reducer.device)
         reducer.seed(tensors, source, momentum, keeps_start=not any(each.retrained for each in states.values()))
-        self.loaded_momentum, cohort.fresh = None, ()
+        self.loaded_momentum = None
 
     def unify_trained(self) -> None:
         self.unify({id(parameter) for group in self._groups() for parameter in group["params"]})

@@ -1,0 +1,128 @@
+"""A slow link between two hosts, emulated by a proxy: time to a good model, the cost of quantizing, and a large join.
+
+`time` takes the fast rank's losses alone from the quality benchmark's study "long", in --out.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import re
+import time
+import timeit
+from contextlib import closing
+from dataclasses import asdict
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from lightning_flodl.sidecar.pieces import CHUNK_BYTES
+from lightning_flodl.wire import quantize
+from rig.processes import free_port
+from rig.proxy import Proxy
+
+from . import harness, quality_runs, quality_tables
+from .launched import launched
+from .quality_plan import IDLE_SLEEP, LONG, SLEEP, Run
+from .workloads import WORKLOADS
+
+# One float32 model takes as long as this many fast steps, as GPT-2 does at 100 Mbit/s.
+STEPS_PER_MODEL, DELAY = 250, 0.02
+JOIN_RATE = 100e6 / 8
+
+
+def measure(run: dict[str, Any]) -> dict[str, Any]:
+    return quality_runs.measure(Run(**run))
+
+
+def _over(proxy: Proxy, run: Run) -> dict[str, Any]:
+    with closing(proxy):
+        return harness.on_ranks("benchmarks.link:measure", 2, asdict(run), proxy=proxy)
+
+
+def time_to_loss(options: argparse.Namespace) -> None:
+    workload, sleep = options.workload, IDLE_SLEEP if options.workload == "idle" else SLEEP
+    solo = Run(workload, "alone", "solo", 300, 0, "cpu", clock=sleep)
+    step = harness.on_ranks("benchmarks.link:measure", 1, asdict(solo))["solo_step"]
+    rate = sum(each.nbytes for each in WORKLOADS[workload].model(1).parameters()) / (STEPS_PER_MODEL * step)
+    alone = quality_tables.curve(quality_tables.read(options.out), solo, "alone", "solo")
+    print(f"steps of {1000 * step:.0f} ms, so {rate * 8 / 1e6:.2f} Mbit/s, with {1000 * DELAY:.0f} ms each way")
+    for seed in options.seeds:
+        run = Run(workload, "2.5:1", f"{options.mode}+{options.wires[-1]}", options.steps, seed, "cpu", clock=sleep)
+        result = _over(Proxy(free_port(), rate, DELAY), run)
+        speeds = [1 / each for each in result["step"]]
+        throughput = sum(result["steps"]) / result["seconds"] / sum(speeds)
+        ratio = result["seconds"] * speeds[0] / quality_tables.steps_to(result["loss"], alone)
+        print(f"{run.name}: {throughput:.1%} of summed throughput, {ratio:.2f} of the fast rank's time alone")
+        print(json.dumps(result), flush=True)
+
+
+def losses(options: argparse.Namespace) -> None:
+    """Paced as the quality benchmark's runs are, whose losses in float32 are the peer."""
+    for wire in options.wires:
+        runs = [Run(options.workload, "2.5:1", f"cpu_cadence+{wire}", options.steps, n, "cpu") for n in options.seeds]
+        print(wire, [round(_over(Proxy(free_port()), run)["loss"], 4) for run in runs], flush=True)
+
+
+def encoding(_: argparse.Namespace) -> None:
+    values = np.random.default_rng(0).normal(size=CHUNK_BYTES // 4).astype(np.float32)
+    for name, bits in quantize.BITS.items():
+        data = quantize.encode(values, bits, error := np.empty_like(values))
+        calls = (lambda: quantize.encode(values, bits, error), lambda: quantize.decode(data, bits, len(values)))  # noqa: B023
+        rates = [len(data) * 8 / 1e9 / (min(timeit.repeat(call, number=200, repeat=9)) / 200) for call in calls]
+        print(f"{name}: one core encodes {rates[0]:.1f} Gbit/s of what is sent, and decodes {rates[1]:.1f}")
+
+
+def _peaks(root: psutil.Process) -> dict[int, int]:
+    statuses = {each.pid: Path(f"/proc/{each.pid}/status").read_text() for each in (root, *root.children(True))}
+    return {pid: 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) for pid, status in statuses.items()}
+
+
+def join(options: argparse.Namespace) -> None:
+    """A third of the state is the model, and the rest Adam's moments."""
+    state, port = options.state_mib * 2**20, free_port()
+    with (
+        closing(Proxy(port, JOIN_RATE, DELAY)) as proxy,
+        launched(mib=options.state_mib / 3, step=0.5, adam=True, strategy={"pacing": {"window": 2}}) as run,
+    ):
+        run.launch("--devices", 2, "--bind", "127.0.0.1", "--port", port)
+        run.windows(4)
+        launcher, near = psutil.Process(run.launcher.process.pid), run.steps().keys()
+        before, started = _peaks(launcher), time.time()
+        run.join(f"127.0.0.1:{proxy.port}", "--devices", 1)
+        while not any(times for pid, times in run.steps().items() if pid not in near):
+            assert time.time() < started + 600 and run.launcher.process.poll() is None, run.launcher.output
+            time.sleep(1)
+        took, steps = time.time() - started, run.steps()
+        rise = max(peak - before.get(pid, 0) for pid, peak in _peaks(launcher).items())
+        pause = max(later - earlier for pid in near for earlier, later in pairwise([*steps[pid], time.time()]))
+        proxy.rate = None
+    transfer = state / 3 / JOIN_RATE
+    print(
+        f"{options.state_mib} MiB of state at 100 Mbit/s: joined after {took:.0f} s; the others' longest pause was "
+        f"{pause:.1f} s, {pause / transfer:.2f} of one model's transfer; the most that a process's peak rose was "
+        f"{rise / state:.2f} of the state"
+    )
+
+
+def main() -> None:
+    parts = {"time": time_to_loss, "losses": losses, "encoding": encoding, "join": join}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="*", default=list(parts), choices=parts)
+    parser.add_argument("--workload", default="gpt", choices=WORKLOADS)
+    parser.add_argument("--mode", default="cpu_async")
+    parser.add_argument("--wires", nargs="*", default=["int8", "int4"], help="`time` takes the last")
+    parser.add_argument("--steps", type=int, default=LONG)
+    parser.add_argument("--seeds", type=int, nargs="*", default=[0, 1, 2])
+    parser.add_argument("--state-mib", type=int, default=1024)
+    parser.add_argument("--out", type=Path, default=Path("benchmarks/out/quality"))
+    options = parser.parse_args()
+    for name in options.parts:
+        parts[name](options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,104 @@
+"""Copies the project to a listed host, with rsync over the same ssh."""
+
+import os
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ..core.errors import UsageError
+from . import ssh
+from .cluster import Cluster, RemoteHost
+
+# In the host's directory: the files that we have put there, and may therefore delete.
+MANIFEST = ".flodl-synced"
+MOST_FILES, SILENT_SECONDS = 100_000, 60
+# Files up to this size are searched for the secret.
+_SMALL_BYTES = 2**20
+# A folder with two of these is a run's.
+_OF_A_RUN = (".lock", "states.json", "secret", "windows.jsonl")
+
+
+def _run(words: Sequence[str], what: str, given: bytes = b"", seconds: float | None = None) -> bytes:
+    try:
+        done = subprocess.run(words, input=given, capture_output=True, timeout=seconds)
+    except FileNotFoundError as error:
+        raise UsageError(f"`sync` needs the `{words[0]}` command, which is not on PATH. Install it.") from error
+    except subprocess.TimeoutExpired as error:
+        raise UsageError(f"{what} took more than {seconds} s.") from error
+    if done.returncode:
+        raise UsageError(f"{what} failed:\n{done.stderr.decode(errors='replace').strip()[-1000:]}")
+    return done.stdout
+
+
+def _not_ignored(folder: Path) -> list[Path]:
+    """As git sees them, also in a folder that is no repository, and in the repositories within it."""
+    git, what = ["git", "-C", str(folder)], f"Listing the files of {folder} with git"
+    with tempfile.TemporaryDirectory() as empty:
+        if not any((each / ".git").exists() for each in (folder, *folder.parents)):
+            _run(["git", "init", "-q", "--bare", empty], what)
+            git += [f"--git-dir={empty}", "--work-tree=."]
+        listed = _run([*git, "ls-files", "-z", "--cached", "--others", "--exclude-standard"], what, b"", SILENT_SECONDS)
+    paths = [folder / os.fsdecode(name) for name in dict.fromkeys(listed.split(b"\0")) if name]
+    inner = [path for path in paths if path != folder and not path.is_symlink() and (path / ".git").exists()]
+    files = [path for path in paths if path.is_symlink() or path.is_file()]
+    return files + [file for path in inner for file in _not_ignored(path)]
+
+
+def _holds(path: Path, secret: str) -> bool:
+    with suppress(OSError):
+        if not path.is_symlink() and path.stat().st_size <= _SMALL_BYTES:
+            content = path.read_bytes()
+            return any(secret.encode(code) in content for code in ("utf-8", "utf-16-le", "utf-16-be"))
+    return False
+
+
+def project_files(folder: Path, secret: str) -> list[str]:
+    """Without any file that has the secret in it, and without the folders of runs, whose secrets may be in use."""
+    paths = _not_ignored(folder)
+    if len(paths) > MOST_FILES:
+        raise UsageError(
+            f"`sync` copies at most {MOST_FILES:,} files, and {folder} has {len(paths):,}. Name environments and "
+            "data in .gitignore."
+        )
+    parents = {path.parent for path in paths} - {folder}
+    runs = {each for each in parents if sum((each / name).exists() for name in _OF_A_RUN) >= 2}
+    kept = (path for path in paths if runs.isdisjoint(path.parents) and not _holds(path, secret))
+    return sorted(name for path in kept if (name := str(path.relative_to(folder))) != MANIFEST)
+
+
+def _joined(names: Collection[str]) -> bytes:
+    return b"".join(os.fsencode(name) + b"\0" for name in names)
+
+
+def copy(cluster: Cluster, host: RemoteHost, folder: Path, names: Collection[str]) -> None:
+    what, there = f"Copying the project to {host.name}", ssh.quoted_path(host.directory or str(folder))
+    enter = f"mkdir -p {there} && cd {there}"
+
+    def on_host(script: str, given: bytes = b"") -> bytes:
+        return _run(ssh.running(cluster, host, f"{enter} && {script}"), what, given, SILENT_SECONDS)
+
+    # A login script may print, so the list starts after a zero byte.
+    listed = on_host(f"printf '\\000' && {{ cat {MANIFEST} 2>/dev/null || :; }}").split(b"\0")[1:-1]
+    earlier = {name for name in map(os.fsdecode, listed) if not os.path.isabs(name) and ".." not in Path(name).parts}
+    gone = {name for name in earlier if not os.path.lexists(folder / name)}
+    options = [
+        "--links",
+        "--perms",
+        "--times",
+        "--compress",
+        "--from0",
+        "--files-from=-",
+        f"--timeout={SILENT_SECONDS}",
+    ]
+    shell = " ".join("'" + word.replace("'", "''") + "'" for word in ssh.client(cluster))  # rsync's own quoting.
+    target = f"[{host.address}]" if ":" in host.address and "@" not in host.address else host.address
+    far = shlex.join(["sh", "-c", f'{enter} && exec rsync "$@"', "rsync"])
+    _run(
+        ["rsync", *options, "-e", shell, f"--rsync-path={far}", "--", f"{folder}/", f"{target}:."], what, _joined(names)
+    )
+    if gone:
+        on_host("xargs -0 rm -f --", _joined(gone))
+    on_host(f"cat > {MANIFEST}", _joined(sorted({*names, *earlier} - gone)))

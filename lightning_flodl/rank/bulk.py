@@ -1,0 +1,51 @@
+"""Large state between ranks. It goes tensor by tensor into a file, which the agents carry while the ranks go on."""
+
+import os
+import tempfile
+from collections.abc import Iterable
+from typing import Any, BinaryIO
+
+import torch
+
+from ..core.protocol import states
+from ..core.protocol.messages import Discard, Get, Put
+from .link import Link
+
+
+class TransferFailed(OSError):
+    pass
+
+
+def put(link: Link, keys: Iterable[str], value: object) -> None:
+    """Returns once the coordinator expects it under each key. If it never comes, those who get it learn why."""
+    try:
+        with tempfile.TemporaryFile() as file:
+            torch.save(value, file)
+            file.flush()
+            link.send(Put(keys=tuple(keys), file=link.courier.send(file.fileno())))
+    except (OSError, RuntimeError) as error:  # torch hides a full disk behind an error of its own.
+        cause = f"its sender could not write it to {tempfile.gettempdir()} ({error.__context__ or error})"
+        link.send(Put(keys=tuple(keys), error=cause))
+    link.wait(states.CARRYING)
+
+
+def get(link: Link, key: str, *, last: bool) -> Any:
+    """Waits until it is there. The `last` to get it has the coordinator let it go."""
+    try:
+        with fetch(link, Get(key)) as file:
+            # This came from an authenticated rank of the same run.
+            return torch.load(file, "cpu", weights_only=False)
+    finally:
+        if last:
+            link.send(Discard(key))
+
+
+def fetch(link: Link, request: Get) -> BinaryIO:
+    link.send(request)
+    if (delivery := link.wait(states.CARRYING)).file is None:
+        raise TransferFailed(f"{request.key} did not arrive: {delivery.text}.")
+    fd = link.courier.receive(delivery.file)
+    try:  # The host's other ranks may have the same descriptor, and with it the same offset.
+        return open(f"/proc/self/fd/{fd}", "rb")
+    finally:
+        os.close(fd)

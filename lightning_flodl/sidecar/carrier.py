@@ -1,0 +1,49 @@
+"""An agent's part in bulk transfers: it sends its ranks' files up and fetches files for them, while they train."""
+
+import itertools
+import tempfile
+from collections.abc import Callable
+from typing import BinaryIO
+
+from ..core.protocol import messages as m
+from ..wire.bulk import Incoming, Outgoing
+
+# A member, its file or None, and the place of a copy or the reason for a failure.
+Tell = Callable[[int, BinaryIO | None, str], None]
+
+
+class Carrier:
+    """Ranks that ask for one key at the same time share its transfer."""
+
+    def __init__(self, send: Callable[[m.Message], None], tell: Tell) -> None:
+        self.outgoing, self._send, self._tell = Outgoing(send), send, tell
+        self._numbers = itertools.count()
+        self._senders: dict[int, int] = {}
+        self._fetches: dict[int, tuple[str, list[int], Incoming]] = {}
+
+    def put(self, member: int, put: m.Put, file: BinaryIO | None) -> None:
+        number = next(self._numbers)
+        self._send(m.Upload(number, put))
+        self._senders[number] = member
+        if file is None:
+            self._send(m.Part(transfer=number, data=b"", last=True, error=put.error or "its sender has ended"))
+        else:
+            self.outgoing.add(number, file)
+
+    def get(self, member: int, get: m.Get) -> None:
+        for key, members, _ in self._fetches.values():
+            if key == get.key:
+                return members.append(member)
+        number = next(self._numbers)
+        self._fetches[number] = (get.key, [member], Incoming(tempfile.TemporaryFile))
+        self._send(m.Download(number, get))
+
+    def take(self, message: m.Part | m.Uploaded) -> None:
+        if isinstance(message, m.Uploaded):
+            return self._tell(self._senders.pop(message.transfer), None, message.place)
+        _, members, incoming = self._fetches[message.transfer]
+        incoming.write(message)
+        if message.last:
+            del self._fetches[message.transfer]
+            for member in members:
+                self._tell(member, None if incoming.error else incoming.file, incoming.error)
