@@ -1,5 +1,6 @@
 """`join`: this host's agent, which dials in and runs the script named on its own command line."""
 
+import gc
 import logging
 import os
 import signal
@@ -52,9 +53,10 @@ class _Host:
             while time.monotonic() < resume_at and not self.agent.leave_asked:
                 time.sleep(0.1)
             config = replace(self._config, secret=secrets.find(options.secret_file), address=new_address())
-            before, self.agent = self.agent, AgentShell(config)
-            if before.leave_asked:
+            if self.agent.leave_asked:
                 return LEFT
+            self.agent = AgentShell(config)
+            gc.collect()  # The last run's averages.
 
 
 def run(options: Namespace) -> int:

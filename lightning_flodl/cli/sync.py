@@ -4,6 +4,7 @@ import os
 import shlex
 import subprocess
 import tempfile
+import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,9 +13,12 @@ from ..core.errors import UsageError
 from . import ssh
 from .cluster import Cluster, RemoteHost
 
-# In the host's directory: the files that we have put there, and may therefore delete.
-MANIFEST = ".flodl-synced"
+# In the host's directory: the size and time of each file that we have left there, and its own files that we replaced.
+MANIFEST, REPLACED = ".flodl-synced", ".flodl-replaced"
+# Marks a file that the host had before, which is never deleted.
+_FOUND = "found:"
 MOST_FILES, SILENT_SECONDS = 100_000, 60
+_RSYNC = ("rsync", "-lptz", "--no-implied-dirs", "--from0", "--files-from=-", f"--timeout={SILENT_SECONDS}")
 # Files up to this size are searched for the secret.
 _SMALL_BYTES = 2**20
 # A folder with two of these is a run's.
@@ -73,6 +77,17 @@ def _joined(names: Collection[str]) -> bytes:
     return b"".join(os.fsencode(name) + b"\0" for name in names)
 
 
+def _stamp(path: Path) -> str:
+    status = path.lstat()
+    return f"{status.st_size}:{int(status.st_mtime)}"
+
+
+def _table(data: bytes) -> dict[str, str]:
+    """Each entry is a stamp, a space and a name. A login script may print, so they start after a zero byte."""
+    entries = (os.fsdecode(entry).partition(" ") for entry in data.split(b"\0")[1:-1])
+    return {name: stamp for stamp, _, name in entries if not os.path.isabs(name) and ".." not in Path(name).parts}
+
+
 def copy(cluster: Cluster, host: RemoteHost, folder: Path, names: Collection[str]) -> None:
     what, there = f"Copying the project to {host.name}", ssh.quoted_path(host.directory or str(folder))
     enter = f"mkdir -p {there} && cd {there}"
@@ -80,25 +95,25 @@ def copy(cluster: Cluster, host: RemoteHost, folder: Path, names: Collection[str
     def on_host(script: str, given: bytes = b"") -> bytes:
         return _run(ssh.running(cluster, host, f"{enter} && {script}"), what, given, SILENT_SECONDS)
 
-    # A login script may print, so the list starts after a zero byte.
-    listed = on_host(f"printf '\\000' && {{ cat {MANIFEST} 2>/dev/null || :; }}").split(b"\0")[1:-1]
-    earlier = {name for name in map(os.fsdecode, listed) if not os.path.isabs(name) and ".." not in Path(name).parts}
-    gone = {name for name in earlier if not os.path.lexists(folder / name)}
-    options = [
-        "--links",
-        "--perms",
-        "--times",
-        "--compress",
-        "--from0",
-        "--files-from=-",
-        f"--timeout={SILENT_SECONDS}",
-    ]
-    shell = " ".join("'" + word.replace("'", "''") + "'" for word in ssh.client(cluster))  # rsync's own quoting.
-    target = f"[{host.address}]" if ":" in host.address and "@" not in host.address else host.address
-    far = shlex.join(["sh", "-c", f'{enter} && exec rsync "$@"', "rsync"])
-    _run(
-        ["rsync", *options, "-e", shell, f"--rsync-path={far}", "--", f"{folder}/", f"{target}:."], what, _joined(names)
-    )
+    def send(files: Collection[str], *options: str) -> None:
+        # rsync cannot read every address that ssh can, so its own word for the host is dropped.
+        shell = ["sh", "-c", f'shift; exec {shlex.join([*ssh.client(cluster), "--", host.address])} "$@"', "sh"]
+        quoted = " ".join("'" + word.replace("'", "''") + "'" for word in shell)  # rsync's own quoting.
+        far = shlex.join(["sh", "-c", f'{enter} && exec rsync "$@"', "rsync"])
+        if files:
+            _run([*_RSYNC, *options, "-e", quoted, f"--rsync-path={far}", f"{folder}/", "host:."], what, _joined(files))
+
+    earlier = _table(on_host(f"printf '\\000'; cat {MANIFEST} 2>/dev/null || :"))
+    look = "printf '\\000'; xargs -0r stat --printf '%s:%Y %n\\000' -- 2>/dev/null || :"
+    found = _table(on_host(look, _joined({*names, *earlier})))
+    theirs = {name for name, stamp in found.items() if earlier.get(name, "").removeprefix(_FOUND) != stamp}
+    send(theirs.intersection(names), "--checksum", f"--backup-dir={REPLACED}/{time.strftime('%Y%m%d-%H%M%S')}", "-b")
+    send(set(names) - theirs)
+    ours = {name: stamp for name, stamp in earlier.items() if name in found and name not in theirs}
+    gone = {name for name, stamp in ours.items() if not (stamp.startswith(_FOUND) or os.path.lexists(folder / name))}
     if gone:
         on_host("xargs -0 rm -f --", _joined(gone))
-    on_host(f"cat > {MANIFEST}", _joined(sorted({*names, *earlier} - gone)))
+    for name in names:
+        was_found = name in theirs or ours.get(name, "").startswith(_FOUND)
+        ours[name] = _FOUND * was_found + _stamp(folder / name)
+    on_host(f"cat > {MANIFEST}", _joined([f"{stamp} {name}" for name, stamp in ours.items() if name not in gone]))

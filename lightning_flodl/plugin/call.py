@@ -21,10 +21,12 @@ from ..rank.cohort import Record
 from ..rank.link import Halt
 from ..wire import files
 from .checkpoint import copies, resuming, stopping
+from .checkpoint.spreading import KeptFiles, Spreading
 from .clock.progress import Basis, FitState
 from .evaluate.evaluation import Evaluation
 from .fit.fitting import Fitting
-from .lifecycle import devices, earlier
+from .lifecycle import devices
+from .lifecycle.earlier import Earlier
 from .lifecycle.halting import Halting, Target
 from .lifecycle.handover import Handover
 from .lifecycle.session import Session
@@ -161,8 +163,10 @@ class Call:
         metrics.sync_metrics_with(overrides, partial(self.collectives.pool, "a torchmetrics sync", Caller.METRIC))
         self._session.jobs += 1
         cohort.link.heartbeat_timeout = setup.settings.resilience.heartbeat_timeout
+        if trainer.state.fn == "fit":
+            self._spreading().undo_moves()
         if self._is_passed_over:
-            earlier.PassedOver(cohort, self.callbacks, self._session.jobs, overrides, self._run_dir / "checkpoints")
+            self._earlier().pass_over(overrides)
         if not cohort.joining:
             cohort.phase, cohort.noted, cohort.remembered, cohort.remembering = Phase.TOGETHER, set(), {}, True
             fit = setup.state.number if trainer.state.fn == "fit" else 0
@@ -190,10 +194,16 @@ class Call:
             return
         cohort.exchange(CallEnd(), regroup=True)
         self._inherit_checkpoints()
-        if self._fitting is not None:
-            copies.spread(cohort, self.callbacks, self._run_dir / "checkpoints")
-        if cohort.leads and self._session.can_be_joined:
-            earlier.record(cohort, self.callbacks, self._session.jobs, result, self._broadcasts())
+        spreading, kept, fitting = self._spreading(), KeptFiles({}), self._fitting
+        offer, apart = partial(spreading.offer, remote=not self._session.local), len(set(cohort.view.nodes)) > 1
+        if fitting and apart:
+            spreading.spread(kept := cohort.share(KeptFiles, offer))
+        if cohort.leads and self._session.can_be_joined and self.model:
+            # In a `fit`, each later epoch's broadcasts have taken the place of the start-up's.
+            broadcasts = fitting.handover.at_start if fitting else cohort.remembered
+            self._earlier().record(
+                result, broadcasts, offer() if fitting and not apart else kept, self.model.frozen.tensors()
+            )
         cohort.link.send(JobDone())
         if self._fitting is not None:
             self._fitting.reporting.sum_up(self._setup.settings.mode, self._run_dir)
@@ -215,12 +225,15 @@ class Call:
         return Target(self._setup.settings.resilience.save_path, self._run_dir, self._place)
 
     def _inherit_checkpoints(self) -> None:
-        if self._cohort.leads and not (self._cohort.alone or self._session.led_at_first):
-            copies.inherit(self._cohort.link, self.callbacks, self._session.written)
+        session = self._session
+        if self._cohort.leads and not self._cohort.alone:
+            copies.inherit(self._cohort.link, self.callbacks, session.files.written, took_over=not session.led_at_first)
 
-    def _broadcasts(self) -> dict[str, list[object]]:
-        """Those of the call's start-up. In a `fit`, each later epoch's have taken their place."""
-        return self._fitting.handover.at_start if self._fitting else self._cohort.remembered
+    def _spreading(self) -> Spreading:
+        return Spreading(self._cohort, self.callbacks, self._session.files, self._run_dir / "checkpoints")
+
+    def _earlier(self) -> Earlier:
+        return Earlier(self._cohort, self.callbacks, self._spreading(), self._session.jobs, self._setup.state.number)
 
     def resumes_from(self, checkpoint: connectors.Checkpoint) -> bool:
         """Whether `--resume` may take this checkpoint. One that the script writes itself may hold other weights."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..core.options import Averaging, Pacing, Resilience, Settings, micro_batches, suggest
+from ..rank.cohort import BETWEEN_CALLS
 from ..rank.group import Op
 from ..wire import files
 from .call import Call, Setup
@@ -166,7 +167,7 @@ class StrategyBase(pl.DDPStrategy):
     def _collectives(self) -> Collectives | None:
         if self.call is not None:
             return self.call.collectives
-        return Collectives(session.cohort) if (session := sessions.current()) else None
+        return Collectives(session.cohort, lambda: BETWEEN_CALLS) if (session := sessions.current()) else None
 
     def barrier(self, *args: object, **kwargs: object) -> None:
         if collectives := self._collectives():
@@ -201,7 +202,7 @@ class StrategyBase(pl.DDPStrategy):
             write()
 
     def _tell(self, session: sessions.Session, path: FilePath, step: int | None) -> None:
-        session.written |= {os.fspath(path)} if isinstance(path, str | os.PathLike) else set()
+        session.files.written |= {os.fspath(path)} if isinstance(path, str | os.PathLike) else set()
         if not session.local:
             if isinstance(self.checkpoint_io, self.flavor.get("plugins.io:AsyncCheckpointIO")):
                 finish_writing(self.checkpoint_io)  # Any other may not work again after that.

@@ -3,11 +3,11 @@
 import os
 import tempfile
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, BinaryIO
 
 import torch
 
-from ..core.protocol import states
 from ..core.protocol.messages import Discard, Get, Put
 from .link import Link
 
@@ -16,17 +16,18 @@ class TransferFailed(OSError):
     pass
 
 
-def put(link: Link, keys: Iterable[str], value: object) -> None:
+def put(link: Link, keys: Iterable[str], value: object, *, outlasts_job: bool = False) -> None:
     """Returns once the coordinator expects it under each key. If it never comes, those who get it learn why."""
+    request = Put(keys=tuple(keys), outlasts_job=outlasts_job)
     try:
         with tempfile.TemporaryFile() as file:
             torch.save(value, file)
             file.flush()
-            link.send(Put(keys=tuple(keys), file=link.courier.send(file.fileno())))
+            request = replace(request, file=link.courier.send(file.fileno()))
     except (OSError, RuntimeError) as error:  # torch hides a full disk behind an error of its own.
         cause = f"its sender could not write it to {tempfile.gettempdir()} ({error.__context__ or error})"
-        link.send(Put(keys=tuple(keys), error=cause))
-    link.wait(states.CARRYING)
+        request = replace(request, error=cause)
+    link.carry(request)
 
 
 def get(link: Link, key: str, *, last: bool) -> Any:
@@ -41,8 +42,7 @@ def get(link: Link, key: str, *, last: bool) -> Any:
 
 
 def fetch(link: Link, request: Get) -> BinaryIO:
-    link.send(request)
-    if (delivery := link.wait(states.CARRYING)).file is None:
+    if (delivery := link.carry(request)).file is None:
         raise TransferFailed(f"{request.key} did not arrive: {delivery.text}.")
     fd = link.courier.receive(delivery.file)
     try:  # The host's other ranks may have the same descriptor, and with it the same offset.

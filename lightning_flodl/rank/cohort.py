@@ -14,6 +14,8 @@ from ..core.training.phase import ALLOWED, Caller, Phase, Verdict
 from .link import Link
 
 EVERY_RANK = -1
+# A broadcast is remembered by this and its hook.
+BROADCAST, BETWEEN_CALLS = "a broadcast in ", "the script"
 LISTENER: ContextVar[Callable[[str], None] | None] = ContextVar("listener", default=None)
 _LIBRARIES = {
     *("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "lightning_flodl"),
@@ -70,6 +72,7 @@ class Cohort:
         self.watchers: list[Callable[[], None]] = []
         self.remembered: dict[str, list[Any]] = pickle.loads(seat.broadcasts) if seat.broadcasts else {}
         self.remembering = False
+        self.between_calls = {BROADCAST + BETWEEN_CALLS: list(self.remembered.get(BROADCAST + BETWEEN_CALLS, ()))}
 
     @property
     def rank(self) -> int:
@@ -142,11 +145,12 @@ class Cohort:
     def remember(self, key: str, value: _T, agree: Callable[[], _T]) -> _T:
         """Agree on a value. A joining rank gets what the cohort agreed on at the same point of its own start-up."""
         if self.joining:
-            values: list[_T] = self.remembered.get(key, [value])
+            values: list[_T] = self.remembered.get(key) or [value]
             return values.pop(0) if len(values) > 1 else values[0]
         agreed = agree()
-        if self.remembering and len(pickle.dumps(agreed)) < _MAX_REMEMBERED:
-            self.remembered.setdefault(key, []).append(agreed)
+        kept = self.between_calls if key in self.between_calls else self.remembered if self.remembering else None
+        if kept is not None and len(pickle.dumps(agreed)) < _MAX_REMEMBERED:
+            kept.setdefault(key, []).append(agreed)
         return agreed
 
     def collect(self, name: str, value: _T, caller: Caller = Caller.USER, needs: int | None = EVERY_RANK) -> list[_T]:

@@ -77,6 +77,9 @@ class Frozen:
         table, key = self._places.get(name, ({}, ""))
         return table.get(key)
 
+    def tensors(self) -> list[Tensor]:
+        return [tensor for tensor in map(self.tensor, self.prints) if tensor is not None]
+
     def keep(self, names: Collection[str]) -> None:
         """The rest are in the layout from now on."""
         self.prints = {name: each for name, each in self.prints.items() if name in names or name in self.opaque}

@@ -1,14 +1,29 @@
 """A rank's link to its agent, and through it to the coordinator."""
 
+import itertools
 import os
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
 import zmq
 
 from ..core.protocol import states
-from ..core.protocol.messages import PATIENT, WAITING, Abort, Attach, Bequest, Close, Message, StoreOp, Welcome
+from ..core.protocol.messages import (
+    PATIENT,
+    WAITING,
+    Abort,
+    Attach,
+    Bequest,
+    Close,
+    Delivery,
+    Get,
+    Message,
+    Put,
+    StoreOp,
+    Welcome,
+)
 from ..wire.clock import AwakeClock
 from ..wire.courier import Courier
 from ..wire.endpoint import Closed, Endpoint, Opened
@@ -43,6 +58,7 @@ class Link:
         self._in_use = False
         self._glance_at = 0.0
         self._postponed: list[Message] = []
+        self._transfers = itertools.count()
 
     def attach(self, slot: int, seconds: float, trouble: Callable[[], None]) -> Welcome:
         """`trouble` is called while waiting, and raises if the sidecars have failed."""
@@ -130,6 +146,13 @@ class Link:
     def store(self, op: str, key: str, value: bytes = b"") -> bytes | None:
         self.send(StoreOp(op, key, value))
         return self.wait(states.ASKING).value
+
+    def carry(self, request: Put | Get) -> Delivery:
+        """An abort may have ended the wait for an earlier transfer, whose answer is still to come."""
+        self.send(replace(request, number=(number := next(self._transfers))))
+        while (delivery := self.wait(states.CARRYING)).number != number:
+            pass
+        return delivery
 
     def close(self) -> None:
         self.courier.close()

@@ -18,7 +18,7 @@ from ..wire.courier import Courier, Desk
 from ..wire.endpoint import Closed, Endpoint, poll
 from ..wire.shared import Memory, SharedMemoryShortage
 from . import uplink
-from .carrier import Carrier
+from .carrier import Asker, Carrier
 from .config import AgentConfig
 from .ranks import Process
 from .relay import Relay
@@ -90,10 +90,11 @@ class AgentShell:
             self._courier.send(self._relay.memory(message.handle).fd)
         self._control.send(message)
 
-    def _deliver(self, member: int, file: BinaryIO | None, text: str) -> None:
+    def _deliver(self, asker: Asker, file: BinaryIO | None, text: str) -> None:
+        member, number = asker
         if (rank := self._core.ranks.get(member)) and rank.peer:
             handle = None if file is None else self._processes[member].courier.send(file.fileno())
-            self._local.send(m.Delivery(handle, text), rank.peer)
+            self._local.send(m.Delivery(number, handle, text), rank.peer)
 
     def _gives_up(self) -> bool:
         return self.launcher_gone or self._abandoned()

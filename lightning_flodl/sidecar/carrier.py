@@ -8,8 +8,10 @@ from typing import BinaryIO
 from ..core.protocol import messages as m
 from ..wire.bulk import Incoming, Outgoing
 
-# A member, its file or None, and the place of a copy or the reason for a failure.
-Tell = Callable[[int, BinaryIO | None, str], None]
+# A member and the number of its request.
+Asker = tuple[int, int]
+# Who has asked, its file or None, and the place of a copy or the reason for a failure.
+Tell = Callable[[Asker, BinaryIO | None, str], None]
 
 
 class Carrier:
@@ -18,13 +20,13 @@ class Carrier:
     def __init__(self, send: Callable[[m.Message], None], tell: Tell) -> None:
         self.outgoing, self._send, self._tell = Outgoing(send), send, tell
         self._numbers = itertools.count()
-        self._senders: dict[int, int] = {}
-        self._fetches: dict[int, tuple[str, list[int], Incoming]] = {}
+        self._senders: dict[int, Asker] = {}
+        self._fetches: dict[int, tuple[str, list[Asker], Incoming]] = {}
 
     def put(self, member: int, put: m.Put, file: BinaryIO | None) -> None:
         number = next(self._numbers)
         self._send(m.Upload(number, put))
-        self._senders[number] = member
+        self._senders[number] = (member, put.number)
         if file is None:
             self._send(m.Part(transfer=number, data=b"", last=True, error=put.error or "its sender has ended"))
         else:
@@ -33,9 +35,9 @@ class Carrier:
     def get(self, member: int, get: m.Get) -> None:
         for key, members, _ in self._fetches.values():
             if key == get.key:
-                return members.append(member)
+                return members.append((member, get.number))
         number = next(self._numbers)
-        self._fetches[number] = (get.key, [member], Incoming(tempfile.TemporaryFile))
+        self._fetches[number] = (get.key, [(member, get.number)], Incoming(tempfile.TemporaryFile))
         self._send(m.Download(number, get))
 
     def take(self, message: m.Part | m.Uploaded) -> None:

@@ -16,6 +16,7 @@ class Depot:
         self._saves, self._send = saves, send
         self._arriving: dict[tuple[int, int], tuple[m.Put, Incoming]] = {}
         self._stored: dict[str, Incoming] = {}
+        self._lasting: set[str] = set()
         self._wanted: list[tuple[int, m.Download]] = []
         self._outgoing: dict[int, Outgoing] = {}
 
@@ -24,6 +25,7 @@ class Depot:
             case m.Upload(transfer, put):
                 open_file = partial(self._saves.open_copy, put) if put.copy else tempfile.TemporaryFile
                 self._arriving[host, transfer] = (put, Incoming(open_file))
+                self._lasting |= set(put.keys if put.outlasts_job else ())
                 if not put.copy:
                     self._send(host, m.Uploaded(transfer, ""))
             case m.Download(transfer, m.Get(path, copy=True)):
@@ -48,7 +50,11 @@ class Depot:
                 outgoing.pump(line)
 
     def discard(self, key: str) -> None:
+        """Of a file that was to outlast its job, a note stays, so that nobody waits for it."""
         self._stored.pop(key, None)
+        if key in self._lasting:
+            gone = self._stored[key] = Incoming(tempfile.TemporaryFile)
+            gone.error = "it is no longer kept"
 
     def lose(self, host: int) -> None:
         """Whoever waits for what that host was sending is told."""
@@ -59,7 +65,7 @@ class Depot:
 
     def clear(self) -> None:
         """The job is over."""
-        self._stored.clear()
+        self._stored = {key: each for key, each in self._stored.items() if key in self._lasting}
 
     def _deliver(self, host: int, transfer: int, file: BinaryIO | None, error: str) -> None:
         if file is None:

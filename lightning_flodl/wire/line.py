@@ -22,6 +22,9 @@ from .endpoint import Closed, Context, Endpoint, Event, Opened
 GRACE_SECONDS = 4.0
 # A name's next address is tried after this long without a connection.
 ADDRESS_SECONDS = 1.0
+# A line ends after so many connections in a row over which nothing that it sent was confirmed.
+MOST_FRUITLESS = 4
+_FRUITLESS = "connections open, and carry no large message: check the MTU of the link"
 _CONFIRM_BYTES = 2**18
 
 
@@ -29,7 +32,7 @@ class Line:
     """One end. `in_flight` counts the bytes that are not confirmed, and `heard` is when a byte last came."""
 
     def __init__(self, now: float) -> None:
-        self.received = self.in_flight = self._confirmed = self._owed = 0
+        self.received = self.in_flight = self.fruitless = self._confirmed = self._owed = 0
         self.heard = self._told = now
         self.closed_at: float | None = None
         self._unconfirmed: deque[bytes] = deque()
@@ -49,6 +52,7 @@ class Line:
         """The other end has `received` so many messages."""
         self._connection, self.closed_at = (endpoint, peer), None
         self._drop_up_to(received)
+        self.fruitless += bool(self._unconfirmed)
         self.confirm()
         for payload in self._unconfirmed:
             endpoint.write(payload, peer)
@@ -80,7 +84,7 @@ class Line:
 
     def _drop_up_to(self, received: int) -> None:
         while self._confirmed < received and self._unconfirmed:
-            self._confirmed += 1
+            self._confirmed, self.fruitless = self._confirmed + 1, 0
             self.in_flight -= len(self._unconfirmed.popleft())
 
 
@@ -128,9 +132,10 @@ class Listener:
         for token, line in list(self.lines.items()):
             line.keep_alive(now, timeout, unasked=False)
             closed = line.closed_at is not None and now - line.closed_at > GRACE_SECONDS
-            if closed or now - line.heard > 1.5 * timeout:
+            cause = "the connection closed" if closed else _FRUITLESS * (line.fruitless >= MOST_FRUITLESS)
+            if cause or now - line.heard > 1.5 * timeout:
                 self.hang_up(token)
-                yield token, Closed("the connection closed" if closed else f"nothing came for {1.5 * timeout:g} s")
+                yield token, Closed(cause or f"nothing came for {1.5 * timeout:g} s")
 
     def _on_unknown(self, peer: bytes, event: Event, now: float) -> None:
         if isinstance(event, Dial) and (event.token in self.lines or event.is_new):
@@ -188,6 +193,8 @@ class Dialer:
         line.keep_alive(now, timeout, unasked=True)
         if line.closed_at is not None and now - line.closed_at > GRACE_SECONDS:
             self._end("the connection closed")
+        elif line.fruitless >= MOST_FRUITLESS:
+            self._end(_FRUITLESS)
         elif self._is_new and self._several and not self.endpoint.is_connected:
             if now - self._dialed_at > ADDRESS_SECONDS:
                 self._address = next(self._addresses)

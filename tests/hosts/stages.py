@@ -42,9 +42,12 @@ def trainer(name, **options):
 def main():
     ctypes.CDLL(None).prctl(4, 0)  # Not dumpable: /proc no longer shows its descriptors to others.
     L.seed_everything(0, verbose=False)
-    (first := trainer("first", limit_train_batches=5)).fit(Stage(), loader(SAMPLES), loader(VALIDATION))
+    (first := trainer("first", limit_train_batches=5)).fit(teacher := Stage(), loader(SAMPLES), loader(VALIDATION))
     model = Stage.load_from_checkpoint(first.checkpoint_callback.best_model_path, weights_only=False)
-    note(between=first.validate(model, loader(VALIDATION), verbose=False), step_one=first.global_step)
+    note(
+        between=first.validate(model, loader(VALIDATION), verbose=False),
+        step_one=(first.global_step, fingerprint(teacher), first.strategy.broadcast(os.getpid())),
+    )
     model.number = 2
     (second := trainer("second")).fit(model, loader(SAMPLES), loader(VALIDATION))
     saver = second.checkpoint_callback

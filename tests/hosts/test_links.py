@@ -30,7 +30,8 @@ def test_a_host_joins_a_later_stage_over_a_link_that_breaks(processes):
     launcher = run.launch(1)
     run.trains(launcher)
     with closing(Proxy(int(run.address.rpartition(":")[2]), delay=0.01)) as proxy:
-        (run.folder / "far").mkdir()
+        (theirs := run.folder / "far" / "second" / "checkpoints" / "last.ckpt").parent.mkdir(parents=True)
+        theirs.write_text("another experiment")
         limited = ["sh", "-c", 'ulimit -n 64 && exec "$@"', "sh", *NO_PTRACE, *CLI]
         far = processes.start(
             *limited, "join", f"localhost:{proxy.port}", "--devices", 1, *run.script, cwd=run.folder / "far"
@@ -47,6 +48,7 @@ def test_a_host_joins_a_later_stage_over_a_link_that_breaks(processes):
     assert {note["first_stage"] for note in run.notes("first_stage")} == {str(run.folder)}
     near_side, far_side = ({key: note[key] for key in ("between", "step_one")} for note in run.notes("between"))
     assert near_side == far_side and min(run.notes("moments")[1]["moments"]) >= 2
+    assert theirs.read_text() == "another experiment"
     ends = run.notes("end")
     assert len(ends) == 2 and len({each for end in ends for each in end["models"]}) == 1 and ends[1]["steps"] > 20
 

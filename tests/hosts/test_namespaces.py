@@ -82,12 +82,15 @@ def test_three_hosts_over_ssh(network, cluster, processes):
     )
     del processes.env["FLODL_SECRET"]
     here, there = run.folder / "project", run.folder / "it's two"
-    for folder, names in ((here, ["new.py", "ignored.bin"]), (there, ["theirs.txt", "old.py"])):
+    for folder, names in ((here, ["new.py", "ignored.bin"]), (there, ["theirs.txt", "old.py", "edited.py", "new.py"])):
         folder.mkdir()
         for name in names:
-            (folder / name).write_text(name)
+            (folder / name).write_text(str(folder))
     (here / ".gitignore").write_text("*.bin\n")
-    (there / sync.MANIFEST).write_bytes(b"old.py\0")
+    (there / sync.MANIFEST).write_text(f"{sync._stamp(there / 'old.py')} old.py\0" + "1:1 edited.py\0")
+    (here / "data").mkdir()
+    (here / "data" / ".gitkeep").touch()
+    (there / "data").symlink_to(run.folder / "it's one")
     launcher = processes.start(
         *network.on(0),
         *CLI,
@@ -113,10 +116,13 @@ def test_three_hosts_over_ssh(network, cluster, processes):
     assert {path.name for path in there.iterdir() if path.is_file()} == {
         ".gitignore",
         "new.py",
+        "edited.py",
         "theirs.txt",
         sync.MANIFEST,
     }
-    assert not (there / "run").exists()
+    assert not (there / "run").exists() and (there / "data").is_symlink()
+    assert (there / "new.py").read_text() == str(here)
+    assert [path.read_text() for path in there.glob(f"{sync.REPLACED}/*/new.py")] == [str(there)]
     notes = run.notes("arguments")
     assert [note["arguments"] for note in notes] == [awkward] * 4
     assert sum(note["variable"] == "a 'b' $c" for note in notes) == 2

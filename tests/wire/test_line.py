@@ -93,6 +93,20 @@ def test_a_line_that_carries_nothing_ends(pair):
     assert pair.up == [Closed("nothing came for 45 s")]
 
 
+def test_a_line_whose_messages_never_get_through_ends(pair):
+    """As on a path that drops only large packets."""
+    stock = Endpoint.write
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Endpoint, "write", lambda self, data, peer: len(data) > 999 or stock(self, data, peer))
+        pair.dialer.send(m.Chunk(0, 0, bytes(9999)))
+        for _ in range(lines.MOST_FRUITLESS):
+            before = pair.proxy.connections
+            pair.proxy.forget()
+            pair.until(lambda before=before: pair.down or (pair.proxy.connections > before and pair.dialer.line.peer))
+        pair.until(lambda: pair.down)
+    assert "MTU" in pair.down[0].cause
+
+
 def test_each_address_of_a_name_is_tried(monkeypatch):
     found = [(0, 0, 0, "", (host, 0)) for host in ("::1", "127.0.0.1")]
     monkeypatch.setattr(lines, "socket", SimpleNamespace(getaddrinfo=lambda *_, **__: found, SOCK_STREAM=1))
@@ -126,7 +140,7 @@ def test_no_order_of_words_confuses_a_listener(events):
 def test_a_file_goes_up_and_down_in_bounded_parts_through_a_break(pair):
     told, content, most = [], os.urandom(3 * bulk.IN_FLIGHT_BYTES + 5), 0
     depot = Depot(None, lambda _, message: pair.listener.send(message, pair.token))
-    carrier = Carrier(pair.dialer.send, lambda member, file, text: told.append((member, file, text)))
+    carrier = Carrier(pair.dialer.send, lambda asker, file, text: told.append((asker[0], file, text)))
 
     def carried():
         nonlocal most

@@ -430,20 +430,24 @@ class Put(Message, kw_only=True):
     """
 
     keys: tuple[str, ...]
+    number: int = 0
     file: Handle | None = None
     error: str = ""
     copy: bool = False
     shutdown: bool = False
+    outlasts_job: bool = False
 
 
 class Get(Message):
     key: str
     copy: bool = False
+    number: int = 0
 
 
 class Delivery(Message):
-    """`text` is the place of a copy, or the reason why there is no `file`."""
+    """For the request with that `number`. `text` is the place of a copy, or the reason why there is no `file`."""
 
+    number: int
     file: Handle | None
     text: str
 

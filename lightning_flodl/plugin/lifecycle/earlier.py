@@ -1,22 +1,26 @@
 """The script's earlier Trainer calls, for a rank that joins in a later one: it gets their outcomes, and no loop."""
 
-import os
 import pickle
 from contextlib import suppress
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from ...core.cohort.meetings import CALL
+from ...core.protocol.messages import Discard
+from ...rank import bulk
 from ...rank.cohort import Cohort, Record
-from ..checkpoint import copies
+from ..checkpoint.spreading import KeptFiles, Spreading
 from ..lightning import connectors
 from ..lightning.callbacks import Callbacks
 from ..lightning.overrides import Overrides
+from ..lightning.types import Callback
+from ..sync import held
 
-# The coordinator keeps each for the rest of the run.
-MOST_BYTES = 2**20
+# The coordinator keeps each outcome for the rest of the run, and the weights that so many of the last fits ended with.
+MOST_BYTES, MOST_FITS = 2**20, 4
+_WEIGHTS = "The model after the script's fit {}"
 
 
 class Outcome(Record):
@@ -28,51 +32,56 @@ class Outcome(Record):
     callbacks: dict[str, dict[str, Any]]
     counters: tuple[int, int]
     broadcasts: dict[str, list[Any]]
+    files: KeptFiles
 
 
-def record(cohort: Cohort, callbacks: Callbacks, number: int, result: object, broadcasts: dict[str, list[Any]]) -> None:
-    """Predictions are each rank's own, and so no joining rank's."""
-    trainer = callbacks.trainer
-    kind = trainer.state.fn.value if trainer.state.fn else ""
-    metrics = {name: value.cpu() for name, value in trainer.callback_metrics.items() if isinstance(value, Tensor)}
-    states = {
-        each.state_key: connectors.on_cpu(each.state_dict())
-        for each in callbacks.of("ModelCheckpoint", "EarlyStopping")
-    }
-    counters = (trainer.current_epoch, trainer.global_step)
-    with suppress(pickle.PicklingError, TypeError, AttributeError):
-        data = pickle.dumps(Outcome(kind, [] if kind == "predict" else result, metrics, states, counters, broadcasts))
-        cohort.link.store("set", f"{CALL}{number}", data if len(data) < MOST_BYTES else b"")
+class Earlier:
+    """For the script's Trainer `call` of that number, which if it is a `fit` is the one numbered so."""
 
+    def __init__(self, cohort: Cohort, callbacks: Callbacks, spreading: Spreading, call: int, fit: int) -> None:
+        self._cohort, self._callbacks, self._spreading, self._trainer = cohort, callbacks, spreading, callbacks.trainer
+        self._call, self._fit, self._kind = call, fit, getattr(self._trainer.state.fn, "value", "")
 
-class PassedOver:
-    """The call's set-up and teardown run as ever, since later calls may need what they build."""
+    def record(self, result: object, broadcasts: dict[str, list[Any]], files: KeptFiles, frozen: list[Tensor]) -> None:
+        """On rank 0. Predictions are each rank's own, so `predict` leaves nothing."""
+        trainer, link = self._trainer, self._cohort.link
+        if self._kind == "fit":
+            weights = {"state_dict": trainer.lightning_module.state_dict()}
+            keys = [_WEIGHTS.format(self._fit)]
+            bulk.put(link, keys, held.without(weights, held.keys_of(weights, frozen)), outlasts_job=True)
+            link.send(Discard(_WEIGHTS.format(self._fit - MOST_FITS)))
+        metrics = {name: value.cpu() for name, value in trainer.callback_metrics.items() if isinstance(value, Tensor)}
+        states = {each.state_key: connectors.on_cpu(each.state_dict()) for each in self._stateful()}
+        counters = (trainer.current_epoch, trainer.global_step)
+        if self._kind != "predict":
+            with suppress(pickle.PicklingError, TypeError, AttributeError):
+                data = pickle.dumps(Outcome(self._kind, result, metrics, states, counters, broadcasts, files))
+                link.store("set", f"{CALL}{self._call}", data if len(data) < MOST_BYTES else b"")
 
-    def __init__(self, cohort: Cohort, callbacks: Callbacks, number: int, overrides: Overrides, spare: Path) -> None:
-        self._cohort, self._callbacks, self._spare, trainer = cohort, callbacks, spare, callbacks.trainer
-        # This came from an authenticated rank of the same run.
-        self._outcome: Outcome | None = (
-            pickle.loads(data) if (data := cohort.link.store("get", f"{CALL}{number}")) else None
-        )
-        if self._outcome and trainer.state.fn != self._outcome.kind:
+    def pass_over(self, overrides: Overrides) -> None:
+        """The call's set-up and teardown run as ever, since later calls may need what they build."""
+        data = self._cohort.link.store("get", f"{CALL}{self._call}")
+        outcome: Outcome | None = pickle.loads(data) if data else None  # From an authenticated rank of the same run.
+        if outcome is None or outcome.kind != self._kind:
             raise ValueError(
-                f"The script's Trainer call {number} was `{self._outcome.kind}` for the cohort, and is another for "
-                "this joining rank. Every host must run the same script."
+                f"This rank cannot join in a later Trainer call: the cohort has no result for the script's call "
+                f"{self._call}, `{self._kind}`. Predictions are not kept, and every host must run the same script."
             )
-        overrides.patch(cohort, "remembered", self._outcome.broadcasts if self._outcome else {})
-        connectors.run_instead(self._take_outcome, trainer, overrides)
+        overrides.patch(self._cohort, "remembered", outcome.broadcasts)
+        connectors.run_instead(partial(self._take, outcome), self._trainer, overrides)
 
-    def _take_outcome(self) -> object:
-        callbacks, outcome = self._callbacks, self._outcome
-        if outcome is None:
-            return None
-        for callback in callbacks.of("ModelCheckpoint", "EarlyStopping"):
-            if callback.state_key in outcome.callbacks:
-                callback.load_state_dict(outcome.callbacks[callback.state_key])
-        connectors.show_outcome(callbacks.trainer, outcome.metrics, *outcome.counters)
-        if outcome.kind == "fit":
-            # One that is here may be the cohort's own, on a shared file system, and newer by the time a copy has come.
-            wanted = {path: path for path in callbacks.best_and_last() if not os.path.exists(path)}
-            moved = copies.bring_here(self._cohort.link, callbacks, wanted, self._spare, self._cohort.rank)
-            callbacks.find_checkpoints_at(moved.paths)
+    def _stateful(self) -> list[Callback]:
+        return self._callbacks.of("ModelCheckpoint", "EarlyStopping")
+
+    def _take(self, outcome: Outcome) -> object:
+        for callback in (each for each in self._stateful() if each.state_key in outcome.callbacks):
+            callback.load_state_dict(outcome.callbacks[callback.state_key])
+        connectors.show_outcome(self._trainer, outcome.metrics, *outcome.counters)
+        if self._kind == "fit":
+            module, weights = (
+                self._trainer.lightning_module,
+                bulk.get(self._cohort.link, _WEIGHTS.format(self._fit), last=False),
+            )
+            module.load_state_dict(held.complete(weights, module)["state_dict"], strict=module.strict_loading)
+            self._spreading.take(self._spreading.bring_here(outcome.files.digests))
         return outcome.result

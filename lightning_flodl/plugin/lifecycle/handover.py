@@ -64,7 +64,7 @@ class Handover:
     def describe(self) -> None:
         """Tell the coordinator what a joining rank must match. It admits none before this."""
         cohort, data = self._cohort, self._data
-        broadcasts = b"" if cohort.joining else pickle.dumps(cohort.remembered)
+        broadcasts = b"" if cohort.joining else pickle.dumps(cohort.remembered | cohort.between_calls)
         # Loaders that reload may depend on the epoch, so those are compared once the joining rank knows it.
         cohort.link.send(Describe(self._signature | ({} if data.reloads else data.signature), broadcasts, self._call))
         self.at_start = cohort.remembered
@@ -90,7 +90,6 @@ class Handover:
         cohort.await_admission()
         cohort.share(Published, Published)
         state: JoinState = bulk.get(cohort.link, _REST.format(cohort.member), last=True)
-        self._model.unify_trained()
         for saved, groups, own in zip(
             state.checkpoint["optimizer_states"], state.tuning.groups, moments.optimizers, strict=False
         ):
@@ -104,6 +103,10 @@ class Handover:
         self._model.reducer.load()  # The model has what those hooks do to it.
         self._settle()
         return state.progress, state.extent
+
+    def _get_model(self) -> None:
+        with self._cohort.during(Phase.TOGETHER):
+            self._model.unify_trained()
 
     def _prepare(self) -> Moments:
         link = self._cohort.link
@@ -132,6 +135,7 @@ class Handover:
         """The epoch's start runs on the cohort's state, and what it does to saved state is undone: that has it."""
         trainer, loop, data, progress = self._trainer, self._loop, self._data, state.progress
         with connectors.restoring(trainer, loop.flavor, held.complete(state.checkpoint, self._model.module)) as undo:
+            self._get_model()  # `on_load_checkpoint` may have reshaped the module, and the next hooks may read it.
             loop.set_steps(0, progress.first_step)
             if data.reloads and state.loaded_in:
                 loop.set_epoch(state.loaded_in, within=True)

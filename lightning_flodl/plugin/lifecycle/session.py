@@ -14,6 +14,7 @@ from ...rank.link import Halt, Link
 from ...rank.threads import OneThreadCohort
 from ...rank.world import World
 from ...sidecar.config import DEVICES, JOIN_SECONDS
+from ..checkpoint.spreading import OwnFiles
 from ..lightning.flavor import Flavor
 from ..lightning.overrides import Overrides
 from ..sync import nested
@@ -28,10 +29,7 @@ def current() -> "Session | None":
 
 
 class Session:
-    """`ended` is set once this rank is out of the cohort for good. `last_abort` has a reason and a checkpoint.
-
-    `written` has the checkpoints of which this rank's host has the latest.
-    """
+    """`ended` is set once this rank is out of the cohort for good. `last_abort` has a reason and a checkpoint."""
 
     def __init__(self, access: Access, sidecars: Sidecars | None, patience: float) -> None:
         global _current
@@ -55,7 +53,7 @@ class Session:
         self.run, self.local, self.vital, self.far_address = welcome.run, welcome.local, welcome.vital, welcome.address
         self.seat, self.cohort = welcome.seat, OneThreadCohort(link, welcome.seat)
         self.led_at_first = self.cohort.leads
-        self.written: set[str] = set()
+        self.files = OwnFiles()
         self.cohort.watchers.append(self._on_new_view)
         _current = self
         self._world = World(self.cohort, patience, self._overrides.patch)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...core.training.phase import Caller
 from ...rank import group
-from ...rank.cohort import EVERY_RANK, Cohort
+from ...rank.cohort import BROADCAST, EVERY_RANK, Cohort
 from ..lightning.callers import CALLER, calling_as
 
 _T = TypeVar("_T")
@@ -46,7 +46,7 @@ class Collectives:
             own = value if cohort.rank == source else None
             return cast(_T, cohort.collect("broadcast", own, Caller.USER, source)[source])
 
-        return cohort.remember(f"a broadcast in {self._hook()}", value, agree)
+        return cohort.remember(f"{BROADCAST}{self._hook()}", value, agree)
 
     def log_dir(self, ask: Callable[[], str | None]) -> str | None:
         """Once training has begun, any rank may ask for it at any time."""

@@ -12,9 +12,10 @@ from ..lightning.connectors import Checkpoint
 
 
 class Held(Record):
-    """Stands for the module's own entry, in this type."""
+    """Stands for the module's own entry, in this type. Where it has none of this shape, zeros do until a seed comes."""
 
     dtype: torch.dtype
+    shape: tuple[int, ...]
 
 
 def _tensors(state: Mapping[str, object]) -> dict[str, Tensor]:
@@ -49,15 +50,14 @@ def without(checkpoint: Checkpoint, keys: Collection[str]) -> Checkpoint:
     state = checkpoint["state_dict"].copy()
     if hasattr(state, "__dict__"):  # torch keeps the modules' versions there.
         vars(state).update(vars(checkpoint["state_dict"]))
-    state.update({key: Held(state[key].dtype) for key in keys})
+    state.update({key: Held(state[key].dtype, tuple(state[key].shape)) for key in keys})
     return checkpoint | {"state_dict": state}
 
 
 def complete(checkpoint: Checkpoint, module: nn.Module) -> Checkpoint:
-    state, own = checkpoint.get("state_dict", {}), module.state_dict()
+    state, own = checkpoint.get("state_dict", {}), _tensors(module.state_dict())
     for key, entry in list(state.items()):
-        if isinstance(entry, Held) and key in own:
-            state[key] = _cast(own[key], entry.dtype)
-        elif isinstance(entry, Held):  # The module leaves it out of its checkpoints.
-            del state[key]
+        if isinstance(entry, Held):
+            fits = key in own and own[key].shape == entry.shape
+            state[key] = _cast(own[key], entry.dtype) if fits else torch.zeros(entry.shape, dtype=entry.dtype)
     return checkpoint

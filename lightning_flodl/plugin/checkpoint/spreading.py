@@ -1,0 +1,98 @@
+"""When a `fit` returns, its best and its last checkpoint are on every host, since the script may load them next."""
+
+import hashlib
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ...rank.cohort import Cohort, Record
+from ...wire import files
+from ..lightning.callbacks import Callbacks
+from . import copies
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class OwnFiles:
+    """Checkpoints by rank 0's paths: those that this rank has `written` or `fetched`, and those that are `moved`."""
+
+    written: set[str] = field(default_factory=set)
+    fetched: set[str] = field(default_factory=set)
+    moved: dict[str, str] = field(default_factory=dict)
+
+
+class KeptFiles(Record):
+    """The hash of each on rank 0's host."""
+
+    digests: dict[str, str]
+
+
+class Moved(Record):
+    paths: dict[str, str]
+
+
+class Spreading:
+    """A file goes to a folder under `spare` if its path cannot be written here, or holds a file that is not ours."""
+
+    def __init__(self, cohort: Cohort, callbacks: Callbacks, own: OwnFiles, spare: Path) -> None:
+        self._cohort, self._callbacks, self._own, self._spare = cohort, callbacks, own, spare
+
+    def undo_moves(self) -> None:
+        """In a `fit`, ModelCheckpoint's paths decide how many collective calls it makes."""
+        self._callbacks.find_checkpoints_at({here: path for path, here in self._own.moved.items()})
+
+    def offer(self, *, remote: bool) -> KeptFiles:
+        """On rank 0. The coordinator has not heard of those that a run before the resume wrote."""
+        links, digests = self._callbacks.kept_checkpoints(), {}
+        for path in self._callbacks.best_and_last():
+            if (local := files.local_path(path)) and (digest := files.digest(local)):
+                digests[path], source = digest, links.get(path) or path
+                if source not in self._own.written:
+                    if remote:
+                        copies.send(self._cohort.link, source)
+                    copies.announce(self._cohort.link, source)
+        return KeptFiles(digests)
+
+    def spread(self, kept: KeptFiles) -> None:
+        """The first rank of each other host fetches them."""
+        cohort = self._cohort
+        nodes = dict(zip(cohort.view.members, cohort.view.nodes, strict=True))
+        own = nodes[cohort.member]
+        moved = self.bring_here(kept.digests if own and cohort.view.nodes.index(own) == cohort.rank else {})
+        for member, each in cohort.exchange(moved).items():
+            self.take(each if nodes[member] == own else Moved({}))
+
+    def take(self, moved: Moved) -> None:
+        self._own.moved |= moved.paths
+        self._callbacks.find_checkpoints_at(moved.paths)
+
+    def bring_here(self, digests: Mapping[str, str]) -> Moved:
+        here: dict[str, Path] = {}
+        moved, links = Moved({}), self._callbacks.kept_checkpoints()
+        for path, digest in digests.items():
+            target = local = Path(files.local_path(path) or path)
+            if files.digest(local) != digest:
+                is_ours = path in self._own.written | self._own.fetched or not os.path.lexists(local)
+                if not (is_ours and files.can_write(local)):
+                    target = self._spare / hashlib.sha256(os.fsencode(path)).hexdigest()[:8] / local.name
+                try:
+                    self._fetch(links.get(path) or path, here.get(digest), target, digest)
+                except OSError as error:
+                    log.warning("flodl: this host cannot have the checkpoint %s: %s", path, error)
+                    continue
+                self._own.fetched |= {path} if target is local else set()
+            here[digest] = target
+            moved.paths.update({} if target is local else {path: str(target)})
+        return moved
+
+    def _fetch(self, path: str, twin: Path | None, target: Path, digest: str) -> None:
+        if twin is None:
+            copies.fetch(self._cohort.link, path, target, self._cohort.member)
+        else:
+            copies.write(open(twin, "rb"), target, self._cohort.member)  # noqa: SIM115
+        if files.digest(target) != digest:
+            target.unlink()
+            raise OSError("it has been written anew since")
