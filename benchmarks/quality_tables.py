@@ -31,7 +31,7 @@ def steps_to(loss: float, losses: dict[int, float]) -> float:
 def curve(results: Results, like: Run, cohort: str, system: str) -> dict[int, float]:
     """The seeds' mean loss after each number of steps."""
     like = replace(like, cohort=cohort, system=system, clock=None, window=WINDOW)
-    runs = [run for run in results if run == replace(like, steps=run.steps)]
+    runs = [run for run in results if run == replace(like, steps=run.steps, device=run.device)]
     return {run.steps: mean(seed["loss"] for seed in results[run]) for run in runs}
 
 

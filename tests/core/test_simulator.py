@@ -2,7 +2,6 @@
 
 from collections import Counter
 from itertools import pairwise
-from statistics import median
 
 import pytest
 
@@ -133,7 +132,7 @@ def test_limits_on_a_window():
 
 def test_async_windows_are_at_once_a_little_longer_than_a_slow_reduce():
     done = simulate([0.02, 0.05], 5600, "cpu_async", stop_every=1400, reduce_seconds=0.9)
-    assert 5600 / done.now > 0.93 * 70 and 45 < median(report.steps[0] for report in done.reports) < 70
+    assert 5600 / done.now > 0.93 * 70 and max(report.steps[0] for report in done.reports) < 70
     assert done.reports[1].steps[0] > 45
 
 

@@ -157,7 +157,8 @@ class Cadence:
         # Whole steps cannot end together. A longer window cures up to a step of that slack, and no more.
         overhead = fill + (stalled if overlapped else max(0.0, seconds - longest) + min(slack, anchor / 2))
         if overlapped:  # Its waits come in bursts, which the tuner's median would not see.
-            self._stalled = 0.8 * self._stalled + 0.2 * overhead
+            if len(self._reduces) == self._reduces.maxlen:  # The first windows wait because nothing is known yet.
+                self._stalled = 0.8 * self._stalled + 0.2 * overhead
             overhead = self._stalled + min(reduce_seconds, SIDECAR_SECONDS)
         least = math.ceil(least_steps * min(costs.values()) / anchor)
         if overlapped:  # A window that is shorter than its reduce ends no sooner for that.
