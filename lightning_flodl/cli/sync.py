@@ -1,5 +1,6 @@
 """Copies the project to a listed host, with rsync over the same ssh."""
 
+import logging
 import os
 import shlex
 import subprocess
@@ -13,12 +14,15 @@ from ..core.errors import UsageError
 from . import ssh
 from .cluster import Cluster, RemoteHost
 
+log = logging.getLogger(__name__)
+
 # In the host's directory: the size and time of each file that we have left there, and its own files that we replaced.
 MANIFEST, REPLACED = ".flodl-synced", ".flodl-replaced"
 # Marks a file that the host had before, which is never deleted.
 _FOUND = "found:"
 MOST_FILES, SILENT_SECONDS = 100_000, 60
 _RSYNC = ("rsync", "-lptz", "--no-implied-dirs", "--from0", "--files-from=-", f"--timeout={SILENT_SECONDS}")
+_LINKS = r"""for each; do [ ! -L "$each" ] || printf 'link %s\000' "$each"; done"""
 # Files up to this size are searched for the secret.
 _SMALL_BYTES = 2**20
 # A folder with two of these is a run's.
@@ -104,6 +108,14 @@ def copy(cluster: Cluster, host: RemoteHost, folder: Path, names: Collection[str
             _run([*_RSYNC, *options, "-e", quoted, f"--rsync-path={far}", f"{folder}/", "host:."], what, _joined(files))
 
     earlier = _table(on_host(f"printf '\\000'; cat {MANIFEST} 2>/dev/null || :"))
+    parents = {name: set(map(str, Path(name).parents[:-1])) for name in (*names, *earlier)}
+    links = _table(
+        on_host(f"printf '\\000'; xargs -0r sh -c {shlex.quote(_LINKS)} sh", _joined(set().union(*parents.values())))
+    )
+    for link in links:
+        log.warning("%s is a link on %s, so nothing is copied into it", link, host.name)
+    names = [name for name in names if parents[name].isdisjoint(links)]
+    earlier = {name: stamp for name, stamp in earlier.items() if parents[name].isdisjoint(links)}
     look = "printf '\\000'; xargs -0r stat --printf '%s:%Y %n\\000' -- 2>/dev/null || :"
     found = _table(on_host(look, _joined({*names, *earlier})))
     theirs = {name for name, stamp in found.items() if earlier.get(name, "").removeprefix(_FOUND) != stamp}

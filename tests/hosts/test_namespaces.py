@@ -121,6 +121,7 @@ def test_three_hosts_over_ssh(network, cluster, processes):
         sync.MANIFEST,
     }
     assert not (there / "run").exists() and (there / "data").is_symlink()
+    assert "data is a link on two" in output and not (there / "data" / ".gitkeep").exists()
     assert (there / "new.py").read_text() == str(here)
     assert [path.read_text() for path in there.glob(f"{sync.REPLACED}/*/new.py")] == [str(there)]
     notes = run.notes("arguments")
