@@ -75,7 +75,7 @@ def host_and_port(text: str) -> str:
     with suppress(ValueError):
         written = f"[{ipaddress.IPv6Address(text)}]"
     host, _, port = text.rpartition(":")
-    if ":" in host and "[" not in host and port.isdecimal() and not host.endswith(":"):
+    if ":" in host and re.fullmatch(r"[\w.:%-]*\w", host) and port.isdecimal():
         raise UsageError(f"{text!r} may or may not end in a port. Write it as [{host}]:{port} or as [{text}].")
     with suppress(ValueError):
         parts = urlsplit(f"//{written}")

@@ -26,12 +26,22 @@ ON_THE_GPU = [
     *("weight_averaging", "tensors_that_appear_late", "evaluation_is_shared_by_speed"),
     *("pieces_end_at_ddps_parameters", "frozen_tensors_take_no_place", "a_frozen_tensor_that_begins_to_change"),
 ]
+# The suite runs these in one windowed and one sync mode, and the long tier in the others.
+SLOW = {
+    *(
+        "a_stream_resumes_at_its_own_place",
+        "shards_of_any_size_are_dealt",
+        "the_users_own_distributed_sampler_is_dealt",
+    ),
+    *("val_check_by_time", "checkpoint_by_time", "workers", "batch_samplers_are_pooled", "compiled_and_channels_last"),
+}
 NAMES = {2: ON_THE_GPU if ON_GPU else list(CASES), 3: [] if ON_GPU else WITH_THREE}
 
 
 def run(mode, ranks, name):
     """One worker takes all the cases of a cohort."""
     marks = [pytest.mark.xdist_group(f"{mode}-{ranks}"), *[pytest.mark.gpu] * ON_GPU]
+    marks += [pytest.mark.long] * (name in SLOW and mode not in ("cpu_async", "nccl_sync"))
     return pytest.param(mode, ranks, name, marks=marks)
 
 
