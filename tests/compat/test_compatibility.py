@@ -26,7 +26,7 @@ ON_THE_GPU = [
     *("weight_averaging", "tensors_that_appear_late", "evaluation_is_shared_by_speed"),
     *("pieces_end_at_ddps_parameters", "frozen_tensors_take_no_place", "a_frozen_tensor_that_begins_to_change"),
 ]
-# The suite runs these in one windowed and one sync mode, and the long tier in the others.
+# The suite runs these, and three ranks, in one mode of each pace. The long tier has the other modes.
 SLOW = {
     *(
         "a_stream_resumes_at_its_own_place",
@@ -41,7 +41,9 @@ NAMES = {2: ON_THE_GPU if ON_GPU else list(CASES), 3: [] if ON_GPU else WITH_THR
 def run(mode, ranks, name):
     """One worker takes all the cases of a cohort."""
     marks = [pytest.mark.xdist_group(f"{mode}-{ranks}"), *[pytest.mark.gpu] * ON_GPU]
-    marks += [pytest.mark.long] * (name in SLOW and mode not in ("cpu_async", "nccl_sync"))
+    marks += [pytest.mark.long] * (
+        (name in SLOW or ranks == 3) and mode not in ("cpu_cadence", "cpu_async", "nccl_sync")
+    )
     return pytest.param(mode, ranks, name, marks=marks)
 
 

@@ -11,7 +11,7 @@ from tests.differential.projects import Data, project
 SEEDS = {2: (0, 2, 4, 6, 10, 12, 14, 26, 72, 82, 90, 96), 3: (1, 3, 5, 15, 35, 37, 41, 53, 57, 87)}
 
 
-@pytest.mark.parametrize("ranks", SEEDS)
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.long)])
 def test_random_projects_agree_with_ddp(processes, ranks):
     results = list(compare(SEEDS[ranks], processes.folder))
     assert [(each.ranks, ddp[0]["error"]) for each, ddp, _ in results] == [(ranks, None)] * len(SEEDS[ranks])

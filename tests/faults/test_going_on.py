@@ -56,7 +56,9 @@ def test_a_frozen_rank_and_one_out_of_memory_under_plain_python(processes, mode)
     assert (record["version"], record["error"]) == (1, "OutOfMemoryError") and "training_step" in record["traceback"]
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    "mode", [pytest.param(mode, marks=[pytest.mark.long] * (mode in ("cpu_sync", "nccl_cadence"))) for mode in MODES]
+)
 def test_a_host_joins_and_another_leaves(processes, mode):
     run = Run(processes, mode=mode, hold=True, samples=1600, epochs=2, strategy={"averaging": {"outer": "slowmo"}})
     run.spec["backbone"] = 0.5

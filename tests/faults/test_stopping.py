@@ -18,7 +18,7 @@ from tests.faults.test_going_on import kill
 IMPATIENT = {"resilience": {"heartbeat_timeout": 2, "stall_timeout": 3}}
 
 
-@pytest.mark.parametrize("seed", [0, 3, 4])
+@pytest.mark.parametrize("seed", [0, 3, pytest.param(4, marks=pytest.mark.long)])
 def test_a_signal_at_any_moment_leaves_a_checkpoint_that_resumes(processes, seed):
     carry_out(Schedule.drawn(seed), processes)
 
