@@ -78,7 +78,7 @@ _ARGUMENTS = {
     "--json": _option("print the state as JSON", action="store_true"),
     "--watch": _option("print it every second until the run ends", action="store_true"),
     "--output": _option("the page to write (default: RUN_DIR/report.html)", type=Path, metavar="FILE"),
-    "--batches": _option("how many the fast rank alone trains on", type=_number(int, 2), default=8000),
+    "--batches": _option("how many the fast rank alone trains on", type=_number(int, 2), default=6500),
     # These two are how `launch` and `doctor` call themselves on a listed host.
     "--listed": _option(argparse.SUPPRESS, action="store_true"),
     "--reach": _option(argparse.SUPPRESS),
