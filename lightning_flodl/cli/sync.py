@@ -99,6 +99,9 @@ def copy(cluster: Cluster, host: RemoteHost, folder: Path, names: Collection[str
     def on_host(script: str, given: bytes = b"") -> bytes:
         return _run(ssh.running(cluster, host, f"{enter} && {script}"), what, given, SILENT_SECONDS)
 
+    def table(script: str, given: bytes = b"") -> dict[str, str]:
+        return _table(on_host(f"printf '\\000'; {script}", given))
+
     def send(files: Collection[str], *options: str) -> None:
         # rsync cannot read every address that ssh can, so its own word for the host is dropped.
         shell = ["sh", "-c", f'shift; exec {shlex.join([*ssh.client(cluster), "--", host.address])} "$@"', "sh"]
@@ -107,17 +110,15 @@ def copy(cluster: Cluster, host: RemoteHost, folder: Path, names: Collection[str
         if files:
             _run([*_RSYNC, *options, "-e", quoted, f"--rsync-path={far}", f"{folder}/", "host:."], what, _joined(files))
 
-    earlier = _table(on_host(f"printf '\\000'; cat {MANIFEST} 2>/dev/null || :"))
+    earlier = table(f"cat {MANIFEST} 2>/dev/null || :")
     parents = {name: set(map(str, Path(name).parents[:-1])) for name in (*names, *earlier)}
-    links = _table(
-        on_host(f"printf '\\000'; xargs -0r sh -c {shlex.quote(_LINKS)} sh", _joined(set().union(*parents.values())))
-    )
+    links = table(f"xargs -0r sh -c {shlex.quote(_LINKS)} sh", _joined(set().union(*parents.values())))
     for link in links:
         log.warning("%s is a link on %s, so nothing is copied into it", link, host.name)
     names = [name for name in names if parents[name].isdisjoint(links)]
     earlier = {name: stamp for name, stamp in earlier.items() if parents[name].isdisjoint(links)}
-    look = "printf '\\000'; xargs -0r stat --printf '%s:%Y %n\\000' -- 2>/dev/null || :"
-    found = _table(on_host(look, _joined({*names, *earlier})))
+    look = "xargs -0r stat --printf '%s:%Y %n\\000' -- 2>/dev/null || :"
+    found = table(look, _joined({*names, *earlier}))
     theirs = {name for name, stamp in found.items() if earlier.get(name, "").removeprefix(_FOUND) != stamp}
     send(theirs.intersection(names), "--checksum", f"--backup-dir={REPLACED}/{time.strftime('%Y%m%d-%H%M%S')}", "-b")
     send(set(names) - theirs)
