@@ -119,7 +119,8 @@ def run(options: Namespace) -> int:
     command = parsing.script_command(options.script) if devices else []
     parsing.micro_batches(options.micro_batch, len(devices))
     expected = (*([OWN_HOST] if devices else []), *(host.name for host in cluster.hosts))
-    admission = Admission(options.min_ranks, options.target_ranks, options.join_timeout, options.start, expected)
+    window = (options.min_ranks, options.target_ranks, options.join_timeout, options.start)
+    admission = Admission(*window, expected, parsing.overrides(options.set))
     name, bind = config.new_run_name(), _resolved(options.bind)
     resumes = options.resume is not None
     folder = resume.folder_of(options.resume, options.run_dir, options.script) if resumes else options.run_dir

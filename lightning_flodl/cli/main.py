@@ -4,8 +4,9 @@ import argparse
 import importlib
 import logging
 import math
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +45,9 @@ def _option(text: str, **settings: Any) -> dict[str, Any]:
 _SECONDS = _number(float, 0.001)
 _ARGUMENTS = {
     "address": _option("the coordinator, as `launch` printed it", metavar="HOST:PORT"),
-    "script": _option("the training script, and its own arguments", nargs=argparse.PARSER, metavar="SCRIPT"),
+    "script": _option(
+        "the training script or -m MODULE, and its own arguments; -- may come before it", nargs="*", metavar="SCRIPT"
+    ),
     "run_dir": _option("the folder that holds windows.jsonl", type=Path),
     "--devices": _option(
         "this host's ranks: a count, or a list such as 0,2 or cuda:0,cpu (default: every GPU, or one CPU rank)",
@@ -53,6 +56,12 @@ _ARGUMENTS = {
     "--micro-batch": _option(
         "the most samples that this host's ranks step at once, or a list with that for each, such as none,4",
         metavar="N",
+    ),
+    "--set": _option(
+        "an option of the strategy, such as mode=cpu_async or pacing.window=20, which wins over the script on every "
+        "host; repeat it for more",
+        action="append",
+        metavar="KEY=VALUE",
     ),
     "--bind": _option("the address to listen on (default: all, of IPv4 and IPv6)", default="*"),
     "--port": _option("the one port, or 0 for any free one", type=_number(int, 0, 65535), default=DEFAULT_PORT),
@@ -75,7 +84,7 @@ _ARGUMENTS = {
     "--max-restarts": _option("how often a host restarts a crashed rank", type=_number(int, 0), default=0, metavar="N"),
     "--persist": _option("stay: wait for the next run, and come back after a lost link", action="store_true"),
     "--name": _option("what to call this host (default: its host name)"),
-    "--json": _option("print the state as JSON", action="store_true"),
+    "--json": _option("print JSON", action="store_true"),
     "--watch": _option("print it every second until the run ends", action="store_true"),
     "--output": _option("the page to write (default: RUN_DIR/report.html)", type=Path, metavar="FILE"),
     "--batches": _option("how many the fast rank alone trains on", type=_number(int, 2), default=6500),
@@ -89,7 +98,13 @@ _COMMANDS = {
         "launch:run",
         "run the coordinator, and a script on this host and on those that join; --devices 0 only coordinates",
         "--devices --micro-batch --bind --port --min-ranks --target-ranks --join-timeout --start --run-dir --resume "
-        "--secret-file --cluster --max-restarts script",
+        "--secret-file --cluster --max-restarts --set script",
+    ),
+    "probe": (
+        "probe:run",
+        "run a script for some seconds on every device, and say which machines pay and how to launch it",
+        "--devices --micro-batch --bind --port --min-ranks --target-ranks --join-timeout --secret-file --cluster --set "
+        "--json script",
     ),
     "join": (
         "join:run",
@@ -121,9 +136,38 @@ def parser() -> argparse.ArgumentParser:
     return top
 
 
+def _script_at(words: Sequence[str]) -> int:
+    """Where the script begins. In `--resume train.py` the file is the script, and no run's folder."""
+    at, positionals = 1, int(words[0] == "join")
+    while at < len(words) and not words[at].startswith("-m"):
+        word, following = words[at], "".join(words[at + 1 : at + 2])
+        if word == "--":
+            return at + 1
+        if word == resume.OPTION:
+            at += not (following.startswith("-") or os.path.isfile(following))
+        elif word.startswith("-"):
+            at += word in _ARGUMENTS and _ARGUMENTS[word].get("action") != "store_true"
+        elif (positionals := positionals - 1) < 0:
+            break
+        at += 1
+    return at
+
+
+def parse(words: Sequence[str]) -> argparse.Namespace:
+    """As with python, all that follows the script or `-m` is the script's own."""
+    if not words or words[0] not in _COMMANDS or not _COMMANDS[words[0]][2].endswith("script"):
+        return parser().parse_args(words)
+    at = _script_at(words)
+    options = parser().parse_args([word for word in words[:at] if word != "--"])
+    if not words[at:]:
+        parser().error(f"{words[0]} needs a SCRIPT or -m MODULE after its options")
+    options.script = list(words[at:])
+    return options
+
+
 def main() -> None:
     logging.basicConfig(format=LOG_FORMAT, level=logging.INFO, handlers=[output.LogHandler()])
-    options = parser().parse_args(resume.spelled_out(sys.argv[1:]))
+    options = parse(sys.argv[1:])
     module, function = _COMMANDS[options.command][0].split(":")
     try:
         linux.require()

@@ -9,10 +9,13 @@ from argparse import Namespace
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from ..core.errors import UsageError
+from ..core.overrides import check
 from ..sidecar.config import DEFAULT_PORT, AgentConfig
 
 MAX_RANKS_PER_HOST = 256
@@ -88,8 +91,23 @@ def with_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def overrides(words: list[str] | None) -> tuple[str, ...]:
+    try:
+        check(words or ())
+    except ValueError as error:
+        raise UsageError(f"--set: {error}") from error
+    return tuple(words or ())
+
+
 def script_command(words: list[str]) -> list[str]:
-    if not Path(words[0]).is_file():
+    """`words` are a script or `-m MODULE`, and its arguments."""
+    if words[0].startswith("-m"):
+        top = (words[0][2:] or "".join(words[1:2])).partition(".")[0]
+        if not top or not (PathFinder.find_spec(top, [str(Path.cwd())]) or find_spec(top)):
+            raise UsageError(
+                f"-m names no module that Python finds from {Path.cwd()}: {top!r}. Every host needs its own copy."
+            )
+    elif not Path(words[0]).is_file():
         raise UsageError(
             f"The script {words[0]} does not exist in {Path.cwd()}. Give its path after the options; "
             "every host needs its own copy."

@@ -4,7 +4,6 @@ import os
 import shlex
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import pairwise
 from pathlib import Path
 
 from ..core.errors import UsageError
@@ -13,16 +12,6 @@ from ..wire.states import NAME, States
 
 OPTION = "--resume"
 RUNS = Path("elche")
-
-
-def spelled_out(words: Sequence[str]) -> list[str]:
-    """In `--resume train.py` the file is the script, and no run's folder. A script's own `--resume` is left alone."""
-    for at, (before, word) in enumerate(pairwise(words)):
-        if before == OPTION and os.path.isfile(word):
-            return [*words[:at], f"{OPTION}=", *words[at + 1 :]]
-        if not word.startswith("-") and (not before.startswith("-") or "=" in before):
-            break
-    return list(words)
 
 
 def folder_of(given: str, run_dir: Path | None, script: Sequence[str]) -> Path | None:

@@ -91,7 +91,7 @@ class Coordinator:
                     self._on_host_message(host, message)
             case Received(host, m.Hello() as hello):
                 name = self.roster.add_host(host, hello, self._now).name
-                self.outbox.put(c.Send(host, m.Admitted(host, name, self.run)))
+                self.outbox.put(c.Send(host, m.Admitted(host, name, self.run, self.admission.overrides)))
                 self.outbox.put(c.Note("host", f"{name} joined with {len(hello.devices)} rank(s)"))
             case Received(_, message):
                 states.PAST.ignore(message)

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..core.options import Averaging, Pacing, Resilience, Settings, micro_batches, suggest
+from ..core import overrides
+from ..core.options import Averaging, Pacing, Resilience, micro_batches, suggest
 from ..rank.cohort import BETWEEN_CALLS
 from ..rank.group import Op
+from ..sidecar import config
 from ..wire import files
 from .call import Call, Setup
 from .checkpoint import copies, resuming, saving
@@ -61,7 +63,9 @@ class StrategyBase(pl.DDPStrategy):
             run_dir: Where the run record goes. By default, a new folder under the Trainer's `default_root_dir`.
             start_method: "popen" runs the script again for each rank. Use "fork" in a notebook, or "spawn".
         """
-        self.mode, self.settings = mode, Settings.parse(mode, pacing, averaging, resilience)
+        groups = {"pacing": pacing, "averaging": averaging, "resilience": resilience}
+        self.settings = overrides.settings(config.overrides(), mode, **groups)
+        self.mode = self.settings.mode
         if start_method not in _START_METHODS:
             raise ValueError(f"start_method={start_method!r} does not exist. {suggest(start_method, _START_METHODS)}")
         folder = files.local_path(run_dir)

@@ -3,6 +3,7 @@
 import logging
 import signal
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from itertools import product
 from typing import BinaryIO
 from urllib.parse import urlsplit
@@ -61,6 +62,7 @@ class AgentShell:
             for dialer in (self._data, self._control):
                 stack.callback(dialer.close)
             stack.callback(self._end_children)
+            self._config = replace(config, overrides=list(admitted.overrides))
             self._relay = Relay(self._tell_of_round, self._data.send, near=config.local)
             self._carrier = Carrier(self._data.send, self._deliver)
             self._host, now, restarts = admitted.name, self._clock.now(), config.max_restarts

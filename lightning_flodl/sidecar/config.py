@@ -1,6 +1,7 @@
 """What a sidecar is told when it starts, and how it is started."""
 
 import json
+import os
 import secrets
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from ..wire import linux, secret as secrets_
 
 # How an agent tells the ranks that it starts who they are.
 AGENT, AGENT_KEY, SLOT, DEVICES = "FLODL_AGENT", "FLODL_AGENT_KEY", "FLODL_SLOT", "FLODL_DEVICES"
-MICRO_BATCH = "FLODL_MICRO_BATCH"
+MICRO_BATCH, OVERRIDES = "FLODL_MICRO_BATCH", "FLODL_SET"
 DEFAULT_PORT, JOIN_SECONDS = 1337, 300.0
 LOG_FORMAT = "flodl: %(message)s"
 _BOOT = "import sys; sys.path[0] = sys.argv[1]; from lightning_flodl.sidecar.main import main; main(sys.argv[2])"
@@ -20,6 +21,11 @@ _BOOT = "import sys; sys.path[0] = sys.argv[1]; from lightning_flodl.sidecar.mai
 
 def new_run_name() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
+def overrides() -> list[str]:
+    """The words of `--set`, in a rank that an agent started."""
+    return list(json.loads(os.environ.get(OVERRIDES, "[]")))
 
 
 def new_address() -> str:
@@ -31,7 +37,8 @@ class AgentConfig:
     """`commands` has one entry per device; a rank with none is started by someone else and attaches itself.
 
     `owner` is the process that started the agent. With `vital` it is also the rank in slot 0.
-    `micro_batches` is empty, or has a size for each device; 0 leaves batches whole.
+    `micro_batches` is empty, or has a size for each device; 0 leaves batches whole. The `overrides` come from the
+    coordinator.
     """
 
     coordinator: str
@@ -49,6 +56,7 @@ class AgentConfig:
     supervised: bool = False
     max_restarts: int = 0
     micro_batches: list[int] = field(default_factory=list)
+    overrides: list[str] = field(default_factory=list)
     connect_timeout: float = JOIN_SECONDS
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from lightning_flodl.cli import cluster, parsing
 from lightning_flodl.cli.cluster import Cluster, RemoteHost
-from lightning_flodl.cli.main import parser
+from lightning_flodl.cli.main import parse
 from lightning_flodl.core.errors import UsageError
 from rig.processes import ROOT, SECRET, free_port
 
@@ -91,7 +91,7 @@ def test_addresses_and_script_arguments():
         "[::1]:2",
         "[::1]:1337",
     ]
-    options = parser().parse_args(["join", "a:1", "--devices", "2", "train.py", "--devices", "9", "-h"])
+    options = parse(["join", "a:1", "--devices", "2", "train.py", "--devices", "9", "-h"])
     assert (options.devices, options.script) == ("2", ["train.py", "--devices", "9", "-h"])
 
 

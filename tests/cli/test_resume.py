@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from lightning_flodl.cli import resume
-from lightning_flodl.cli.main import parser
+from lightning_flodl.cli.main import parse
 from lightning_flodl.wire.states import States
 
 
@@ -25,15 +25,17 @@ def project(tmp_path, monkeypatch):
         ("--resume --devices 2 train.py", "", "train.py"),
         ("--resume old train.py --resume train.py", "old", "train.py --resume train.py"),
         ("--resume=old --devices=2 train.py", "old", "train.py"),
+        ("--resume -m train --resume old", "", "-m train --resume old"),
+        ("--set mode=cpu_async --resume -- train.py -- x", "", "train.py -- x"),
         ("--devices=2 train.py --resume train.py", None, "train.py --resume train.py"),
     ],
 )
 def test_the_folder_is_optional_and_the_printed_line_names_it(typed, given, script):
     words = ["launch", *typed.split()]
-    options = parser().parse_args(resume.spelled_out(words))
+    options = parse(words)
     assert (options.resume, options.script) == (given, script.split())
     line = shlex.split(resume.line(words, options.script, Path("/a run")))
-    assert vars(parser().parse_args(resume.spelled_out(line[1:]))) == vars(options) | {"resume": "/a run"}
+    assert vars(parse(line[1:])) == vars(options) | {"resume": "/a run"}
 
 
 def test_without_a_folder_it_is_the_last_run_of_that_command():

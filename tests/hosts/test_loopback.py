@@ -22,12 +22,13 @@ def state(run, query=""):
 
 
 def test_manual_start_status_and_strangers(processes):
-    run = Run(processes, hold=True, ballast=300_000, strategy={"averaging": {"wire_dtype": "bfloat16"}})
+    run = Run(processes, hold=True, ballast=300_000, strategy={"pacing": {"window": 9}})
     port = free_port()
     run.address = f"127.0.0.1:{port}"
     early = run.join("early", 2)
     early.says("joining")
-    launcher = run.launch(1, "--port", port, "--start", "manual", "--min-ranks", 3, "--join-timeout", 60)
+    overrides = ("--set", "averaging.wire_dtype=bfloat16", "--set", "pacing.window=3")
+    launcher = run.launch(1, "--port", port, "--start", "manual", "--min-ranks", 3, "--join-timeout", 60, *overrides)
     launcher.until(lambda: state(run)["phase"] == "staging", "staging")
     wrong = {"FLODL_SECRET": "not the secret of this run"}
     processes.cli("start", run.address, env=wrong).fails("the secret was refused")
@@ -53,6 +54,7 @@ def test_manual_start_status_and_strangers(processes):
         assert coordinator.memory_info().rss - before < 100 * 2**20
     assert (shown["phase"], [rank["host"] for rank in shown["ranks"]][1:]) == ("training", ["early", "early"])
     assert sum(rank["share"] for rank in shown["ranks"]) == pytest.approx(1)
+    assert shown["window_size"] == 3
     assert processes.env["FLODL_SECRET"] not in json.dumps(shown)
     assert state(run) == {"phase": "training"} and state(run, f"?view={run.token}")["hosts"] == shown["hosts"]
     (run.folder / "secret").write_text(processes.env.pop("FLODL_SECRET"))

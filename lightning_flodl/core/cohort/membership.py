@@ -12,13 +12,17 @@ OWN_HOST = ""  # Stands for the coordinator's host among the expected ones.
 
 @dataclass(frozen=True)
 class Admission:
-    """The join window. `expected` hosts, those of a cluster file, are waited for like a target."""
+    """The join window. `expected` hosts, those of a cluster file, are waited for like a target.
+
+    Each host that is admitted gets the `overrides`, which are the words of `--set`.
+    """
 
     min_ranks: int = 1
     target_ranks: int | None = None
     timeout: float = 300.0
     start: str = "auto"
     expected: tuple[str, ...] = ()
+    overrides: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.target_ranks is not None and self.start == "manual":

@@ -91,9 +91,12 @@ class Hello(Message, kw_only=True):
 
 
 class Admitted(Message):
+    """`overrides` are the launcher's `--set` words."""
+
     host: int
     name: str
     run: str
+    overrides: tuple[str, ...] = ()
 
 
 class DataHello(Message):
