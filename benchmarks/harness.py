@@ -6,13 +6,15 @@ import importlib
 import json
 import logging
 import os
+import queue
 import secrets
 import subprocess
 import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +58,23 @@ def on_ranks(
                 process.kill()
                 process.wait()
         return json.loads(result.read_text())
+
+
+def side_by_side(jobs: Sequence[Callable[[], Any]]) -> list[Any]:
+    """Timed jobs, each on two cores of its own. Peers that run at the same time see the machine drift alike."""
+    cores, free = sorted(os.sched_getaffinity(0)), queue.SimpleQueue()
+    for at in range(0, max(1, len(cores) - 1), 2):
+        free.put(cores[at : at + 2])
+
+    def run(job: Callable[[], Any]) -> Any:
+        os.sched_setaffinity(0, own := free.get())  # This thread's, which its processes inherit.
+        try:
+            return job()
+        finally:
+            free.put(own)
+
+    with ThreadPoolExecutor(free.qsize()) as pool:
+        return list(pool.map(run, jobs))
 
 
 def rank() -> int:

@@ -11,7 +11,8 @@ import re
 import time
 import timeit
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -38,33 +39,42 @@ def measure(run: dict[str, Any]) -> dict[str, Any]:
     return quality_runs.measure(Run(**run))
 
 
-def _over(proxy: Proxy, run: Run) -> dict[str, Any]:
-    with closing(proxy):
+def _alone(run: Run) -> dict[str, Any]:
+    return harness.on_ranks("benchmarks.link:measure", 1, asdict(run))
+
+
+def _over(run: Run, rate: float | None = None, delay: float = 0.0) -> dict[str, Any]:
+    with closing(Proxy(free_port(), rate, delay)) as proxy:
         return harness.on_ranks("benchmarks.link:measure", 2, asdict(run), proxy=proxy)
 
 
 def time_to_loss(options: argparse.Namespace) -> None:
     workload, sleep = options.workload, IDLE_SLEEP if options.workload == "idle" else SLEEP
-    solo = Run(workload, "alone", "solo", 300, 0, "cpu", clock=sleep)
-    step = harness.on_ranks("benchmarks.link:measure", 1, asdict(solo))["solo_step"]
-    rate = sum(each.nbytes for each in WORKLOADS[workload].model(1).parameters()) / (STEPS_PER_MODEL * step)
+    solo = Run(workload, "alone", "solo", options.steps, 0, "cpu", clock=sleep)
     alone = quality_tables.curve(quality_tables.read(options.out), solo, "alone", "solo")
+    step = _alone(replace(solo, steps=300))["solo_step"]
+    rate = sum(each.nbytes for each in WORKLOADS[workload].model(1).parameters()) / (STEPS_PER_MODEL * step)
     print(f"steps of {1000 * step:.0f} ms, so {rate * 8 / 1e6:.2f} Mbit/s, with {1000 * DELAY:.0f} ms each way")
-    for seed in options.seeds:
-        run = Run(workload, "2.5:1", f"{options.mode}+{options.wires[-1]}", options.steps, seed, "cpu", clock=sleep)
-        result = _over(Proxy(free_port(), rate, DELAY), run)
-        speeds = [1 / each for each in result["step"]]
-        throughput = sum(result["steps"]) / result["seconds"] / sum(speeds)
-        ratio = result["seconds"] * speeds[0] / quality_tables.steps_to(result["loss"], alone)
-        print(f"{run.name}: {throughput:.1%} of summed throughput, {ratio:.2f} of the fast rank's time alone")
-        print(json.dumps(result), flush=True)
+    system = f"{options.mode}+{options.wires[-1]}"
+    runs = [replace(solo, cohort="2.5:1", system=system, seed=seed) for seed in options.seeds]
+    peer, *results = harness.side_by_side([partial(_alone, solo), *(partial(_over, run, rate, DELAY) for run in runs)])
+    for run, result in zip(runs, results, strict=True):
+        (fast, slow), solo_step = result["step"], peer["seconds"] / solo.steps
+        throughput = sum(result["steps"]) / result["seconds"] * solo_step / (1 + fast / slow)
+        ratio = result["seconds"] / solo_step / quality_tables.steps_to(result["loss"], alone)
+        print(
+            f"{run.name}: {throughput:.1%} of summed throughput, {ratio:.2f} of the fast rank's time alone; the speeds "
+            f"came to {slow / fast:.2f}:1, and a model to {STEPS_PER_MODEL * step / fast:.0f} steps"
+        )
+    print(json.dumps([peer, *results]), flush=True)
 
 
 def losses(options: argparse.Namespace) -> None:
     """Paced as the quality benchmark's runs are, whose losses in float32 are the peer."""
-    for wire in options.wires:
-        runs = [Run(options.workload, "2.5:1", f"cpu_cadence+{wire}", options.steps, n, "cpu") for n in options.seeds]
-        print(wire, [round(_over(Proxy(free_port()), run)["loss"], 4) for run in runs], flush=True)
+    pairs = [(wire, seed) for wire in options.wires for seed in options.seeds]
+    runs = [Run(options.workload, "2.5:1", f"cpu_cadence+{wire}", options.steps, seed, "cpu") for wire, seed in pairs]
+    for run, result in zip(runs, harness.side_by_side([partial(_over, run) for run in runs]), strict=True):
+        print(f"{run.name}: loss {result['loss']:.4f}")
 
 
 def encoding(_: argparse.Namespace) -> None:

@@ -9,6 +9,8 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable
+from itertools import pairwise
+from statistics import median
 from typing import Any
 
 import lightning as L
@@ -31,6 +33,11 @@ class Pace(L.Callback):
         """The mean seconds of a step, without the first quarter of them."""
         settled = self.starts[len(self.starts) // 4 :]
         return (settled[-1] - settled[0]) / (len(settled) - 1)
+
+    @property
+    def usual_step(self) -> float:
+        """The median, which leaves validations out."""
+        return median(later - earlier for earlier, later in pairwise(self.starts))
 
     def _now(self, trainer: L.Trainer) -> float:
         if trainer.strategy.root_device.type == "cuda":
@@ -73,7 +80,7 @@ class Slowed(Recording):
         self.starts.append(time.perf_counter())
         if self._woke is not None:
             self._work.append(time.perf_counter() - self._woke)
-        self._stretch(self._added, sum(self._work) / max(1, len(self._work)))
+        self._stretch(self._added, median(self._work or [0.0]))
         self._woke = time.perf_counter()
 
     def on_validation_batch_start(self, *_: Any) -> None:

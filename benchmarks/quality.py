@@ -1,7 +1,7 @@
 """Time to a good model, against the fast rank alone and DDP.
 
 Results collect in --out, a file for each run. A run that has its file is not made again, and a file that was made with
-other options is refused. The studies "clock" and "real" need a quiet machine, so their runs go one by one.
+other options is refused. The studies "clock" and "real" need a quiet machine, and give each run two cores.
 """
 
 from __future__ import annotations
@@ -13,9 +13,10 @@ import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
-from .harness import on_ranks
+from .harness import on_ranks, side_by_side
 from .quality_plan import LONG, Run, plan
 from .quality_tables import tables
 
@@ -49,6 +50,11 @@ def _length(job: list[Run]) -> int:
     return sum(run.steps * max(1, run.ranks // 2) for run in job)
 
 
+def run_job(job: list[Run], out: Path) -> None:
+    path = [Path(__file__).with_name("unguarded")] if "unguarded" in job[0].system else []
+    on_ranks("benchmarks.quality_runs:measure_all", job[0].ranks, list(map(asdict, job)), str(out), path=path)
+
+
 def run_all(jobs: list[list[Run]], out: Path, processes: int) -> None:
     slots, turn = threading.Semaphore(processes), threading.Lock()
 
@@ -58,8 +64,7 @@ def run_all(jobs: list[list[Run]], out: Path, processes: int) -> None:
             for _ in range(needed := min(ranks, processes)):
                 slots.acquire()
         try:
-            path = [Path(__file__).with_name("unguarded")] if "unguarded" in job[0].system else []
-            on_ranks("benchmarks.quality_runs:measure_all", ranks, list(map(asdict, job)), str(out), path=path)
+            run_job(job, out)
         finally:
             slots.release(needed)
 
@@ -84,10 +89,11 @@ def main() -> None:
         for seed in range(options.seeds)
         for workload in options.workloads
     ]
-    phases = [[study for study in phase if study in options.studies] for phase in (PACED, *zip(TIMED))]
+    phases = [[study for study in phase if study in options.studies] for phase in (PACED, TIMED)]
     planned = [[run for study in phase for pair in pairs for run in plan(study, pair)] for phase in phases]
-    for timed, missing in enumerate([[run for run in runs if is_missing(run, out)] for runs in planned]):
-        run_all(jobs_of(missing), out, 1 if timed else options.processes)
+    paced, timed = ([run for run in runs if is_missing(run, out)] for runs in planned)
+    run_all(jobs_of(paced), out, options.processes)
+    side_by_side([partial(run_job, [run], out) for run in timed])
     print(tables(out, options.mode))
 
 

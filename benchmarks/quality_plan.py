@@ -95,7 +95,7 @@ def plan(study: str, pair: Run) -> list[Run]:
         case "harm", _:
             return [*_beside_restore(replace(pair, steps=1000)), *_beside_restore(replace(pair, steps=4000, rate=3))]
         case "clock", _ if not pair.seed:
-            return [replace(solo, steps=2000, clock=SLEEP), replace(pair, clock=SLEEP)]
+            return [replace(solo, clock=SLEEP), replace(pair, clock=SLEEP)]
         case "real", "convnet" if not pair.seed:
-            return [replace(pair, cohort=HALF_CORE, clock=0.0), replace(solo, steps=2000, clock=0.0)]
+            return [replace(pair, cohort=HALF_CORE, clock=0.0), replace(solo, clock=0.0)]
     return []

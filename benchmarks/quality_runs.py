@@ -46,11 +46,13 @@ def measure(run: Run) -> dict[str, Any]:
         result["steps"] = [sum(each) for each in zip(*(report.steps for report in reports), strict=True)]
         computed = map(sum, zip(*(report.compute_seconds for report in reports), strict=True))
         result["step"] = [seconds / steps for seconds, steps in zip(computed, result["steps"], strict=True)]
+        waited = map(sum, zip(*(report.wait_seconds for report in reports), strict=True))
+        result["waited"], result["reduce"] = list(waited), median(report.reduce_seconds for report in reports)
         result["window"] = median(max(report.steps) for report in reports)
         result["divergence"] = median(max(report.divergence) for report in reports)
         result["guarded"] = sum(report.backed_off > 0 for report in reports) / len(reports)
     else:
-        result["solo_step"] = pace.step
+        result["solo_step"] = pace.usual_step
     return result
 
 
