@@ -184,6 +184,8 @@ class Coordinator:
                     self.outbox.put(c.CloseRoot())
             case m.Account():
                 self.outbox.put(item)
+            case m.Device() | m.Doing() | m.Evaluated() | m.SumUp():
+                self.outbox.put(c.RecordWork(member, item))
             case m.Stop():
                 self._on_event(item)
             case m.Leave() if member in roster.joining:

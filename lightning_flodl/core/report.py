@@ -43,3 +43,26 @@ class WindowReport:
     """The share of the average's move by which "extrapolate" starts the next window ahead of it."""
     backed_off: float = 0.0
     """The share of that momentum which its guard withheld."""
+
+
+@dataclass(frozen=True, slots=True)
+class WindowCauses:
+    """What `windows.jsonl` has beside a report, to tell where the time went. Ranks are not sent it."""
+
+    fetch_seconds: tuple[float, ...]
+    """Per rank: the part of `compute_seconds` in which it waited for its loader."""
+    fold_seconds: float
+    """The part of `reduce_seconds` in which the busiest host computed."""
+    data: str
+    """One of list, shards and streams."""
+    dry: tuple[int, ...]
+    """Ranks that had too few data for their speed."""
+    lockstep: bool
+    collectives: bool
+    """Whether a step has made a collective call."""
+    ends: str
+    """The word epoch or segment if the window ended one, and else empty."""
+    done: float
+    """The share of the fit that is over, by `max_steps` and `max_epochs`."""
+    deadline: float | None
+    """The `time` at which `max_time` ends the fit."""

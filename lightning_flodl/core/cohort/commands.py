@@ -3,7 +3,20 @@
 from collections.abc import Iterable
 
 from ..averaging.layout import Layout
-from ..protocol.messages import Account, Commit, Configure, Message, OnFile, Progress, Reduce, Struct, ToRanks
+from ..protocol.messages import (
+    Account,
+    Commit,
+    Configure,
+    ForRecord,
+    Message,
+    OnFile,
+    Progress,
+    Reduce,
+    Struct,
+    SumUp,
+    ToRanks,
+)
+from ..report import WindowCauses
 from .membership import Member, Roster
 
 
@@ -31,6 +44,7 @@ class Committed(Struct):
     commit: Commit
     layout: Layout
     progress: Progress | None
+    causes: WindowCauses | None = None
 
 
 class CloseRoot(Struct):
@@ -50,6 +64,11 @@ class FileWork(Struct):
     request: OnFile
 
 
+class RecordWork(Struct):
+    member: int
+    request: ForRecord | SumUp
+
+
 class Recover(Struct):
     """No rank could save: write the last average, and tell the cohort where it is."""
 
@@ -58,7 +77,9 @@ class Recover(Struct):
 
 
 # For a Configure, the shell chooses the run folder and tells the cohort.
-Command = Send | Disconnect | Configure | OpenRoot | CloseRoot | Committed | Note | Account | FileWork | Recover
+Command = (
+    Send | Disconnect | Configure | OpenRoot | CloseRoot | Committed | Note | Account | FileWork | RecordWork | Recover
+)
 
 
 class Outbox:

@@ -202,6 +202,7 @@ class Configure(Message):
     run_dir: str
     run_dir_chosen: bool = False
     fit: int = 0
+    call: str = "fit"
 
 
 class Gather(Message, kw_only=True):
@@ -277,11 +278,15 @@ class Needs(Message, kw_only=True):
 
 
 class Pace(Message, kw_only=True):
-    """What the tuner starts from. `span` is the share of the whole `fit` that is done at the segment's two ends."""
+    """What the tuner starts from. `span` is the share of the whole `fit` that is done at the segment's two ends.
+
+    `max_time` ends the fit in `seconds`, if it is set.
+    """
 
     window: int = 0
     costs: tuple[float, ...] = ()
     span: tuple[float, float] = (0.0, 0.0)
+    seconds: float | None = None
 
 
 class Begin(Message, kw_only=True):
@@ -292,6 +297,11 @@ class Begin(Message, kw_only=True):
     needs: Needs
     pace: Pace
     progress: Progress = field(default_factory=dict)
+
+    def share_of_fit(self, done: int) -> float:
+        """How much of the whole `fit` is over once the ledger holds `done` steps."""
+        (first, last), start = self.pace.span, self.stretch.ledger.done
+        return first + (last - first) * (done - start) / max(1, self.stretch.limit - start)
 
 
 Request = Configure | Gather | Seed | Begin
@@ -385,6 +395,34 @@ class Account(Message, kw_only=True):
     samples: int
     skipped: int | None
     complete: bool
+
+
+class Device(Message, kw_only=True):
+    """For the run record: a rank's `device` as torch spells it, and its `peak` memory so far, in bytes."""
+
+    device: str
+    name: str
+    peak: int
+    capacity: int
+
+
+class Doing(Message):
+    """For the run record: from now on the cohort evaluates or saves, or with an empty `activity` does neither."""
+
+    activity: str
+
+
+class Evaluated(Message):
+    """For the run record: the losses that the last evaluation logged."""
+
+    values: dict[str, float]
+
+
+ForRecord = Device | Doing | Evaluated
+
+
+class SumUp(Message):
+    """Asks for the text that ends a `fit`, which comes in an Answer."""
 
 
 class StoreOp(Message):
@@ -493,11 +531,15 @@ class RunPlace(Message, kw_only=True):
 
 
 class Configured(Message):
-    """A fit goes on from `resume`, if that is given: a file on the coordinator's host, or a URL."""
+    """A fit goes on from `resume`, if that is given: a file on the coordinator's host, or a URL.
+
+    Rank 0 prints the `line`, unless it is empty.
+    """
 
     view: View
     place: RunPlace
     resume: str = ""
+    line: str = ""
 
 
 class Gathered(Message):
@@ -606,10 +648,13 @@ class Chunk(Message):
 
 
 class Staged(Message, kw_only=True):
+    """A relay has worked `seconds` on the round. For the rest of it, it waited for the link."""
+
     round: int
     ranks: dict[int, Products]
     mean: MeanProducts
     handle: Handle | None = None
+    seconds: float = 0.0
 
 
 class Spoiled(Message):

@@ -15,7 +15,21 @@ from ..pacing.cadence import Cadence
 from ..pacing.ledger import Ledger
 from ..pacing.sources import SourceLedger, StreamLedger
 from ..protocol import states
-from ..protocol.messages import Begin, Bequest, Broken, Commit, Plan, Progress, Reduce, Report, Seed, Spoiled, Staged
+from ..protocol.messages import (
+    Begin,
+    Bequest,
+    Broken,
+    Commit,
+    Outcome,
+    Plan,
+    Progress,
+    Reduce,
+    Report,
+    Seed,
+    Spoiled,
+    Staged,
+)
+from ..report import WindowCauses
 from .segment import Round, Segment
 
 GROUP_TRIES = 3
@@ -37,6 +51,8 @@ class Job:
         self._progress: Progress | None = None
         self._generation = next(numbers)
         self._group_failures = 0
+        self._fold_seconds = 0.0
+        self._deadline: float | None = None
         self._bequests: dict[int, Bequest] = {}
         self._rejected_members: set[int] = set()
         self._rejected_batches: set[tuple[int, int]] = set()
@@ -49,6 +65,7 @@ class Job:
         begin, previous = replace(first, needs=needs), self._previous
         if self._cadence is None:
             self._cadence = Cadence(self._settings.pacing, roster.active, begin.pace.window, begin.pace.costs)
+        self._deadline = None if begin.pace.seconds is None else now - self._started + begin.pace.seconds
         ledger = self._ledger_for(begin)
         if isinstance(ledger, SourceLedger):
             ledger.wants = {member: each.needs.wants for member, each in begins.items()}
@@ -97,7 +114,7 @@ class Job:
         elif isinstance(message, Staged):
             current.awaited.discard(sender)
             current.ranks.update(message.ranks)
-            current.mean = message.mean
+            current.mean, self._fold_seconds = message.mean, max(self._fold_seconds, message.seconds)
         elif isinstance(message, Broken):
             self._regroup(message.text)
         elif segment is not None:
@@ -220,16 +237,17 @@ class Job:
         if done is not None and done.reduce.seed:
             self._layout, self.seeds = done.layout, {}
             self._roster.fresh.clear()
-            commit = Commit(round=done.reduce.round)
+            commit, causes = Commit(round=done.reduce.round), None
         else:
-            commit = self._conclude(done, now)
+            commit, causes = self._conclude(done, now)
+        self._fold_seconds = 0.0
         assert self._layout is not None
         masses = self.segment.foreseen_masses() if self.segment else None
         following = self._open(self._layout, masses, None) if masses else {}
         for host, members in self._roster.by_host(self._roster.active).items():
             plans = {member: commit.plans.get(member) for member in members}
             self._outbox.put(Send(host, replace(commit, plans=plans, following=following.get(host))))
-        self._outbox.put(Committed(commit, self._layout, self._progress))
+        self._outbox.put(Committed(commit, self._layout, self._progress, causes))
         self._open_root()
 
     def _open_root(self) -> None:
@@ -237,7 +255,7 @@ class Job:
             hosts = tuple(self._roster.by_host(self._roster.active))
             self._outbox.put(OpenRoot(self._round.reduce, self._round.layout, hosts, self._round.holders))
 
-    def _conclude(self, done: Round | None, now: float) -> Commit:
+    def _conclude(self, done: Round | None, now: float) -> tuple[Commit, WindowCauses]:
         segment = self.segment
         assert segment is not None
         scale = mass.step_scale(done.reduce.rule, done.ranks, done.mean) if done else 1.0
@@ -258,7 +276,24 @@ class Job:
             "global_step": outcome.report.global_step,
             "ranks": len(outcome.report.members),
         }
+        causes = self._causes(segment, outcome)
         plans: dict[int, Plan | None] = {} if outcome.ended else {**segment.plan(next(self._numbers), now)}
         if outcome.ended:
             self.segment, self._previous = None, segment
-        return Commit(round=done.reduce.round if done else 0, scale=scale, lead=lead, outcome=outcome, plans=plans)
+        number = done.reduce.round if done else 0
+        return Commit(round=number, scale=scale, lead=lead, outcome=outcome, plans=plans), causes
+
+    def _causes(self, segment: Segment, outcome: Outcome) -> WindowCauses:
+        begin, members, done = segment.begin, outcome.report.members, outcome.ledger.done
+        ends_epoch = outcome.drained or (begin.needs.ends_epoch and done >= begin.stretch.limit)
+        return WindowCauses(
+            fetch_seconds=tuple([segment.reports[member].timing.fetch for member in members]),
+            fold_seconds=min(self._fold_seconds, outcome.report.reduce_seconds),
+            data="list" if begin.stretch.total is not None else "shards" if begin.stretch.sources else "streams",
+            dry=tuple([rank for rank, member in enumerate(members) if member in segment.exhausted]),
+            lockstep=begin.needs.lockstep,
+            collectives=segment.calls_collectives,
+            ends="" if not outcome.ended else "epoch" if ends_epoch else "segment",
+            done=begin.share_of_fit(done),
+            deadline=self._deadline,
+        )
