@@ -3,52 +3,75 @@
 import argparse
 import importlib
 import logging
-import math
 import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from ..core.cohort.membership import START_RULES
-from ..core.errors import UsageError
+from ..core.errors import UsageError, harmless, quoted, shortened
+from ..core.options import MOST_COUNT, MOST_RANKS, MOST_SECONDS, suggest
+from ..core.values import Number, Whole
 from ..core.version import __version__
 from ..sidecar.config import DEFAULT_PORT, LOG_FORMAT
 from ..wire import files, linux, output
-from . import resume
+from . import parsing, resume
+
+# No error of ours comes near it but by the paths and the words that it repeats.
+MOST_ERROR_CHARACTERS = 1500
 
 
-def _number(kind: type[float], least: float, most: float = math.inf) -> Callable[[str], float]:
+def _number(kind: Number | Whole) -> Callable[[str], float]:
     def parse(text: str) -> float:
         try:
-            if least <= (value := kind(text)) <= most and math.isfinite(value):
-                return value
+            return kind.read(text)
         except ValueError:
-            pass
-        bounds = f"from {least:g} to {most:g}" if most < math.inf else f"of at least {least:g}"
-        raise argparse.ArgumentTypeError(f"{text!r} is not valid: use a {'whole ' * (kind is int)}number {bounds}")
+            raise argparse.ArgumentTypeError(f"{quoted(text)} is not valid: use {kind}") from None
 
     return parse
 
 
+def _path(text: str) -> Path:
+    """A shell leaves the `~` in `--secret-file=~/secret`."""
+    if not text or any(len(os.fsencode(part)) > 255 for part in text.split("/")) or len(os.fsencode(text)) > 4000:
+        raise argparse.ArgumentTypeError(f"{quoted(text)} is not valid: it is empty, or too long for a path")
+    return Path(os.path.expanduser(text))
+
+
 def _folder(text: str) -> Path:
     if (path := files.local_path(text)) is None:
-        raise argparse.ArgumentTypeError(f"{text!r} is not valid: use the path of a local folder")
-    return path
+        raise argparse.ArgumentTypeError(f"{quoted(text)} is not valid: use the path of a local folder")
+    return _path(str(path))
 
 
-def _option(text: str, **settings: Any) -> dict[str, Any]:
+def _checked(read: Callable[[str, str], str]) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        try:
+            return read(text, "")
+        except UsageError as error:
+            raise argparse.ArgumentTypeError(str(error).strip()) from None
+
+    return parse
+
+
+def _bind(text: str, source: str) -> str:
+    return text if text == "*" else parsing.host_alone(text, source)
+
+
+def _option(text: str, kind: Number | Whole | None = None, **settings: Any) -> dict[str, Any]:
     shows_default = "default" in settings and "(default" not in text
-    return {"help": text + " (default: %(default)s)" * shows_default, **settings}
+    typed = {"type": _number(kind)} if kind else {}
+    return {"help": text + f"; {kind}" * bool(kind) + " (default: %(default)s)" * shows_default, **typed, **settings}
 
 
-_SECONDS = _number(float, 0.001)
+_RANKS = Whole(1, MOST_RANKS)
 _ARGUMENTS = {
     "address": _option("the coordinator, as `launch` printed it", metavar="HOST:PORT"),
     "script": _option(
         "the training script or -m MODULE, and its own arguments; -- may come before it", nargs="*", metavar="SCRIPT"
     ),
-    "run_dir": _option("the folder that holds windows.jsonl", type=Path),
+    "run_dir": _option("the folder that holds windows.jsonl", type=_path),
     "--devices": _option(
         "this host's ranks: a count, or a list such as 0,2 or cuda:0,cpu (default: every GPU, or one CPU rank)",
         default="auto",
@@ -63,13 +86,15 @@ _ARGUMENTS = {
         action="append",
         metavar="KEY=VALUE",
     ),
-    "--bind": _option("the address to listen on (default: all, of IPv4 and IPv6)", default="*"),
-    "--port": _option("the one port, or 0 for any free one", type=_number(int, 0, 65535), default=DEFAULT_PORT),
-    "--min-ranks": _option("the fewest ranks to start with", type=_number(int, 1), default=1),
+    "--bind": _option("the address to listen on (default: all, of IPv4 and IPv6)", type=_checked(_bind), default="*"),
+    "--port": _option("the one port, or 0 for any free one", Whole(0, 65535), default=DEFAULT_PORT),
+    "--min-ranks": _option("the fewest ranks to start with", _RANKS, default=1),
     "--target-ranks": _option(
-        "start as soon as this many have joined (default: the minimum, with every listed host)", type=_number(int, 1)
+        "start as soon as this many have joined (default: the minimum, with every listed host)", _RANKS
     ),
-    "--join-timeout": _option("how long to wait for the other side", type=_SECONDS, default=300, metavar="SECONDS"),
+    "--join-timeout": _option(
+        "how long to wait for the other side", Number(0.001, MOST_SECONDS), default=300, metavar="SECONDS"
+    ),
     "--start": _option("at the target, on `flodl-lightning start`, or on either", choices=START_RULES, default="auto"),
     "--run-dir": _option("where the record and the secret go (default: a new folder under ./elche)", type=_folder),
     "--resume": _option(
@@ -79,15 +104,17 @@ _ARGUMENTS = {
         const="",
         metavar="RUN_DIR",
     ),
-    "--secret-file": _option("holds the run's secret (default: FLODL_SECRET; `launch` makes one otherwise)", type=Path),
-    "--cluster": _option("hosts to reach over ssh", type=Path, metavar="FILE"),
-    "--max-restarts": _option("how often a host restarts a crashed rank", type=_number(int, 0), default=0, metavar="N"),
+    "--secret-file": _option(
+        "holds the run's secret (default: FLODL_SECRET; `launch` makes one otherwise)", type=_path
+    ),
+    "--cluster": _option("hosts to reach over ssh", type=_path, metavar="FILE"),
+    "--max-restarts": _option("how often a host restarts a crashed rank", Whole(0, MOST_COUNT), default=0, metavar="N"),
     "--persist": _option("stay: wait for the next run, and come back after a lost link", action="store_true"),
-    "--name": _option("what to call this host (default: its host name)"),
+    "--name": _option("what to call this host (default: its host name)", type=_checked(parsing.host_name)),
     "--json": _option("print JSON", action="store_true"),
     "--watch": _option("print it every second until the run ends", action="store_true"),
-    "--output": _option("the page to write (default: RUN_DIR/report.html)", type=Path, metavar="FILE"),
-    "--batches": _option("how many the fast rank alone trains on", type=_number(int, 2), default=6500),
+    "--output": _option("the page to write (default: RUN_DIR/report.html)", type=_path, metavar="FILE"),
+    "--batches": _option("how many the fast rank alone trains on", Whole(2, 10**6), default=6500),
     # These two are how `launch` and `doctor` call themselves on a listed host.
     "--listed": _option(argparse.SUPPRESS, action="store_true"),
     "--reach": _option(argparse.SUPPRESS),
@@ -124,9 +151,18 @@ _COMMANDS = {
 }
 
 
+def _brief(error: object) -> str:
+    return harmless(shortened(str(error), MOST_ERROR_CHARACTERS))
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {_brief(message)}\nSee `{self.prog} --help`.\n")
+
+
 def parser() -> argparse.ArgumentParser:
     purpose = "Train with Lightning on hardware that does not match."
-    top = argparse.ArgumentParser(prog="flodl-lightning", description=purpose)
+    top = _Parser(prog="flodl-lightning", description=purpose)
     top.add_argument("--version", action="version", version=f"lightning-flodl {__version__}")
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (_, summary, arguments) in _COMMANDS.items():
@@ -153,15 +189,29 @@ def _script_at(words: Sequence[str]) -> int:
     return at
 
 
+def _options(words: Sequence[str]) -> argparse.Namespace:
+    options, unknown = parser().parse_known_args(words)
+    if unknown:
+        command, word = options.command, unknown[0].partition("=")[0]
+        known = [name for name in _COMMANDS[command][2].split() if _ARGUMENTS[name]["help"] != argparse.SUPPRESS]
+        fix = suggest(word, [name for name in known if name.startswith("-")])
+        if (command, word) == ("join", "--set"):
+            fix = "Give it to `launch`, which passes it to every host."
+        _Parser(prog=f"flodl-lightning {command}").error(f"{quoted(word)} is not one of its options. {fix}")
+    return options
+
+
 def parse(words: Sequence[str]) -> argparse.Namespace:
     """As with python, all that follows the script or `-m` is the script's own."""
     if not words or words[0] not in _COMMANDS or not _COMMANDS[words[0]][2].endswith("script"):
-        return parser().parse_args(words)
+        return _options(words)
     at = _script_at(words)
-    options = parser().parse_args([word for word in words[:at] if word != "--"])
+    options = _options([word for word in words[:at] if word != "--"])
     if not words[at:]:
-        parser().error(f"{words[0]} needs a SCRIPT or -m MODULE after its options")
-    options.script = list(words[at:])
+        _Parser(prog=f"flodl-lightning {words[0]}").error("a SCRIPT or -m MODULE must follow the options")
+    # Python, and `join` on another host, would take a file such as `-x.py` for an option.
+    options.script = [f"./{words[at]}" if words[at][:1] == "-" and os.path.isfile(words[at]) else words[at]]
+    options.script += words[at + 1 :]
     return options
 
 
@@ -173,7 +223,7 @@ def main() -> None:
         linux.require()
         sys.exit(getattr(importlib.import_module(f"{__package__}.{module}"), function)(options))
     except UsageError as error:
-        output.outlet(output.STDERR).write(output.encoded(f"flodl-lightning {options.command}: {error}\n"))
+        output.outlet(output.STDERR).write(f"flodl-lightning {options.command}: {_brief(error)}\n".encode())
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)

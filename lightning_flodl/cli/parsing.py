@@ -1,6 +1,7 @@
 """The values that users type on the command line and in a cluster file."""
 
 import ipaddress
+import os
 import re
 import socket
 import subprocess
@@ -14,11 +15,16 @@ from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from ..core.errors import UsageError
+from ..core.errors import UsageError, quoted, shortened
+from ..core.options import MICRO_BATCH, MOST_RANKS_PER_HOST
 from ..core.overrides import check
+from ..core.values import items
 from ..sidecar.config import DEFAULT_PORT, AgentConfig
 
-MAX_RANKS_PER_HOST = 256
+MOST_NAME = 253
+MOST_DEVICE_INDEX = 127  # torch keeps it in a signed byte.
+_DEVICES = {"cpu", *(f"cuda:{index}" for index in range(MOST_DEVICE_INDEX + 1))}
+_SIZES = replace(MICRO_BATCH, most=MOST_RANKS_PER_HOST, meaning="one size, or one for each rank, such as none,4")
 # Every address of both families, every one of IPv4, and every one of IPv6, which on Linux takes IPv4 too.
 EVERYWHERE = ("*", "0.0.0.0", "::")
 PROBE_SECONDS = 120
@@ -43,16 +49,16 @@ def devices(text: str, source: str = "--devices", gpus: Callable[[], int] = gpu_
     text = text.strip().lower()
     if text in ("auto", "-1"):
         return ["auto"] * (gpus() or 1)
-    if re.fullmatch(r"[0-9]+", text) and int(text) <= MAX_RANKS_PER_HOST:
+    if re.fullmatch(r"[0-9]{1,9}", text) and int(text) <= MOST_RANKS_PER_HOST:
         return ["auto"] * int(text)
-    listed = text[1:-1] if text.startswith("[") and text.endswith("]") else text
-    names = [name.strip() for name in listed.removesuffix(",").split(",")]
-    if listed != text or "," in text:
+    if len(names := items(text)) > MOST_RANKS_PER_HOST:
+        raise UsageError(f"{source} lists {len(names):,} devices, and a host can have {MOST_RANKS_PER_HOST} ranks.")
+    if names != [text]:
         names = [f"cuda:{name}" if name.isdecimal() else name for name in names]
-    if not all(re.fullmatch(r"cpu|cuda:(0|[1-9][0-9]*)", name) for name in names):
+    if not names or not all(name in _DEVICES for name in names):
         raise UsageError(
-            f"{source} {text!r} is not valid: use a count up to {MAX_RANKS_PER_HOST}, auto, or a list such as "
-            "cuda:0,cuda:2,cpu."
+            f"{source} {quoted(text)} is not valid: use a count up to {MOST_RANKS_PER_HOST}, auto, or a list such as "
+            f"cuda:0,cuda:2,cpu, with indices up to {MOST_DEVICE_INDEX}."
         )
     return names
 
@@ -61,30 +67,53 @@ def micro_batches(text: str | None, ranks: int | None, source: str = "--micro-ba
     """A size for each of a host's ranks, with 0 for whole batches. Their number is None where it is not known yet."""
     if text is None:
         return []
-    words = [word.strip().lower() for word in text.strip().strip("[]").removesuffix(",").split(",")]
-    if not all(re.fullmatch(r"[1-9][0-9]{0,8}|none|null|~", word) for word in words):
+    try:
+        sizes = [size or 0 for size in _SIZES.read(text)]
+    except ValueError:
+        raise UsageError(f"{source} {quoted(text)} is not valid: use {_SIZES}.") from None
+    if ranks is not None and len(sizes) not in (1, ranks):
         raise UsageError(
-            f"{source} {text!r} is not valid: use a whole number of at least 1, or a list with one for each of the "
-            "host's ranks, such as none,4."
+            f"{source} {quoted(text)} has {len(sizes)} sizes, and the host has {ranks} rank(s). Give one each."
         )
-    if ranks is not None and len(words) not in (1, ranks):
-        raise UsageError(f"{source} {text!r} has {len(words)} sizes, and the host has {ranks} rank(s). Give one each.")
-    return [int(word) if word.isdecimal() else 0 for word in words] * ((ranks or 1) if len(words) == 1 else 1)
+    return sizes * ((ranks or 1) if len(sizes) == 1 else 1)
 
 
 def host_and_port(text: str) -> str:
-    """HOST:PORT, with an IPv6 host in brackets. The port may be left out."""
-    written = re.sub(r"^\[([0-9.]+)\]", r"\1", text)  # A listed host puts its launcher's address in brackets unseen.
+    """HOST:PORT, with an IPv6 host in brackets. The port may be left out, and the live page's URL will do."""
+    bare = re.sub(r"(?i)^(http|tcp)://|(?<![:/])[/?#](?!/).*", "", text.strip())
+    written = re.sub(r"^\[([0-9.]+)\]", r"\1", bare)  # A listed host puts its launcher's address in brackets unseen.
     with suppress(ValueError):
-        written = f"[{ipaddress.IPv6Address(text)}]"
-    host, _, port = text.rpartition(":")
-    if ":" in host and re.fullmatch(r"[\w.:%-]*\w", host) and port.isdecimal():
-        raise UsageError(f"{text!r} may or may not end in a port. Write it as [{host}]:{port} or as [{text}].")
+        written = f"[{ipaddress.IPv6Address(bare)}]"
+    host, _, port = bare.rpartition(":")
+    if ":" in host and re.fullmatch(r"[\w.:%-]{0,60}\w", host) and re.fullmatch(r"[0-9]{1,5}", port):
+        raise UsageError(f"{quoted(text)} may or may not end in a port. Write it as [{host}]:{port} or as [{bare}].")
     with suppress(ValueError):
         parts = urlsplit(f"//{written}")
         if re.fullmatch(r"[][\w.:%-]*[]\w.-]", written) and parts.hostname and parts.port != 0:
+            parts.hostname.encode("idna")
             return with_port(parts.hostname, parts.port or DEFAULT_PORT)
-    raise UsageError(f"{text!r} is not an address. Write it as HOST:PORT, such as 192.168.1.5:{DEFAULT_PORT}.")
+    cause = ": the coordinator speaks plain http" if bare.lower().startswith("https:") else ""
+    raise UsageError(
+        f"{quoted(text)} is not an address{cause}. Write it as HOST:PORT, such as 192.168.1.5:{DEFAULT_PORT}."
+    )
+
+
+def host_alone(text: str, source: str) -> str:
+    """A name or an address with no port, and without brackets."""
+    bare = text.strip().removeprefix("[").removesuffix("]")
+    with suppress(ValueError):
+        return str(ipaddress.ip_address(bare))
+    if not re.fullmatch(r"[\w.-]{1,253}", bare):
+        raise UsageError(
+            f"{source} {quoted(text)} is not valid: use a host's name or address alone. The port is --port's."
+        )
+    return bare
+
+
+def host_name(text: str, source: str) -> str:
+    if not (text.strip() and text.isprintable() and len(text) <= MOST_NAME):
+        raise UsageError(f"{source} {quoted(text)} is not valid: use from 1 to {MOST_NAME} printable characters.")
+    return text.strip()
 
 
 def with_port(host: str, port: int) -> str:
@@ -102,16 +131,21 @@ def overrides(words: list[str] | None) -> tuple[str, ...]:
 def script_command(words: list[str]) -> list[str]:
     """`words` are a script or `-m MODULE`, and its arguments."""
     if words[0].startswith("-m"):
-        top = (words[0][2:] or "".join(words[1:2])).partition(".")[0]
-        if not top or not (PathFinder.find_spec(top, [str(Path.cwd())]) or find_spec(top)):
+        name = words[0][2:] or "".join(words[1:2])
+        if name.endswith(".py") and os.path.isfile(name):
+            raise UsageError(f"-m takes a module, and {quoted(name)} is a file. Leave out -m.")
+        top = name.partition(".")[0]
+        if top in ("", "__main__") or not (PathFinder.find_spec(top, [str(Path.cwd())]) or find_spec(top)):
             raise UsageError(
-                f"-m names no module that Python finds from {Path.cwd()}: {top!r}. Every host needs its own copy."
+                f"-m names no module that Python finds from {Path.cwd()}: {quoted(top)}. Every host needs its own copy."
             )
-    elif not Path(words[0]).is_file():
-        raise UsageError(
-            f"The script {words[0]} does not exist in {Path.cwd()}. Give its path after the options; "
-            "every host needs its own copy."
-        )
+    elif not os.path.isfile(words[0]):
+        fix = "Give its path after the options; every host needs its own copy."
+        if re.fullmatch(r"python[0-9.]*", words[0]):
+            fix = f"Leave out `{words[0]}`: the script runs under this command's own Python."
+        elif "=" in words[0]:
+            fix = "Each KEY=VALUE of the strategy needs a --set of its own, and the script's arguments come after it."
+        raise UsageError(f"The script {shortened(words[0])} does not exist in {Path.cwd()}. {fix}")
     return [sys.executable, *words]
 
 

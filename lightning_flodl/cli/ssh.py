@@ -13,6 +13,7 @@ from .parsing import EVERYWHERE, with_port
 
 COORDINATOR = "\0"  # Stands in a command for the address at which that host reaches the launcher.
 SSH_FAILED = 255
+_NEWLINE = r"nl=$(printf '\n.'); nl=${nl%.}"
 
 
 def quoted_path(path: str) -> str:
@@ -69,7 +70,8 @@ def start(words: list[str], variables: dict[str, str], *, capture: bool = False)
     except FileNotFoundError as error:
         raise UsageError("A cluster file needs the `ssh` command, which is not on PATH. Install OpenSSH.") from error
     assert process.stdin is not None
-    line = "; ".join([":", *(f"export {name}={shlex.quote(value)}" for name, value in variables.items())])
+    line = "; ".join([_NEWLINE, *(f"export {name}={shlex.quote(value)}" for name, value in variables.items())])
+    line = line.replace("\n", "'\"$nl\"'")  # A secret may have several lines, and the far side reads one.
     with suppress(BrokenPipeError):  # ssh has failed already, and its exit code will say so.
         process.stdin.write(f"{line}\n".encode())
         process.stdin.flush()

@@ -1,19 +1,43 @@
-"""The errors that users meet."""
+"""The errors that users meet, and how they show what came from elsewhere."""
+
+import re
+import reprlib
 
 STREAM_FIX = (
     "A stream that is made of `Shards` can be taken over by any rank. To go on although samples are skipped or "
     "repeated, pass Resilience(allow_data_loss=True)."
 )
+MOST_QUOTED = 100
+# All controls but the tab and the line feed, those that reorder text, and what stands for a byte that is no text.
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_BRIEF = reprlib.Repr()
+_BRIEF.maxlevel, _BRIEF.maxstring, _BRIEF.maxother = 2, MOST_QUOTED, MOST_QUOTED
+
+
+def harmless(text: str) -> str:
+    """With every character that a terminal would obey written out, as `\\x1b`."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def shortened(text: str, most: int = MOST_QUOTED) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]}...{text[3 - most // 2 :]}"
+
+
+def quoted(value: object) -> str:
+    """A `repr` that is short, and quick however large the value is."""
+    return harmless(shortened(_BRIEF.repr(value)))
 
 
 class RunAborted(RuntimeError):
     """The run could not go on, or was asked to stop.
 
-    `reason` is one word, as in the checkpoint's metadata. `checkpoint` is the file to resume from, if one was written.
+    Attributes:
+        reason: One word, as in the checkpoint's metadata. The [table of failures](failures.md) has them all.
+        checkpoint: The file to resume from, if one was written.
     """
 
     def __init__(self, message: str, reason: str = "", checkpoint: str | None = None) -> None:
-        super().__init__(message)
+        super().__init__(harmless(message))
         self.reason, self.checkpoint = reason, checkpoint
 
 

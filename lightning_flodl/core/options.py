@@ -1,58 +1,91 @@
 """The strategy's options, validated once, when they are built."""
 
 import difflib
-import math
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from numbers import Integral, Real
 from typing import TypeVar
+
+from .errors import MOST_QUOTED, quoted
+from .values import Choice, FileName, Kind, Listed, Name, Number, Switch, Whole, is_none
 
 MODES = ("cpu_sync", "cpu_cadence", "cpu_async", "nccl_sync", "nccl_cadence")
 OUTER_RULES = ("auto", "extrapolate", "mean", "restore", "nesterov", "slowmo")
+MOST_COUNT, MOST_SECONDS, MOST_RANKS, MOST_RANKS_PER_HOST = 10**9, 10**6, 2**16, 256
 _MOMENTUM_DEFAULTS = {"nesterov": (0.7, 0.9), "slowmo": (1.0, 0.4)}
 _Group = TypeVar("_Group", "Pacing", "Averaging", "Resilience")
+_FROM_ZERO, _FROM_ONE, _SECONDS = Whole(0, MOST_COUNT), Whole(1, MOST_COUNT), Number(0.1, MOST_SECONDS)
+
+# What each option takes. One whose default is None takes that too.
+KINDS: dict[str, Kind] = {
+    "window": _FROM_ONE,
+    "min_window": _FROM_ONE,
+    "max_window": _FROM_ONE,
+    "overhead_target": Number(0, 1, "()"),
+    "ratios": Listed(Number(0.000001, 10**6), 1, MOST_RANKS, "one positive number per rank, such as [2.5, 1]"),
+    "max_batch_diff": _FROM_ZERO,
+    "max_overshoot": _FROM_ZERO,
+    "align_every": _FROM_ONE,
+    "share_evaluation": Switch(),
+    "gamma": Number(-8, 8),
+    "wire_dtype": Choice(("float32", "bfloat16", "int8", "int4")),
+    "outer": Choice(OUTER_RULES),
+    "easgd_alpha": Number(0, 1, "(]"),
+    "outer_lr": Number(0, 100, "(]"),
+    "outer_momentum": Number(0, 1, "[)"),
+    "heartbeat_timeout": _SECONDS,
+    "stall_timeout": _SECONDS,
+    "min_ranks": Whole(1, MOST_RANKS),
+    "max_failures": _FROM_ZERO,
+    "save_path": FileName(),
+    "may_differ": Listed(Name(), 0, 1000, 'the names of hyperparameters, or "samples", such as ["lr"]'),
+    "allow_data_loss": Switch(),
+}
+MICRO_BATCH = Listed(Whole(1, MOST_COUNT), 1, MOST_RANKS, "one size, or one per rank, such as [None, 4]", gaps=True)
 
 
 def suggest(word: object, known: Iterable[str]) -> str:
     """The fix for a word that is not among the known ones."""
-    names = list(known)
-    close = difflib.get_close_matches(str(word), names, n=1)
+    names, text = list(known), word[:MOST_QUOTED].lower() if isinstance(word, str) else ""
+    close = [name for name in names if name.endswith(f".{text}")] or difflib.get_close_matches(text, names, n=1)
     return (f'Did you mean "{close[0]}"? ' if close else "") + f"Choose from: {', '.join(names)}."
 
 
+def _shown(group: object, name: str) -> str:
+    return f"{type(group).__name__}({name}={quoted(getattr(group, name))})"
+
+
 def _refuse(group: object, name: str, wanted: str) -> ValueError:
-    return ValueError(f"{type(group).__name__}({name}={getattr(group, name)!r}) is not valid: use {wanted}.")
+    return ValueError(f"{_shown(group, name)} is not valid: use {wanted}.")
 
 
-def _whole(group: object, name: str, least: int, *, optional: bool = False) -> None:
-    value = getattr(group, name)
-    if value is None and optional:
-        return
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise _refuse(group, name, f"a whole number of at least {least}" + (", or None" if optional else ""))
-    object.__setattr__(group, name, int(value))
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
-
-
-def _number(group: object, name: str, interval: str, *, optional: bool = False) -> None:
-    """Check against an interval written as in mathematics, such as "(0, 1]"."""
-    value = getattr(group, name)
-    if value is None and optional:
-        return
-    low, high = (float(end) for end in interval[1:-1].split(","))
-    closed = [end for end, bracket in ((low, interval[0]), (high, interval[-1])) if bracket in "[]"]
-    if not _is_number(value) or not (low < value < high or value in closed):
-        raise _refuse(group, name, f"a number in {interval}" + (", or None" if optional else ""))
-    object.__setattr__(group, name, float(value))
+def _read(group: _Group) -> None:
+    for option in fields(group):
+        value, kind, optional = getattr(group, option.name), KINDS[option.name], option.default is None
+        try:
+            object.__setattr__(group, option.name, None if optional and is_none(value) else kind.read(value))
+        except ValueError:
+            raise _refuse(group, option.name, f"{kind}{', or None' * optional}") from None
 
 
 @dataclass(frozen=True)
 class Pacing:
-    """How long a window is, and how it is shared out."""
+    """How long a window is, and how it is shared out.
+
+    Args:
+        window: Steps per window for the slowest rank. By default it is tuned. Not for the sync modes.
+        min_window: The least that `window` may be.
+        max_window: The most that `window` may be.
+        overhead_target: The share of time that averaging may cost. The tuner aims at 0.4 of it when a fit starts, and
+            at 0.16 when it ends.
+        ratios: Fixed shares, in place of measured ones. With `window` too, a cadence run is repeatable. Not for the
+            sync modes.
+        max_batch_diff: The most steps by which one rank may lead another in a window. Speeds count up to 64:1.
+        max_overshoot: In `cpu_async`, the most steps that a rank takes ahead of the average. By default it is measured.
+        align_every: End a window at each multiple of this `global_step`.
+        share_evaluation: `True` always [shares an evaluation out](guide.md#evaluation) by speed, and `False` never. By
+            default that is done where it cannot be noticed.
+    """
 
     window: int | None = None
     min_window: int = 1
@@ -65,27 +98,26 @@ class Pacing:
     share_evaluation: bool | None = None
 
     def __post_init__(self) -> None:
-        _whole(self, "window", 1, optional=True)
-        _whole(self, "min_window", 1)
-        _whole(self, "max_window", self.min_window)
-        _number(self, "overhead_target", "(0, 1)")
-        _whole(self, "max_batch_diff", 0, optional=True)
-        _whole(self, "max_overshoot", 0, optional=True)
-        _whole(self, "align_every", 1, optional=True)
-        if not isinstance(self.share_evaluation, bool | None):
-            raise _refuse(self, "share_evaluation", "True, False or None")
+        _read(self)
+        if self.max_window < self.min_window:
+            raise _refuse(self, "max_window", f"at least {self.min_window}, which is min_window")
         if self.window is not None and not self.min_window <= self.window <= self.max_window:
             raise _refuse(self, "window", f"one from min_window={self.min_window} to max_window={self.max_window}")
-        if self.ratios is not None:
-            shares = tuple(self.ratios) if isinstance(self.ratios, Iterable) else ()
-            if isinstance(self.ratios, Mapping) or not shares or not all(_is_number(s) and s > 0 for s in shares):
-                raise _refuse(self, "ratios", "one positive number per rank, such as [2.5, 1], or None")
-            object.__setattr__(self, "ratios", tuple(float(share) for share in shares))
 
 
 @dataclass(frozen=True)
 class Averaging:
-    """How the ranks' parameters become one model."""
+    """How the ranks' parameters become one model.
+
+    Args:
+        gamma: A rank's mass is `steps ** gamma`. 0 weights all ranks that stepped alike.
+        wire_dtype: The smaller types cut the [traffic between hosts](hosts.md#over-a-slow-link) in the `cpu_*` modes.
+            They round the change since the last average, never the weights.
+        outer: The [rule](guide.md#outer-rules) for what is done with the mean step.
+        easgd_alpha: In `cpu_async`, move this far towards the average, instead of keeping the steps taken ahead.
+        outer_lr: The outer step's rate. By default 0.7 for `"nesterov"` and 1.0 for `"slowmo"`; no other rule has one.
+        outer_momentum: Its momentum. By default 0.9 for `"nesterov"` and 0.4 for `"slowmo"`.
+    """
 
     gamma: float = 1.0
     wire_dtype: str = "float32"
@@ -95,14 +127,7 @@ class Averaging:
     outer_momentum: float | None = None
 
     def __post_init__(self) -> None:
-        _number(self, "gamma", "[-8, 8]")
-        _number(self, "easgd_alpha", "(0, 1]", optional=True)
-        _number(self, "outer_lr", "(0, inf)", optional=True)
-        _number(self, "outer_momentum", "[0, 1)", optional=True)
-        if self.wire_dtype not in ("float32", "bfloat16", "int8", "int4"):
-            raise _refuse(self, "wire_dtype", '"float32", "bfloat16", "int8" or "int4"')
-        if self.outer not in OUTER_RULES:
-            raise ValueError(f"Averaging(outer={self.outer!r}) does not exist. {suggest(self.outer, OUTER_RULES)}")
+        _read(self)
         for name in ("outer_lr", "outer_momentum"):
             if getattr(self, name) is not None and self.outer not in _MOMENTUM_DEFAULTS:
                 raise _refuse(self, name, f'it with outer="nesterov" or "slowmo", not with "{self.outer}"')
@@ -110,7 +135,20 @@ class Averaging:
 
 @dataclass(frozen=True)
 class Resilience:
-    """When a rank counts as lost, when the run gives up, and in what ranks may differ."""
+    """When a rank counts as lost, when the run gives up, and in what ranks may differ.
+
+    Args:
+        heartbeat_timeout: For how many seconds a host may be silent, or a process frozen.
+        stall_timeout: How many seconds a step may take: by default ten heartbeat timeouts, and at least 300. A rank's
+            first three steps, and anything outside the batches, get ten times this.
+        min_ranks: Refuse to start, or save and end, below this.
+        max_failures: Save and end above this many deaths in one `fit`.
+        save_path: Where a run that cannot go on is saved: by default `shutdown.ckpt` in the run folder. The save goes
+            through your `CheckpointIO`, and is announced once that has finished.
+        may_differ: That in which ranks [may differ](hosts.md#what-must-be-alike).
+        allow_data_loss: Go on although the samples of
+            [a rank's own stream](streams.md#streams-that-stay-with-their-ranks) are skipped or repeated.
+    """
 
     heartbeat_timeout: float = 30.0
     stall_timeout: float | None = None
@@ -121,33 +159,22 @@ class Resilience:
     allow_data_loss: bool = False
 
     def __post_init__(self) -> None:
-        _number(self, "heartbeat_timeout", "(0, inf)")
-        _number(self, "stall_timeout", "(0, inf)", optional=True)
-        _whole(self, "min_ranks", 1)
-        _whole(self, "max_failures", 0, optional=True)
-        if not isinstance(self.allow_data_loss, bool):
-            raise _refuse(self, "allow_data_loss", "True or False")
-        given = (self.may_differ,) if isinstance(self.may_differ, str) else self.may_differ
-        if not isinstance(given, Collection) or not all(isinstance(name, str) for name in given):
-            raise _refuse(self, "may_differ", 'the names of hyperparameters, or "samples", such as ["lr"]')
-        object.__setattr__(self, "may_differ", tuple(given))
-        if self.save_path is not None:
-            if not isinstance(self.save_path, (str, os.PathLike)) or not os.fspath(self.save_path):
-                raise _refuse(self, "save_path", "the path of a file, or None")
-            object.__setattr__(self, "save_path", os.fspath(self.save_path))
+        _read(self)
 
 
 def _as_group(kind: type[_Group], value: object) -> _Group:
-    if value is None:
+    if is_none(value):
         return kind()
     if isinstance(value, kind):
         return value
     if not isinstance(value, Mapping):
-        raise TypeError(f"{kind.__name__.lower()}={value!r} is not valid: pass {kind.__name__}(...) or a mapping.")
+        raise TypeError(
+            f"{kind.__name__.lower()}={quoted(value)} is not valid: pass {kind.__name__}(...) or a mapping."
+        )
     names = [option.name for option in fields(kind)]
     for key in value:
         if key not in names:
-            raise ValueError(f"{kind.__name__} has no option {key!r}. {suggest(key, names)}")
+            raise ValueError(f"{kind.__name__} has no option {quoted(key)}. {suggest(key, names)}")
     return kind(**value)
 
 
@@ -166,14 +193,10 @@ class OuterRule:
 
 def micro_batches(given: object) -> tuple[int | None, ...]:
     """One entry for all ranks, or one for each. None leaves a rank's batches whole."""
-    sizes = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str | Mapping) else (given,)
-    whole = [each for each in sizes if isinstance(each, Integral) and not isinstance(each, bool) and int(each) > 0]
-    if not sizes or len(whole) + sizes.count(None) < len(sizes):
-        raise ValueError(
-            f"micro_batch={given!r} is not valid: use a whole number of at least 1, None, or a list with one of "
-            "these per rank, such as [None, 4]."
-        )
-    return tuple(None if each is None else int(each) for each in sizes)
+    try:
+        return MICRO_BATCH.read(given if isinstance(given, Iterable) else [given])
+    except ValueError:
+        raise ValueError(f"micro_batch={quoted(given)} is not valid: use {MICRO_BATCH}, or None.") from None
 
 
 def heartbeat_interval(timeout: float) -> float:
@@ -200,7 +223,7 @@ class Settings:
                 'Use "cpu_async" or "nccl_cadence".'
             )
         if self.mode not in MODES:
-            raise ValueError(f"mode={self.mode!r} does not exist. {suggest(self.mode, MODES)}")
+            raise ValueError(f"mode={quoted(self.mode)} does not exist. {suggest(self.mode, MODES)}")
         pacing, averaging = self.pacing, self.averaging
         misplaced = (
             (not self.asynchronous and pacing.max_overshoot is not None, pacing, "max_overshoot", "cpu_async"),
@@ -212,8 +235,7 @@ class Settings:
         for wrong, group, name, fitting in misplaced:
             if wrong:
                 raise ValueError(
-                    f"{type(group).__name__}({name}={getattr(group, name)!r}) has no effect in "
-                    f'mode="{self.mode}". Leave it out, or use mode="{fitting}".'
+                    f'{_shown(group, name)} has no effect in mode="{self.mode}". Leave it out, or use mode="{fitting}".'
                 )
 
     @property

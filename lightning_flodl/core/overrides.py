@@ -1,39 +1,73 @@
 """`--set KEY=VALUE`: the strategy's options from the command line, which win over the script's."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import fields
+from collections.abc import Iterable
+from dataclasses import asdict, fields
+from itertools import chain, combinations
+from typing import cast
 
-import yaml
-
-from .options import Averaging, Pacing, Resilience, Settings, suggest
+from .errors import quoted
+from .options import MOST_COUNT, Averaging, Pacing, Resilience, Settings, micro_batches, suggest
+from .values import unquoted
 
 _GROUPS = {"pacing": Pacing, "averaging": Averaging, "resilience": Resilience}
-KEYS = ("mode", *(f"{name}.{option.name}" for name, kind in _GROUPS.items() for option in fields(kind)))
+KEYS = ("mode", "micro_batch", *(f"{name}.{option.name}" for name, kind in _GROUPS.items() for option in fields(kind)))
+_ANY_MODE = "cpu_async"  # It takes every option.
+# The options that another one can rule out.
+_DEPENDENT = (
+    *(f"pacing.{name}" for name in ("window", "min_window", "max_window", "ratios", "max_overshoot")),
+    *(f"averaging.{name}" for name in ("wire_dtype", "easgd_alpha", "outer_lr", "outer_momentum")),
+)
 
 
-def _read(word: str) -> tuple[str, object]:
-    key, equals, text = (part.strip() for part in word.partition("="))
-    if not equals or not text:
-        raise ValueError(f"{word!r} has no value. Write it as KEY=VALUE, such as pacing.window=20.")
+def _read(word: str) -> tuple[str, str]:
+    key, _, text = (part.strip() for part in word.partition("="))
+    if not text:
+        raise ValueError(f"{quoted(word)} has no value. Write it as KEY=VALUE, such as pacing.window=20.")
     if (key := key.replace("-", "_")) not in KEYS:
-        raise ValueError(f"The strategy has no option {key!r}. {suggest(key, KEYS)}")
+        fix = "Use --run-dir." if key == "run_dir" else suggest(key, KEYS)
+        raise ValueError(f"{quoted(key)} is no option that can be set. {fix}")
+    return key, unquoted(text)
+
+
+def _build(values: dict[str, object]) -> Settings:
+    groups = {
+        name: {key.partition(".")[2]: value for key, value in values.items() if key.startswith(f"{name}.")}
+        for name in _GROUPS
+    }
+    return Settings.parse(cast(str, values["mode"]), **groups)
+
+
+def _is_valid(values: dict[str, object]) -> bool:
     try:
-        return key, None if text.lower() == "none" else yaml.safe_load(text)
-    except yaml.YAMLError as error:
-        raise ValueError(f"{word!r} has no valid value: use a number, a word, or a list such as [2.5,1].") from error
+        _build(values)
+    except ValueError:
+        return False
+    return True
 
 
 def settings(words: Iterable[str], mode: str, **groups: object) -> Settings:
-    """The script's `mode` and `groups`, as objects, mappings or None, with these KEY=VALUE `words` over them."""
-    for key, value in map(_read, words):
-        name, _, option = key.partition(".")
-        if not option:
-            mode = str(value)
-        elif isinstance(given := groups.get(name) or {}, Mapping | _GROUPS[name]):
-            groups[name] = {**(given if isinstance(given, Mapping) else vars(given)), option: value}
-    return Settings.parse(mode, **groups)
+    """The script's `mode` and `groups`, as objects, mappings or None, with these KEY=VALUE `words` over them.
+
+    What the words rule out goes back to its default, as the script's `window` does under `mode=cpu_sync`.
+    """
+    script, given = asdict(Settings.parse(_ANY_MODE, **groups)), dict(map(_read, words))
+    own = {"mode": mode, **{f"{name}.{key}": value for name in _GROUPS for key, value in script[name].items()}}
+    if given and _is_valid(own):
+        for dropped in chain.from_iterable(combinations(_DEPENDENT, n) for n in range(len(_DEPENDENT) + 1)):
+            if _is_valid(values := {key: value for key, value in own.items() if key not in dropped} | given):
+                return _build(values)
+    try:
+        return _build(own | given)
+    except ValueError as error:
+        raise ValueError(f"With --set {' '.join(given)}: {error}" if given else error.args[0]) from None
+
+
+def micro_batch(words: Iterable[str], script: object) -> tuple[int | None, ...]:
+    return micro_batches(dict(map(_read, words)).get("micro_batch", script))
 
 
 def check(words: Iterable[str]) -> None:
-    """Refuse what is wrong whatever the script's mode is. `cpu_async` takes every option."""
-    settings(words, "cpu_async")
+    """Refuse what is wrong whatever the script's options are: these rule nothing out."""
+    given = dict(map(_read, words))
+    _build({"mode": _ANY_MODE, "pacing.max_window": MOST_COUNT, "averaging.outer": "nesterov"} | given)
+    micro_batches(given.get("micro_batch"))

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..core import overrides
-from ..core.options import Averaging, Pacing, Resilience, micro_batches, suggest
+from ..core.options import Averaging, Pacing, Resilience, suggest
 from ..rank.cohort import BETWEEN_CALLS
 from ..rank.group import Op
 from ..sidecar import config
@@ -72,7 +72,7 @@ class StrategyBase(pl.DDPStrategy):
         if run_dir is not None and (folder is None or os.path.isfile(folder)):
             raise ValueError(f"run_dir={run_dir!r} is not valid: use the path of a local folder, or None.")
         named = None if run_dir is None else os.fspath(run_dir)
-        self._setup = Setup(self.flavor, self.settings, named, micro_batches(micro_batch))
+        self._setup = Setup(self.flavor, self.settings, named, overrides.micro_batch(config.overrides(), micro_batch))
         self._unsynchronized: Unsynchronized | None = None
         super().__init__(
             accelerator=accelerator,

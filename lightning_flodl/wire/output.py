@@ -9,6 +9,8 @@ import threading
 from collections import deque
 from contextlib import suppress
 
+from ..core.errors import harmless
+
 STDOUT, STDERR = 1, 2
 MOST_BYTES = 2**26
 # At the exit, a reader that takes nothing for this long loses the rest.
@@ -72,7 +74,7 @@ def is_blocked() -> bool:
 
 class LogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        outlet(STDERR).write(encoded(self.format(record) + "\n"))
+        outlet(STDERR).write(encoded(harmless(self.format(record)) + "\n"))
 
 
 def encoded(text: str) -> bytes:

@@ -10,7 +10,7 @@ from pathlib import Path
 from ..core.errors import UsageError
 
 VARIABLE = "FLODL_SECRET"
-MIN_LENGTH = 16
+MIN_LENGTH, MAX_LENGTH = 16, 2**13
 
 
 def make() -> str:
@@ -19,19 +19,29 @@ def make() -> str:
 
 def _checked(secret: str, source: str) -> str:
     secret = secret.strip()
-    if len(secret) < MIN_LENGTH:
+    if not MIN_LENGTH <= len(secret) <= MAX_LENGTH:
+        wrong = f"{len(secret)} characters, and needs at least {MIN_LENGTH}"
+        wrong = wrong if len(secret) < MIN_LENGTH else f"more than {MAX_LENGTH:,} characters"
+        raise UsageError(f"The secret in {source} has {wrong}. Make one with `openssl rand -hex 32`.")
+    if odd := next((each for each in secret if not each.isprintable() and each not in "\n\t"), None):
         raise UsageError(
-            f"The secret in {source} has {len(secret)} characters, and needs at least {MIN_LENGTH}. "
-            "Make one with `openssl rand -hex 32`."
+            f"The secret in {source} has the invisible character U+{ord(odd):04X}. Copy it again, as UTF-8 text."
         )
     return secret
 
 
 def read(path: Path) -> str:
     try:
-        return _checked(path.read_text(encoding="utf-8-sig"), str(path))
-    except (OSError, UnicodeError) as error:
-        raise UsageError(f"Cannot read the secret file {path}: {error}. Copy it from the run folder.") from error
+        with path.open(encoding="utf-8-sig") as file:
+            return _checked(file.read(2 * MAX_LENGTH), str(path))
+    except UnicodeError:
+        raise UsageError(
+            f"The secret file {path} is not UTF-8 text; Notepad and PowerShell may write UTF-16. Save it as UTF-8."
+        ) from None
+    except OSError as error:
+        raise UsageError(
+            f"Cannot read the secret file {path}: {error.strerror}. Copy it from the run folder."
+        ) from error
 
 
 def from_environment() -> str | None:

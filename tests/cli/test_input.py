@@ -3,14 +3,17 @@
 import re
 
 import pytest
+import yaml
 
-from lightning_flodl.cli import cluster, parsing
+from lightning_flodl.cli import cluster, parsing, ssh
 from lightning_flodl.cli.cluster import Cluster, RemoteHost
 from lightning_flodl.cli.main import parse
 from lightning_flodl.core.errors import UsageError
+from lightning_flodl.wire import secret
 from rig.processes import ROOT, SECRET, free_port
 
 TEXT = "version: 1\nhosts:\n  - address: me@no\n    devices: 2\n    env: {SEED: 007}\n    tunnel: yes\n"
+ALIASES = "".join(f"x-{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12))
 READ = Cluster((RemoteHost("me@no", "no", "2", env={"SEED": "007"}, tunnel=True),))
 
 
@@ -52,11 +55,126 @@ def test_a_cluster_file_reads_the_same(tmp_path, content):
         (TEXT.replace(": 2", ": \u201c2\u201d").encode("utf-16"), "line 4, has the character U+201C"),
         (TEXT.replace("    devices", "\tdevices").encode("utf-16"), "Indent with spaces"),
         ("", "must be a mapping"),
+        (TEXT.replace("me@no", "me@no:2222"), "has a port"),
+        (TEXT + "coordinator: here:1337\n", "name or address alone"),
+        (TEXT + "defaults: {python: py}\n", "unknown key 'defaults'"),
+        (TEXT + "    <<: [a]\n", "`<<` takes mappings"),
+        (TEXT + '    name: "\\e[2J"\n', "one line of text"),
+        (TEXT + "x-a: &a [*a]\n", "alias inside its own anchor"),
+        pytest.param(TEXT + "#" * 2**17, "more than 128 KiB", id="size"),
+        pytest.param("hosts: " + "[" * 50_000, "nested more than 16 deep", id="nesting"),
+        pytest.param(f"{TEXT}x-0: &a0 x\n{ALIASES}", "expand to more than 1 MiB", id="aliases"),
+        pytest.param(f"x-0: &a {'x' * 50_000}\nhosts: [{'*a,' * 100}]", "expand to more", id="aliases of text"),
+        pytest.param(f"hosts: [{'a,' * 1025}]", "1,025 hosts, and may list 1,024", id="hosts"),
+        pytest.param(TEXT.replace(": 2", f": [{'cpu,' * 257}]"), "lists 257 devices", id="devices"),
+        *(
+            pytest.param(TEXT.replace(old, new * 20_000, 1), text, id=f"long {old}")
+            for old, new, text in [
+                ("1", "1", "no valid format version"),
+                ("2", "2", "is not valid"),
+                ("devices", "d", "not valid YAML"),
+                ("me@no", "n", "not an ssh destination"),
+                ("yes", "y", "true or false"),
+                ("yes", "*y", "not valid YAML"),
+            ]
+        ),
     ],
 )
 def test_a_bad_cluster_file_names_the_cause(tmp_path, content, text):
-    with pytest.raises(UsageError, match=re.escape(text)):
+    with pytest.raises(UsageError, match=re.escape(text)) as refusal:
         read(tmp_path, content)
+    assert len(said := str(refusal.value).replace(str(tmp_path), "")) < 400 and said.isprintable()
+
+
+def test_merges_follow_yaml(tmp_path):
+    text = """
+    gpu: &gpu {devices: 2, python: first}
+    shared:
+      far: &far {devices: 3, tunnel: true, python: second, directory: there}
+    x-unused: &unused [1]
+    hosts:
+      - {address: a, directory: own, <<: [*gpu, *far]}
+      - {<<: [*far, *gpu], address: b}
+    """
+    plain = yaml.safe_dump({"hosts": yaml.safe_load(text)["hosts"]})
+    assert read(tmp_path, text) == read(tmp_path, plain)
+    assert [host.python for host in read(tmp_path, text).hosts] == ["first", "second"]
+
+
+def test_ipv6_in_brackets(tmp_path):
+    typed = "coordinator: [::1]\nhosts:\n- [fe80::2]\n- address: [::3]  # far\n- me@[::4]\n"
+    assert read(tmp_path, typed) == read(tmp_path, typed.replace("[", "").replace("]", ""))
+    assert parse(["doctor", "--bind", "[::1]"]).bind == "::1"
+
+
+@pytest.mark.parametrize(
+    ("content", "text"),
+    [
+        (SECRET.encode("utf-16"), "Save it as UTF-8"),
+        (SECRET.encode("utf-16-le"), "U+0000. Copy it again, as UTF-8"),
+        (f"{SECRET}\u00e9".encode("cp1252"), "Save it as UTF-8"),
+        (f"{SECRET}\u200b".encode(), "U+200B"),
+        pytest.param(b"x" * 10**6, "more than 8,192 characters", id="size"),
+    ],
+)
+def test_a_bad_secret_file_names_the_cause_and_not_the_secret(tmp_path, content, text):
+    (tmp_path / "secret").write_bytes(content)
+    with pytest.raises(UsageError, match=re.escape(text)) as refusal:
+        secret.read(tmp_path / "secret")
+    assert SECRET not in str(refusal.value)
+
+
+def test_a_secret_of_two_lines_reaches_a_listed_host(tmp_path):
+    """As `openssl rand -base64 64` writes it."""
+    (tmp_path / "secret").write_text(f"\ufeff{SECRET}\r\n'{SECRET}\r\n")
+    far = ["sh", "-c", 'IFS= read -r variables && eval "$variables" && printf %s "$A"']
+    out, _ = ssh.start(far, {"A": secret.read(tmp_path / "secret")}, capture=True).communicate(timeout=60)
+    assert out.decode() == f"{SECRET}\n'{SECRET}"
+
+
+@pytest.mark.parametrize("address", ["a:1", "[::1]:2", "10.0.0.1:1337"])
+@pytest.mark.parametrize("form", ["http://{}", "HTTP://{}/", "http://{}/?view=a/b:1", "tcp://{}", " {}/ ", "{}?view=1"])
+def test_a_url_is_its_address(form, address):
+    assert parsing.host_and_port(form.format(address)) == address
+
+
+@pytest.mark.parametrize(
+    ("typed", "text"),
+    [
+        ("launch --max-restarts 1e30 a.py", "from 0 to 1,000,000,000"),
+        ("launch --join-timeout inf a.py", "a number in [0.001, 1000000]"),
+        ("launch --min-ranks 65537 a.py", "from 1 to 65,536"),
+        ("launch --bind a:1 a.py", "The port is --port's"),
+        ("launch --device 2 a.py", 'Did you mean "--devices"?'),
+        ("launch --set a=1 --", "a SCRIPT or -m MODULE must follow"),
+        ("join a --set mode=cpu_sync a.py", "Give it to `launch`"),
+        ("join a --name \x1b[2J a.py", "printable characters"),
+        ("status a \x1b[2J", "not one of its options"),
+        pytest.param(f"launch --start {'x' * 10**5} a.py", "invalid choice", id="a long choice"),
+        pytest.param(f"launch --cluster {'x' * 10**5} a.py", "too long for a path", id="a long path"),
+    ],
+)
+def test_a_bad_option_is_refused_in_short(typed, text, capsys):
+    with pytest.raises(SystemExit):
+        parse(typed.split())
+    assert text in (said := capsys.readouterr().err) and len(said) < 1600 and "\x1b" not in said
+
+
+@pytest.mark.parametrize(
+    ("typed", "text"),
+    [
+        ("python a.py", "Leave out `python`"),
+        ("pacing.window=2 a.py", "a --set of its own"),
+        ("-m a.py", "Leave out -m"),
+        ("-m", "names no module"),
+        ("-m .a", "names no module"),
+    ],
+)
+def test_a_slip_before_the_script_is_named(typed, text, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.py").touch()
+    with pytest.raises(UsageError, match=re.escape(text)):
+        parsing.script_command(parse(["launch", *typed.split()]).script)
 
 
 def test_the_cluster_file_in_the_docs(tmp_path):
@@ -96,7 +214,23 @@ def test_addresses_and_script_arguments():
 
 
 @pytest.mark.parametrize(
-    "text", ["", ":1", "a:", "a:0", "a:65536", "a:x", "a b:1", "http://a:1", "a:1/", "me@a:1", "[::1"]
+    "text",
+    [
+        "",
+        ":1",
+        "a:",
+        "a:0",
+        "a:65536",
+        "a:x",
+        "a b:1",
+        "https://a:1",
+        "http://",
+        "/tmp/a",
+        "a..b",
+        "a:" + "9" * 5000,
+        "me@a:1",
+        "[::1",
+    ],
 )
 def test_a_bad_address_is_refused(text):
     with pytest.raises(UsageError, match="is not an address"):

@@ -1,12 +1,15 @@
-"""Bad options."""
+"""Options as people write them, and bad ones."""
 
+import itertools
 import math
 import re
+from dataclasses import fields
 
 import pytest
+import yaml
 
 from lightning_flodl import Averaging, Pacing, Resilience
-from lightning_flodl.core.options import Settings
+from lightning_flodl.core.options import KINDS, Settings, micro_batches
 
 
 @pytest.mark.parametrize(
@@ -25,10 +28,44 @@ from lightning_flodl.core.options import Settings
         (lambda: Averaging(gamma=math.nan), "Averaging(gamma=nan)"),
         (lambda: Averaging(wire_dtype="float16"), '"bfloat16"'),
         (lambda: Averaging(outer_lr=0.5), '"nesterov"'),
-        (lambda: Resilience(heartbeat_timeout="30"), "heartbeat_timeout='30'"),
+        (lambda: Resilience(heartbeat_timeout="30s"), "heartbeat_timeout='30s'"),
+        (lambda: Resilience(stall_timeout=1e300), "a number in [0.1, 1000000]"),
+        (lambda: Pacing(max_window=2**64), "from 1 to 1,000,000,000"),
+        (lambda: Pacing(window=2.5), "whole number"),
+        (lambda: Pacing(overhead_target="0,1"), "a number in (0, 1)"),
+        (lambda: Pacing(ratios=itertools.count(1)), "at most 65,536"),
+        (lambda: micro_batches([]), "such as [None, 4]"),
         (lambda: Resilience(may_differ=True), 'such as ["lr"]'),
     ],
 )
 def test_bad_options_name_the_fix(build, text):
     with pytest.raises((ValueError, TypeError), match=re.escape(text)):
         build()
+
+
+def test_what_yaml_delivers_is_the_clean_form():
+    typed = """
+    pacing: {overhead_target: 1e-1, max_window: 1e3, window: "20", ratios: [25e-1, 1], align_every: None}
+    averaging: None
+    resilience: {heartbeat_timeout: 1e2, allow_data_loss: "false", min_ranks: 2.0, may_differ: lr}
+    """
+    clean = Pacing(20, overhead_target=0.1, ratios=(2.5, 1.0)), Resilience(100.0, min_ranks=2, may_differ=("lr",))
+    assert repr(Settings.parse("cpu_async", **yaml.safe_load(typed))) == repr(
+        Settings("cpu_async", clean[0], Averaging(), clean[1])
+    )
+    assert micro_batches(["None", "4"]) == micro_batches("none,4") == (None, 4)
+    assert micro_batches("None") == micro_batches(None) == (None,)
+
+
+@pytest.mark.parametrize("group", [Pacing, Averaging, Resilience])
+def test_every_option_has_a_limit_and_a_short_refusal(group):
+    nested = ["x" * 1000]
+    for _ in range(30):
+        nested = [nested] * 9
+    for option in fields(group):
+        for value in (10**400, -(10**400), math.inf, math.nan, "\x1b[2J" * 10**5, nested, {"a": nested}, b"1"):
+            with pytest.raises(ValueError) as refusal:
+                group(**{option.name: value})
+            text = str(refusal.value)
+            assert option.name in text and str(KINDS[option.name]) in text
+            assert len(text) < 350 and text.isprintable()

@@ -100,7 +100,8 @@ class Roster:
 
     def add_host(self, host: int, hello: Hello, now: float) -> Host:
         taken = {known.name for known in self.hosts.values()}
-        name = f"{hello.name}-{host}" if hello.name in taken else hello.name
+        name = "".join(each if each.isprintable() else "?" for each in hello.name)
+        name = f"{name}-{host}" if name in taken else name
         self.hosts[host] = Host(host, name, hello, now, list(range(len(hello.devices))))
         return self.hosts[host]
 
