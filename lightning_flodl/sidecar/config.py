@@ -14,6 +14,8 @@ from ..wire import linux, secret as secrets_
 # How an agent tells the ranks that it starts who they are.
 AGENT, AGENT_KEY, SLOT, DEVICES = "FLODL_AGENT", "FLODL_AGENT_KEY", "FLODL_SLOT", "FLODL_DEVICES"
 MICRO_BATCH, OVERRIDES = "FLODL_MICRO_BATCH", "FLODL_SET"
+# `probe` sends this word among the overrides. Its ranks get it as a variable, which a script may read too.
+PROBE = "FLODL_PROBE"
 DEFAULT_PORT, JOIN_SECONDS = 1337, 300.0
 LOG_FORMAT = "flodl: %(message)s"
 _BOOT = "import sys; sys.path[0] = sys.argv[1]; from lightning_flodl.sidecar.main import main; main(sys.argv[2])"

@@ -14,7 +14,7 @@ from ..core.protocol.messages import Attach, Exited
 from ..wire import linux, output, secret
 from ..wire.courier import Courier
 from ..wire.shared import Memory, Pulse
-from .config import AGENT, AGENT_KEY, DEVICES, MICRO_BATCH, OVERRIDES, SLOT, AgentConfig
+from .config import AGENT, AGENT_KEY, DEVICES, MICRO_BATCH, OVERRIDES, PROBE, SLOT, AgentConfig
 
 _TAIL_BYTES = 2000
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")
@@ -52,7 +52,9 @@ def environment(config: AgentConfig, rank: Rank) -> dict[str, str]:
     env |= {AGENT: config.address, AGENT_KEY: config.key, SLOT: str(slot), "LOCAL_RANK": str(slot)}
     env |= {"RANK": str(rank.rank), "WORLD_SIZE": str(len(view.members)), "NODE_RANK": str(view.nodes[rank.rank])}
     if config.supervised:
-        env |= {DEVICES: ",".join(config.devices), OVERRIDES: json.dumps(config.overrides), "PYTHONUNBUFFERED": "1"}
+        words = [word for word in config.overrides if word != PROBE]
+        env |= {PROBE: "1", "WANDB_MODE": "disabled"} if PROBE in config.overrides else {}
+        env |= {DEVICES: ",".join(config.devices), OVERRIDES: json.dumps(words), "PYTHONUNBUFFERED": "1"}
         env |= {MICRO_BATCH: str(config.micro_batches[slot])} if config.micro_batches else {}
         if config.devices[slot] == "cpu":
             env |= {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "-1"}
