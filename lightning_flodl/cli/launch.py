@@ -9,10 +9,12 @@ import subprocess
 import sys
 import time
 from argparse import Namespace
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from ..core.cohort.membership import OWN_HOST, Admission
@@ -30,15 +32,20 @@ EXIT_SECONDS, SEND_SECONDS = 45.0, 0.2
 log = logging.getLogger(__name__)
 
 
-def _secret(given: Path | None, folder: Path, *, keep: bool) -> tuple[str, Path | None]:
-    """The secret, and the file that holds it, if one does. The other hosts of a resumed run still have the old one."""
+class Secret(NamedTuple):
+    text: str
+    file: Path | None
+
+
+def secret_of(given: Path | None, folder: Path, *, keep: bool) -> Secret:
+    """The other hosts of a resumed run still have the old one."""
     if given is None and (secret := secrets.from_environment()):
-        return secret, None
+        return Secret(secret, None)
     path = given or folder / "secret"
     try:
         if given is None and not keep:
             path.unlink(missing_ok=True)
-        return (secrets.read(path) if path.exists() else secrets.keep(path, secrets.make())), path
+        return Secret(secrets.read(path) if path.exists() else secrets.keep(path, secrets.make()), path)
     except OSError as error:
         raise UsageError(f"Cannot write the secret to {path}: {error.strerror}. Pass another --run-dir.") from error
 
@@ -65,9 +72,9 @@ def _copy_project(cluster: clusters.Cluster, secret: str) -> None:
 class _Agents:
     """The processes that the launcher starts: its own agent, and one ssh per listed host."""
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: Server, on_signal: str) -> None:
         self.processes: dict[subprocess.Popen[bytes], clusters.RemoteHost | None] = {}
-        self._server = server
+        self._server, self._on_signal = server, on_signal
         self._signals: list[int] = []
         self._suspending = False
 
@@ -93,7 +100,7 @@ class _Agents:
             self._suspend()
         if self._signals and not self._server.core.stopping:
             name = signal.Signals(self._signals[0]).name
-            log.info(f"{name}: saving and stopping. Ctrl-C again gives up on the save.")
+            log.info(f"{name}: {self._on_signal}")
             return Stop(name.lower(), f"The run was stopped by {name}.")
         for process, host in self.processes.items() if self._server.core.gathering else ():
             if (code := process.poll()) is not None:
@@ -113,56 +120,73 @@ class _Agents:
             process.wait()
 
 
+class Hosts:
+    """Those that the options name. They are checked here, before anything is written or started."""
+
+    def __init__(self, options: Namespace) -> None:
+        self.options, self.devices = options, parsing.devices(options.devices)
+        self.cluster = clusters.read(options.cluster) if options.cluster else clusters.Cluster()
+        self._command = parsing.script_command(options.script) if self.devices else []
+        parsing.micro_batches(options.micro_batch, len(self.devices))
+        expected = (*([OWN_HOST] if self.devices else []), *(host.name for host in self.cluster.hosts))
+        window = (options.min_ranks, options.target_ranks, options.join_timeout, options.start)
+        self.admission = Admission(*window, expected, parsing.overrides(options.set))
+        self._bind = _resolved(options.bind)
+        self.named = self.cluster.coordinator or (
+            socket.gethostname() if self._bind in parsing.EVERYWHERE else self._bind
+        )
+
+    def serve(self, server: Server, secret: Secret, greet: Callable[[str], None], on_signal: str) -> bool:
+        """Start them, and say whether the run finished. `greet` gets the public address."""
+        options, agents, patience = self.options, _Agents(server, on_signal), 0.0
+        try:
+            _copy_project(self.cluster, secret.text)
+            port = urlsplit(server.listen(f"tcp://{parsing.with_port(self._bind, options.port)}")).port or 0
+            private, public = server.listen(config.new_address()), parsing.with_port(self.named, port)
+            greet(public)
+            needed = "a copy of the secret file" if secret.file else secrets.VARIABLE
+            how = ["--secret-file", str(secret.file)] if secret.file else []
+            log.info("to add a host, give it %s and run there:", needed)
+            log.info("  " + shlex.join(["flodl-lightning", "join", public, *how, *options.script]))
+            for number in linux.stop_signals():
+                signal.signal(number, agents.on_signal)
+            if signal.getsignal(signal.SIGTSTP) is signal.SIG_DFL:
+                signal.signal(signal.SIGTSTP, agents.on_suspend)
+            if self.devices:
+                own = parsing.agent(private, secret.text, self.devices, self._command, options)
+                agents.processes[config.start(replace(own, local=True, owner=os.getpid()))] = None
+            for host in self.cluster.hosts:
+                words = ["join", ssh.COORDINATOR, "--listed", f"--name={host.name}", "--devices", host.devices]
+                words += [f"--micro-batch={host.micro_batch}"] if host.micro_batch else []
+                words += [f"--max-restarts={options.max_restarts}", LISTED_JOIN_TIMEOUT, *options.script]
+                remote = ssh.command(self.cluster, host, words, self._bind, port)
+                agents.processes[ssh.start(remote, {**host.env, secrets.VARIABLE: secret.text})] = host
+            finished = server.serve(agents.watch)
+            # Before the start, no rank has anything to save.
+            patience = EXIT_SECONDS if server.core.roster.first_size else 1.0
+            return finished
+        finally:
+            server.close()
+            agents.stop(patience)
+
+
 def run(options: Namespace) -> int:
-    devices = parsing.devices(options.devices)
-    cluster = clusters.read(options.cluster) if options.cluster else clusters.Cluster()
-    command = parsing.script_command(options.script) if devices else []
-    parsing.micro_batches(options.micro_batch, len(devices))
-    expected = (*([OWN_HOST] if devices else []), *(host.name for host in cluster.hosts))
-    window = (options.min_ranks, options.target_ranks, options.join_timeout, options.start)
-    admission = Admission(*window, expected, parsing.overrides(options.set))
-    name, bind = config.new_run_name(), _resolved(options.bind)
-    resumes = options.resume is not None
+    hosts, name, resumes = Hosts(options), config.new_run_name(), options.resume is not None
     folder = resume.folder_of(options.resume, options.run_dir, options.script) if resumes else options.run_dir
     folder, folders = (folder or resume.RUNS / name).absolute(), Folders(name)
     folders.open_own(folder, options.script, fixed=options.run_dir is not None, resume=resumes)
-    secret, secret_file = _secret(options.secret_file, folder, keep=resumes)
-    _copy_project(cluster, secret)
-    server = Server(secret, admission, name, folders)
-    agents, patience = _Agents(server), 0.0
-    try:
-        port = urlsplit(server.listen(f"tcp://{parsing.with_port(bind, options.port)}")).port or 0
-        private = server.listen(config.new_address())
-        named = cluster.coordinator or (socket.gethostname() if bind in parsing.EVERYWHERE else bind)
-        public, how = parsing.with_port(named, port), ["--secret-file", str(secret_file)] if secret_file else []
-        needed = "a copy of the secret file" if secret_file else secrets.VARIABLE
+    secret = secret_of(options.secret_file, folder, keep=resumes)
+    server = Server(secret.text, hosts.admission, name, folders)
+
+    def greet(public: str) -> None:
         log.info("run %s, recorded in %s, live at http://%s%s", name, folder, public, server.status.link)
         if resumes:
             state = folders.resume
             log.info(
                 f"resuming at step {state.step} from {state.path}" if state else "nothing to resume: starting afresh"
             )
-        log.info("to add a host, give it %s and run there:", needed)
-        log.info("  " + shlex.join(["flodl-lightning", "join", public, *how, *options.script]))
-        for number in linux.stop_signals():
-            signal.signal(number, agents.on_signal)
-        if signal.getsignal(signal.SIGTSTP) is signal.SIG_DFL:
-            signal.signal(signal.SIGTSTP, agents.on_suspend)
-        if devices:
-            own = parsing.agent(private, secret, devices, command, options)
-            agents.processes[config.start(replace(own, local=True, owner=os.getpid()))] = None
-        for host in cluster.hosts:
-            words = ["join", ssh.COORDINATOR, "--listed", f"--name={host.name}", "--devices", host.devices]
-            words += [f"--micro-batch={host.micro_batch}"] if host.micro_batch else []
-            words += [f"--max-restarts={options.max_restarts}", LISTED_JOIN_TIMEOUT, *options.script]
-            remote = ssh.command(cluster, host, words, bind, port)
-            agents.processes[ssh.start(remote, {**host.env, secrets.VARIABLE: secret})] = host
-        finished = server.serve(agents.watch)
-        # Before the start, no rank has anything to save.
-        patience = EXIT_SECONDS if server.core.roster.first_size else 1.0
-    finally:
-        server.close()
-        agents.stop(patience)
+
+    finished = hosts.serve(server, secret, greet, "saving and stopping. Ctrl-C again gives up on the save.")
     log.info("the run is done" if finished else f"the run failed: {server.core.verdict}")
     if finished and folders.resume:
         log.warning(

@@ -4,7 +4,7 @@ import itertools
 import os
 import signal
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from types import MethodType
@@ -22,6 +22,8 @@ from .lifecycle.sidecars import Access, Sidecars, from_agent
 from .lifecycle.workers import Outcomes, unshare
 from .lightning import private_names
 from .lightning.types import DDPStrategy, StockLauncher, Trainer, WorkerLauncher
+from .probe import script as probed
+from .probe.call import ProbedCall
 
 _FITS = itertools.count(1)
 
@@ -52,6 +54,8 @@ class Launcher(StockLauncher):
         self._strategy, self._setup = strategy, setup
         self._environment = cast(EnvironmentBase, strategy.cluster_environment)
         self._workers = None if start_method == "popen" else setup.flavor.worker_launcher(strategy, start_method)
+        if probed.is_probed():
+            probed.mute(self.flavor, strategy)
 
     @property
     def is_interactive_compatible(self) -> bool:
@@ -86,9 +90,11 @@ class Launcher(StockLauncher):
 
     def run(self, trainer: Trainer, session: Session, function: Callable[[], object]) -> object:
         session.open_call(self.flavor)
-        self.call = Call(self._setup, trainer, session)
+        probing = probed.is_probed()
+        self.call = (ProbedCall if probing else Call)(self._setup, trainer, session)
         try:
-            return self.call.run(function)
+            with probed.ending(session, self.flavor) if probing else nullcontext():
+                return self.call.run(function)
         finally:
             self.call = None
 

@@ -53,6 +53,10 @@ def is_machine_fault(error: BaseException) -> bool:
     return bool(_DEVICE_FAULT.search(text)) and "device-side assert" not in text
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or bool(_NO_MEMORY.search(str(error)))
+
+
 class Target(NamedTuple):
     """Where a stop saves."""
 
@@ -199,7 +203,7 @@ class Halting:
         return copy or path
 
     def _advise_on_memory(self, error: BaseException) -> str:
-        if not (isinstance(error, torch.OutOfMemoryError) or _NO_MEMORY.search(str(error))):
+        if not is_out_of_memory(error):
             return ""
         size = self._state.micro_batch
         fix = "set micro_batch (--micro-batch)" if size is None else f"lower its micro_batch, which is {size}"

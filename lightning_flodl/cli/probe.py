@@ -1,0 +1,61 @@
+"""`probe`: launches the script for some seconds, and says which ranks pay and how to launch them."""
+
+import json
+import logging
+import os
+import tempfile
+from argparse import Namespace
+from dataclasses import replace
+from pathlib import Path
+
+from typing_extensions import override
+
+from ..core.cohort.commands import Recover
+from ..core.errors import harmless
+from ..core.probe.advice import advise
+from ..core.probe.findings import NAME, Findings
+from ..sidecar import config
+from ..sidecar.folders import Folders
+from ..sidecar.server import Server
+from ..wire import output
+from . import launch, probe_command, probe_report
+
+log = logging.getLogger(__name__)
+
+
+class _Server(Server):
+    @override
+    def _recover(self, order: Recover) -> None:
+        """Nothing that a probe has trained is worth a file."""
+
+
+def _measure(hosts: launch.Hosts) -> Findings | None:
+    """The run's folder, with its record and its secret, lasts only as long."""
+    options, name = hosts.options, config.new_run_name()
+    admission = replace(hosts.admission, overrides=(*hosts.admission.overrides, config.PROBE))
+    with tempfile.TemporaryDirectory(prefix="flodl-probe-") as temporary:
+        folder, folders = Path(temporary), Folders(name)
+        folders.open_own(folder, options.script, fixed=True, resume=False)
+        secret = launch.secret_of(options.secret_file, folder, keep=False)
+        server = _Server(secret.text, admission, name, folders)
+        greeting = "probing: the script's first fit runs for some seconds, and saves and logs nothing"
+        finished = hosts.serve(server, secret, lambda _: log.info(greeting), "stopping. Ctrl-C again does not wait.")
+        if found := next(folder.rglob(NAME), None):
+            return Findings.from_dict(json.loads(found.read_bytes()))
+    cause = "The script took no training step. It must call `fit`, with batches." if finished else server.core.verdict
+    log.error("the probe failed: %s", cause)
+    return None
+
+
+def run(options: Namespace) -> int:
+    hosts = launch.Hosts(Namespace(**vars(options), start="auto", max_restarts=0))
+    answer = output.outlet(os.dup(output.STDOUT))
+    os.dup2(output.STDERR, output.STDOUT)  # What the script prints, on any host, is no part of the answer.
+    if (findings := _measure(hosts)) is None:
+        return 1
+    advice = advise(findings, {word.partition("=")[0].strip().replace("-", "_") for word in options.set or ()})
+    report = probe_report.of(findings, advice, probe_command.of(hosts, findings, advice.advised))
+    text = json.dumps(report, indent=2, allow_nan=False) if options.json else harmless(probe_report.as_text(report))
+    output.outlet(output.STDERR).drain()
+    answer.write(output.encoded(text + "\n"))
+    return 0

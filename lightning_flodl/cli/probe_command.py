@@ -1,0 +1,81 @@
+"""The command lines that carry out a probe's advice."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..core.probe.advice import MODE, WIRE_DTYPE, Plan
+from ..core.probe.findings import Findings, Rank
+from ..sidecar.config import DEFAULT_PORT
+from . import parsing
+from .launch import Hosts
+
+
+@dataclass(frozen=True)
+class Commands:
+    """`launch` is to be run here, or on another `host`. `joins` and the cluster file's `changes` go by host."""
+
+    launch: str
+    host: str | None
+    joins: dict[str, str]
+    changes: dict[str, str]
+
+
+def _devices(ranks: Sequence[Rank]) -> str:
+    return ",".join(rank.device for rank in ranks) or "0"
+
+
+def _sizes(ranks: Sequence[Rank]) -> str:
+    return ",".join(str(rank.micro_batch or "none") for rank in ranks)
+
+
+def _placed(findings: Findings, ranks: Sequence[Rank]) -> list[str]:
+    """Once any rank has a `micro_batch`, all are given theirs: the script's list goes by ranks that may have left."""
+    in_pieces = ranks and any(rank.micro_batch for rank in findings.ranks)
+    return ["--devices", _devices(ranks), *(["--micro-batch", _sizes(ranks)] if in_pieces else [])]
+
+
+def _overrides(given: Sequence[str], findings: Findings, plan: Plan) -> list[str]:
+    before, after = findings.settings, plan.settings
+    values = {MODE: after.mode}
+    if after.averaging.wire_dtype != "float32" or len({rank.host for rank in plan.ranks}) > 1:
+        values[WIRE_DTYPE] = after.averaging.wire_dtype
+    if after.pacing.ratios != before.pacing.ratios:
+        values["pacing.ratios"] = ",".join(f"{ratio:g}" for ratio in after.pacing.ratios or ())
+    if before.resilience.min_ranks > len(plan.ranks):
+        values["resilience.min_ranks"] = str(len(plan.ranks))
+    kept = [word for word in given if word.partition("=")[0] not in values]
+    return [each for word in (*kept, *map("=".join, values.items())) for each in ("--set", word)]
+
+
+def _change(findings: Findings, probed: Sequence[Rank], kept: Sequence[Rank]) -> str:
+    keys = [f"devices: [{_devices(kept)}]"] * (len(kept) < len(probed))
+    keys += [f"micro_batch: [{_sizes(kept)}]"] * any(rank.micro_batch for rank in findings.ranks)
+    return ", ".join(keys) if kept else "remove it"
+
+
+def of(hosts: Hosts, findings: Findings, plan: Plan) -> Commands:
+    options, far = hosts.options, [link.host for link in findings.links]
+    kept = {host: [rank for rank in plan.ranks if rank.host == host] for host in far}
+    own = [rank for rank in plan.ranks if rank.host not in far]
+    ending = [*_overrides(options.set or (), findings, plan), *options.script]
+    if len({rank.host for rank in plan.ranks}) == 1:
+        words = ["flodl-lightning", "launch", *_placed(findings, plan.ranks), *ending]
+        return Commands(shlex.join(words), None if own else plan.ranks[0].host, {}, {})
+    listed = [host.name for host in hosts.cluster.hosts]
+    joining = [host for host in far if kept[host] and host not in listed]
+    secret = ["--secret-file", str(options.secret_file)] if options.secret_file else []
+    port = options.port or DEFAULT_PORT
+    words = ["flodl-lightning", "launch", *_placed(findings, own), *secret]
+    words += ["--bind", options.bind] * (options.bind != "*") + ["--port", str(port)] * (port != DEFAULT_PORT)
+    words += ["--min-ranks", str(len(plan.ranks))] * bool(joining)
+    uses_file = any(kept.get(host) for host in listed)
+    words += ["--cluster", str(options.cluster)] * uses_file
+    address = parsing.with_port(hosts.named, port)
+    joins = {
+        host: shlex.join(["flodl-lightning", "join", address, *secret, *_placed(findings, kept[host]), *options.script])
+        for host in joining
+    }
+    probed = {host: [rank for rank in findings.ranks if rank.host == host] for host in listed if uses_file}
+    changes = {host: _change(findings, ranks, kept.get(host, [])) for host, ranks in probed.items()}
+    return Commands(shlex.join([*words, *ending]), None, joins, {host: text for host, text in changes.items() if text})

@@ -1,0 +1,184 @@
+"""A probe's answer, as the object that `--json` prints and as text made from that."""
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+from ..core.probe import costs
+from ..core.probe.advice import Advice, LeftOut, Plan
+from ..core.probe.findings import Findings, Rank
+from ..core.probe.trial import WARM_UP
+from ..views.record import as_text as as_table
+from .probe_command import Commands
+
+VERSION = 1
+# With fewer steps of the fastest rank, a run reaches its loss hardly sooner for having more ranks.
+SHORT_RUN = 3000
+Report = dict[str, Any]
+
+
+def _plan(plan: Plan, advice: Advice) -> Report:
+    expected = plan.forecast
+    return {
+        "ranks": [rank.rank for rank in plan.ranks],
+        "mode": plan.settings.mode,
+        "wire_dtype": plan.settings.averaging.wire_dtype,
+        "throughput": expected.throughput,
+        "of_fastest_alone": expected.throughput / advice.alone,
+        "of_ddp": expected.throughput / advice.ddp,
+        "shares": list(expected.shares),
+        "seconds": expected.seconds if math.isfinite(expected.seconds) else None,
+    }
+
+
+def _reason(left: LeftOut, findings: Findings) -> str:
+    if left.link:
+        added = f"adds {left.gain:.0%} to the throughput at best" if left.gain > 0 else "lowers the throughput"
+        return f"its link is too slow for this model: it {added}, and makes the averages late or rare"
+    if findings.settings.sync or findings.work.even:
+        why = f"in {findings.settings.mode}" if findings.settings.sync else "since the data are not dealt"
+        return f"the others must keep its pace, {why}"
+    if left.gain < 0.005:
+        return "the others do as much without it"
+    return f"it adds only {left.gain:.0%} of what the fastest rank does alone, which hardly shows in the time to a loss"
+
+
+def _notes(findings: Findings, advice: Advice) -> list[str]:
+    plan, notes = advice.advised, []
+    steps = plan.forecast.seconds * plan.forecast.throughput * max(plan.forecast.shares)
+    if len(plan.ranks) > 1 and steps < SHORT_RUN:
+        notes.append(
+            f"This fit is short: the fastest rank takes about {steps:,.0f} steps. Below {SHORT_RUN:,}, more ranks get "
+            "through the data sooner, but reach a given loss hardly sooner."
+        )
+    if few := [str(rank.rank) for rank in findings.able if rank.timed < WARM_UP]:
+        notes.append(f"Rank {', '.join(few)} was timed on fewer than {WARM_UP} steps, which may hold its warm-up.")
+    if findings.settings.sync and len(findings.able) > 1:
+        notes.append(f"Unless the script needs {findings.settings.mode}, probe again with --set mode=cpu_cadence.")
+    if findings.work.even and len(findings.able) > 1:
+        notes.append("Each rank reads a stream of its own, so a fast one idles. With `Shards` they are dealt by speed.")
+    if any(rank.micro_batch for rank in plan.ranks):
+        notes.append("With micro_batch the loss must be a mean over samples, and BatchNorm sees a piece at a time.")
+    return notes
+
+
+def of(findings: Findings, advice: Advice, commands: Commands) -> Report:
+    shares = dict(zip(advice.given.ranks, advice.given.forecast.shares, strict=True))
+    left: list[tuple[tuple[Rank, ...], str]] = [((rank,), rank.failure) for rank in findings.ranks if rank.failure]
+    left += [(each.ranks, _reason(each, findings)) for each in advice.left_out]
+    return {
+        "version": VERSION,
+        "ranks": [asdict(rank) | {"share": shares.get(rank, 0.0)} for rank in findings.ranks],
+        "links": [
+            asdict(link) | {"model_seconds": costs.crossing([link], findings.model_bytes)} for link in findings.links
+        ],
+        "model_bytes": findings.model_bytes,
+        "step_samples": findings.step_samples,
+        "fastest_alone": advice.alone,
+        "ddp": advice.ddp,
+        "given": _plan(advice.given, advice),
+        "advised": _plan(advice.advised, advice),
+        "leave_out": [
+            {
+                "ranks": [rank.rank for rank in ranks],
+                "hosts": list(dict.fromkeys(rank.host for rank in ranks)),
+                "reason": why,
+            }
+            for ranks, why in left
+        ],
+        "notes": _notes(findings, advice),
+        "command": commands.launch,
+        "command_host": commands.host,
+        "joins": commands.joins,
+        "cluster_changes": commands.changes,
+    }
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def _in_units(value: float, units: dict[str, float]) -> str:
+    """In the largest of which it makes two, or else the first."""
+    unit = max(
+        (name for name, size in units.items() if value >= 2 * size), key=units.__getitem__, default=next(iter(units))
+    )
+    return f"{_figure(value / units[unit])} {unit}"
+
+
+def _time(seconds: float) -> str:
+    return _in_units(seconds, {"ms": 0.001, "s": 1, "min": 60, "h": 3600})
+
+
+def _size(nbytes: float) -> str:
+    return _in_units(nbytes, {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30})
+
+
+def _ranks(report: Report) -> str:
+    rows = [("rank", "host", "device", "step", "peak memory", "micro_batch", "share")]
+    for rank in report["ranks"]:
+        who = (str(rank["rank"]), rank["host"], f"{rank['device']} ({rank['name']})")
+        memory = f"{_size(rank['peak_bytes'])} of {_size(rank['capacity_bytes'])}"
+        figures = (_time(rank["step_seconds"]), memory, str(rank["micro_batch"] or "none"), f"{rank['share']:.0%}")
+        rows.append((*who, *(("-",) * 4 if rank["failure"] else figures)))
+    return as_table(rows)
+
+
+def _links(report: Report) -> str:
+    rows = [("link", "up", "down", "round trip", f"one model of {_size(report['model_bytes'])}")]
+    for link in report["links"]:
+        up, down = (f"{_figure(link[way] * 8 / 1e6)} Mbit/s" for way in ("up", "down"))
+        rows.append((link["host"], up, down, _time(link["round_trip"]), _time(link["model_seconds"])))
+    return as_table(rows) if report["links"] else ""
+
+
+def _listed(ranks: list[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+
+
+def _throughputs(report: Report) -> str:
+    alone, ddp, samples = report["fastest_alone"], report["ddp"], report["step_samples"]
+    runs = [("the fastest rank alone", alone, None), ("DDP", ddp, None)]
+    for name in ("given", "advised")[: 1 + (report["given"] != report["advised"])]:
+        plan = report[name]
+        wire = f", {plan['wire_dtype']}" * bool(report["links"] and len(plan["ranks"]) > 1)
+        who = "all ranks" if len(plan["ranks"]) == len(report["ranks"]) else _listed(plan["ranks"])
+        runs.append(
+            (f"{'advised: ' * (name == 'advised')}{who}, {plan['mode']}{wire}", plan["throughput"], plan["seconds"])
+        )
+    rows = [("to expect", "steps/s", "samples/s", "of the fastest alone", "of DDP", "whole fit")]
+    for name, rate, seconds in runs:
+        ratios = (f"{rate / alone:.2f}x", f"{rate / ddp:.2f}x")
+        rows.append(
+            (
+                name,
+                _figure(rate),
+                _figure(rate * samples) if samples else "-",
+                *ratios,
+                _time(seconds) if seconds else "",
+            )
+        )
+    return as_table(rows)
+
+
+def _verdict(report: Report) -> str:
+    lines = [
+        f"Leave out {_listed(each['ranks'])} on {', '.join(each['hosts'])}: {each['reason']}."
+        for each in report["leave_out"]
+    ]
+    whole = "Every rank pays." if len(report["ranks"]) > 1 else "There is one rank, so nothing to compare it with."
+    return "\n".join([*(lines or [whole]), *report["notes"]])
+
+
+def _commands(report: Report) -> str:
+    lines = [f"In the cluster file, for {host}: {change}" for host, change in report["cluster_changes"].items()]
+    lines += [f"To train, run{f' on {host}' if (host := report['command_host']) else ''}:", f"  {report['command']}"]
+    for host, command in report["joins"].items():
+        lines += [f"and on {host}{'' if '--secret-file' in command else ', with the secret'}:", f"  {command}"]
+    return "\n".join(lines)
+
+
+def as_text(report: Report) -> str:
+    return "\n" + "\n\n".join(
+        filter(None, (part(report) for part in (_ranks, _links, _throughputs, _verdict, _commands)))
+    )

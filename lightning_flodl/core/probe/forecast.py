@@ -1,0 +1,132 @@
+"""A cohort's throughput over a whole `fit`: the coordinator's own pacing, played through with measured costs."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from ..options import Settings
+from ..pacing.cadence import Cadence
+from ..pacing.speed import Timing
+from .costs import Costs
+from .findings import Work
+
+# The tuner has settled by half of these, and a longer fit goes on as it does in the other half.
+WINDOWS = 300
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """`throughput` is the optimizer steps of all ranks in a second. The fastest takes `window` between two averages.
+
+    `seconds` is infinite for a fit that has no limit.
+    """
+
+    throughput: float
+    shares: tuple[float, ...]
+    window: float
+    seconds: float
+
+
+@dataclass(frozen=True)
+class _Window:
+    steps: tuple[int, ...]
+    seconds: float
+
+
+def _length(work: Work, ranks: int) -> float:
+    return min(work.epoch_steps * work.epochs, work.ticks * ranks)
+
+
+def _next_stop(work: Work, ranks: int, done: int) -> tuple[float, bool]:
+    """In the cohort's steps, and whether it ends an epoch."""
+    first = done - done % work.epoch_steps
+    apart = work.validation * (ranks if isinstance(work.validation, int) else work.epoch_steps)
+    periods = [(0.0, ticks * ranks) for ticks in work.periods]
+    periods += [(first, max(ranks, int(apart)))] if apart < math.inf else []
+    stops = [start + ((done - start) // period + 1) * period for start, period in periods]
+    end = first + work.epoch_steps
+    stop = min(end, _length(work, ranks), *stops)
+    return stop, stop == end
+
+
+class _Cohort:
+    """As `training.segment` plans, and as ranks of a steady speed follow."""
+
+    def __init__(self, settings: Settings, work: Work, step_seconds: Sequence[float], costs: Costs) -> None:
+        self._settings, self._work, self._costs = settings, work, costs
+        self._step = dict(enumerate(step_seconds))
+        self._members = list(self._step)
+        self._cadence = Cadence(settings.pacing, self._members)
+        self._overlapped = settings.asynchronous and len(step_seconds) > 1
+        # The steps that each rank may take ahead, and how long before the last commit it began with them.
+        self._ahead: dict[int, int] = {}
+        self._since: dict[int, float] = {}
+        self._was_cut = True
+
+    def windows(self) -> Iterator[_Window]:
+        ranks, done = len(self._members), 0
+        length = _length(self._work, ranks)
+        stepped: set[int] = set()
+        while done < length:
+            stop, ends_epoch = _next_stop(self._work, ranks, done)
+            steps, seconds = self._window(stop - done, stepped if ends_epoch else None, done / length)
+            done += sum(steps.values())
+            stepped = set() if ends_epoch and done >= stop else stepped | {m for m, count in steps.items() if count}
+            yield _Window(tuple(steps.values()), seconds + self._costs.stop * (stop <= done < length))
+
+    def _window(self, remaining: float, owed: set[int] | None, done: float) -> tuple[dict[int, int], float]:
+        costs, step = self._costs, self._step
+        if self._settings.sync:
+            return {m: int(m < remaining) for m in step}, max(step.values()) + costs.copy + costs.reduce
+        steps, limit = self._cadence.plan(self._members, remaining, self._ahead, owed, elastic=not self._overlapped)
+        if limit and not self._overlapped and sum(steps.values()) < remaining:
+            steps = {m: min(count, max(1, round(limit / step[m]))) for m, count in steps.items()}
+        spent = {m: min(self._since.get(m, 0.0), self._ahead.get(m, 0) * step[m]) for m in step}
+        ends = {m: count * step[m] - spent[m] + costs.copy for m, count in steps.items()}
+        seconds = max(ends.values()) + costs.reduce
+        waits = {m: 0.0 if self._was_cut else self._since.get(m, 0.0) - spent[m] for m in step}
+        timings = {m: Timing(n * step[m], min(n, 1) * step[m], 0.0, costs.copy, waits[m]) for m, n in steps.items()}
+        self._look_ahead(steps, remaining - sum(steps.values()))
+        self._since = {m: seconds - ends[m] for m in step}
+        self._cadence.observe(
+            steps,
+            timings,
+            seconds=seconds,
+            reduce_seconds=costs.reduce,
+            divergence=0.0,
+            overlapped=self._overlapped,
+            done=done,
+        )
+        return steps, seconds
+
+    def _look_ahead(self, steps: dict[int, int], spare: float) -> None:
+        wanted = {m: self._cadence.look_ahead(m, count) for m, count in steps.items() if self._overlapped}
+        part = min(1.0, max(0.0, spare - len(wanted)) / max(1, sum(wanted.values())))
+        self._ahead, self._was_cut = {m: int(count * part) for m, count in wanted.items()}, part < 1 or not spare
+
+
+def forecast(settings: Settings, work: Work, step_seconds: Sequence[float], costs: Costs) -> Forecast:
+    """From the first step to the last average, without the time in validations and checkpoints."""
+    ranks = len(step_seconds)
+    step_seconds = [max(step_seconds)] * ranks if work.even else step_seconds
+    played, seconds = [], 0.0
+    for window in islice(_Cohort(settings, work, step_seconds, costs).windows(), WINDOWS):
+        played.append(window)
+        if (seconds := seconds + window.seconds) >= work.seconds:
+            break
+    weights = [1.0] * len(played)
+    if len(played) == WINDOWS:
+        later, taken = played[WINDOWS // 2 :], sum(sum(each.steps) for each in played)
+        by_steps = (_length(work, ranks) - taken) / sum(sum(each.steps) for each in later)
+        repeats = max(0.0, min(by_steps, (work.seconds - seconds) / sum(each.seconds for each in later)))
+        seconds += repeats * sum(each.seconds for each in later)
+        weights[: WINDOWS // 2] = [1 / (1 + repeats)] * (WINDOWS // 2)
+    weighted = list(zip(weights, played, strict=True))
+    steps = [sum(weight * each.steps[rank] for weight, each in weighted) for rank in range(ranks)]
+    return Forecast(
+        throughput=sum(steps) / sum(weight * each.seconds for weight, each in weighted),
+        shares=tuple(count / sum(steps) for count in steps),
+        window=sum(weight * sum(each.steps) * max(each.steps) for weight, each in weighted) / sum(steps),
+        seconds=seconds,
+    )

@@ -1,0 +1,66 @@
+"""What a probe's windows show, and how long it must go on for that."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import median_low
+
+from ..report import WindowReport
+from .findings import Overheads
+
+# Each rank is timed for this many seconds of steps, unless that takes longer than the most.
+SECONDS, MOST_SECONDS = 6.0, 20.0
+# A rank's first steps may compile, or start workers.
+WARM_UP = 3
+
+
+@dataclass
+class _Timed:
+    steps: int = 0
+    seconds: float = 0.0
+
+
+class Trial:
+    """`deadline` is infinite until every rank has had its first step, which may take any time."""
+
+    def __init__(self) -> None:
+        self.deadline = self._latest = math.inf
+        self._reports: list[WindowReport] = []
+        # Each member's windows, by the steps that it had behind it: none, fewer than WARM_UP, and more.
+        self._timed: dict[int, list[_Timed]] = defaultdict(lambda: [_Timed(), _Timed(), _Timed()])
+        self._after_stop: set[int] = set()
+
+    def add(self, report: WindowReport, now: float) -> None:
+        self._reports.append(report)
+        for member, steps, seconds in zip(report.members, report.steps, report.compute_seconds, strict=True):
+            before = sum(each.steps for each in self._timed[member])
+            timed = self._timed[member][(before > 0) + (before >= WARM_UP)]
+            timed.steps, timed.seconds = timed.steps + steps, timed.seconds + seconds * (steps > 0)
+        ranks = [self._timed[member] for member in report.members]
+        if all(each[0].steps for each in ranks):
+            self._latest = min(self._latest, now + MOST_SECONDS)
+            self.deadline = min(self._latest, now + SECONDS - min(each[-1].seconds for each in ranks))
+
+    def stopped(self) -> None:
+        """The ranks have met at an epoch's end."""
+        self._after_stop.add(len(self._reports))
+
+    def step_seconds(self, member: int) -> tuple[float, int]:
+        """The mean over the warmest steps that it has, and their number."""
+        timed = next((each for each in reversed(self._timed[member]) if each.steps), _Timed())
+        return timed.seconds / max(1, timed.steps), timed.steps
+
+    def overheads(self, *, averaged: bool) -> Overheads:
+        def typical(values: Iterable[float]) -> float:
+            return max(0.0, median_low(values))
+
+        reports, pairs = self._reports, enumerate(pairwise(self._reports), 1)
+        stops = [after.time - after.seconds - before.time for at, (before, after) in pairs if at in self._after_stop]
+        return Overheads(
+            reduce=typical(each.reduce_seconds for each in reports),
+            rest=typical(each.seconds - each.reduce_seconds - max(each.compute_seconds) for each in reports),
+            stop=typical(stops) if stops else None,
+            averaged=averaged,
+        )

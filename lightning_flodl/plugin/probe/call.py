@@ -1,0 +1,160 @@
+"""A Trainer call under `probe`. It is the script's own, with nothing written and no large model on a slow link."""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TypeVar
+
+from typing_extensions import override
+
+from ...core.averaging.layout import TRAINED, lay_out
+from ...core.options import Pacing
+from ...core.probe import costs
+from ...core.probe.findings import NAME, Findings, Link, Rank
+from ...core.protocol.messages import JobDone
+from ...rank import gauges
+from ...rank.cohort import Record
+from ...rank.frozen import candidates
+from ...rank.tensors import describe
+from ..call import Call, CallEnd, Setup
+from ..checkpoint import copies
+from ..clock.progress import FitState
+from ..lifecycle.halting import Halting
+from ..lifecycle.session import Session
+from ..lightning import connectors, rehearsal
+from ..lightning.types import Trainer
+from . import links
+from .scratch import scratch
+from .timing import FAILURE, Timing
+
+_T = TypeVar("_T")
+# A model that takes longer to cross the links stays with its rank, and its reduce is reckoned instead.
+MOST_CROSSING = 1.0
+_IGNORED = "_ddp_params_and_buffers_to_ignore"
+
+
+class Measured(Record):
+    rank: Rank
+
+
+class ProbedCall(Call):
+    def __init__(self, setup: Setup, trainer: Trainer, session: Session) -> None:
+        self._given = setup.settings
+        # Tuned windows start at one step, so the first figures come soon.
+        resilience = replace(self._given.resilience, save_path=None, min_ranks=1, max_failures=None)
+        settings = replace(self._given, pacing=Pacing(), resilience=resilience)
+        super().__init__(replace(setup, settings=settings, run_dir=scratch()), trainer, session)
+        self._halting = Halting(trainer, session, FitState(), self._target)  # It knows of nothing to save.
+        self._fits = trainer.state.fn == "fit"
+        self._roster: dict[int, Measured] = {}
+        self._links: tuple[Link, ...] = ()
+        self._timing: Timing | None = None
+        self._averaged = False
+
+    @override
+    def run(self, function: Callable[[], _T]) -> _T:
+        trainer, overrides = self._trainer, self._overrides
+        set_up = trainer.strategy.setup_environment
+
+        def setup_environment() -> None:
+            """By now the Trainer has the module's callbacks too, and none has run."""
+            set_up()
+            rehearsal.mute_callbacks(self.callbacks, overrides)
+            self._roster = self._cohort.exchange(Measured(self._own_rank()))
+
+        def rehearse() -> _T:
+            rehearsal.mute_loggers(self._setup.flavor, scratch)  # The script may have imported more by now.
+            rehearsal.shorten(trainer, self._setup.flavor, overrides)
+            overrides.patch(trainer.strategy, "setup_environment", setup_environment)
+            return function()
+
+        return super().run(rehearse)
+
+    @override
+    def set_up_model(self) -> None:
+        module, overrides = self._trainer.lightning_module, self._overrides
+        if self._fits:
+            self._links = links.measure(self._cohort, local=self._session.local)
+            whole = lay_out(describe(module, None), momentum=False).model_bytes
+            self._averaged = costs.crossing(self._links, whole) <= MOST_CROSSING
+        self._ignored = list(getattr(module, _IGNORED, ()))
+        if not self._averaged:
+            tensors = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
+            setattr(module, _IGNORED, [name for name, _ in tensors])
+            overrides.callback(setattr, module, _IGNORED, self._ignored)
+        super().set_up_model()
+        if self._fitting is not None and self.data is not None and self.model is not None:
+            self._timing = Timing(self._fitting, self.data.loop, self._cohort, self._setup.state, overrides)
+            rehearsal.hand_to(self._timing, self._trainer, self._setup.flavor, overrides)
+            if not self._averaged:
+                overrides.patch(self.model, "share_moving_averages", rehearsal.nothing)
+
+    @override
+    def choose_checkpoint(self, path: connectors.FilePath | None) -> tuple[connectors.FilePath | None, bool]:
+        """It would have to cross the links, and a step takes as long without it."""
+        return None, False
+
+    @override
+    def log_dir(self, ask: Callable[[], str | None]) -> str | None:
+        return scratch()
+
+    @override
+    def _finish(self, result: object) -> None:
+        cohort, timing = self._cohort, self._timing
+        if timing is not None and timing.clock is not None:
+            seconds, steps = timing.trial.step_seconds(cohort.member)
+            own = replace(
+                self._own_rank(), step_seconds=seconds, timed=steps, micro_batch=self._setup.state.micro_batch
+            )
+            ranks = cohort.exchange(Measured(own), regroup=True)
+            if cohort.leads:
+                path = Path(scratch()) / NAME
+                path.write_text(json.dumps(asdict(self._findings(timing, ranks))))
+                copies.send(cohort.link, path)
+        cohort.exchange(CallEnd(), regroup=True)
+        cohort.link.send(JobDone())
+
+    def _own_rank(self) -> Rank:
+        cohort, device = self._cohort, self._trainer.strategy.root_device
+        gauge, view = gauges.read(device), self._session.seat.view
+        rank = view.members.index(cohort.member)
+        return Rank(
+            rank=rank,
+            host=view.hosts[rank],
+            device=str(device),
+            name=gauge.name,
+            peak_bytes=gauge.peak,
+            capacity_bytes=gauge.capacity,
+        )
+
+    def _outcome(self, member: int, ended: Measured | None) -> Rank:
+        if ended is not None:
+            return ended.rank if ended.rank.timed else replace(ended.rank, failure="the fit has no step for it")
+        failure = self._cohort.link.store("get", f"{FAILURE}{member}") or b"it was lost during the probe"
+        return replace(self._roster[member].rank, peak_bytes=0, failure=failure.decode())
+
+    def _model_bytes(self) -> int:
+        """Of what a reduce carries."""
+        assert self.model is not None
+        if self._averaged:
+            return self.model.reducer.layout.model_bytes
+        module = self._trainer.lightning_module
+        setattr(module, _IGNORED, self._ignored)
+        groups = (group for optimizer in self._trainer.optimizers for group in optimizer.param_groups)
+        specs = describe(module, {id(each) for group in groups for each in group["params"]})
+        frozen = candidates(module)
+        return lay_out([s for s in specs if s.kind == TRAINED or s.name not in frozen], momentum=False).model_bytes
+
+    def _findings(self, timing: Timing, ranks: dict[int, Measured]) -> Findings:
+        assert timing.clock is not None
+        batch_size = timing.shrinking.batch_size
+        return Findings(
+            settings=self._given,
+            ranks=tuple(self._outcome(member, ranks.get(member)) for member in self._roster),
+            links=self._links,
+            work=timing.work(timing.clock, self._given.pacing.align_every),
+            overheads=timing.trial.overheads(averaged=self._averaged),
+            model_bytes=self._model_bytes(),
+            step_samples=batch_size and batch_size * timing.clock.progress.accumulate,
+        )

@@ -1,0 +1,68 @@
+"""Times each host's link to the launcher. All hosts send at once, as in a reduce, since they may share a line."""
+
+import os
+import time
+from statistics import median_low
+
+import torch
+
+from ...core.probe.findings import Link
+from ...core.protocol.messages import Discard, Get
+from ...rank import bulk
+from ...rank.cohort import Cohort, Record
+
+# A transfer grows until it takes about this long one way.
+SECONDS = 1.5
+LEAST_BYTES, MOST_BYTES, GROWTH, TRIES = 2**14, 2**25, 16, 4
+_PINGS = 5
+
+
+class Uploaded(Record):
+    """Hosts download together too."""
+
+
+class LinkTimed(Record):
+    link: Link | None
+    settled: bool
+
+
+def _round_trip(cohort: Cohort) -> float:
+    started = time.perf_counter()
+    cohort.link.store("get", "")
+    return time.perf_counter() - started
+
+
+def _fetch_seconds(cohort: Cohort, key: str) -> float:
+    started = time.perf_counter()
+    with bulk.fetch(cohort.link, Get(key)):
+        return time.perf_counter() - started
+
+
+def _time(cohort: Cohort, nbytes: int, round_trip: float, key: str) -> Link:
+    """Nothing tells when a file has arrived but to fetch it. So that times both ways, and a second fetch one."""
+    bulk.put(cohort.link, [key], torch.frombuffer(bytearray(os.urandom(nbytes)), dtype=torch.uint8))
+    both = _fetch_seconds(cohort, key)
+    cohort.exchange(Uploaded())
+    down = _fetch_seconds(cohort, key) - round_trip
+    cohort.link.send(Discard(key))
+    least = both / 20
+    return Link(cohort.view.hosts[cohort.rank], nbytes / max(both - down, least), nbytes / max(down, least), round_trip)
+
+
+def measure(cohort: Cohort, *, local: bool) -> tuple[Link, ...]:
+    """Every rank calls it. The first of each host that is not `local` does the work."""
+    nodes, nbytes = cohort.view.nodes, LEAST_BYTES
+    works = not local and nodes.index(nodes[cohort.rank]) == cohort.rank
+    round_trip = median_low(_round_trip(cohort) for _ in range(_PINGS)) if works else 0.0
+    for number in range(TRIES):
+        own = LinkTimed(None, settled=True)
+        if works:
+            link = _time(cohort, nbytes, round_trip, f"probe {cohort.member} {number}")
+            wanted = int(min(SECONDS * min(link.up, link.down), MOST_BYTES))
+            own, nbytes = LinkTimed(link, wanted < 2 * nbytes), max(LEAST_BYTES, min(wanted, GROWTH * nbytes))
+        else:
+            cohort.exchange(Uploaded())
+        ranks = cohort.exchange(own).values()
+        if all(each.settled for each in ranks):
+            break
+    return tuple(each.link for each in ranks if each.link)

@@ -1,0 +1,70 @@
+"""Finds the `micro_batch` that a rank's device holds, by halving it each time that a step runs out of memory."""
+
+import gc
+from contextlib import suppress
+
+import torch
+
+from ...data.pieces import count_samples
+from ..clock.progress import FitState
+from ..lightning.micro_batches import MicroBatches
+from ..lightning.overrides import Overrides
+from ..lightning.train_loop import TrainLoop
+
+
+class Shrinking:
+    """`wanted` is the size to try next, from a step that did not fit until the loaders are built again."""
+
+    def __init__(self, loop: TrainLoop, state: FitState, overrides: Overrides) -> None:
+        self.wanted: int | None = None
+        self._loop, self._trainer, self._state, self._overrides = loop, loop.trainer, state, overrides
+        self._latest, convert = 1, loop.trainer.precision_plugin.convert_input
+
+        def counting(batch: object) -> object:
+            self._latest = count_samples(batch)
+            return convert(batch)
+
+        overrides.patch(loop.trainer.precision_plugin, "convert_input", counting)
+
+    @property
+    def batch_size(self) -> int | None:
+        """As the first loader states it."""
+        return getattr(self._loop.fetcher.combined_loader.flattened[0], "batch_size", None)
+
+    def halve(self) -> str:
+        """Returns why no smaller piece can be tried, if that is so."""
+        size = min(self.batch_size or self._latest, self._state.micro_batch or 2**63)
+        try:
+            if not self._trainer.lightning_module.automatic_optimization:
+                raise ValueError("micro_batch cannot work with manual optimization")
+            for loader in self._loop.fetcher.combined_loader.flattened:
+                MicroBatches(self._trainer, self._loop.flavor, -(-size // 2)).check(loader)
+        except ValueError as error:
+            return f"a batch does not fit its memory, and {str(error).partition('. ')[0]}"
+        self.wanted = -(-size // 2) if size > 1 else None
+        return "" if self.wanted else "not even one sample at a time fits its memory"
+
+    def apply(self) -> None:
+        """Before the loaders are built again."""
+        trainer, size, self.wanted = self._trainer, self.wanted, None
+        if size is None:
+            return
+        if self._state.micro_batch is None:
+            MicroBatches(trainer, self._loop.flavor, size).take_over(self._overrides)
+        micro: MicroBatches = trainer.strategy.micro  # type: ignore[attr-defined]
+        self._state.micro_batch = micro.size = size
+        micro.workers.clear()
+        self._forget_step()
+
+    def _forget_step(self) -> None:
+        """It may have ended anywhere: with half of the optimizer's state made, or with its gradient unscaled."""
+        for optimizer in self._trainer.optimizers:
+            optimizer.zero_grad()
+            optimizer.state.clear()
+        if scaler := self._trainer.scaler:
+            with suppress(AssertionError):  # It had not got that far.
+                scaler.update()
+        gc.collect()
+        if (device := self._trainer.strategy.root_device).type == "cuda":
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats(device)

@@ -1,0 +1,92 @@
+"""The probed `fit` on a rank: real windows, until every rank has been timed with batches that fit."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ...core.probe.findings import Work
+from ...core.probe.trial import Trial
+from ...core.report import WindowReport
+from ...rank.cohort import Cohort, Record
+from ..clock.clock import Clock
+from ..clock.progress import FitState
+from ..fit.fitting import Fitting
+from ..lifecycle.halting import is_out_of_memory
+from ..lightning.overrides import Overrides
+from ..lightning.train_loop import TrainLoop
+from .shrinking import Shrinking
+
+# With its member's number, the key in the store of why a rank has given up.
+FAILURE = "probe failure "
+
+
+class EpochTried(Record):
+    starved: bool
+
+
+class Timing:
+    """The driver of `lightning.rehearsal`."""
+
+    def __init__(self, fitting: Fitting, loop: TrainLoop, cohort: Cohort, state: FitState, parts: Overrides) -> None:
+        self.trial, self.shrinking = Trial(), Shrinking(loop, state, parts)
+        self.clock: Clock | None = None
+        self._loop, self._trainer, self._cohort = loop, loop.trainer, cohort
+        self._max_steps, self._max_epochs = loop.trainer.max_steps, loop.trainer.max_epochs or -1
+        stock = fitting.reporting.window_ended
+
+        def window_ended(report: WindowReport, *rest: Any) -> None:
+            self.trial.add(report, time.monotonic())
+            self.clock = fitting.epoch.clock if fitting.epoch else self.clock
+            stock(report, *rest)
+
+        # Not by `on_window_end`, which would make each window dearer than it is in the script.
+        parts.patch(fitting.reporting, "window_ended", window_ended)
+
+    @contextmanager
+    def batch(self) -> Iterator[None]:
+        """A batch that does not fit ends the epoch, as one does for which a hook returns -1."""
+        try:
+            yield
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            if failure := self.shrinking.halve():
+                self._cohort.link.store("set", f"{FAILURE}{self._cohort.member}", failure.encode())
+                raise
+            self._loop.skipped = True
+            raise StopIteration from None
+        self._trainer.should_stop |= time.monotonic() >= self.trial.deadline
+
+    def repeats_epoch(self) -> bool:
+        trainer, loop = self._trainer, self._loop
+        if trainer.lightning_module.automatic_optimization:  # A scheduler may refuse to go beyond the fit's end.
+            loop.epochs.max_steps = int(min(trainer.estimated_stepping_batches, 2**62))
+        ranks = self._cohort.exchange(EpochTried(self.shrinking.wanted is not None), regroup=True)
+        if any(each.starved for each in ranks.values()):
+            self.shrinking.apply()
+            loop.drop_data()
+            trainer.fit_loop.setup_data()
+            self.trial, trainer.should_stop = Trial(), False
+        self.trial.stopped()
+        return not (trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step)
+
+    def work(self, clock: Clock, align_every: int | None) -> Work:
+        """Of the fit as the script has it."""
+        trainer, extent, rate = self._trainer, clock.extent, clock.steps_per_tick() or 1.0
+        interval = getattr(trainer, "val_check_interval", 1.0) if trainer.enable_validation else 1.0
+        timers: list[Any] = clock.callbacks.of("Timer")
+        periods = filter(None, [*clock.callbacks.step_periods(), align_every])
+        return Work(
+            epoch_steps=extent.steps,
+            epochs=self._max_epochs if self._max_epochs >= 0 else math.inf,
+            ticks=math.ceil(self._max_steps / rate) if self._max_steps >= 0 else math.inf,
+            seconds=min(
+                (each.time_remaining() + each.time_elapsed() for each in timers if each.time_remaining()),
+                default=math.inf,
+            ),
+            validation=max(1, interval // clock.progress.accumulate) if isinstance(interval, int) else float(interval),
+            periods=tuple(math.ceil(each / rate) for each in periods),
+            even=clock.has_own_batches and extent.steps < math.inf,
+        )
