@@ -27,7 +27,7 @@ from rig.proxy import Proxy
 
 from . import harness, quality_runs, quality_tables
 from .launched import launched
-from .quality_plan import IDLE_SLEEP, LONG, SLEEP, Run
+from .quality_plan import LONG, Run, sleep_for
 from .workloads import WORKLOADS
 
 # One float32 model takes as long as this many fast steps, as GPT-2 does at 100 Mbit/s.
@@ -49,8 +49,8 @@ def _over(run: Run, rate: float | None = None, delay: float = 0.0) -> dict[str, 
 
 
 def time_to_loss(options: argparse.Namespace) -> None:
-    workload, sleep = options.workload, IDLE_SLEEP if options.workload == "idle" else SLEEP
-    solo = Run(workload, "alone", "solo", options.steps, 0, "cpu", clock=sleep)
+    workload, sleep = options.workload, sleep_for(options.workload, options.device)
+    solo = Run(workload, "alone", "solo", options.steps, 0, options.device, clock=sleep)
     alone = quality_tables.curve(quality_tables.read(options.out), solo, "alone", "solo")
     step = _alone(replace(solo, steps=300))["solo_step"]
     rate = sum(each.nbytes for each in WORKLOADS[workload].model(1).parameters()) / (STEPS_PER_MODEL * step)
@@ -71,8 +71,8 @@ def time_to_loss(options: argparse.Namespace) -> None:
 
 def losses(options: argparse.Namespace) -> None:
     """Paced as the quality benchmark's runs are, whose losses in float32 are the peer."""
-    pairs = [(wire, seed) for wire in options.wires for seed in options.seeds]
-    runs = [Run(options.workload, "2.5:1", f"cpu_cadence+{wire}", options.steps, seed, "cpu") for wire, seed in pairs]
+    pair = Run(options.workload, "2.5:1", "", options.steps, 0, options.device)
+    runs = [replace(pair, system=f"cpu_cadence+{wire}", seed=seed) for wire in options.wires for seed in options.seeds]
     for run, result in zip(runs, harness.side_by_side([partial(_over, run) for run in runs]), strict=True):
         print(f"{run.name}: loss {result['loss']:.4f}")
 
@@ -123,6 +123,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="*", default=list(parts), choices=parts)
     parser.add_argument("--workload", default="gpt", choices=WORKLOADS)
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--mode", default="cpu_async")
     parser.add_argument("--wires", nargs="*", default=["int8", "int4"], help="`time` takes the last")
     parser.add_argument("--steps", type=int, default=LONG)

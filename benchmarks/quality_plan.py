@@ -20,8 +20,11 @@ LONG = 8000
 # convnet.
 WINDOW, TUNED_WINDOW = 50, 40
 HARMFUL_RATE = 20
-# Seconds added to a fast rank's step, by the clock.
-SLEEP, IDLE_SLEEP = 0.001, 0.008
+
+
+def sleep_for(workload: str, device: str) -> float:
+    """Seconds added to a fast rank's step, by the clock. They make up a step that takes hardly any time itself."""
+    return 0.008 if workload == "idle" or device == "cuda" else 0.001
 
 
 @dataclass(frozen=True)
@@ -69,13 +72,13 @@ def _beside_restore(run: Run) -> list[Run]:
 
 def plan(study: str, pair: Run) -> list[Run]:
     """`pair` is the long run at 2.5:1, from which a study's runs differ."""
-    solo = replace(pair, cohort="alone", system="solo")
+    solo, sleep = replace(pair, cohort="alone", system="solo"), sleep_for(pair.workload, pair.device)
     match study, pair.workload:
         case "harm", "finetune":
             return _beside_restore(replace(pair, steps=2500))
         case "clock", "idle" if not pair.seed:
             cohorts = [solo, *(replace(pair, cohort=cohort) for cohort in UNEVEN)]
-            return [replace(run, steps=3000, clock=IDLE_SLEEP) for run in cohorts]
+            return [replace(run, steps=3000, clock=sleep) for run in cohorts]
         case "guard", "perceptron":
             hot = replace(pair, cohort="1:1:0.4:0.4", steps=2500, rate=HARMFUL_RATE)
             return [*_beside_restore(hot), replace(hot, system=f"{hot.system}+unguarded")]
@@ -95,7 +98,7 @@ def plan(study: str, pair: Run) -> list[Run]:
         case "harm", _:
             return [*_beside_restore(replace(pair, steps=1000)), *_beside_restore(replace(pair, steps=4000, rate=3))]
         case "clock", _ if not pair.seed:
-            return [replace(solo, clock=SLEEP), replace(pair, clock=SLEEP)]
+            return [replace(solo, clock=sleep), replace(pair, clock=sleep)]
         case "real", "convnet" if not pair.seed:
             return [replace(pair, cohort=HALF_CORE, clock=0.0), replace(solo, clock=0.0)]
     return []

@@ -36,12 +36,12 @@ def test_nccl_forms_again_after_deaths(processes, mode):
 
 
 def test_a_rank_whose_memory_is_capped_trains_in_pieces(processes):
-    """A sample takes 256 MiB, and the second rank has 768."""
+    """A sample takes 256 MiB, and the second rank has 768, of which the allocator wastes one sample's worth."""
     run = Run(processes, trainer=AUTO, hungry=1)
     assert "set micro_batch" in run.launch("cuda:0,cuda:0").succeeds()
     run.assert_finished(ranks=1, nominal=2)
     (run.folder / "notes.jsonl").unlink()
-    run.launch("cuda:0,cuda:0", "--micro-batch", "none,2").succeeds()
+    run.launch("cuda:0,cuda:0", "--micro-batch", "none,1").succeeds()
     assert all(end["steps"] for end in run.assert_finished(ranks=2, nominal=2))
 
 

@@ -1,5 +1,6 @@
 """A host's part in a round: fold its ranks, trade the sum with the root, and keep the average."""
 
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
@@ -43,6 +44,7 @@ class Relay:
         self._staged: Reduce | None = None
         self._pieces: list[Piece] = []
         self._sent = self._received = 0
+        self._began = 0.0
         self._scratch = [np.empty(LOCAL_BYTES, np.uint8) for _ in range(MAX_THREADS + 1)]
         self._pool = ThreadPoolExecutor(MAX_THREADS)
 
@@ -67,7 +69,7 @@ class Relay:
             vars(self).pop("_packer", None)
 
     def reduce(self, reduce: Reduce) -> None:
-        self._reduce = None
+        self._reduce, self._began = None, time.thread_time()
         if self._layout is None or not reduce.weights.keys() <= self._slots.keys():
             return states.PAST.ignore(reduce)  # A contributor has just died, and the round will be repeated.
         self._next = self._average
@@ -176,7 +178,8 @@ class Relay:
             for member, step in steps.items():
                 mean += reduce.weights[member].parameters * step
         ranks, products = sample.products(start, steps, mean)
-        return Staged(round=reduce.round, ranks=ranks, mean=products, handle=handle)
+        seconds = time.thread_time() - self._began
+        return Staged(round=reduce.round, ranks=ranks, mean=products, handle=handle, seconds=seconds)
 
     def _in_parallel(self, reduce: Reduce, pieces: list[Piece], work: Callable[[Piece, np.ndarray], None]) -> None:
         # Ranks that wait for the average leave their cores free.

@@ -19,6 +19,8 @@ RAMP = 1500
 SHORT_WINDOW, LONG_WINDOW = 4, 20
 # A move this many times the longest of late was made by a hook, such as a reset, and is not to be continued.
 JUMP = 4.0
+# An average that comes this share of a window late is neither stretched nor levelled: the ranks have moved on from it.
+LATE = 1 / 3
 _MEMORY = 0.8
 
 
@@ -27,7 +29,7 @@ class Extrapolation:
 
     def __init__(self, gamma: float) -> None:
         self.guard = Guard()
-        self._gamma, self._ramp, self._length = gamma, 0.0, 0.0
+        self._gamma, self._ramp, self._length, self._timely = gamma, 0.0, 0.0, 1.0
         self._steps: dict[int, float] = {}
         self._moves: deque[float] = deque(maxlen=8)
 
@@ -39,7 +41,7 @@ class Extrapolation:
     @property
     def gamma(self) -> float:
         """A rank's step is already as long as its work, so with momentum the weights level out."""
-        return self._gamma * (1 - self._blend / 2)
+        return self._gamma * (1 - self._timely * self._blend / 2)
 
     @property
     def least_steps(self) -> float:
@@ -56,15 +58,21 @@ class Extrapolation:
         done: int,
         loss: float | None,
         strayed: bool,
+        late: float = 0.0,
     ) -> Lead:
-        """After a window of these `steps`, which bring the cohort's to `done`. If `strayed`, a rank began elsewhere."""
+        """After a window of these `steps`, which bring the cohort's to `done`. If `strayed`, a rank began elsewhere.
+
+        The ranks step on for the share `late` of a window before they get its average.
+        """
         bounds, move = tuple(map(min, zip(*ranges, strict=True))), mean.mm / max(steps.values())
         jumped = len(self._moves) > 1 and move > JUMP**2 * max(self._moves)
         self._moves.append(move)
-        stretch = mass.restoring_scale(ranks, mean) ** (1 - self._blend) - 1
+        timely = max(0.0, 1 - late / LATE)
+        stretch = mass.restoring_scale(ranks, mean) ** ((1 - self._blend) * timely) - 1
         if not (strayed or jumped):
             self.guard.observe(self._scatter(steps, ranks, mean), loss)
         self._follow(steps, done)
+        self._timely = timely
         if strayed or jumped:
             return Lead(0.0, 0.0, bounds)
         weights = {member: mass.mass_of(count, self.gamma) for member, count in self._steps.items()}

@@ -21,7 +21,7 @@ STRETCH = 1.3
 # Of a reduce that ranks do not wait for, this much is taken to cost them the processor all the same.
 SIDECAR_SECONDS = 0.004
 # Such a reduce is hidden by a window that is this many times as long.
-COVER = 1.2
+COVER = 2.0
 # Each member's steps, and the seconds after which ranks stop, done or not; 0 means never.
 Shares = tuple[dict[int, int], float]
 

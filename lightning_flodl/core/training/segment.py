@@ -175,7 +175,7 @@ class Segment:
         if self._view.members != tuple(roster.active):
             view = self._view = roster.view()
         report = self._describe(steps, done, scale, number, fit_started, now)
-        lead = self._lead(done, report.loss) if done and len(steps) > 1 else None
+        lead = self._lead(done, report) if done and len(steps) > 1 else None
         if lead and self.extrapolation:
             withheld = self.extrapolation.guard.backed_off
             report = replace(report, outer_scale=1 + lead.stretch, outer_momentum=lead.momentum, backed_off=withheld)
@@ -184,14 +184,16 @@ class Segment:
             report=report, ledger=ledger, tallies=tallies, tick=tick, ended=ended, drained=drained, view=view
         ), lead
 
-    def _lead(self, done: Round, loss: float | None) -> Lead | None:
+    def _lead(self, done: Round, window: WindowReport) -> Lead | None:
         if (rule := self.extrapolation) is None:
             return None
         ticks, steps, trusted = self.begin.ticks, self._steps(), not rule.guard.backed_off
         reports = [self.reports[member] for member, count in steps.items() if count]
         ranges, strayed = [report.ranges for report in reports], any(report.strayed for report in reports)
         cohort_steps = ticks.earlier * ticks.nominal + self.ledger.done
-        lead = rule.lead(steps, done.ranks, done.mean, ranges, done=cohort_steps, loss=loss, strayed=strayed)
+        late = window.reduce_seconds / window.seconds if self._overlapped and window.seconds else 0.0
+        products = (steps, done.ranks, done.mean, ranges)
+        lead = rule.lead(*products, done=cohort_steps, loss=window.loss, strayed=strayed, late=late)
         if trusted and rule.guard.backed_off:
             self._outbox.put(Note("guard", f"extrapolation backs off, since {rule.guard.cause}"))
         return lead
@@ -220,10 +222,6 @@ class Segment:
     def _steps(self) -> dict[int, int]:
         left_out = self.rejected | self._shadows
         return {m: 0 if m in left_out else self.reports[m].standing.steps for m in self._roster.active}
-
-    def _share_of_fit(self) -> float:
-        (first, last), start = self.begin.pace.span, self.begin.stretch.ledger.done
-        return first + (last - first) * (self.ledger.done - start) / max(1, self.begin.stretch.limit - start)
 
     def _may_end(self) -> bool:
         # Once a rank's clock has shown the stop, ending short of it would turn that clock back.
@@ -267,7 +265,7 @@ class Segment:
             reduce_seconds=reduce_seconds,
             divergence=max(divergence),
             overlapped=overlapped,
-            done=self._share_of_fit(),
+            done=begin.share_of_fit(self.ledger.done),
             least_steps=self.extrapolation.least_steps if self.extrapolation else 0.0,
         )
         ahead = [overlapped and not report.standing.blocking for report in reports]
