@@ -6,13 +6,16 @@ import sys
 import time
 from argparse import Namespace
 from contextlib import closing
+from typing import cast
 
 import zmq
 
 from ..core.errors import UsageError
 from ..core.protocol.messages import Control, Finish
 from ..sidecar import uplink
-from ..views.record import Row, as_text
+from ..views import text
+from ..views.figures import Figures
+from ..views.record import Row, as_text, plain
 from ..wire import secret as secrets
 from . import parsing
 
@@ -32,7 +35,7 @@ def _ask(address: str, secret: str, verb: str) -> str:
     finally:
         context.destroy()
     if not answer.ok:
-        raise UsageError(answer.text)
+        raise UsageError(plain(answer.text))
     return answer.text
 
 
@@ -44,7 +47,8 @@ def _state(address: str, secret: str | None) -> Row:
             phase = str(json.loads(connection.getresponse().read(_MAX_ANSWER))["phase"])
     except (OSError, ValueError, TypeError, KeyError, http.client.HTTPException) as error:
         raise UsageError(
-            f"No coordinator answers at {address} ({error}). Use the address that `launch` printed, while it runs."
+            f"No coordinator answers at {address} ({plain(str(error))[:200].strip()}). "
+            "Use the address that `launch` printed, while it runs."
         ) from error
     return {"phase": phase} if secret is None else json.loads(_ask(address, secret, "status"))
 
@@ -52,19 +56,19 @@ def _state(address: str, secret: str | None) -> Row:
 def _describe(state: Row, address: str) -> str:
     if "run" not in state:
         return as_text([[f"the run's phase: {state['phase']}"], [_HOW_TO_SEE_MORE]])
-    facts = [state["phase"], *([state["mode"]] if state["mode"] else [])]
+    facts = [state["phase"], *filter(None, (state["mode"], state["call"]))]
     if state["window"]:
         facts += [f"epoch {state['epoch']}", f"step {state['global_step']}", f"window {state['window']}"]
-    if state["joining"]:
-        facts.append(f"{state['joining']} rank(s) starting up")
-    hosts = [("host", "devices"), *((host["name"], ",".join(host["devices"])) for host in state["hosts"])]
-    ranks: list[tuple[str, ...]] = [("rank", "host", "device", "steps/s", "share")]
-    for rank in state["ranks"]:
-        speed, share = rank["steps_per_second"], rank["share"]
-        measured = (f"{speed:.1f}" if speed else "-", "-" if share is None else f"{share:.0%}")
-        ranks.append((str(rank["rank"]), rank["host"], rank["device"], *measured))
+    facts += [f"now in {state['doing']}"] if state["doing"] else []
+    facts += [f"{state['joining']} rank(s) starting up"] if state["joining"] else []
+    # A rank learns its device from the script, so until then there may only be a number of them.
+    hosts = [("host", "ranks", "devices")]
+    for host in state["hosts"]:
+        devices = host["devices"]
+        hosts.append((host["name"], str(len(devices)), ",".join(each for each in devices if each != "auto") or "-"))
     title = as_text([[f"run {state['run']}: {', '.join(facts)}"], [f"live at http://{address}{state['page']}"]])
-    return "\n\n".join([title, as_text(hosts), *([as_text(ranks)] if state["ranks"] else [])])
+    ranks = [text.summary(cast(Figures, state), state["advice"])] if state["call"] and state["ranks"] else []
+    return "\n\n".join([title, as_text(hosts), *ranks])
 
 
 def status(options: Namespace) -> int:
@@ -87,5 +91,5 @@ def status(options: Namespace) -> int:
 
 
 def control(options: Namespace) -> int:
-    print(_ask(parsing.host_and_port(options.address), secrets.find(options.secret_file), options.command))
+    print(plain(_ask(parsing.host_and_port(options.address), secrets.find(options.secret_file), options.command)))
     return 0

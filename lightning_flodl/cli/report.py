@@ -3,31 +3,43 @@
 from argparse import Namespace
 
 from ..core.errors import UsageError
-from ..views import advice, page, record
+from ..views import page, record
+from ..views.advice import advise
+from ..views.history import Call, History
 from ..wire import files
 from ..wire.output import encoded
 
 
+def _verdict(call: Call) -> list[str]:
+    """A traceback has its cause in its last line."""
+    first, *rest = call.error.split("\n")
+    return [*([" ".join([first, *rest[-1:]])] if first else []), *filter(None, [advise(call)])]
+
+
 def run(options: Namespace) -> int:
-    folder = options.run_dir
-    windows, events_file = folder / "windows.jsonl", folder / "events.jsonl"
-    if not windows.is_file():
-        inside = sorted(folder.glob("*/windows.jsonl")) + sorted(folder.glob("elche/*/windows.jsonl"))
-        hint = f"Did you mean {inside[-1].parent}?" if inside else "Pass the folder that `fit` or `launch` named."
-        raise UsageError(f"{folder} has no windows.jsonl. {hint}")
-    rows = record.read_rows(windows)
+    folder, history = options.run_dir, History()
+    if not record.files_in(folder):
+        inside = sorted(folder.glob("*/*.jsonl")) + sorted(folder.glob("elche/*/*.jsonl"))
+        inside = [path.parent for path in inside if record.files_in(path.parent)]
+        hint = f"Did you mean {inside[-1]}?" if inside else "Pass the folder that `fit` or `launch` named."
+        raise UsageError(record.plain(f"{folder} has no windows.jsonl, and no other part of a record. {hint}"))
     try:
-        job = rows[-1]["job"] if rows else None
-        rows = [row for row in rows if row["job"] == job]
-        events = [row for row in record.read_rows(events_file) if row["job"] == job] if events_file.is_file() else []
-        html = page.render(folder.absolute().name, rows, events)
-    except (LookupError, TypeError) as error:
-        raise UsageError(f"The record in {folder} is damaged ({error!r}). Remove any edited lines.") from error
+        for row in record.in_order(folder):
+            history.add(row)
+        html = page.render(folder.absolute().name, history)
+        told = [call for call in history.calls if call.last or call.error]
+        lines = _verdict(told[-1]) if told else []
+    except UsageError:
+        raise
+    except OSError as error:
+        raise UsageError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from error
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise UsageError(f"The record in {folder} is damaged ({error!r:.200}). Remove any edited lines.") from error
     output = options.output or folder / "report.html"
     try:
         with files.atomic(output) as file:
             file.write(encoded(html))
     except OSError as error:
         raise UsageError(f"Cannot write {output}: {error.strerror}. Pass another --output.") from error
-    print(f"{record.as_text([(advice.advise(rows),)])}\nWrote {output}")
+    print(record.as_text([line] for line in (*lines, f"Wrote {output}")))
     return 0

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import torch
+from lightning_utilities.core.rank_zero import rank_zero_info
 from torch.utils.data import DistributedSampler
 
 from ..core.errors import RunAborted
@@ -29,6 +30,7 @@ from .lifecycle import devices
 from .lifecycle.earlier import Earlier
 from .lifecycle.halting import Halting, Target
 from .lifecycle.handover import Handover
+from .lifecycle.journal import Journal
 from .lifecycle.session import Session
 from .lightning import callers, connectors, eval_loop, metrics
 from .lightning.callbacks import Callbacks
@@ -102,6 +104,7 @@ class Call:
         root = files.local_path(trainer.default_root_dir) or Path.cwd()
         self._run_dir = files.local_path(setup.run_dir) or root / "elche" / session.run
         self._place, self._resume = RunPlace(), ""
+        self._journal = Journal(session.cohort)
         self._halting = Halting(trainer, session, setup.state, self._target)
         self.on_requeue = self._halting.on_requeue
 
@@ -142,13 +145,15 @@ class Call:
             self.loaded.check_frozen(model.module)
         signature.compare(cohort, described)
         described |= devices.check(trainer, session, settings)
-        eval_loop.hand_to(Evaluation(self.callbacks, self.collectives, state, settings), trainer, self._overrides)
+        self._journal.watch(trainer.strategy.root_device)
+        evaluation = Evaluation(self.callbacks, self.collectives, state, settings, self._journal)
+        eval_loop.hand_to(evaluation, trainer, self._overrides)
         state.micro_batch = devices.micro_batch(self._setup.micro_batches, session)
         if state.micro_batch is not None:
             MicroBatches(trainer, self._setup.flavor, state.micro_batch).take_over(self._overrides)
         if fits:
             data = self.data = TrainingData(TrainLoop(self.callbacks), cohort, state, settings)
-            self._fitting = Fitting(state, data, model, Handover(data, model, described, session.jobs))
+            self._fitting = Fitting(state, data, model, Handover(data, model, described, session.jobs), self._journal)
             data.loop.hand_to(self._fitting, self._overrides)
             connectors.load_within(data.loading, data.requesting, trainer, self._overrides)
         if not cohort.joining and (fits or cohort.size > 1):
@@ -170,9 +175,12 @@ class Call:
         if not cohort.joining:
             cohort.phase, cohort.noted, cohort.remembered, cohort.remembering = Phase.TOGETHER, set(), {}, True
             fit = setup.state.number if trainer.state.fn == "fit" else 0
-            cohort.link.send(Configure(setup.settings, str(self._run_dir), setup.run_dir is not None, fit))
+            folder, chosen, kind = str(self._run_dir), setup.run_dir is not None, getattr(trainer.state.fn, "value", "")
+            cohort.link.send(Configure(setup.settings, folder, run_dir_chosen=chosen, fit=fit, call=kind))
             configured = cohort.link.wait(states.CONFIGURING)
             cohort.adopt(configured.view)
+            if configured.line and cohort.leads:
+                rank_zero_info(configured.line)
             self._take(configured.place)
             self._resume = configured.resume
             if fit and cohort.leads and (save_path := setup.settings.resilience.save_path):
@@ -192,6 +200,9 @@ class Call:
         cohort = self._cohort
         if self._is_passed_over:
             return
+        self._journal.update(at_once=True)
+        # Once the ranks have met, one of them may end the run, and a wait for the coordinator would raise here too.
+        summary = self._journal.summary() if self._fitting else ""
         cohort.exchange(CallEnd(), regroup=True)
         self._inherit_checkpoints()
         spreading, kept, fitting = self._spreading(), KeptFiles({}), self._fitting
@@ -205,8 +216,8 @@ class Call:
                 result, broadcasts, offer() if fitting and not apart else kept, self.model.frozen.tensors()
             )
         cohort.link.send(JobDone())
-        if self._fitting is not None:
-            self._fitting.reporting.sum_up(self._setup.settings.mode, self._run_dir)
+        if summary:
+            rank_zero_info(summary)
 
     def _close(self) -> None:
         self._cohort.watchers.remove(self._on_new_view)
@@ -248,7 +259,7 @@ class Call:
     def save(self, request: connectors.SaveRequest) -> None:
         if not (self._fitting and self._fitting.epoch and self._fitting.epoch.takes(request)):
             together = self._cohort.meets("save_checkpoint", Caller.SAVE)
-            with self._cohort.during(Phase.TOGETHER if together else Phase.ALONE):
+            with self._journal.doing("checkpoint"), self._cohort.during(Phase.TOGETHER if together else Phase.ALONE):
                 connectors.save(self._trainer, request)
 
     def choose_checkpoint(self, path: connectors.FilePath | None) -> tuple[connectors.FilePath | None, bool]:

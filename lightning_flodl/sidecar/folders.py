@@ -1,5 +1,6 @@
 """A run's folders, each of which it has to itself while it lives."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -7,6 +8,14 @@ from typing import BinaryIO
 from ..core.errors import UsageError
 from ..wire import files
 from ..wire.states import State, States, run_of
+
+
+def is_in_place(file: BinaryIO) -> bool:
+    """Whether an open file's name still leads to it."""
+    try:
+        return os.path.samestat(os.stat(file.name), os.fstat(file.fileno()))
+    except OSError:
+        return False
 
 
 class Folders:
@@ -47,6 +56,15 @@ class Folders:
     def mark(self, fit: int) -> str:
         """A fit that runs again, before the one to be resumed, must not save over that one's state."""
         return f".fit{fit}" if self.resume else ""
+
+    def holds(self, folder: Path) -> bool:
+        return folder.resolve() in self._claims
+
+    def claim_again(self, folder: Path) -> None:
+        """After it was deleted. Raises BlockingIOError if another run has taken it meanwhile."""
+        if (lock := self._claims.get(real := folder.resolve())) and not is_in_place(lock):
+            self._claims[real] = files.claim(real)
+            lock.close()
 
     def close(self) -> None:
         for lock in filter(None, self._claims.values()):

@@ -1,23 +1,29 @@
-"""The run folder: the record of windows, epochs and events."""
+"""The run folder: the record of calls, windows, epochs and events."""
 
 import json
 import logging
 import math
+import shutil
 import time
 from collections import deque
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, fields
 from pathlib import Path
-from typing import TextIO
+from typing import BinaryIO
 
 from ..core.cohort.commands import Note
-from ..core.protocol.messages import Account
-from ..core.report import WindowReport
+from ..core.protocol import messages as m
+from ..core.report import WindowCauses, WindowReport
 from ..core.version import RECORD_FORMAT
-from ..views.record import Row
+from ..views.history import History
+from ..views.record import CALLS, EPOCHS, EVENTS, WINDOWS, Row, plain
+from .folders import is_in_place
 
-RECENT_WINDOWS = 600
-_FIELDS = [field.name for field in fields(WindowReport)]
+# How often it looks whether its files are still in the folder.
+CHECK_SECONDS = 1.0
+MOST_HELD = 10_000
+_FIELDS: dict[type, list[str]] = {kind: [field.name for field in fields(kind)] for kind in (WindowReport, WindowCauses)}
 log = logging.getLogger(__name__)
 
 
@@ -26,53 +32,123 @@ def _finite(value: object) -> object:
 
 
 class Records:
-    def __init__(self, folder: Path | None) -> None:
-        self.folder = folder
-        self.windows: deque[Row] = deque(maxlen=RECENT_WINDOWS)
-        self.events: deque[Row] = deque(maxlen=RECENT_WINDOWS)
-        self._files: dict[str, TextIO] = {}
-        self._started = time.monotonic()
-        self._job = ""
-        self._failed = False
+    """`history` has all that it was told, also what it `failed` to write. `claim` takes a folder that is made anew."""
 
-    def open_job(self, folder: Path) -> None:
+    def __init__(
+        self,
+        folder: Path | None,
+        clock: Callable[[], float] = time.monotonic,
+        claim: Callable[[Path], object] = bool,
+    ) -> None:
+        self.folder, self.history, self.failed = folder, History(), False
+        self._clock, self._claim = clock, claim
+        self._files: dict[str, BinaryIO] = {}
+        self._held: deque[Row] = deque(maxlen=MOST_HELD)
+        self._holding = False
+        self._started = self._checked = clock()
+        self._job = f"{time.time():.3f}"
+
+    @property
+    def elapsed(self) -> float:
+        """Since the last call began."""
+        return self._clock() - self._started
+
+    def open_job(self, folder: Path, call: m.Configure, view: m.View, overrides: Sequence[str], *, ours: bool) -> None:
+        """Until a fit has made the folder `ours`, the calls before it are held back."""
         if folder != self.folder:
             self.close()
-            self.folder = folder
-        self._started, self._job = time.monotonic(), f"{time.time():.3f}"
+            self._held.clear()
+            self.folder, self.failed = folder, False
+        self._started, self._job = self._clock(), f"{max(time.time(), float(self._job) + 0.001):.3f}"
+        self._holding = not ours
+        while self._held and ours:
+            self._append(CALLS, self._held.popleft())
+        cohort = {"members": view.members, "hosts": view.hosts}
+        self._tell("call", call=call.call, settings=asdict(call.settings), set=list(overrides), **cohort)
 
-    def window(self, report: WindowReport) -> None:
-        if report.window == 1:
-            self.windows.clear()
-            self.events = deque((row for row in self.events if row["job"] == self._job), RECENT_WINDOWS)
-        row = {"version": RECORD_FORMAT, "job": self._job} | {name: _finite(getattr(report, name)) for name in _FIELDS}
-        self.windows.append(row)
-        self._append("windows.jsonl", row)
+    def close_job(self) -> None:
+        """Every rank has finished the call."""
+        self._tell("end")
+        self.check()
 
-    def epoch(self, account: Account) -> None:
-        self._append("epochs.jsonl", {"version": RECORD_FORMAT, "job": self._job, **asdict(account)})
+    def window(self, report: WindowReport, causes: WindowCauses | None = None) -> None:
+        row: Row = {"version": RECORD_FORMAT, "job": self._job}
+        for part in filter(None, (report, causes)):
+            row |= {name: _finite(getattr(part, name)) for name in _FIELDS[type(part)]}
+        self.history.add(row)
+        self._append(WINDOWS, row)
+
+    def told(self, message: m.ForRecord, member: int, rank: int, host: str) -> None:
+        match message:
+            case m.Device():
+                self._tell("device", member=member, rank=rank, host=host, **asdict(message))
+            case m.Doing(activity):
+                self._tell("doing", activity=activity)
+            case m.Evaluated(values):
+                self._tell("evaluated", values={name: _finite(value) for name, value in values.items()})
+
+    def epoch(self, account: m.Account) -> None:
+        self._append(EPOCHS, {"version": RECORD_FORMAT, "job": self._job, **asdict(account)})
 
     def note(self, note: Note) -> None:
-        elapsed = round(time.monotonic() - self._started, 3)
-        row = {"version": RECORD_FORMAT, "job": self._job, "time": elapsed, **asdict(note)}
         if note.kind not in ("host", "start"):
-            self.events.append(row)
-            self._append("events.jsonl", row)
+            self.history.add(row := self._row(**asdict(note)))
+            self._append(EVENTS, row)
+
+    def check(self) -> None:
+        """A file that has been deleted is still open here, so it can be put back whole."""
+        self._checked = self._clock()
+        try:
+            if self.folder and (missing := [name for name, file in self._files.items() if not is_in_place(file)]):
+                self._claim(self.folder)
+                for name in missing:
+                    (self.folder / name).unlink(missing_ok=True)
+                    old, new = self._files[name], self._open(self.folder, name)
+                    with old:
+                        old.seek(0)
+                        shutil.copyfileobj(old, new)
+                    new.flush()
+                log.warning(plain(f"the run record in {self.folder} had gone missing, and is written again."))
+        except BlockingIOError:
+            self._complain("it was deleted, and another run has taken the folder")
+            self.folder = None
+        except OSError as error:
+            self._complain(error)
 
     def close(self) -> None:
+        self.check()
         while self._files:
             with suppress(OSError):  # Each line was flushed as it was written, and `_append` has told of any failure.
                 self._files.popitem()[1].close()
 
+    def _row(self, **facts: object) -> Row:
+        return {"version": RECORD_FORMAT, "job": self._job, "time": self.elapsed, **facts}
+
+    def _tell(self, kind: str, **facts: object) -> None:
+        self.history.add(row := self._row(kind=kind, **facts))
+        if self._holding:
+            self._held.append(row)
+        else:
+            self._append(CALLS, row)
+
+    def _open(self, folder: Path, name: str) -> BinaryIO:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._files[name] = (folder / name).open("a+b")
+        return self._files[name]
+
     def _append(self, name: str, row: Row) -> None:
         if self.folder is None:
             return
+        if self._clock() - self._checked > CHECK_SECONDS:
+            self.check()
         try:
-            if name not in self._files:
-                self.folder.mkdir(parents=True, exist_ok=True)
-                self._files[name] = (self.folder / name).open("a", buffering=1)
-            self._files[name].write(json.dumps(row, separators=(",", ":")) + "\n")
+            file = self._files.get(name) or self._open(self.folder, name)
+            file.write(json.dumps(row, separators=(",", ":")).encode() + b"\n")
+            file.flush()
         except OSError as error:
-            if not self._failed:
-                log.warning("cannot write the run record in %s: %s. Training goes on.", self.folder, error)
-            self._failed = True
+            self._complain(error)
+
+    def _complain(self, error: OSError | str) -> None:
+        if not self.failed:
+            log.warning(plain(f"cannot write the run record in {self.folder}: {error}. Training goes on."))
+        self.failed = True

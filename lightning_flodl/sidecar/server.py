@@ -15,11 +15,14 @@ from ..core.cohort.membership import Admission, Member
 from ..core.coordinator import Coordinator, Event, Lost, Received, Tick
 from ..core.errors import UsageError
 from ..core.protocol import messages as m, states
+from ..views import text
+from ..views.record import plain
 from ..wire import endpoint, files
 from ..wire.clock import TICK_SECONDS, AwakeClock
 from ..wire.courier import Courier, Desk
 from ..wire.endpoint import Closed, Endpoint, poll
 from ..wire.line import Listener
+from ..wire.output import encoded
 from ..wire.shared import SharedMemoryShortage
 from .depot import Depot
 from .folders import Folders
@@ -47,7 +50,9 @@ class Server:
         self._clock = AwakeClock()
         self.core = Coordinator(admission, run, self._clock.now(), supervised=folders is not None)
         self.folders = folders or Folders(run)
-        self.records, self._saves, self._fit = Records(self.folders.own), Saves(), 0
+        self.records = Records(self.folders.own, self._clock.now, self.folders.claim_again)
+        self._saves, self._fit = Saves(), 0
+        self._announced: tuple[str, Path] | None = None
         self._context = zmq.Context()
         self.status = Status(self.core, self.records)
         self._listener = Listener(Endpoint(self._context, secret, self.status.respond))
@@ -174,13 +179,14 @@ class Server:
             case c.CloseRoot():
                 self._root.forget()
                 self._depot.clear()
+                self.records.close_job()
             case c.Committed(commit):
                 self._root.commit(command)
                 if commit.outcome is not None:
-                    self.records.window(commit.outcome.report)
+                    self.records.window(commit.outcome.report, command.causes)
             case c.Note():
                 self.records.note(command)
-                log.log(_LEVELS.get(command.kind, logging.WARNING), command.text)
+                log.log(_LEVELS.get(command.kind, logging.WARNING), plain(command.text))
             case m.Account():
                 self.records.epoch(command)
             case c.Disconnect(host):
@@ -193,6 +199,10 @@ class Server:
                 self._open_job(configure)
             case c.FileWork(member, request):
                 self._on_file(member, request)
+            case c.RecordWork(member, m.SumUp()):
+                outbox.tell({member} & roster.members.keys(), m.Answer(encoded(self.status.sum_up())))
+            case c.RecordWork(member, m.Device() | m.Doing() | m.Evaluated() as told) if member in roster.active:
+                self.records.told(told, member, roster.active.index(member), roster.host_of(member).name)
             case c.Recover():
                 outbox.tell(roster.active, m.Released(self._recover(command)))
 
@@ -204,7 +214,8 @@ class Server:
             folder = folders.open_job(Path(configure.run_dir), chosen=chosen, fits=configure.fit > 0)
         except UsageError as error:
             return self.handle(m.Stop("run_dir", str(error)))
-        self.records.open_job(folder)
+        view, overrides = roster.view(), self.core.admission.overrides
+        self.records.open_job(folder, configure, view, overrides, ours=folders.holds(folder))
         self._fit, states = configure.fit, folders.states
         self._saves.folder, self._saves.states = folder, states
         target = files.local_path(configure.settings.resilience.save_path)
@@ -215,8 +226,19 @@ class Server:
         place = m.RunPlace(
             run=states.run, folder=str(folder), states_dir=str(states.folder), mark=folders.mark(self._fit)
         )
-        configured = m.Configured(roster.view(), place, resume)
-        self.core.outbox.tell(roster.active, configured)
+        line = self._announce(configure.settings.mode, view, folder)
+        self.core.outbox.tell(roster.active, m.Configured(view=view, place=place, resume=resume, line=line))
+
+    def _announce(self, mode: str, view: m.View, folder: Path) -> str:
+        """The start-up line for rank 0 to print, unless it was said before. `launch` prints it itself."""
+        said, self._announced = self._announced, (mode, folder)
+        if said == self._announced:
+            return ""
+        line = text.start_line(mode, view.hosts, str(folder), self.core.admission.overrides)
+        if self.folders.own is None:
+            return line
+        log.info(line)
+        return ""
 
     def _on_file(self, member: Member, request: m.OnFile) -> None:
         roster = self.core.roster
@@ -234,6 +256,6 @@ class Server:
             return None
         mark = self.folders.mark(self._fit)
         if path := self._saves.recover(self.core.settings.resilience.save_path, *last, order, self._fit, mark):
-            text = f"no rank could save; the last average is in {path}. Pass it as ckpt_path."
-            self._carry_out(c.Note("recovered", text))
+            words = f"no rank could save; the last average is in {path}. Pass it as ckpt_path."
+            self._carry_out(c.Note("recovered", words))
         return path

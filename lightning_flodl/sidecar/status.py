@@ -4,19 +4,21 @@ import hmac
 import json
 import secrets
 import time
-from collections import Counter
+from dataclasses import replace
 
 from ..core.coordinator import Coordinator
 from ..core.version import RECORD_FORMAT, __version__
-from ..views import page
-from ..views.record import Row
+from ..views import page, text
+from ..views.advice import advise
+from ..views.figures import figures
+from ..views.history import Call, Member
+from ..views.record import Row, as_text
 from ..wire.output import encoded
 from .records import Records
 
 # However many ask, a page is built at most this often.
 FRESH_SECONDS = 1.0
 _STATE_SECONDS = 0.2
-_SHARE_WINDOWS = 20
 _FROM_LAST_WINDOW = ("window", "epoch", "global_step", "window_size", "reduce_seconds", "loss")
 
 
@@ -53,9 +55,8 @@ class Status:
         started = time.monotonic()
         if started >= until:
             if path == b"/":
-                # Tracebacks can quote the user's data, and the page travels unencrypted.
-                events = [row | {"text": row["text"].partition("\n")[0]} for row in self._records.events]
-                html = page.render(self._core.run, list(self._records.windows), events, phase=self._core.phase)
+                records = self._records
+                html = page.render(self._core.run, records.history, phase=self._core.phase, now=records.elapsed)
                 response, keep = _response("200 OK", "text/html", encoded(html)), FRESH_SECONDS
             else:
                 response = _response("200 OK", "application/json", json.dumps(self.state()).encode())
@@ -64,24 +65,14 @@ class Status:
         return response
 
     def state(self) -> Row:
-        core, roster = self._core, self._core.roster
-        recent = list(self._records.windows)[-_SHARE_WINDOWS:]
-        steps: Counter[int] = Counter()
-        for row in recent:
-            steps.update(dict(zip(row["members"], row["steps"], strict=True)))
-        last = recent[-1] if recent else {}
-        costs = dict(zip(last.get("members", ()), last.get("step_seconds", ()), strict=True))
-        total = sum(steps[member] for member in roster.active)
-        ranks = [
-            {
-                "rank": rank,
-                "host": roster.host_of(member).name,
-                "device": roster.host_of(member).hello.devices[roster.members[member].slot],
-                "steps_per_second": 1 / costs[member] if costs.get(member) else None,
-                "share": steps[member] / total if total else None,
-            }
-            for rank, member in enumerate(roster.active)
-        ]
+        core, roster, call = self._core, self._core.roster, self._last_call()
+        cohort = {}
+        devices = {host.id: list(host.hello.devices) for host in roster.hosts.values()}
+        for rank, member in enumerate(roster.active):
+            host, slot = roster.host_of(member), roster.members[member].slot
+            known = call.members.get(member) or Member(rank, host.name)
+            devices[host.id][slot] = known.device or devices[host.id][slot]
+            cohort[member] = replace(known, rank=rank, device=devices[host.id][slot])
         return {
             "version": RECORD_FORMAT,
             "release": __version__,
@@ -89,8 +80,27 @@ class Status:
             "phase": core.phase,
             "page": self.link,
             "mode": core.settings.mode if core.job else None,
-            "hosts": [{"name": host.name, "devices": host.hello.devices} for host in roster.hosts.values()],
-            "ranks": ranks,
+            "call": call.kind or None,
+            "doing": call.doing or None,
+            "hosts": [{"name": host.name, "devices": devices[host.id]} for host in roster.hosts.values()],
             "joining": len(roster.joining),
-            **{key: last.get(key) for key in _FROM_LAST_WINDOW},
+            **{key: call.last.get(key) for key in _FROM_LAST_WINDOW},
+            **figures(call, None if call.is_over else self._records.elapsed, cohort),
+            "advice": advise(call) if call.kind else "",
         }
+
+    def sum_up(self) -> str:
+        """What a `fit` ends with. Empty if one rank did it all."""
+        call, records = self._last_call(), self._records
+        if not call.last or len(call.members) == 1:
+            return ""
+        records.check()
+        place = "not recorded" if records.failed else f"recorded in {records.folder}"
+        title = as_text([[f"El Che, {self._core.settings.mode}: {call.last['window']} windows, {place}"]])
+        shown = figures(call)
+        shown["seconds_left"] = 0.0
+        return f"{title}\n{text.summary(shown, advise(call))}"
+
+    def _last_call(self) -> Call:
+        calls = self._records.history.calls
+        return calls[-1] if calls else Call("", 0)

@@ -1,1 +1,1 @@
-"""A run record as advice and as a page."""
+"""A run record as figures, advice, text and a page."""

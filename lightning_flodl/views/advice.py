@@ -1,48 +1,156 @@
-"""Says in a sentence what limits a run, and what to change."""
+"""Says what limited a `fit`, and what to change. It names no setting that is in force."""
 
-from collections.abc import Sequence
+from ..core.options import Settings
+from .figures import throughput
+from .history import Call
+from .slices import CHECKPOINT, EPOCH, OTHER, START, Slice, merged
 
-from .record import Row, Totals
+# A rank whose speed is below this share of the mean adds less than averaging with it tends to cost.
+WORTH_KEEPING = 0.1
+# Something limits the run if it costs the first share of the time, or costs most where the second is lost in all.
+NOTICEABLE, WASTEFUL = 0.1, 0.2
+# Below this speedup, the fastest rank alone would do better.
+LOSING = 0.97
+_SMALLER_WIRE = {"int4": "", "int8": 'wire_dtype="int4"'}
 
-# Below this share of the steps, a rank adds less than averaging with it tends to cost.
-WORTH_KEEPING = 0.05
-_NOTICEABLE = 0.1
+
+def _either(*fixes: str) -> str:
+    return ", or ".join(filter(None, fixes))
 
 
-def advise(rows: Sequence[Row]) -> str:
-    if not rows:
-        return "No window has ended yet."
-    # The first windows are short on purpose, and say little about the run.
-    settled = rows[len(rows) // 4 :]
-    totals = Totals(settled)
-    ranks = [each for each in totals.ranks.values() if each.present]
-    steps = sum(each.steps for each in ranks)
-    if not steps or not totals.seconds:
-        return "No rank has finished a step lately: check the data loader."
-    if len(ranks) == 1:
-        return "One rank does all the work, so its speed is the limit: add a rank to go faster."
-    speed = sum(each.speed for each in ranks)
-    lost = sum(each.waiting * each.speed for each in ranks) / speed
-    reducing = totals.reduce_seconds / totals.seconds
-    outside = 1 - totals.seconds / (settled[-1]["time"] - settled[0]["time"] + settled[0]["seconds"])
-    weakest = min(ranks, key=lambda each: each.steps)
-    slowest = min(ranks, key=lambda each: each.speed)
-    fair = steps / len(ranks)
-    if weakest.steps < 2 * WORTH_KEEPING * fair:
-        return (
-            f"Rank {weakest.rank} on {weakest.host} takes only {weakest.steps / steps:.1%} of the steps, "
-            "too few to be worth keeping: leave it out."
+def _losses(span: Slice) -> dict[str, float]:
+    """The cohort's seconds by what they were lost to. The wait before a stop belongs to what it stopped for."""
+    lost, pauses = span.lost.copy(), span.pauses.copy()
+    stopped_for = {each: pauses[each] for each in ("validation", CHECKPOINT) if pauses[each]}
+    waited = lost.pop("stops", 0.0) if stopped_for else 0.0
+    lost |= {each: seconds * (1 + waited / sum(stopped_for.values())) for each, seconds in stopped_for.items()}
+    lost["epochs"] += pauses[EPOCH]
+    lost["stops"] += pauses[OTHER]
+    larger = "link" if lost["link"] > lost["fold"] else "fold"
+    lost[larger] = lost.pop("link") + lost.pop("fold")
+    return lost
+
+
+class _Adviser:
+    """For a `span` of the call. A record with no settings gets no advice on them."""
+
+    def __init__(self, call: Call, span: Slice) -> None:
+        self._call, self._span, self._settings = call, span, call.settings
+        whole = merged(call.slices).by_member()
+        works = whole | {member: work for member, work in span.by_member().items() if work.speed}
+        self._speeds = {member: works[member].speed for member in call.cohort if works[member].speed}
+        self._slowest = min(self._speeds, key=self._speeds.__getitem__, default=call.cohort[0])
+
+    def advise(self) -> str:
+        lost, span = _losses(self._span), self._span
+        seconds = span.timed_seconds + sum(each for activity, each in span.pauses.items() if activity != START)
+        cause, wasted = max(lost, key=lost.__getitem__), sum(lost.values()) / seconds
+        limited = lost[cause] / seconds >= NOTICEABLE or wasted >= WASTEFUL
+        speed, total = self._speeds.get(self._slowest, 0.0), sum(self._speeds.values())
+        weak = 0 < speed * len(self._speeds) < WORTH_KEEPING * total and self._call.last.get("data") != "streams"
+        if weak and (not limited or cause in ("rank", "epochs", "stops")):
+            return (
+                f"{self._name(self._slowest, 'Rank')} has only {speed / total:.1%} of the ranks' speed: leave it out."
+            )
+        if limited:
+            return self._of(cause, f"{lost[cause] / seconds:.0%}")
+        if len(self._call.cohort) == 1:
+            return "One rank does all the work, so its speed is the limit: add a rank to go faster."
+        used = f"{1 - wasted:.0%} of the ranks' speed in use"
+        return f"Compute limits the run, with {used}: only more or faster ranks will help."
+
+    def _of(self, cause: str, share: str) -> str:
+        match cause:
+            case "loading":
+                works = self._span.by_member()
+                starved = max(self._call.cohort, key=lambda member: works[member].loading)
+                said = f"Data limit the run: waiting for batches costs {share} of it, most for {self._name(starved)}"
+                fix = "give the DataLoader more workers, or make a sample cheaper to load"
+            case "dry" if self._call.last["data"] == "shards":
+                said = f"Data limit the run: ranks that have no source left idle for {share} of it"
+                fix = "split the data into more and smaller sources"
+            case "dry":
+                said = f"Data limit the run: each rank keeps its own stream, so the faster ones idle for {share} of it"
+                fix = "have the data dealt by speed, with `Shards` or a dataset with indices"
+            case "epochs":
+                said = f"Short epochs limit the run: their starts and ends cost {share} of it"
+                fix = "put more steps into an epoch, or do less in the hooks and loaders that begin and end one"
+            case "validation":
+                said, fix = f"Validation limits the run, at {share} of it", "validate less often, or on fewer batches"
+                if self._settings and self._settings.pacing.share_evaluation is False and not self._settings.sync:
+                    fix += ", or let it be shared out by speed"
+            case "checkpoint":
+                said, fix = f"Checkpoints limit the run, at {share} of it", "save less often, or to a faster disk"
+            case "stops":
+                said = f"Stops between windows limit the run, at {share} of it"
+                fix = "have hooks stop the ranks less often" if self._settings else "validate and save less often"
+            case "link":
+                said = f"The link between the hosts limits the run: averaging over it costs {share} of it"
+                fix = _either(self._send_less(), *self._average_less()) or "use a faster link, or fewer hosts"
+            case "fold":
+                said = f"Folding the ranks' models into one limits the run, at {share} of it"
+                fix = _either(*self._average_less()) or "use a larger batch, or train fewer parameters"
+            case _:
+                said = f"Waiting for {self._name(self._slowest)} costs {share} of the run"
+                fix = self._wait_less() or "give it a faster and steadier device, or do without it"
+        return f"{said}. {fix[0].upper()}{fix[1:]}."
+
+    def _name(self, member: int, word: str = "rank") -> str:
+        return f"{word} {self._call.members[member].rank} on {self._call.members[member].host}"
+
+    def _windowed(self, settings: Settings) -> str:
+        """Steps that make collective calls need the lockstep."""
+        return "" if self._call.last["collectives"] else f'use mode="{settings.mode.replace("sync", "cadence")}"'
+
+    def _send_less(self) -> str:
+        if (settings := self._settings) is None:
+            return "send fewer bytes in each average"
+        smaller = _SMALLER_WIRE.get(settings.averaging.wire_dtype, 'wire_dtype="int8" or "int4"')
+        if settings.nccl:
+            return f'use mode="{settings.mode.replace("nccl", "cpu")}" with {smaller}'
+        return smaller and f"use {smaller}"
+
+    def _average_less(self) -> list[str]:
+        if (settings := self._settings) is None:
+            return ["average less often"]
+        if settings.sync:
+            return [self._windowed(settings)]
+        # Neither a longer window nor an overlap helps with an average for which all ranks stand still.
+        if 2 * self._span.cut > self._span.windows:
+            return ["put more steps between one stop and the next, such as an epoch's end"]
+        pacing, fixes = settings.pacing, []
+        if pacing.window is not None:
+            fixes.append("let the tuner choose how long windows are")
+        elif self._call.last["window_size"] >= pacing.max_window:
+            fixes.append("allow longer windows")
+        return [*fixes, "" if settings.asynchronous else 'use mode="cpu_async", in which ranks step on meanwhile']
+
+    def _wait_less(self) -> str:
+        if (settings := self._settings) is None:
+            return ""
+        if settings.sync:
+            return self._windowed(settings)
+        pacing = settings.pacing
+        return _either(
+            "let the measured speeds set the shares" if pacing.ratios else "",
+            "let the faster ranks lead by more steps" if pacing.max_batch_diff is not None else "",
+            "let the tuner choose how long windows are" if pacing.window is not None else "",
         )
-    if lost > _NOTICEABLE and reducing > lost / 2:
-        several = len({each.host for each in ranks}) > 1
-        fix = 'wire_dtype="int8" or "int4", or mode="cpu_async"' if several else 'mode="cpu_async"'
-        return f"Averaging limits the run, at {reducing:.0%} of its time: try longer windows, {fix}."
-    if lost > _NOTICEABLE:
-        even = all(max(row["steps"]) <= 1 for row in settled)
-        fix = 'use mode="cpu_cadence"' if even else "let windows be longer, with fewer validations and checkpoints"
-        return f"Waiting for rank {slowest.rank} on {slowest.host} costs {lost:.0%} of the throughput: {fix}."
-    if outside > 2 * _NOTICEABLE:
-        return f"Validation, checkpoints and epoch starts take {outside:.0%} of the time: do them less often."
-    return (
-        f"Compute limits the run, with {1 - lost:.0%} of the ranks' speed in use: only more or faster ranks will help."
-    )
+
+
+def advise(call: Call) -> str:
+    """Empty for a call that does not train."""
+    if call.kind not in ("", "fit"):
+        return ""
+    if not call.last:
+        return "No window was completed." if call.is_over else "No window has ended yet."
+    # The first windows are short on purpose, and say little about the run.
+    since = call.trains_from + (call.last["time"] - call.trains_from) / 4
+    span = merged(each for each in call.slices if each.end > since)
+    if not span.timed_seconds:
+        return "Too few windows have ended to tell what limits the run."
+    if not span.timed_steps:
+        return "No rank has finished a step lately: check the data loader."
+    speedup = throughput(merged(call.slices)).speedup or 1.0
+    losing = " As it is, the fastest rank alone would be faster." if speedup < LOSING and len(call.cohort) > 1 else ""
+    return _Adviser(call, span).advise() + losing

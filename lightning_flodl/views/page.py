@@ -1,109 +1,138 @@
 """A run as one page of HTML and SVG, with no script and no outside asset."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from html import escape
 
+from . import drawing, text
 from .advice import advise
-from .record import Row, Totals
+from .figures import Figures, figures, throughput
+from .history import LOSS, WHOLE_CALLS, Call, History
+from .slices import merged
 
 POLICY = "default-src 'none'; style-src 'unsafe-inline'"
-TIMELINE_BARS = 4000
-TIMELINE_WINDOWS = 60
-CHART_POINTS = 400
-_WIDTH, _LEFT, _LANE = 960, 150, 26
-_MARKED = ("death", "left", "join", "rejected")
+MOST_RANKS = 512
+# Once the last calls have this much of the page, the others get a line each.
+ENOUGH_BYTES = 2**21
 _STYLE = """
-body{font:15px/1.45 system-ui,sans-serif;margin:24px auto;max-width:980px;padding:0 12px;color:#1c2430;background:#fff}
-h1{font-size:20px;margin:0}h2{font-size:15px;margin:22px 0 6px}small{color:#5b6675;font-weight:400}
-#advice{background:#eef4fb;border-left:4px solid #2f6fb5;padding:10px 14px;margin:14px 0}
-svg{width:100%;display:block}text{font-size:12px;fill:#5b6675}
-.compute{fill:#2f6fb5}.wait{fill:#f0a23b}.line{fill:none;stroke:#2f6fb5;stroke-width:1.5}.axis{stroke:#ccd3dc}
-.death,.rejected{stroke:#c8372d;stroke-width:2}.left{stroke:#5b6675;stroke-width:2}.join{stroke:#2c8a4b;stroke-width:2}
-.count{fill:#fff}.key{display:inline-block;width:10px;height:10px;margin:0 4px 0 10px}
-.charts{display:grid;grid-template-columns:repeat(auto-fit,minmax(340px,1fr));gap:0 24px}
-table{border-collapse:collapse}td,th{padding:3px 22px 3px 0;text-align:left}li{white-space:pre-wrap}
+body{font:15px/1.45 system-ui,sans-serif;margin:24px auto;max-width:980px;padding:0 12px;color:#1c2430;background:#fff;
+overflow-wrap:anywhere}
+h1{font-size:20px;margin:0}h2{font-size:17px;margin:18px 0 0}h3{font-size:15px;margin:20px 0 6px}
+section+section{border-top:1px solid #ccd3dc;margin-top:28px}small,dt{color:#5b6675;font-weight:400}a{color:#2f6fb5}
+.advice,.error{background:#eef4fb;border-left:4px solid #2f6fb5;padding:10px 14px;margin:12px 0}
+.error{background:#fcefee;border-color:#c8372d;white-space:pre-wrap;font:13px/1.4 ui-monospace,monospace}
+dl{display:grid;grid-template-columns:max-content 1fr;gap:2px 16px;margin:12px 0}dd{margin:0}
+.figure{display:grid;grid-template-columns:min(150px,26%) minmax(0,1fr);column-gap:8px;font-size:12px;color:#5b6675}
+.figure>svg{width:100%;overflow:visible}.axis{grid-column:2;display:flex;justify-content:space-between}
+.labels span{display:block;height:26px;line-height:21px;white-space:nowrap;overflow:hidden;text-overflow:ellipsis}
+.chart{grid-template-columns:56px minmax(0,1fr)}.chart>svg{border-bottom:1px solid #ccd3dc}
+.chart .labels{display:flex;flex-direction:column;justify-content:space-between;text-align:right}
+.chart .labels span{height:auto;line-height:1}text{fill:#fff}
+.line,.dots{fill:none;stroke:#2f6fb5;stroke-width:1.5;vector-effect:non-scaling-stroke}
+.dots{stroke-width:5;stroke-linecap:round}
+.compute{--c:#2f6fb5}.loading{--c:#7cc4e8}.averaging{--c:#d9622b}.waiting{--c:#f5c04a}.evaluation{--c:#3f9d6b}
+.checkpoint{--c:#9a62b8}.epoch{--c:#6b7787}.start{--c:#d5dae1}.other{--c:#a9b2be}.timeline path{fill:var(--c)}
+.keys{display:flex;flex-wrap:wrap;gap:0 16px;margin:0 0 8px;padding:0;list-style:none;font-size:13px}
+.keys i{display:inline-block;width:10px;height:10px;margin-right:5px;background:var(--c)}
+line{stroke:#c8372d;stroke-width:2}.left{stroke:#1c2430}.join{stroke:#2c8a4b}
+.charts{display:grid;grid-template-columns:repeat(auto-fit,minmax(min(340px,100%),1fr));gap:0 24px}
+table{border-collapse:collapse;margin:10px 0}td,th{padding:3px 18px 3px 0;text-align:left;vertical-align:top}
+td,th{white-space:nowrap}.ranks td:nth-child(2),td:last-child,.calls td:nth-child(2){white-space:normal}
+.events{padding-left:20px}.events li{white-space:pre-wrap}
+@media(max-width:700px){.wide,tr:first-child{display:none}table,tbody{display:block}
+tr{display:flex;flex-wrap:wrap;gap:0 14px;padding:6px 0;border-top:1px solid #e3e7ec}td{padding:0}td:empty{display:none}
+td::before{content:attr(title) " ";color:#5b6675;font-size:13px}}
 """
 
 
-def _marks(events: Sequence[Row], start: float, end: float, x: Callable[[float], float], height: int) -> str:
-    return "".join(
-        f'<line class="{event["kind"]}" x1="{x(event["time"]):.1f}" x2="{x(event["time"]):.1f}" y2="{height}">'
-        f"<title>{escape(event['text'])}</title></line>"
-        for event in events
-        if event["kind"] in _MARKED and start <= event["time"] <= end
+def _table(kind: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """The cells are HTML. On a narrow screen each shows its own title."""
+    lines = ["".join(f"<th>{title}</th>" for title in header)]
+    lines += ["".join(f'<td title="{t}">{cell}</td>' for t, cell in zip(header, row, strict=True)) for row in rows]
+    return f'<table class="{kind}">{"".join(f"<tr>{line}</tr>" for line in lines)}</table>'
+
+
+def _ending(call: Call, *, running: bool) -> str:
+    if call.is_over:
+        return "finished" if call.finished else "did not finish"
+    return call.doing or "running" if running else "no end is recorded"
+
+
+def _time(call: Call, shown: Figures) -> str:
+    spent = shown["activities"]
+    keys = "".join(
+        f'<li><i class="{drawing.CLASSES.get(activity, "other")}"></i>'
+        f"{escape(activity)} {text.duration(spent[activity])} ({text.percent(share)})</li>"
+        for activity, share in text.shares(spent)
     )
-
-
-def _timeline(rows: Sequence[Row], events: Sequence[Row]) -> str:
-    lanes = Totals(rows).ranks
-    start, end = rows[0]["time"] - rows[0]["seconds"], rows[-1]["time"]
-    scale = (_WIDTH - _LEFT) / max(end - start, 1e-9)
-    top = {member: lane * _LANE for lane, member in enumerate(lanes)}
-    height = len(lanes) * _LANE
-    parts = []
-    for member, totals in lanes.items():
-        label = f"rank {totals.rank}" if totals.present else "gone"
-        parts.append(f'<text y="{top[member] + 15}">{label} · {escape(totals.host[:14])}</text>')
-    for row in rows:
-        left = _LEFT + (row["time"] - row["seconds"] - start) * scale
-        for rank, member in enumerate(row["members"]):
-            waiting = min(row["wait_seconds"][rank], row["seconds"]) * scale
-            busy = row["seconds"] * scale - waiting
-            box = f'y="{top[member]}" height="{_LANE - 5}"'
-            parts.append(
-                f'<rect class="compute" x="{left:.1f}" width="{busy:.1f}" {box}>'
-                f"<title>window {int(row['window'])}: {int(row['steps'][rank])} steps</title></rect>"
-                f'<rect class="wait" x="{left + busy:.1f}" width="{waiting:.1f}" {box}/>'
-            )
-            if busy > 24:
-                parts.append(
-                    f'<text class="count" x="{left + 4:.1f}" y="{top[member] + 15}">{int(row["steps"][rank])}</text>'
-                )
-    parts.append(_marks(events, start, end, lambda time: _LEFT + (time - start) * scale, height))
-    parts.append(f'<text x="{_LEFT}" y="{height + 12}">{start:.1f} s</text>')
-    parts.append(f'<text x="{_WIDTH}" y="{height + 12}" text-anchor="end">{end:.1f} s</text>')
-    return f'<svg id="timeline" role="img" viewBox="0 0 {_WIDTH} {height + 18}">{"".join(parts)}</svg>'
-
-
-def _chart(title: str, rows: Sequence[Row], events: Sequence[Row], value: Callable[[Row], float | None]) -> str:
-    thinned = rows[:: -(-len(rows) // CHART_POINTS)]
-    points: list[tuple[float, float]] = [(row["time"], y) for row in thinned if (y := value(row)) is not None]
-    if not points:
-        return ""
-    start, end = points[0][0], points[-1][0]
-    low, high = min(0.0, *(number for _, number in points)), max(number for _, number in points)
-
-    def x(time: float) -> float:
-        return 56 + 410 * (time - start) / max(end - start, 1e-9)
-
-    path = " ".join(f"{x(t):.1f},{110 - 102 * (number - low) / max(high - low, 1e-12):.1f}" for t, number in points)
+    head, recent = (
+        f'<h3>Timeline <small>with each rank\'s steps</small></h3><ul class="keys">{keys}</ul>',
+        [*call.recent],
+    )
+    if not recent[0].start:
+        return head + drawing.timeline(call, recent, "whole")
+    last = f"<h3>The last {sum(each.windows for each in recent)} windows</h3>{drawing.timeline(call, recent, 'recent')}"
     return (
-        f'<div><h2>{title} <small>last {points[-1][1]:.4g}</small></h2><svg role="img" viewBox="0 0 470 128">'
-        f'<line class="axis" x1="56" x2="466" y1="110" y2="110"/><polyline class="line" points="{path}"/>'
-        f'{_marks(events, start, end, x, 110)}<text y="14">{high:.3g}</text><text y="112">{low:.3g}</text>'
-        f'<text x="56" y="125">{start:.0f} s</text><text x="466" y="125" text-anchor="end">{end:.0f} s</text>'
-        "</svg></div>"
+        head.replace("with each rank's steps", "each activity's share")
+        + drawing.timeline(call, call.slices, "whole")
+        + last
     )
 
 
-def _body(rows: Sequence[Row], events: Sequence[Row]) -> str:
-    shown = rows[-max(1, min(TIMELINE_WINDOWS, TIMELINE_BARS // len(rows[-1]["members"]))) :]
-    header, *lines = Totals(rows).table()
-    table = "".join(f"<tr>{''.join(f'<td>{escape(cell)}</td>' for cell in line)}</tr>" for line in lines)
-    charts = (
-        _chart("Training loss", rows, events, lambda row: row["loss"]),
-        _chart("Window size, in steps of the slowest rank", rows, events, lambda row: row["window_size"]),
-        _chart("Reduce time, in ms", rows, events, lambda row: 1000 * row["reduce_seconds"]),
-        _chart("Largest divergence", rows, events, lambda row: max(row["divergence"])),
-    )
-    return (
-        f"<h2>Timeline <small>the last {len(shown)} windows, with each rank's steps"
-        '<span class="key" style="background:#2f6fb5"></span>compute'
-        '<span class="key" style="background:#f0a23b"></span>waiting</small></h2>'
-        f"{_timeline(shown, events)}<h2>Shares <small>over {len(rows)} windows</small></h2>"
-        f'<table id="shares"><tr>{"".join(f"<th>{cell}</th>" for cell in header)}</tr>{table}</table>'
-        f'<div class="charts">{"".join(charts)}</div>'
-    )
+def _charts(call: Call) -> str:
+    losses = {
+        f"{'Test' if call.kind == 'test' else 'Validation'}: {name[:80]}": each for name, each in call.losses.items()
+    }
+    titled = {title: each for title, each in call.series.items() if title == LOSS} | losses | call.series
+    return f'<div class="charts">{"".join(drawing.chart(call, *each) for each in titled.items())}</div>'
+
+
+def _quoted(words: str, *, live: bool) -> str:
+    """Tracebacks can quote the user's data, and a live page travels unencrypted."""
+    return escape(words.partition("\n")[0] if live else words)
+
+
+def _events(call: Call, *, live: bool) -> str:
+    items = [
+        f"<li>{each['time']:.1f} s: {_quoted(each['text'], live=live or each['text'] == call.error)}</li>"
+        for each in call.events
+    ]
+    some = f" <small>the last {len(items)} of {call.all_events}</small>" if call.all_events > len(items) else ""
+    return f'<h3>Events{some}</h3><ul class="events">{"".join(items)}</ul>' if items else ""
+
+
+def _section(call: Call, now: float | None, *, live: bool) -> str:
+    shown, last, advice = figures(call, now), call.last, advise(call)
+    about = [_ending(call, running=now is not None), *([call.settings.mode] if call.settings else [])]
+    about += [f"epoch {last['epoch']}", f"step {last['global_step']}", f"window {last['window']}"] if last else []
+    facts = [*text.facts(shown), *([("--set", " ".join(call.overrides))] if call.overrides else [])]
+    ranks = [[escape(cell[:80]) for cell in text.cells(rank)] for rank in shown["ranks"][:MOST_RANKS]]
+    parts = [
+        f"<h2>{call.number}. {escape(_kind(call))} <small>{escape(' · '.join(about))}</small></h2>",
+        f'<p class="error">{_quoted(call.error, live=live)}</p>' if call.error else "",
+        f'<p class="advice">{escape(advice)}</p>' if advice else "",
+        f"<dl>{''.join(f'<dt>{label}</dt><dd>{escape(fact)}</dd>' for label, fact in facts)}</dl>",
+        _table("ranks", text.HEADER, ranks) if ranks else "",
+        _time(call, shown) if call.recent and call.cohort else "",
+        _charts(call),
+        _events(call, live=live),
+    ]
+    return f'<section id="call{call.number}">{"".join(parts)}</section>'
+
+
+def _kind(call: Call) -> str:
+    return call.kind or ("fit" if call.last else "the run's start")
+
+
+def _listed(call: Call, *, linked: bool, running: bool, live: bool) -> list[str]:
+    whole, name = merged(call.slices), f"{call.number}. {escape(_kind(call))}"
+    speedup, cause = throughput(whole).speedup, "" if live else call.error.rpartition("\n")[2][:160]
+    return [
+        f'<a href="#call{call.number}">{name}</a>' if linked else name,
+        text.duration(call.end),
+        str(whole.windows or ""),
+        f"{speedup:.2f} times" if speedup else "",
+        escape(_ending(call, running=running) + (f": {cause}" if cause else "")),
+    ]
 
 
 def _document(title: str, body: str, *, live: bool) -> str:
@@ -121,15 +150,18 @@ def render_phase(phase: str) -> str:
     return _document(phase, f"<h1>{phase}</h1><p>{how}</p>", live=True)
 
 
-def render(run: str, rows: Sequence[Row], events: Sequence[Row], *, phase: str | None = None) -> str:
-    """With a `phase` the page is live, and reloads itself."""
-    facts = [phase] if phase else []
-    if rows:
-        facts += [f"epoch {int(rows[-1]['epoch'])}", f"step {int(rows[-1]['global_step'])}"]
-    items = "".join(f"<li>{event['time']:.1f} s: {escape(event['text'])}</li>" for event in events)
-    body = (
-        f'<h1>{escape(run)} <small id="facts">{" · ".join(facts)}</small></h1>'
-        f'<p id="advice">{escape(advise(rows))}</p>{_body(rows, events) if rows else ""}'
-        + (f'<h2>Events</h2><ul id="events">{items}</ul>' if items else "")
-    )
-    return _document(run, body, live=bool(phase))
+def render(run: str, history: History, *, phase: str = "", now: float | None = None) -> str:
+    """With a `phase` the page is live: it reloads itself, and starts with the last call, which is `now` seconds old."""
+    calls, live = [*history.calls], bool(phase)
+    running, sections, size = {call: now for call in calls[-1:] if not call.is_over}, {}, 0
+    for call in reversed(calls[-WHOLE_CALLS:]):
+        if size < ENOUGH_BYTES:
+            sections[call] = _section(call, running.get(call), live=live)
+            size += len(sections[call].encode(errors="replace"))
+    body = f"<h1>{escape(run)} <small>{phase}</small></h1>"
+    if len(calls) > 1:
+        lines = [_listed(call, linked=call in sections, running=bool(running.get(call)), live=live) for call in calls]
+        body += f"<p>{calls[0].number - 1} earlier calls are left out.</p>" if calls[0].number > 1 else ""
+        body += _table("calls", ("call", "time", "windows", "against the fastest rank", "end"), lines)
+    body += "".join(sections.values() if live else reversed(sections.values())) or "<p>No Trainer call has begun.</p>"
+    return _document(run, body, live=live)

@@ -1,19 +1,12 @@
 """The live page and the report, in a real browser."""
 
-import json
 import os
 import shutil
-from dataclasses import asdict
 
 import pytest
 
-from lightning_flodl import Pacing
-from lightning_flodl.core.options import Settings
-from lightning_flodl.views.advice import advise
 from tests.faults.runs import Run
 from tests.faults.test_going_on import kill
-from tests.simulator.scenario import Scenario
-from tests.simulator.world import Simulation
 
 MARKUP = "<img src=x>&\"'"
 
@@ -61,17 +54,3 @@ def test_the_live_page_and_the_report(browser, processes):
     for page in (live, shown(browser)):
         assert f"rank 1 on {MARKUP} is lost" in page["text"] and page["bars"] > 2
         assert (page["charts"], page["deaths"], page["injected"], page["fetched"]) == (4, 1, 0, 0)
-
-
-@pytest.mark.parametrize(
-    ("costs", "options", "text"),
-    [
-        ([0.01, 0.025], {}, "Compute limits the run"),
-        ([0.01, 0.5], {}, "Rank 1 on host0 takes only"),
-        ([0.01, 0.025], {"settings": Settings("cpu_sync")}, "Waiting for rank 1 on host0 costs 4"),
-        ([0.01, 0.01], {"settings": Settings(pacing=Pacing(window=4)), "reduce_seconds": 0.05}, "Averaging limits"),
-    ],
-)
-def test_the_advice_names_the_limit(costs, options, text):
-    reports = Simulation(Scenario([costs], 2000, **options)).run().reports
-    assert text in advise(json.loads(json.dumps([asdict(report) for report in reports])))

@@ -6,12 +6,10 @@ import numpy as np
 
 from lightning_flodl.core.agent import Rank
 from lightning_flodl.core.averaging.layout import Region
-from lightning_flodl.core.cohort.commands import Note
 from lightning_flodl.core.protocol import messages as m
 from lightning_flodl.sidecar.config import AgentConfig
 from lightning_flodl.sidecar.pieces import cut, round_to_bfloat16
 from lightning_flodl.sidecar.ranks import Output, environment
-from lightning_flodl.sidecar.records import Records
 from lightning_flodl.wire.output import outlet
 
 
@@ -45,12 +43,3 @@ def test_a_rank_learns_its_place_and_not_the_secret(monkeypatch):
     env = environment(config, Rank(seat, 1, True, False, 0.0, 0.0))
     assert [env[name] for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE")] == ["1", "0", "1", "2"]
     assert env["CUDA_VISIBLE_DEVICES"] == "" and "FLODL_SECRET" not in env
-
-
-def test_a_record_that_cannot_be_written_warns_once(tmp_path, caplog):
-    (tmp_path / "file").touch()
-    records = Records(tmp_path / "file")
-    for _ in range(2):
-        records.note(Note("death", "rank 1 is lost", 1))
-    records.close()
-    assert len(records.events) == 2 and caplog.text.count("cannot write the run record") == 1

@@ -530,7 +530,7 @@ class RunPlace(Message, kw_only=True):
     mark: str = ""
 
 
-class Configured(Message):
+class Configured(Message, kw_only=True):
     """A fit goes on from `resume`, if that is given: a file on the coordinator's host, or a URL.
 
     Rank 0 prints the `line`, unless it is empty.

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 
@@ -11,6 +11,7 @@ from ...core.protocol.messages import PATIENT, STEPPING
 from ...core.training.phase import Phase
 from ...rank.cohort import RankLost, Record
 from ..clock.progress import FitState
+from ..lifecycle.journal import Journal
 from ..lightning import callers, loaders, metrics
 from ..lightning.callbacks import Callbacks
 from ..lightning.eval_loop import EvalLoop
@@ -49,9 +50,11 @@ class Evaluation:
 
     _shares: Shares
 
-    def __init__(self, callbacks: Callbacks, collectives: Collectives, state: FitState, settings: Settings) -> None:
+    def __init__(
+        self, callbacks: Callbacks, collectives: Collectives, state: FitState, settings: Settings, journal: Journal
+    ) -> None:
         self._callbacks, self._collectives, self._state, self._settings = callbacks, collectives, state, settings
-        self._trainer, self._cohort = callbacks.trainer, collectives.cohort
+        self._trainer, self._cohort, self._journal = callbacks.trainer, collectives.cohort, journal
         self._observed = self._noticed = self._shared = False
         self._watch: Watch | None = None
         self._batches, self._cost, self._first_done = 0, 0.0, 0.0
@@ -60,9 +63,17 @@ class Evaluation:
         loop.sharded_for, loop.ddp_batches = () if self._cohort.alone else self._cohort.view.members, list(loop.batches)
 
     def run(self, loop: EvalLoop, stock: Callable[[], _T]) -> _T | list[_T]:
-        cohort, costs = self._cohort, self._state.progress.costs if self._state.progress else ()
-        if cohort.joining:
+        if self._cohort.joining:
             return []
+        trainer = self._trainer
+        with self._journal.doing("prediction" if loop.predicts else "test" if trainer.testing else "validation"):
+            outputs = self._run(loop, stock)
+        if not (loop.predicts or trainer.sanity_checking):
+            self._journal.evaluated(cast(list[dict[str, object]], outputs))
+        return outputs
+
+    def _run(self, loop: EvalLoop, stock: Callable[[], _T]) -> _T:
+        cohort, costs = self._cohort, self._state.progress.costs if self._state.progress else ()
         self._noticed |= not cohort.noted.isdisjoint((Phase.EQUAL_BATCHES, Phase.EQUAL_HOOKS))
         step_cost = costs[cohort.rank] if len(costs) == cohort.size else 0.0
         own = EvaluationStart(self._cost, step_cost, self._observed, self._noticed)

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from typing import cast
 
 from ...core.pacing.ledger import LedgerState, Reading
 from ...core.protocol.messages import Begin, Needs, Outcome, Pace, Stretch
@@ -16,7 +17,7 @@ from ..clock.progress import ANCHORS, Anchor, FitState, encode
 from ..clock.stops import Stops
 from ..lightning import connectors, metrics
 from ..lightning.overrides import Overrides
-from ..lightning.types import Trainer
+from ..lightning.types import Timer, Trainer
 from ..loaders.keeping import keep_anchors
 from ..loaders.leased import LeasedSources
 from ..loaders.sources import Source
@@ -165,7 +166,7 @@ class Epoch:
                 wants=self._source.wants,
                 steady=self._callbacks.ask_for_last,
             ),
-            pace=Pace(window=progress.window, costs=progress.costs, span=span),
+            pace=Pace(window=progress.window, costs=progress.costs, span=span, seconds=self._seconds_left()),
             progress=self._for_recovery(),
         )
         due_at = min(self._callbacks.due_at(), self._loop.validation_due_at)
@@ -175,6 +176,10 @@ class Epoch:
             outcome = self._windows.run(begin, due_at if self._cohort.leads else math.inf)
         clock.end_segment()
         return outcome
+
+    def _seconds_left(self) -> float | None:
+        left = [cast(Timer, timer).time_remaining() for timer in self._callbacks.of("Timer")]
+        return min((each for each in left if each is not None), default=None)
 
     def _for_recovery(self) -> dict[str, object]:
         """The coordinator holds no average in the nccl modes."""

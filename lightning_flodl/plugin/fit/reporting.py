@@ -1,14 +1,12 @@
-"""Tells hooks, loggers and the terminal what the windows did."""
-
-from dataclasses import fields
-from pathlib import Path
-
-from lightning_utilities.core.rank_zero import rank_zero_info
+"""Tells hooks and loggers what the windows did."""
 
 from ...core.report import WindowReport
 from ...rank.cohort import Cohort
-from ...views.record import Totals, as_text
+from ..lifecycle.journal import Journal
 from ..lightning.train_loop import TrainLoop
+
+# A rank takes most of its memory in these.
+_FIRST_WINDOWS = 2
 
 
 def _figures(report: WindowReport) -> dict[str, float]:
@@ -25,9 +23,8 @@ def _figures(report: WindowReport) -> dict[str, float]:
 
 
 class Reporting:
-    def __init__(self, loop: TrainLoop, cohort: Cohort) -> None:
-        self._loop, self._cohort = loop, cohort
-        self._totals = Totals()
+    def __init__(self, loop: TrainLoop, cohort: Cohort, journal: Journal) -> None:
+        self._loop, self._cohort, self._journal = loop, cohort, journal
 
     def has_hooks(self) -> bool:
         trainer = self._loop.trainer
@@ -37,7 +34,7 @@ class Reporting:
         cohort, trainer, module = self._cohort, self._loop.trainer, self._loop.trainer.lightning_module
         # If the agent dies, so do the ranks that it started. Of the others, a host's first saves.
         cohort.link.saves_if_orphaned = cohort.view.nodes.index(cohort.view.nodes[cohort.rank]) == cohort.rank
-        self._totals.add({field.name: getattr(report, field.name) for field in fields(report)})
+        self._journal.update(at_once=report.window <= _FIRST_WINDOWS)
         with self._loop.as_batch_end():
             for callback in trainer.callbacks:
                 if hook := getattr(callback, "on_window_end", None):
@@ -46,9 +43,3 @@ class Reporting:
                 hook(report)
         for logger in trainer.loggers if log and cohort.leads and cohort.size > 1 else ():
             logger.log_metrics(_figures(report), step=self._loop.logged)
-
-    def sum_up(self, mode: str, run_dir: Path) -> None:
-        totals = self._totals
-        if totals.windows and self._cohort.size + len(totals.ranks) > 2:
-            table = as_text(totals.table())
-            rank_zero_info(f"El Che, {mode}: {totals.windows} windows, recorded in {run_dir}\n{table}")

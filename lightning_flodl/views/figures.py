@@ -1,0 +1,95 @@
+"""The figures that `status`, the end of a `fit` and the page all show."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, TypedDict
+
+from .history import Call, Member
+from .slices import IN_WINDOW, Slice, Work, merged
+
+_IDLE = Work(*[0.0] * len(Work._fields))
+
+
+class RankFigures(TypedDict):
+    """`rank` is None for one that is gone, and any other figure until it is known. Memory is in bytes."""
+
+    rank: int | None
+    host: str
+    device: str
+    device_name: str | None
+    peak_memory: int | None
+    memory_capacity: int | None
+    steps: int
+    share: float | None
+    steps_per_second: float | None
+    wait_seconds: float
+    waiting: float | None
+
+
+class Figures(TypedDict):
+    """They are JSON as they stand. `activities` has the `seconds` that the call has taken, by what they went into."""
+
+    ranks: list[RankFigures]
+    steps_per_second: float | None
+    speedup: float | None
+    done: float | None
+    seconds: float
+    seconds_left: float | None
+    activities: dict[str, float]
+
+
+class Throughput(NamedTuple):
+    """In windows. Validations, checkpoints and epoch changes would cost the fastest rank alone too."""
+
+    steps_per_second: float | None
+    speedup: float | None
+
+
+def throughput(span: Slice) -> Throughput:
+    works = span.by_member().values()
+    if span.timed_steps and span.timed_seconds:
+        rate = span.timed_steps / span.timed_seconds
+    else:
+        seconds = sum(each for activity, each in span.account().items() if activity in IN_WINDOW)
+        rate = sum(work.steps for work in works) / seconds if seconds else 0.0
+    fastest = max((work.speed for work in works), default=0.0)
+    return Throughput(rate or None, rate / fastest if rate and fastest else None)
+
+
+def _of_rank(member: Member, total: Work, paced: Work, steps: float, *, present: bool) -> RankFigures:
+    waited = total.averaging + total.waiting
+    return RankFigures(
+        rank=member.rank if present else None,
+        host=member.host,
+        device=member.device,
+        device_name=member.name or None,
+        peak_memory=member.peak or None,
+        memory_capacity=member.capacity or None,
+        steps=round(total.steps),
+        share=paced.steps / steps if steps else None,
+        steps_per_second=paced.speed or total.speed or None,
+        wait_seconds=waited,
+        waiting=waited / total.seconds if total.seconds else None,
+    )
+
+
+def figures(call: Call, now: float | None = None, cohort: Mapping[int, Member] | None = None) -> Figures:
+    """Of the whole call. One that runs `now` has its speeds and shares from its last windows, and those of `cohort`."""
+    whole = merged(call.slices)
+    paced = whole if now is None or not any(each.windows for each in call.recent) else merged(call.recent)
+    members, present = (call.members, set(call.cohort)) if cohort is None else (cohort, set(cohort))
+    totals, works = whole.by_member(), paced.by_member()
+    steps = sum(works.get(member, _IDLE).steps for member in members)
+    ranks = [
+        _of_rank(members[each], totals.get(each, _IDLE), works.get(each, _IDLE), steps, present=each in present)
+        for each in sorted(members, key=lambda each: (each not in present, members[each].rank))
+    ]
+    seconds, rate = call.end if now is None else now, throughput(paced)
+    return Figures(
+        ranks=ranks,
+        steps_per_second=rate.steps_per_second,
+        speedup=rate.speedup,
+        done=call.outlook.done or None,
+        seconds=seconds,
+        seconds_left=0.0 if call.finished else call.outlook.seconds_left(seconds),
+        activities=whole.account(),
+    )

@@ -1,0 +1,171 @@
+"""What the Trainer calls of a record came to. It takes the rows one by one, and its size does not grow with them."""
+
+from collections import defaultdict, deque
+from dataclasses import dataclass
+
+from ..core.options import Settings
+from . import slices
+from .outlook import Outlook
+from .record import Row
+from .series import Series
+from .slices import EPOCH, EVALUATIONS, MOST_SLICES, OTHER, START, Slice
+
+RECENT_PIECES, MOST_EVENTS, MOST_LOSSES = 100, 100, 4
+# So many of the last calls are kept whole, and so many as a line each.
+WHOLE_CALLS, LISTED_CALLS = 8, 1000
+# The most characters that are kept of an event, and of the one that says why a call ended.
+EVENT_LENGTH, ERROR_LENGTH = 300, 4000
+LOSS, WINDOW, REDUCE, DIVERGENCE = (
+    "Training loss",
+    "Window size, in steps of the slowest rank",
+    "Reduce time, in ms",
+    "Largest divergence",
+)
+
+
+@dataclass
+class Member:
+    """`rank` is the last that the process held. The rest is known once it has told of its device."""
+
+    rank: int
+    host: str
+    device: str = ""
+    name: str = ""
+    peak: int = 0
+    capacity: int = 0
+
+
+def _shortened(text: str, length: int) -> str:
+    """A traceback has its cause at the end."""
+    return text if len(text) <= length else f"{text[: length // 3]} ... {text[length // 3 - length :]}"
+
+
+class Call:
+    """One Trainer call. Its `slices` cover the time up to `end` without a gap, and `recent` has the last pieces of it.
+
+    A record of a release up to 0.2.0 has no `settings`, and does not say whether the call `finished`.
+    """
+
+    def __init__(self, job: str, number: int) -> None:
+        self.job, self.number, self.kind = job, number, ""
+        self.settings: Settings | None = None
+        self.overrides: list[str] = []
+        self.members: dict[int, Member] = {}
+        self.cohort: tuple[int, ...] = ()
+        self.last: Row = {}
+        self.end = self.trains_from = 0.0
+        self.finished, self.error, self.doing = False, "", ""
+        self.slices: list[Slice] = []
+        self.recent: deque[Slice] = deque(maxlen=RECENT_PIECES)
+        self.series: defaultdict[str, Series] = defaultdict(Series)
+        self.losses: defaultdict[str, Series] = defaultdict(Series)
+        self.events: deque[Row] = deque(maxlen=MOST_EVENTS)
+        self.all_events = 0
+        self.outlook = Outlook()
+        self._slice_seconds = self._evaluated_at = 0.0
+
+    @property
+    def is_over(self) -> bool:
+        return self.finished or bool(self.error)
+
+    @property
+    def between(self) -> str:
+        """What the time outside a window counts as, at this point."""
+        if self.doing or self.error:
+            return self.doing or OTHER
+        if not self.last:
+            return OTHER if self._evaluated_at and self.kind != "fit" else START
+        return EPOCH if self.last.get("ends") == "epoch" else OTHER
+
+    def add(self, row: Row) -> None:
+        match row.get("kind"):
+            case None:
+                self._on_window(row)
+            case "call":
+                self.kind, self.settings, self.overrides = row["call"], Settings.parse(**row["settings"]), row["set"]
+                self._seat(row)
+            case "device":
+                facts = (row[key] for key in ("rank", "host", "device", "name", "peak", "capacity"))
+                self.members[row["member"]] = Member(*facts)
+            case "doing":
+                self._pause(row["time"], self.between)
+                self._evaluated_at = self.end if self.doing in EVALUATIONS else self._evaluated_at
+                self.doing = row["activity"]
+            case "evaluated":
+                for name, value in row["values"].items():
+                    if name in self.losses or len(self.losses) < MOST_LOSSES:
+                        self.losses[name].add(self._evaluated_at, value)
+            case "end":
+                self._pause(row["time"], self.between)
+                self.finished = True
+            case _:
+                self._on_event(row)
+
+    def shrink(self) -> None:
+        """Keep no more than a line about the call needs."""
+        self.slices, self._slice_seconds = [slices.merged(self.slices)], float("inf")
+        for detail in (self.recent, self.series, self.losses, self.events):
+            detail.clear()
+
+    def _seat(self, row: Row) -> None:
+        self.cohort = tuple(row["members"])
+        for rank, (member, host) in enumerate(zip(self.cohort, row["hosts"], strict=True)):
+            self.members.setdefault(member, Member(rank, host)).rank = rank
+
+    def _on_window(self, row: Row) -> None:
+        last, time, changed = self.last, row["time"], tuple(row["members"]) != self.cohort
+        begins_epoch, self.doing = row["epoch"] != last.get("epoch"), ""
+        warms_up = not last or (changed and not set(row["members"]) <= set(self.cohort))
+        if not last or last.get("ends", True):
+            self._pause(time - row["seconds"], EPOCH if last and begins_epoch else self.between)
+        if changed:
+            self._seat(row)
+        self._take(slices.of_window(row, min(self.end, time), warms_up=warms_up, begins_epoch=begins_epoch))
+        self.last, self.trains_from = row, self.trains_from if last else time
+        self.outlook.add(time, row.get("done", 0.0), afresh=changed or not last)
+        self.outlook.deadline = row.get("deadline")
+        self.series[LOSS].add(time, row["loss"])
+        self.series[WINDOW].add(time, row["window_size"])
+        self.series[REDUCE].add(time, 1000 * row["reduce_seconds"])
+        self.series[DIVERGENCE].add(time, max(row["divergence"]))
+
+    def _on_event(self, row: Row) -> None:
+        ends = row["kind"] == "abort" and not self.error
+        text = _shortened(row["text"], ERROR_LENGTH if ends else EVENT_LENGTH)
+        # No window follows, so the call has lasted until its last event.
+        if not self.finished and (ends or self.error):
+            self._pause(row["time"], self.between)
+            self.error, self.doing = self.error or text, ""
+        self.events.append({"time": row["time"], "kind": row["kind"], "text": text})
+        self.all_events += 1
+
+    def _pause(self, until: float, activity: str) -> None:
+        if until - self.end > 1e-6:
+            self._take(slices.of_pause(activity, self.end, until))
+
+    def _take(self, piece: Slice) -> None:
+        self.end = piece.end
+        self.recent.append(piece)
+        slices.extend(self.slices, piece, self._slice_seconds)
+        if len(self.slices) > MOST_SLICES:
+            self._slice_seconds = 2 * self.end / MOST_SLICES
+            self.slices = slices.coarser(self.slices, self._slice_seconds)
+
+
+class History:
+    """`calls` are the last ones, oldest first. Their `number` counts all."""
+
+    def __init__(self) -> None:
+        self.calls: deque[Call] = deque()
+        self._by_job: dict[str, Call] = {}
+
+    def add(self, row: Row) -> None:
+        calls = self.calls
+        if (call := self._by_job.get(row["job"])) is None:
+            call = self._by_job[row["job"]] = Call(row["job"], calls[-1].number + 1 if calls else 1)
+            calls.append(call)
+            if len(calls) > WHOLE_CALLS:
+                calls[-1 - WHOLE_CALLS].shrink()
+            if len(calls) > LISTED_CALLS:
+                del self._by_job[calls.popleft().job]
+        call.add(row)

@@ -1,0 +1,39 @@
+"""The time that a fit has left."""
+
+import math
+from typing import NamedTuple
+
+
+class _Point(NamedTuple):
+    time: float
+    done: float
+
+
+class Outlook:
+    """It goes by the pace of the last half of the fit or more, validations and checkpoints included."""
+
+    def __init__(self) -> None:
+        self.deadline: float | None = None
+        self._first = self._older = self._newer = self._last = _Point(0.0, 0.0)
+
+    @property
+    def done(self) -> float:
+        return self._last.done
+
+    def add(self, time: float, done: float, *, afresh: bool) -> None:
+        """With `afresh`, the pace so far says nothing of that to come. For a stream, `done` moves once an epoch."""
+        moved = done > self._last.done
+        if moved or not self._last.time:
+            self._last = _Point(time, done)
+        if afresh:
+            self._first = self._older = self._newer = self._last
+        elif moved and time - self._first.time >= 2 * (self._newer.time - self._first.time):
+            self._older, self._newer = self._newer, self._last
+
+    def seconds_left(self, now: float) -> float | None:
+        """None until the fit has shown its pace, or if nothing limits it."""
+        older, last = self._older, self._last
+        end = math.inf if self.deadline is None else self.deadline
+        if last.done > older.done:
+            end = min(end, last.time + (1 - last.done) * (last.time - older.time) / (last.done - older.done))
+        return max(0.0, end - now) if end < math.inf else None

@@ -1,0 +1,144 @@
+"""Stretches of a Trainer call's time, with what each rank did in them. They add up, so a few can stand for many."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from .record import Row
+
+# What a rank does in a window, and what all ranks do between windows.
+IN_WINDOW = ("compute", "loading", "averaging", "waiting")
+START, EPOCH, CHECKPOINT, OTHER = "start-up", "epoch change", "checkpoint", "other"
+EVALUATIONS = ("validation", "test", "prediction")
+MOST_SLICES = 120
+
+
+class Work(NamedTuple):
+    """A rank's seconds by activity, and its steps. Its `timed_steps` took `timed_seconds`, and had no warm-up."""
+
+    compute: float
+    loading: float
+    averaging: float
+    waiting: float
+    steps: float
+    timed_steps: float
+    timed_seconds: float
+
+    @property
+    def seconds(self) -> float:
+        return self.compute + self.loading + self.averaging + self.waiting
+
+    @property
+    def speed(self) -> float:
+        """Steps per second while it steps. A warm-up counts only if there is nothing else."""
+        if self.timed_steps and self.timed_seconds:
+            return self.timed_steps / self.timed_seconds
+        return self.steps / (self.compute + self.loading) if self.compute + self.loading else 0.0
+
+
+@dataclass
+class Slice:
+    """`work` has an array for each cohort that there was: a row for each field of Work, and a column for each member.
+
+    `lost` is the cohort's time by what it was lost to, in which a rank counts by its speed. Like `timed_steps` and
+    `timed_seconds`, it leaves out the windows in which a rank warmed up. `cut` windows were ended by a stop.
+    """
+
+    start: float
+    end: float
+    pieces: int = 0
+    windows: int = 0
+    cut: int = 0
+    timed_steps: float = 0.0
+    timed_seconds: float = 0.0
+    pauses: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    lost: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    work: dict[tuple[int, ...], np.ndarray] = field(default_factory=dict)
+
+    def add(self, other: "Slice") -> None:
+        self.end, self.pieces = other.end, self.pieces + other.pieces
+        self.windows, self.cut = self.windows + other.windows, self.cut + other.cut
+        self.timed_steps += other.timed_steps
+        self.timed_seconds += other.timed_seconds
+        for own, others in ((self.pauses, other.pauses), (self.lost, other.lost)):
+            for key, seconds in others.items():
+                own[key] += seconds
+        for members, work in other.work.items():
+            self.work[members] = self.work[members] + work if members in self.work else work
+
+    def by_member(self) -> dict[int, Work]:
+        sums: dict[int, np.ndarray] = {}
+        for members, work in self.work.items():
+            for member, column in zip(members, work.T, strict=True):
+                sums[member] = sums[member] + column if member in sums else column
+        return {member: Work(*column.tolist()) for member, column in sums.items()}
+
+    def account(self) -> dict[str, float]:
+        """All of its seconds by activity. Those of a window are the mean over its ranks."""
+        means = sum((work.mean(axis=1) for work in self.work.values()), np.zeros(len(Work._fields)))
+        seconds = dict(zip(IN_WINDOW, means.tolist(), strict=False)) | self.pauses
+        return {activity: each for activity, each in seconds.items() if each > 0}
+
+
+def merged(slices: Iterable[Slice]) -> Slice:
+    total = Slice(0.0, 0.0)
+    for each in slices:
+        total.start = total.start if total.pieces else each.start
+        total.add(each)
+    return total
+
+
+def coarser(slices: Iterable[Slice], seconds: float) -> list[Slice]:
+    """Neighbours are merged until they are that long."""
+    longer: list[Slice] = []
+    for each in slices:
+        extend(longer, each, seconds)
+    return longer
+
+
+def extend(slices: list[Slice], piece: Slice, seconds: float) -> None:
+    if not slices or slices[-1].end - slices[-1].start >= seconds:
+        slices.append(Slice(piece.start, piece.start))
+    slices[-1].add(piece)
+
+
+def of_pause(activity: str, start: float, end: float) -> Slice:
+    return Slice(start, end, pieces=1, pauses=defaultdict(float, {activity: end - start}))
+
+
+def _why_ranks_wait(row: Row) -> str:
+    if row.get("lockstep"):
+        return "rank"
+    if row.get("dry") or (row.get("data") == "streams" and min(row["steps"]) == max(row["steps"])):
+        return "dry"
+    return {"epoch": "epochs", "segment": "stops"}.get(row.get("ends", ""), "rank")
+
+
+def of_window(row: Row, start: float, *, warms_up: bool, begins_epoch: bool) -> Slice:
+    """`row` is a line of windows.jsonl, which in releases up to 0.2.0 has none of WindowCauses."""
+    seconds, reduce, fetches = row["time"] - start, row["reduce_seconds"], row.get("fetch_seconds")
+    per_rank = (row["steps"], row["compute_seconds"], row["wait_seconds"], row["step_seconds"])
+    steps, stepping, waits, costs = np.array(per_rank, float)
+    waits = np.minimum(waits, seconds)
+    # What even the last rank to finish waits for is the average: the reduce, and the way to and from it.
+    averaging = np.minimum(waits, max(reduce, waits.min()))
+    loading = np.minimum(fetches or 0.0, seconds - waits)
+    timed = (0 * steps, 0 * steps) if warms_up else (steps, stepping)
+    work = np.array((seconds - waits - loading, loading, averaging, waits - averaging, steps, *timed))
+    piece = Slice(start, row["time"], pieces=1, windows=1, cut=bool(row.get("ends")))
+    piece.work[tuple(row["members"])] = work
+    if warms_up:
+        return piece
+    speeds = 1 / costs if costs.all() else np.ones_like(costs)
+    weights = speeds / speeds.sum()
+    _, loaded, averaged, waited = (work[: len(IN_WINDOW)] @ weights).tolist()
+    # A loader that has just started delivers its first batches late.
+    filled = float(np.clip(stepping - steps * costs, 0, loading) @ weights) if begins_epoch else 0.0
+    linked = averaged * (1 - row.get("fold_seconds", 0.0) / reduce) if reduce and len(set(row["hosts"])) > 1 else 0.0
+    piece.lost.update(loading=loaded - filled, epochs=filled, link=linked, fold=averaged - linked)
+    piece.lost[_why_ranks_wait(row)] += waited
+    piece.timed_steps, piece.timed_seconds = sum(row["steps"]), seconds
+    return piece

@@ -1,0 +1,142 @@
+"""Advice names what limited the run, and no setting that is in force."""
+
+import itertools
+import re
+from contextlib import closing, suppress
+from dataclasses import asdict
+
+import pytest
+
+from lightning_flodl.core.options import MODES, Averaging, Pacing, Settings
+from lightning_flodl.views.advice import advise
+from tests.simulator.scenario import Scenario
+from tests.views.recording import Teller, simulated
+
+UNEVEN, TWO_HOSTS, SHORT = [[0.01, 0.025]], [[0.01], [0.01]], Settings(pacing=Pacing(window=4))
+
+
+@pytest.mark.parametrize(
+    ("scenario", "said"),
+    [
+        (Scenario(UNEVEN, 2000), r"Compute limits the run, with 9\d%"),
+        (Scenario([[0.01]], 500), "One rank does all the work"),
+        (Scenario([[0.01, 0.5]], 2000), r"Rank 1 on host0 has only 2.0% .* leave it out"),
+        (Scenario(UNEVEN, 2000, Settings("cpu_sync")), r'rank 1 on host0 costs 4.*mode="cpu_cadence".*alone would be'),
+        (Scenario(UNEVEN, 2000, Settings("nccl_sync")), r'rank 1 on host0 costs 4.*mode="nccl_cadence"'),
+        (Scenario(UNEVEN, 2000, Settings(pacing=Pacing(ratios=(1, 1)))), r"rank 1 on host0 .* the measured speeds"),
+        (Scenario(UNEVEN, 2000, Settings(pacing=Pacing(max_batch_diff=0))), r"rank 1 on host0 .* lead by more"),
+        (Scenario([[0.01, 0.01]], 2000, SHORT, reduce_seconds=0.05), r"^Folding [^=]*tuner[^=]*=\"cpu_async\"[^=]*$"),
+        (Scenario(TWO_HOSTS, 2000, SHORT, reduce_seconds=0.05), r'^The link .*wire_dtype="int8" or "int4"'),
+        (Scenario([[0.01, 0.04]], 3, epochs=40), "Short epochs"),
+        (Scenario(UNEVEN, 2000, sources=(1900, 50, 50)), "Data limit .* smaller sources"),
+    ],
+)
+def test_it_names_what_limits_a_simulated_run(tmp_path, scenario, said):
+    assert re.search(said, advise(simulated(scenario, tmp_path)))
+
+
+def validating(teller):
+    teller.window(ends="segment")
+    teller.pause("validation", 0.5)
+    teller.pause("checkpoint", 0.05)
+
+
+def saving(teller):
+    teller.window(ends="segment")
+    teller.pause("checkpoint", 0.5)
+
+
+def restarting(teller):
+    teller.window(ends="epoch", epoch=int(teller.now))
+    teller.now += 1.0
+
+
+def stopping(teller):
+    teller.window(ends="segment")
+    teller.now += 1.0
+
+
+def linked(teller):
+    teller.window(reduce=1.0, fold_seconds=0.1)
+
+
+def folding(teller):
+    teller.window(reduce=1.0, fold_seconds=0.9)
+
+
+def loading(teller):
+    teller.window(fetch_seconds=(0.1, 0.8))
+
+
+def streaming(teller):
+    teller.window(steps=(0, 40) if teller.now > 3 else (100, 40), data="streams", dry=(0,))
+
+
+def waiting(teller):
+    teller.window(steps=(40, 40))
+
+
+LIMITS = {
+    validating: r"^Validation limits the run, at 32%",
+    saving: r"^Checkpoints limit the run, at 33%",
+    restarting: r"^Short epochs limit",
+    stopping: r"^Stops between windows",
+    linked: r"^The link between the hosts",
+    folding: r"^Folding",
+    loading: r"^Data limit the run: waiting for batches .* rank 1 on far",
+    streaming: r"^Data limit the run: each rank keeps its own stream",
+    waiting: r"^Waiting for rank 1 on far",
+}
+
+
+def advice(folder, limit, settings=None):
+    teller = Teller(folder, hosts=("near", "far")).open(settings)
+    with closing(teller.records):
+        for _ in range(12):
+            limit(teller)
+    return advise(teller.call)
+
+
+@pytest.mark.parametrize("limit", LIMITS)
+def test_it_names_the_limit_and_nothing_that_the_run_did_not_do(tmp_path, limit):
+    said = advice(tmp_path, limit)
+    assert re.search(LIMITS[limit], said) and "leave it out" not in said
+    assert ("alidat" in said, "Checkpoint" in said, "wire_dtype" in said) == (
+        limit is validating,
+        limit is saving,
+        limit is linked,
+    )
+
+
+def all_settings():
+    pacings = (Pacing(), Pacing(window=1), Pacing(max_window=1), Pacing(ratios=(1, 1)), Pacing(share_evaluation=False))
+    for mode, pacing, wire in itertools.product(MODES, pacings, ("float32", "bfloat16", "int8", "int4")):
+        with suppress(ValueError):
+            yield Settings(mode, pacing, Averaging(wire_dtype=wire))
+
+
+@pytest.mark.parametrize("limit", [linked, folding, waiting, validating])
+def test_what_it_names_is_not_in_force_and_can_be_set(tmp_path, limit):
+    for settings in all_settings():
+        said = advice(tmp_path, limit, settings)
+        assert settings.mode not in said and settings.averaging.wire_dtype not in said
+        assert "tuner" not in said or settings.pacing.window
+        assert "shared out" not in said or settings.pacing.share_evaluation is False
+        for fix in said.split(", or "):
+            named = dict(re.findall(r'(\w+)="(\w+)"', fix))
+            averaging = asdict(settings.averaging) | {key: named[key] for key in named.keys() - {"mode"}}
+            Settings.parse(named.get("mode", settings.mode), settings.pacing, averaging)
+        if limit is linked:
+            assert ("int4" in said) == (settings.averaging.wire_dtype != "int4")
+
+
+def test_steps_with_collective_calls_are_left_in_lockstep(tmp_path):
+    said = advice(
+        tmp_path, lambda teller: teller.window(steps=(1, 1), lockstep=True, collectives=True), Settings("cpu_sync")
+    )
+    assert said.startswith("Waiting for rank 1") and "mode" not in said
+
+
+def test_an_overlap_is_not_advised_where_each_window_ends_at_a_stop(tmp_path):
+    said = advice(tmp_path, lambda teller: teller.window(reduce=1.0, ends="epoch"))
+    assert "int8" in said and "more steps between" in said and "cpu_async" not in said
