@@ -10,12 +10,12 @@ from typing import cast
 
 import zmq
 
-from ..core.errors import UsageError
+from ..core.errors import UsageError, harmless, shortened
 from ..core.protocol.messages import Control, Finish
 from ..sidecar import uplink
 from ..views import text
 from ..views.figures import Figures
-from ..views.record import Row, as_text, plain
+from ..views.record import Row, as_text
 from ..wire import secret as secrets
 from . import parsing
 
@@ -35,7 +35,7 @@ def _ask(address: str, secret: str, verb: str) -> str:
     finally:
         context.destroy()
     if not answer.ok:
-        raise UsageError(plain(answer.text))
+        raise UsageError(answer.text)
     return answer.text
 
 
@@ -47,7 +47,7 @@ def _state(address: str, secret: str | None) -> Row:
             phase = str(json.loads(connection.getresponse().read(_MAX_ANSWER))["phase"])
     except (OSError, ValueError, TypeError, KeyError, http.client.HTTPException) as error:
         raise UsageError(
-            f"No coordinator answers at {address} ({plain(str(error))[:200].strip()}). "
+            f"No coordinator answers at {address} ({shortened(str(error).strip())}). "
             "Use the address that `launch` printed, while it runs."
         ) from error
     return {"phase": phase} if secret is None else json.loads(_ask(address, secret, "status"))
@@ -91,5 +91,5 @@ def status(options: Namespace) -> int:
 
 
 def control(options: Namespace) -> int:
-    print(plain(_ask(parsing.host_and_port(options.address), secrets.find(options.secret_file), options.command)))
+    print(harmless(_ask(parsing.host_and_port(options.address), secrets.find(options.secret_file), options.command)))
     return 0

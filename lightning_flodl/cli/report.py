@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from ..core.errors import UsageError
+from ..core.errors import UsageError, quoted
 from ..views import page, record
 from ..views.advice import advise
 from ..views.history import Call, History
@@ -22,7 +22,7 @@ def run(options: Namespace) -> int:
         inside = sorted(folder.glob("*/*.jsonl")) + sorted(folder.glob("elche/*/*.jsonl"))
         inside = [path.parent for path in inside if record.files_in(path.parent)]
         hint = f"Did you mean {inside[-1]}?" if inside else "Pass the folder that `fit` or `launch` named."
-        raise UsageError(record.plain(f"{folder} has no windows.jsonl, and no other part of a record. {hint}"))
+        raise UsageError(f"{folder} has no windows.jsonl, and no other part of a record. {hint}")
     try:
         for row in record.in_order(folder):
             history.add(row)
@@ -34,7 +34,7 @@ def run(options: Namespace) -> int:
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from error
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-        raise UsageError(f"The record in {folder} is damaged ({error!r:.200}). Remove any edited lines.") from error
+        raise UsageError(f"The record in {folder} is damaged ({quoted(error)}). Remove any edited lines.") from error
     output = options.output or folder / "report.html"
     try:
         with files.atomic(output) as file:

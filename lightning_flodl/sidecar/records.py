@@ -17,7 +17,7 @@ from ..core.protocol import messages as m
 from ..core.report import WindowCauses, WindowReport
 from ..core.version import RECORD_FORMAT
 from ..views.history import History
-from ..views.record import CALLS, EPOCHS, EVENTS, WINDOWS, Row, plain
+from ..views.record import CALLS, EPOCHS, EVENTS, WINDOWS, Row
 from .folders import is_in_place
 
 # How often it looks whether its files are still in the folder.
@@ -108,7 +108,7 @@ class Records:
                         old.seek(0)
                         shutil.copyfileobj(old, new)
                     new.flush()
-                log.warning(plain(f"the run record in {self.folder} had gone missing, and is written again."))
+                log.warning("the run record in %s had gone missing, and is written again.", self.folder)
         except BlockingIOError:
             self._complain("it was deleted, and another run has taken the folder")
             self.folder = None
@@ -150,5 +150,5 @@ class Records:
 
     def _complain(self, error: OSError | str) -> None:
         if not self.failed:
-            log.warning(plain(f"cannot write the run record in {self.folder}: {error}. Training goes on."))
+            log.warning("cannot write the run record in %s: %s. Training goes on.", self.folder, error)
         self.failed = True

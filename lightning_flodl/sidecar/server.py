@@ -16,7 +16,6 @@ from ..core.coordinator import Coordinator, Event, Lost, Received, Tick
 from ..core.errors import UsageError
 from ..core.protocol import messages as m, states
 from ..views import text
-from ..views.record import plain
 from ..wire import endpoint, files
 from ..wire.clock import TICK_SECONDS, AwakeClock
 from ..wire.courier import Courier, Desk
@@ -186,7 +185,7 @@ class Server:
                     self.records.window(commit.outcome.report, command.causes)
             case c.Note():
                 self.records.note(command)
-                log.log(_LEVELS.get(command.kind, logging.WARNING), plain(command.text))
+                log.log(_LEVELS.get(command.kind, logging.WARNING), command.text)
             case m.Account():
                 self.records.epoch(command)
             case c.Disconnect(host):

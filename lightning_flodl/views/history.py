@@ -3,6 +3,7 @@
 from collections import defaultdict, deque
 from dataclasses import dataclass
 
+from ..core.errors import shortened
 from ..core.options import Settings
 from . import slices
 from .outlook import Outlook
@@ -33,11 +34,6 @@ class Member:
     name: str = ""
     peak: int = 0
     capacity: int = 0
-
-
-def _shortened(text: str, length: int) -> str:
-    """A traceback has its cause at the end."""
-    return text if len(text) <= length else f"{text[: length // 3]} ... {text[length // 3 - length :]}"
 
 
 class Call:
@@ -131,7 +127,7 @@ class Call:
 
     def _on_event(self, row: Row) -> None:
         ends = row["kind"] == "abort" and not self.error
-        text = _shortened(row["text"], ERROR_LENGTH if ends else EVENT_LENGTH)
+        text = shortened(row["text"], ERROR_LENGTH if ends else EVENT_LENGTH)
         # No window follows, so the call has lasted until its last event.
         if not self.finished and (ends or self.error):
             self._pause(row["time"], self.between)

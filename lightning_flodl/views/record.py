@@ -2,12 +2,13 @@
 
 import heapq
 import json
+import re
 from collections.abc import Iterable, Iterator
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import UsageError
+from ..core.errors import UsageError, harmless
 from ..core.version import RECORD_FORMAT, check_format
 
 Row = dict[str, Any]  # One JSON object.
@@ -40,13 +41,8 @@ def in_order(folder: Path) -> Iterator[Row]:
     return heapq.merge(*map(_rows, files_in(folder)), key=itemgetter("job", "time"))
 
 
-def plain(text: str) -> str:
-    """Without what a terminal would obey, since host names and errors come from elsewhere. Lines stay lines."""
-    return "\n".join("".join(filter(str.isprintable, line.expandtabs())) for line in text.split("\n"))
-
-
 def as_text(rows: Iterable[Iterable[str]]) -> str:
-    """Aligned columns of `plain` cells."""
-    clean = [[plain(cell).replace("\n", " ") for cell in row] for row in rows]
+    """Aligned columns, in which no cell can start a line or steer the terminal: host names come from elsewhere."""
+    clean = [[re.sub("[\t\n]", " ", harmless(cell)) for cell in row] for row in rows]
     widths = [max(len(row[column]) for row in clean) for column in range(len(clean[0]))]
     return "\n".join("  ".join(cell.ljust(w) for cell, w in zip(row, widths, strict=True)).rstrip() for row in clean)

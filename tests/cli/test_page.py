@@ -1,10 +1,15 @@
 """The live page and the report, in a real browser."""
 
 import os
+import re
 import shutil
+from pathlib import Path
 
 import pytest
+import torch
 
+from lightning_flodl.rank import gauges
+from lightning_flodl.views.record import read_rows
 from tests.faults.runs import Run
 from tests.faults.test_going_on import kill
 
@@ -32,25 +37,65 @@ def browser(tmp_path):
 def shown(browser):
     return browser.execute_script(
         "const all = (selector) => [...document.querySelectorAll(selector)];"
-        "return {text: document.body.innerText, bars: all('#timeline .compute').filter(b => b.getBBox().width).length,"
-        " charts: all('polyline').length, deaths: all('#timeline .death').length, injected: all('img, script').length,"
+        "const drawn = (selector) => all(selector).filter(each => each.getBBox().width);"
+        "return {text: document.body.innerText, bars: drawn('.whole path').map(each => each.classList[0]),"
+        " charts: all('.charts h3').map(each => each.firstChild.data.trim()), deaths: all('.whole .death').length,"
+        " injected: all('img, script').length, width: innerWidth, needs: document.documentElement.scrollWidth,"
         " fetched: performance.getEntriesByType('resource').filter(e => !e.name.endsWith('favicon.ico')).length}"
     )
 
 
-def test_the_live_page_and_the_report(browser, processes):
-    run = Run(processes, hold=True, samples=480, faults=[kill("step", 1, 12)])
-    launcher = run.launch(1, "--min-ranks", 2)
-    processes.cli("join", run.address, "--name", MARKUP, "--devices", 1, *run.script)
+def on_a_phone(browser):
+    phone = {"width": 360, "height": 740, "deviceScaleFactor": 2, "mobile": True}
+    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
+    browser.refresh()
+    page = shown(browser)
+    assert page["width"] == page["needs"] == phone["width"]
+    return page
+
+
+def test_status_the_live_page_the_table_and_the_report(browser, processes):
+    run = Run(processes, hold=True, samples=480, faults=[kill("step", 2, 12)])
+    launcher = run.launch(2, "--min-ranks", 3, "--set", "pacing.max_window=50")
     browser.get(run.link)
-    assert "No window has ended yet" in shown(browser)["text"]
+    assert "No Trainer call has begun" in shown(browser)["text"]
+    processes.cli("join", run.address, "--name", MARKUP, "--devices", 1, *run.script)
     live = launcher.until(lambda: (page := shown(browser))["deaths"] and page, "the page to show the death by itself")
+    status = processes.cli("status", run.address).succeeds()
     browser.get(f"http://{run.address}/")
     assert shown(browser)["text"].startswith("training\n") and "is lost" not in browser.page_source
     run.let_go()
-    launcher.succeeds()
+    output = launcher.succeeds()
+    folder = run.folder / "run"
+    line = f"El Che: mode cpu_cadence, 3 ranks on 2 hosts, run folder {folder}, --set pacing.max_window=50\n"
+    assert output.count("El Che: mode") == output.count(line) == 1
     processes.cli("report", "run").succeeds()
-    browser.get((run.folder / "run" / "report.html").as_uri())
-    for page in (live, shown(browser)):
-        assert f"rank 1 on {MARKUP} is lost" in page["text"] and page["bars"] > 2
-        assert (page["charts"], page["deaths"], page["injected"], page["fetched"]) == (4, 1, 0, 0)
+    browser.get((folder / "report.html").as_uri())
+    report, phone = shown(browser), on_a_phone(browser)
+    for text in (status, output, live["text"], report["text"], phone["text"]):
+        assert text.count(f"{gauges.read(torch.device('cpu')).name} (cpu)") >= 2 and "auto" not in text.split()
+        assert re.search(r"\d of [\d.]+ GiB", text) and re.search(r"\d times the fastest rank alone", text)
+        assert re.search(r"taken, (about .*|none) left", text)
+    for page in (live, report, phone):
+        assert f"rank 2 on {MARKUP} is lost" in page["text"] and "compute" in page["bars"]
+        assert (page["deaths"], page["injected"], page["fetched"]) == (1, 0, 0) and "Training loss" in page["charts"]
+
+
+def test_a_script_of_several_calls_that_dies_in_a_first_window(browser, processes):
+    output = processes.python(Path(__file__).with_name("calls.py")).fails("the <b>cause")
+    assert output.count("El Che: mode cpu_cadence, 2 ranks on 1 host, run folder") == 1
+    assert re.search(r"spent on .*validation \d+%", output) and re.search(r"spent on .*checkpoint \d+%", output)
+    assert "ValueError: the <b>cause" in processes.cli("report", "run").succeeds()
+    browser.get((processes.folder / "run" / "report.html").as_uri())
+    page = on_a_phone(browser)
+    assert re.findall(r"\d\. (\w+) (finished|did not)", page["text"]) == [
+        *((call, "finished") for call in ("validate", "fit", "test", "predict")),
+        ("fit", "did not"),
+    ]
+    assert {"start", "compute", "evaluation", "checkpoint"} <= set(page["bars"])
+    assert "Validation: val_loss" in page["charts"] and "ValueError: the <b>cause" in page["text"]
+    rows = read_rows(processes.folder / "run" / "calls.jsonl")
+    logged = [float(value) for value in re.findall(r"validated: (\S+)", output)]
+    assert [row["values"]["val_loss"] for row in rows if "val_loss" in row.get("values", ())] == logged and len(
+        logged
+    ) == 3

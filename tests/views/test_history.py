@@ -66,7 +66,7 @@ def test_each_activity_has_its_seconds(teller):
     each = {"compute": 0.5, "loading": 0.25, "averaging": 0.25, "waiting": 0.25, "validation": 2.0, "checkpoint": 0.5}
     spent = {activity: 200 * seconds for activity, seconds in each.items()} | {"start-up": 3.0, "epoch change": 25.0}
     assert figures(call)["activities"] == pytest.approx(spent)
-    assert call.losses["val_loss"].points()[:2] == pytest.approx([(6.25, 1.0), (10.125, 0.5)])
+    assert call.losses["val_loss"].points()[:2] == [(6.25, 1.0), (10.125, 0.5)]
 
 
 def test_speeds_leave_out_the_warm_up_and_throughput_the_validations(teller):
