@@ -34,7 +34,7 @@ class Fitting:
         self, state: FitState, data: TrainingData, model: CohortModel, handover: Handover, journal: Journal
     ) -> None:
         self.epoch: Epoch | None = None
-        self._reporting = Reporting(data.loop, model.reducer.cohort, journal)
+        self.reporting = Reporting(data.loop, model.reducer.cohort, journal)
         self._state, self._data, self._model, self.handover = state, data, model, handover
         self._loop, self._trainer, self._cohort = data.loop, data.loop.trainer, model.reducer.cohort
         self._resume: Progress | None = None
@@ -90,7 +90,7 @@ class Fitting:
             self._model.unify_trained()
         assert self._data.source is not None
         clock = Clock(self._loop, progress, extent, self._dial)
-        epoch = Epoch(self._state, clock, self._data.source, self._model, self._reporting)
+        epoch = Epoch(self._state, clock, self._data.source, self._model, self.reporting)
         self._state.progress, self._state.fall_back, self.epoch = progress, epoch.fall_back, epoch
         if self._replay:
             self._replay.restore(clock)
