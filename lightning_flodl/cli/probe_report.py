@@ -53,8 +53,10 @@ def _notes(findings: Findings, advice: Advice) -> list[str]:
         )
     if few := [str(rank.rank) for rank in findings.able if rank.timed < WARM_UP]:
         notes.append(f"Rank {', '.join(few)} was timed on fewer than {WARM_UP} steps, which may hold its warm-up.")
-    if findings.settings.sync and len(findings.able) > 1:
-        notes.append(f"Unless the script needs {findings.settings.mode}, probe again with --set mode=cpu_cadence.")
+    if findings.settings.sync and len(findings.able) > 1 and not findings.collectives:
+        notes.append(
+            f"No step needed {findings.settings.mode}. Probe with --set mode=cpu_cadence to let fast ranks do more."
+        )
     if findings.work.even and len(findings.able) > 1:
         notes.append("Each rank reads a stream of its own, so a fast one idles. With `Shards` they are dealt by speed.")
     if any(rank.micro_batch for rank in plan.ranks):

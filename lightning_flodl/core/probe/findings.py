@@ -68,7 +68,10 @@ class Overheads:
 
 @dataclass(frozen=True, kw_only=True)
 class Findings:
-    """`links` lacks the launcher's own host. `step_samples` is None if batches have no fixed size."""
+    """`links` lacks the launcher's own host. `step_samples` is None if batches have no fixed size.
+
+    With `collectives`, a step makes such calls, and so needs a sync mode.
+    """
 
     settings: Settings
     ranks: tuple[Rank, ...]
@@ -77,6 +80,7 @@ class Findings:
     overheads: Overheads
     model_bytes: int
     step_samples: int | None = None
+    collectives: bool = False
 
     @property
     def able(self) -> tuple[Rank, ...]:

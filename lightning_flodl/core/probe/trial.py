@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median_low
@@ -14,30 +14,43 @@ from .findings import Overheads
 SECONDS, MOST_SECONDS = 6.0, 20.0
 # A rank's first steps may compile, or start workers.
 WARM_UP = 3
+LEAST_STEP = 1e-6
 
 
 @dataclass
-class _Timed:
+class Timed:
+    """Of the `seconds` in these steps, a rank has `waited` some in collective calls."""
+
     steps: int = 0
     seconds: float = 0.0
+    waited: float = 0.0
+
+
+def step_seconds(ranks: Mapping[int, Timed]) -> dict[int, float]:
+    """A collective call makes all ranks look alike. It costs what the rank that came last has waited."""
+    waits = {member: each.waited / each.steps for member, each in ranks.items() if each.steps}
+    cost = min(waits.values(), default=0.0)
+    return {m: max(LEAST_STEP, ranks[m].seconds / ranks[m].steps - wait + cost) for m, wait in waits.items()}
 
 
 class Trial:
-    """`deadline` is infinite until every rank has had its first step, which may take any time."""
+    """One member's. `deadline` is infinite until every rank has had its first step, which may take any time."""
 
-    def __init__(self) -> None:
+    def __init__(self, member: int) -> None:
+        self._member = member
         self.deadline = self._latest = math.inf
         self._reports: list[WindowReport] = []
         # Each member's windows, by the steps that it had behind it: none, fewer than WARM_UP, and more.
-        self._timed: dict[int, list[_Timed]] = defaultdict(lambda: [_Timed(), _Timed(), _Timed()])
+        self._timed: dict[int, list[Timed]] = defaultdict(lambda: [Timed(), Timed(), Timed()])
         self._after_stop: set[int] = set()
 
-    def add(self, report: WindowReport, now: float) -> None:
+    def add(self, report: WindowReport, now: float, waited: float = 0.0) -> None:
         self._reports.append(report)
         for member, steps, seconds in zip(report.members, report.steps, report.compute_seconds, strict=True):
             before = sum(each.steps for each in self._timed[member])
             timed = self._timed[member][(before > 0) + (before >= WARM_UP)]
             timed.steps, timed.seconds = timed.steps + steps, timed.seconds + seconds * (steps > 0)
+            timed.waited += waited * (member == self._member and steps > 0)
         ranks = [self._timed[member] for member in report.members]
         if all(each[0].steps for each in ranks):
             self._latest = min(self._latest, now + MOST_SECONDS)
@@ -47,10 +60,9 @@ class Trial:
         """The ranks have met at an epoch's end."""
         self._after_stop.add(len(self._reports))
 
-    def step_seconds(self, member: int) -> tuple[float, int]:
-        """The mean over the warmest steps that it has, and their number."""
-        timed = next((each for each in reversed(self._timed[member]) if each.steps), _Timed())
-        return timed.seconds / max(1, timed.steps), timed.steps
+    def timed(self) -> Timed:
+        """The warmest steps that this member has."""
+        return next((each for each in reversed(self._timed[self._member]) if each.steps), Timed())
 
     def overheads(self, *, averaged: bool) -> Overheads:
         def typical(values: Iterable[float]) -> float:

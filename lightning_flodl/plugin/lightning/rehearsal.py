@@ -1,7 +1,7 @@
 """A Trainer that only rehearses: its loggers and checkpoints write nothing, and its first epoch never ends."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from functools import partial
 from typing import NoReturn, Protocol
 
 from torch import Tensor
@@ -17,7 +17,8 @@ EVALUATED_BATCHES = 2
 
 
 class Driver(Protocol):
-    def batch(self) -> AbstractContextManager[None]: ...
+    def batch(self, advance: Callable[[], None]) -> None: ...
+    def batch_computed(self) -> None: ...
     def repeats_epoch(self) -> bool: ...
 
 
@@ -111,8 +112,11 @@ class RepeatsEpoch(pl.EpochLoop):
         self.end()
 
     def advance(self, data_fetcher: pl.Fetcher) -> None:
-        with self.rehearsal.batch():
-            super().advance(data_fetcher)
+        self.rehearsal.batch(partial(super().advance, data_fetcher))
+
+    def update_lr_schedulers(self, interval: str, update_plateau_schedulers: bool) -> None:
+        self.rehearsal.batch_computed()
+        super().update_lr_schedulers(interval, update_plateau_schedulers)
 
     def _get_monitor_value(self, key: str) -> Tensor | float | None:
         """A scheduler may wait for a figure of the validation."""

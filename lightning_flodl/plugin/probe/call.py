@@ -12,7 +12,9 @@ from ...core.averaging.layout import TRAINED, lay_out
 from ...core.options import Pacing
 from ...core.probe import costs
 from ...core.probe.findings import NAME, Findings, Link, Rank
+from ...core.probe.trial import Timed, step_seconds
 from ...core.protocol.messages import JobDone
+from ...core.training.phase import Phase
 from ...rank import gauges
 from ...rank.cohort import Record
 from ...rank.frozen import candidates
@@ -36,6 +38,7 @@ _IGNORED = "_ddp_params_and_buffers_to_ignore"
 
 class Measured(Record):
     rank: Rank
+    timed: Timed
 
 
 class ProbedCall(Call):
@@ -61,7 +64,7 @@ class ProbedCall(Call):
             """By now the Trainer has the module's callbacks too, and none has run."""
             set_up()
             rehearsal.mute_callbacks(self.callbacks, overrides)
-            self._roster = self._cohort.exchange(Measured(self._own_rank()))
+            self._roster = self._cohort.exchange(Measured(self._own_rank(), Timed()))
 
         def rehearse() -> _T:
             rehearsal.mute_loggers(self._setup.flavor, scratch)  # The script may have imported more by now.
@@ -103,11 +106,7 @@ class ProbedCall(Call):
     def _finish(self, result: object) -> None:
         cohort, timing = self._cohort, self._timing
         if timing is not None and timing.clock is not None:
-            seconds, steps = timing.trial.step_seconds(cohort.member)
-            own = replace(
-                self._own_rank(), step_seconds=seconds, timed=steps, micro_batch=self._setup.state.micro_batch
-            )
-            ranks = cohort.exchange(Measured(own), regroup=True)
+            ranks = cohort.exchange(Measured(self._own_rank(), timing.trial.timed()), regroup=True)
             if cohort.leads:
                 path = Path(scratch()) / NAME
                 path.write_text(json.dumps(asdict(self._findings(timing, ranks))))
@@ -126,11 +125,14 @@ class ProbedCall(Call):
             name=gauge.name,
             peak_bytes=gauge.peak,
             capacity_bytes=gauge.capacity,
+            micro_batch=self._setup.state.micro_batch,
         )
 
-    def _outcome(self, member: int, ended: Measured | None) -> Rank:
+    def _outcome(self, member: int, ended: Measured | None, seconds: float | None) -> Rank:
+        if ended is not None and seconds is not None:
+            return replace(ended.rank, step_seconds=seconds, timed=ended.timed.steps)
         if ended is not None:
-            return ended.rank if ended.rank.timed else replace(ended.rank, failure="the fit has no step for it")
+            return replace(ended.rank, failure="the fit is too short to give it a step")
         failure = self._cohort.link.store("get", f"{FAILURE}{member}") or b"it was lost during the probe"
         return replace(self._roster[member].rank, peak_bytes=0, failure=failure.decode())
 
@@ -148,13 +150,15 @@ class ProbedCall(Call):
 
     def _findings(self, timing: Timing, ranks: dict[int, Measured]) -> Findings:
         assert timing.clock is not None
+        seconds = step_seconds({member: each.timed for member, each in ranks.items()})
         batch_size = timing.shrinking.batch_size
         return Findings(
             settings=self._given,
-            ranks=tuple(self._outcome(member, ranks.get(member)) for member in self._roster),
+            ranks=tuple(self._outcome(member, ranks.get(member), seconds.get(member)) for member in self._roster),
             links=self._links,
             work=timing.work(timing.clock, self._given.pacing.align_every),
             overheads=timing.trial.overheads(averaged=self._averaged),
             model_bytes=self._model_bytes(),
             step_samples=batch_size and batch_size * timing.clock.progress.accumulate,
+            collectives=Phase.LOCKSTEP in self._cohort.noted,
         )

@@ -2,13 +2,13 @@
 
 import math
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from ...core.probe.findings import Work
 from ...core.probe.trial import Trial
 from ...core.report import WindowReport
+from ...core.training.phase import Phase
 from ...rank.cohort import Cohort, Record
 from ..clock.clock import Clock
 from ..clock.progress import FitState
@@ -30,25 +30,27 @@ class Timing:
     """The driver of `lightning.rehearsal`."""
 
     def __init__(self, fitting: Fitting, loop: TrainLoop, cohort: Cohort, state: FitState, parts: Overrides) -> None:
-        self.trial, self.shrinking = Trial(), Shrinking(loop, state, parts)
+        self.trial, self.shrinking = Trial(cohort.member), Shrinking(loop, state, parts)
         self.clock: Clock | None = None
         self._loop, self._trainer, self._cohort = loop, loop.trainer, cohort
         self._max_steps, self._max_epochs = loop.trainer.max_steps, loop.trainer.max_epochs or -1
+        self._waited = self._waited_before = 0.0
         stock = fitting.reporting.window_ended
 
         def window_ended(report: WindowReport, *rest: Any) -> None:
-            self.trial.add(report, time.monotonic())
+            self.trial.add(report, time.monotonic(), self._waited)
+            self._waited = 0.0
             self.clock = fitting.epoch.clock if fitting.epoch else self.clock
             stock(report, *rest)
 
         # Not by `on_window_end`, which would make each window dearer than it is in the script.
         parts.patch(fitting.reporting, "window_ended", window_ended)
 
-    @contextmanager
-    def batch(self) -> Iterator[None]:
+    def batch(self, advance: Callable[[], None]) -> None:
         """A batch that does not fit ends the epoch, as one does for which a hook returns -1."""
+        self._waited_before = self._cohort.link.waited
         try:
-            yield
+            advance()
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -59,6 +61,11 @@ class Timing:
             raise StopIteration from None
         self._trainer.should_stop |= time.monotonic() >= self.trial.deadline
 
+    def batch_computed(self) -> None:
+        """What it has waited for by now were the script's collective calls. The average comes later."""
+        if self._loop.stepping and self._cohort.phase is Phase.LOCKSTEP:
+            self._waited += self._cohort.link.waited - self._waited_before
+
     def repeats_epoch(self) -> bool:
         trainer, loop = self._trainer, self._loop
         if trainer.lightning_module.automatic_optimization:  # A scheduler may refuse to go beyond the fit's end.
@@ -68,7 +75,7 @@ class Timing:
             self.shrinking.apply()
             loop.drop_data()
             trainer.fit_loop.setup_data()
-            self.trial, trainer.should_stop = Trial(), False
+            self.trial, trainer.should_stop = Trial(self._cohort.member), False
         self.trial.stopped()
         return not (trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step)
 

@@ -1,0 +1,92 @@
+"""`probe` on real cohorts. How near its forecast comes is for benchmarks/probe.py to show."""
+
+import shlex
+import signal
+from contextlib import closing
+
+import pytest
+
+from lightning_flodl.cli.main import parse
+from rig.proxy import Proxy
+
+from .runs import Probe
+
+
+def test_a_small_device_behind_a_slow_link_is_measured_and_left_out(processes):
+    """The model would take two minutes to cross."""
+    probe = Probe(processes, values=6_000_000, fits=[8, 2], validates=True, loader={"num_workers": 1})
+    probe.start("--json", "--devices", 1, "--min-ranks", 2)
+    with closing(Proxy(probe.port(), rate=200_000, delay=0.01)) as proxy:
+        far = probe.join(proxy.port, "--devices", 1)
+        report = probe.report()
+        far.succeeds()
+    assert [note for note in probe.notes if "oom" in note] == ["1 oom 8", "1 oom 4"]
+    assert [rank["micro_batch"] for rank in report["ranks"]] == [None, 2]
+    assert all(rank["timed"] and rank["step_seconds"] >= 0.05 and rank["peak_bytes"] for rank in report["ranks"])
+    assert max(proxy.carried) < report["model_bytes"] / 5 and report["model_bytes"] == 24_000_000
+    assert [link["host"] for link in report["links"]] == ["far"] and report["links"][0]["round_trip"] >= 0.02
+    assert [(each["hosts"], "link" in each["reason"]) for each in report["leave_out"]] == [(["far"], True)]
+    assert probe.notes.count("0 validation") == 2 and "0 validated ['val']" in probe.notes
+    advised = parse(shlex.split(report["command"])[1:])
+    assert (advised.command, advised.devices, advised.script) == ("launch", "cpu", list(map(str, probe.script)))
+    assert "the script prints this" in probe.started.output
+
+
+def test_a_crash_saves_nothing_and_runs_no_more_of_the_script(processes):
+    probe = Probe(processes, crashes=[9])
+    probe.start("--devices", 1).fails("ZeroDivisionError: on purpose", "the probe failed")
+    probe.assert_traceless()
+    assert "as ckpt_path" not in probe.started.output
+
+
+def test_a_script_without_a_trainer(processes):
+    (processes.folder / "empty.py").touch()
+    processes.cli("probe", "--bind", "127.0.0.1", "--port", 0, "--devices", 1, "empty.py").fails("must call fit")
+
+
+@pytest.mark.long
+def test_ctrl_c(processes):
+    probe = Probe(processes, seconds=[1, 1])
+    started = probe.start("--devices", 2)
+    started.until(lambda: probe.notes.count("1 step") > 1, "steps")
+    started.process.send_signal(signal.SIGINT)
+    started.fails("stopped by SIGINT")
+    probe.assert_traceless()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("spec", "reason"),
+    [
+        ({"fits": [0, 8]}, "Leave out rank 0 on {}: not even one sample"),
+        ({"fits": [8, 4], "manual": True}, "Leave out rank 1 on {}: a batch does not fit its memory, and micro_batch"),
+        ({"seconds": [0.05, 1], "tunes": True}, "Leave out rank 1 on {}: "),
+        ({"seconds": [0.05, 0.5], "gathers": True, "strategy": {"mode": "nccl_sync"}}, "must keep its pace"),
+        ({"seconds": [0.05, 0.5], "data": "stream"}, "since the data are not dealt"),
+    ],
+    ids=["nothing fits", "no pieces", "slow", "sync", "own streams"],
+)
+def test_it_says_why_a_rank_is_left_out(processes, spec, reason):
+    probe = Probe(processes, **spec)
+    probe.start("--devices", 2)
+    answer = probe.answer()
+    assert all(part in answer for part in reason.split("{}")) and "launch --devices cpu " in answer, answer
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "spec",
+    [
+        {"data": "shards", "loader": {"num_workers": 1}},
+        {"data": "stream", "loader": {"num_workers": 1, "persistent_workers": True}},
+        {"strategy": {"mode": "cpu_async", "micro_batch": [None, 6]}, "trainer": {"accumulate_grad_batches": 2}},
+        {"one_cycle": True, "samples": 64, "trainer": {"max_epochs": 4, "min_epochs": 4}},
+    ],
+    ids=["shards", "own streams", "given pieces", "a fit that ends first"],
+)
+def test_it_finds_the_pieces_that_fit(processes, spec):
+    probe = Probe(processes, fits=[8, 2], **spec)
+    probe.start("--json", "--devices", 2)
+    report = probe.report()
+    assert [rank["micro_batch"] for rank in report["ranks"]] == [None, 2] and "1 oom 4" in probe.notes
+    assert "--devices cpu,cpu --micro-batch none,2" in report["command"]
