@@ -1,0 +1,40 @@
+"""The training script of benchmarks/probe.py: `python benchmarks/probe_script.py JSON`.
+
+Its steps are sleeps, which move every trained value. Each rank notes when it calls `fit`.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+import lightning as L
+import torch
+from torch.utils.data import DataLoader
+
+from lightning_flodl import ElCheStrategy
+
+
+class Sleeper(L.LightningModule):
+    def __init__(self, mib: float, seconds: float) -> None:
+        super().__init__()
+        self.weights, self.seconds = torch.nn.Parameter(torch.rand(int(mib * 2**18))), seconds
+
+    def training_step(self, batch: torch.Tensor) -> torch.Tensor:
+        time.sleep(self.seconds)
+        return self.weights.sum() / 1000
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.SGD(self.parameters(), 0.01)
+
+
+if __name__ == "__main__":
+    spec, rank = json.loads(sys.argv[1]), int(os.environ["RANK"])
+    L.seed_everything(0, verbose=False)
+    model = Sleeper(spec["mib"], spec["steps"][rank])
+    trainer = L.Trainer(accelerator="cpu", strategy=ElCheStrategy(), max_epochs=spec["epochs"], barebones=True)
+    Path(f"started.{rank}").write_text(str(time.time()))
+    trainer.fit(model, DataLoader(range(spec["batches"])))
