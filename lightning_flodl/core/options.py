@@ -3,7 +3,7 @@
 import difflib
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from typing import TypeVar
 
 from .errors import MOST_QUOTED, quoted
@@ -176,6 +176,17 @@ def _as_group(kind: type[_Group], value: object) -> _Group:
         if key not in names:
             raise ValueError(f"{kind.__name__} has no option {quoted(key)}. {suggest(key, names)}")
     return kind(**value)
+
+
+def plain_groups(
+    pacing: object = None, averaging: object = None, resilience: object = None
+) -> dict[str, dict[str, object]]:
+    """Each group, be it an object, a mapping or None, as a dict of plain values."""
+    return {
+        "pacing": asdict(_as_group(Pacing, pacing)),
+        "averaging": asdict(_as_group(Averaging, averaging)),
+        "resilience": asdict(_as_group(Resilience, resilience)),
+    }
 
 
 @dataclass(frozen=True)

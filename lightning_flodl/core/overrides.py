@@ -1,17 +1,16 @@
 """`--set KEY=VALUE`: the strategy's options from the command line, which win over the script's."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, fields
+from dataclasses import fields
 from itertools import chain, combinations
 from typing import cast
 
 from .errors import quoted
-from .options import MOST_COUNT, Averaging, Pacing, Resilience, Settings, micro_batches, suggest
+from .options import MOST_COUNT, Averaging, Pacing, Resilience, Settings, micro_batches, plain_groups, suggest
 from .values import unquoted
 
 _GROUPS = {"pacing": Pacing, "averaging": Averaging, "resilience": Resilience}
 KEYS = ("mode", "micro_batch", *(f"{name}.{option.name}" for name, kind in _GROUPS.items() for option in fields(kind)))
-_ANY_MODE = "cpu_async"  # It takes every option.
 # The options that another one can rule out.
 _DEPENDENT = (
     *(f"pacing.{name}" for name in ("window", "min_window", "max_window", "ratios", "max_overshoot")),
@@ -50,7 +49,7 @@ def settings(words: Iterable[str], mode: str, **groups: object) -> Settings:
 
     What the words rule out goes back to its default, as the script's `window` does under `mode=cpu_sync`.
     """
-    script, given = asdict(Settings.parse(_ANY_MODE, **groups)), dict(map(_read, words))
+    script, given = plain_groups(**groups), dict(map(_read, words))
     own = {"mode": mode, **{f"{name}.{key}": value for name in _GROUPS for key, value in script[name].items()}}
     if given and _is_valid(own):
         for dropped in chain.from_iterable(combinations(_DEPENDENT, n) for n in range(len(_DEPENDENT) + 1)):
@@ -69,5 +68,5 @@ def micro_batch(words: Iterable[str], script: object) -> tuple[int | None, ...]:
 def check(words: Iterable[str]) -> None:
     """Refuse what is wrong whatever the script's options are: these rule nothing out."""
     given = dict(map(_read, words))
-    _build({"mode": _ANY_MODE, "pacing.max_window": MOST_COUNT, "averaging.outer": "nesterov"} | given)
+    _build({"mode": "cpu_async", "pacing.max_window": MOST_COUNT, "averaging.outer": "nesterov"} | given)
     micro_batches(given.get("micro_batch"))

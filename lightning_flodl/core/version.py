@@ -11,6 +11,7 @@ RECOVERY_FORMAT = 1
 RECORD_FORMAT = 1
 CLUSTER_FORMAT = 1
 STATES_FORMAT = 1
+STRATEGY_FORMAT = 1
 
 
 def check_format(found: object, known: int, what: str, error: type[ValueError] = ValueError) -> None:

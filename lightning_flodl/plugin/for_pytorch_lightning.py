@@ -4,6 +4,7 @@ from pytorch_lightning.plugins.environments import ClusterEnvironment
 from pytorch_lightning.strategies import DDPStrategy
 
 from .environment import EnvironmentBase
+from .lightning import reuse
 from .lightning.flavor import Flavor
 from .strategy import StrategyBase
 
@@ -19,3 +20,6 @@ class ElCheStrategy(StrategyBase, DDPStrategy):  # type: ignore[misc]
 
     flavor = ElCheEnvironment.flavor
     environment_class = ElCheEnvironment
+
+
+reuse.install(ElCheStrategy.flavor, ElCheStrategy)

@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar, cast
 
@@ -11,7 +13,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..core import overrides
-from ..core.options import Averaging, Pacing, Resilience, suggest
+from ..core.errors import quoted
+from ..core.options import MOST_RANKS_PER_HOST, Averaging, Pacing, Resilience, micro_batches, plain_groups, suggest
+from ..core.values import is_none, items
 from ..rank.cohort import BETWEEN_CALLS
 from ..rank.group import Op
 from ..sidecar import config
@@ -25,6 +29,7 @@ from .lifecycle import devices, session as sessions
 from .lightning import types as pl
 from .lightning.connectors import Checkpoint, FilePath, finish_writing
 from .lightning.flavor import Flavor
+from .lightning.reuse import Reusable
 from .sync.batch_norm import Unsynchronized
 from .sync.collectives import Collectives
 
@@ -32,7 +37,29 @@ _T = TypeVar("_T")
 _START_METHODS = ("popen", "spawn", "fork", "forkserver")
 
 
-class StrategyBase(pl.DDPStrategy):
+def _folder(given: FilePath | None) -> str | None:
+    if given is None or is_none(given):
+        return None
+    if (folder := files.local_path(given)) is None or os.path.isfile(folder):
+        raise ValueError(f"run_dir={quoted(given)} is not valid: use the path of a local folder, or None.")
+    return os.fspath(given)
+
+
+def _devices(given: Sequence[str | torch.device] | None) -> list[torch.device] | None:
+    with suppress(RuntimeError, TypeError):
+        names = list(islice(items(given) if isinstance(given, str) else given or (), MOST_RANKS_PER_HOST + 1))
+        found = [torch.device(name) for name in names]
+        # torch wraps an index above 127 around.
+        exact = all(str(each) == name for each, name in zip(found, names, strict=True) if isinstance(name, str))
+        if exact and len(found) <= MOST_RANKS_PER_HOST:
+            return found or None
+    raise ValueError(
+        f"parallel_devices={quoted(given)} is not valid: use up to {MOST_RANKS_PER_HOST} devices, such as "
+        '["cuda:0", "cpu"].'
+    )
+
+
+class StrategyBase(Reusable):
     flavor: ClassVar[Flavor]
     environment_class: ClassVar[type[EnvironmentBase]]
 
@@ -54,34 +81,49 @@ class StrategyBase(pl.DDPStrategy):
     ) -> None:
         """Trains in windows, in which each rank takes as many steps as it can, and averages at their ends.
 
+        One object can serve several Trainers: the first gets the object itself, and each later one a copy. A copy or a
+        pickle of it has these arguments and no model.
+
         Args:
-            mode: One of cpu_sync, cpu_cadence, cpu_async, nccl_sync and nccl_cadence.
-            pacing: How long windows are, and how they are shared out.
-            averaging: How the ranks' parameters become one model.
-            resilience: When a rank counts as lost, and when the run gives up.
-            micro_batch: The most samples that a rank steps at once, or a list with that for each rank.
-            run_dir: Where the run record goes. By default, a new folder under the Trainer's `default_root_dir`.
-            start_method: "popen" runs the script again for each rank. Use "fork" in a notebook, or "spawn".
+            mode: One of `cpu_cadence`, `cpu_async`, `nccl_cadence`, `cpu_sync` and `nccl_sync`. See
+                [which to pick](guide.md#which-mode).
+            pacing: How long windows are, and how they are shared out: a `Pacing`, or a mapping of its arguments.
+            averaging: How the ranks' parameters become one model: an `Averaging`, or a mapping.
+            resilience: When a rank counts as lost, and when the run gives up: a `Resilience`, or a mapping.
+            micro_batch: The most samples that a rank [steps at once](guide.md#a-small-card).
+            run_dir: The local folder for the run's record. By default, a new one under `<default_root_dir>/elche`.
+            start_method: `"popen"` runs the script again for each rank. Use `"fork"` in a notebook. `"spawn"` and
+                `"forkserver"` work too.
+            accelerator: As for Lightning's `DDPStrategy`.
+            parallel_devices: A device for each of this host's ranks, up to 256. They may repeat, and differ in kind:
+                `["cuda:0", "cuda:0", "cpu"]`.
+            cluster_environment: As for `DDPStrategy`. It is wrapped in an `ElCheEnvironment`.
+            checkpoint_io: As for `DDPStrategy`.
+            precision_plugin: As for `DDPStrategy`.
         """
-        groups = {"pacing": pacing, "averaging": averaging, "resilience": resilience}
-        self.settings = overrides.settings(config.overrides(), mode, **groups)
+        earlier, words, sizes = set(vars(self)), config.overrides(), micro_batches(micro_batch)
+        groups = plain_groups(pacing, averaging, resilience)
+        self.settings = overrides.settings(words, mode, **groups)
         self.mode = self.settings.mode
         if start_method not in _START_METHODS:
-            raise ValueError(f"start_method={start_method!r} does not exist. {suggest(start_method, _START_METHODS)}")
-        folder = files.local_path(run_dir)
-        if run_dir is not None and (folder is None or os.path.isfile(folder)):
-            raise ValueError(f"run_dir={run_dir!r} is not valid: use the path of a local folder, or None.")
-        named = None if run_dir is None else os.fspath(run_dir)
-        self._setup = Setup(self.flavor, self.settings, named, overrides.micro_batch(config.overrides(), micro_batch))
+            fix = suggest(start_method, _START_METHODS)
+            raise ValueError(f"start_method={quoted(start_method)} does not exist. {fix}")
+        named = _folder(run_dir)
+        self._setup = Setup(self.flavor, self.settings, named, overrides.micro_batch(words, sizes))
         self._unsynchronized: Unsynchronized | None = None
         super().__init__(
             accelerator=accelerator,
-            parallel_devices=[torch.device(device) for device in parallel_devices] if parallel_devices else None,
+            parallel_devices=_devices(parallel_devices),
             cluster_environment=cluster_environment,
             checkpoint_io=checkpoint_io,
             precision_plugin=precision_plugin,
             start_method=start_method,  # type: ignore[arg-type]
         )
+        options = {"mode": mode, **groups, "micro_batch": sizes, "run_dir": named, "start_method": start_method}
+        self.keep_origin(options, earlier)
+
+    def rebuild(self, **arguments: Any) -> None:
+        StrategyBase.__init__(self, **arguments)
 
     def __repr__(self) -> str:
         # A Trainer of the other tree refuses the strategy before it calls any of it, and prints this in its error.

@@ -1,0 +1,126 @@
+"""One strategy object for several Trainers, as with a name from the registry.
+
+Lightning stores a Trainer's devices, plugins and model in its strategy. So the first Trainer gets the object, and each
+later one a copy. A copy or a pickle holds only what the user gave, and the rest travels with the Trainer.
+"""
+
+import copy
+import functools
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from typing_extensions import Self
+
+from ...core.version import STRATEGY_FORMAT, check_format
+from .flavor import Flavor
+from .types import ClusterEnvironment, DDPStrategy
+
+KEY = "elche"
+
+
+@dataclass(frozen=True)
+class Place:
+    """The environment of a copy, such as the one that a DataLoader's worker gets: where the original stood."""
+
+    numbers: tuple[int, int, int, int]
+
+    def global_rank(self) -> int:
+        return self.numbers[0]
+
+    def local_rank(self) -> int:
+        return self.numbers[1]
+
+    def node_rank(self) -> int:
+        return self.numbers[2]
+
+    def world_size(self) -> int:
+        return self.numbers[3]
+
+
+@dataclass
+class Origin:
+    """What a strategy was built from, and the names of the attributes that this sets. Any other is a subclass's."""
+
+    options: dict[str, Any]
+    plugins: dict[str, Any]
+    names: frozenset[str]
+    taken: bool = False
+
+
+class Reusable(DDPStrategy):
+    origin: Origin
+
+    def rebuild(self, **arguments: Any) -> None:
+        raise NotImplementedError
+
+    def keep_origin(self, options: dict[str, Any], earlier: set[str]) -> None:
+        """For the end of the constructor. A subclass had set the `earlier` attributes before it."""
+        self.origin = Origin(options, self.plugins_now(), frozenset({"origin", *vars(self)} - earlier))
+
+    def plugins_now(self) -> dict[str, Any]:
+        return {
+            "accelerator": self._accelerator,
+            "parallel_devices": [str(device) for device in self.parallel_devices or ()],
+            "cluster_environment": self.cluster_environment,
+            "checkpoint_io": self._checkpoint_io,
+            "precision_plugin": self._precision_plugin,
+        }
+
+    def for_a_trainer(self) -> Self:
+        if not self.origin.taken:
+            self.origin.plugins, self.origin.taken = self.plugins_now(), True
+            return self
+        other = copy.copy(self)
+        other.cluster_environment = self.origin.plugins["cluster_environment"]
+        return other
+
+    def __getstate__(self) -> dict[str, Any]:
+        origin, placed = self.origin, self.origin.taken and self.cluster_environment is not None
+        stored = {
+            "version": STRATEGY_FORMAT,
+            "arguments": origin.options | (origin.plugins if origin.taken else self.plugins_now()),
+            "place": (self.global_rank, self.local_rank, self.node_rank, self.world_size) if placed else None,
+        }
+        return {name: value for name, value in vars(self).items() if name not in origin.names} | {KEY: stored}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        stored = state.pop(KEY, {})
+        check_format(stored.get("version"), STRATEGY_FORMAT, "This pickled ElCheStrategy")
+        self.rebuild(**stored["arguments"])
+        vars(self).update(state)
+        if stored["place"]:
+            self.origin.taken, self.cluster_environment = True, cast(ClusterEnvironment, Place(stored["place"]))
+
+
+class InUse:
+    """A Trainer holds this, so that its own copy or pickle, as for a spawned rank, has the whole strategy."""
+
+    def __init__(self, strategy: Reusable) -> None:
+        self.strategy, strategy.origin.taken = strategy, True
+
+    def __getstate__(self) -> tuple[Reusable, dict[str, Any]]:
+        names = self.strategy.origin.names - {"_lightning_optimizers"}  # Lightning's wrappers cannot be pickled.
+        return self.strategy, {name: value for name, value in vars(self.strategy).items() if name in names}
+
+    def __setstate__(self, state: tuple[Reusable, dict[str, Any]]) -> None:
+        self.strategy, attributes = state
+        vars(self.strategy).update(attributes)
+        self.strategy.optimizers = self.strategy.optimizers
+
+
+def install(flavor: Flavor, strategy: type[Reusable]) -> None:
+    connector = flavor.get("trainer.connectors.accelerator_connector:_AcceleratorConnector")
+    stock = connector.__init__
+
+    @functools.wraps(stock)
+    def build(self: Any, *args: object, **kwargs: object) -> None:
+        if isinstance(given := kwargs.get("strategy"), strategy):
+            kwargs["strategy"] = given.for_a_trainer()
+        stock(self, *args, **kwargs)
+        if isinstance(self.strategy, strategy):
+            self.in_use = InUse(self.strategy)
+
+    connector.__init__ = build
+    # A module may keep its Trainer's arguments among its hyperparameters, and so in its checkpoints.
+    torch.serialization.add_safe_globals([strategy])
