@@ -6,7 +6,7 @@ from .core.errors import RunAborted
 from .core.options import Averaging, Pacing, Resilience
 from .core.report import WindowReport
 from .core.version import __version__ as __version__
-from .plugin import registry as _registry
+from .plugin import first_fit as _first_fit, registry as _registry
 
 if TYPE_CHECKING:
     from .data.shards import Shards
@@ -24,6 +24,7 @@ __all__ = [
 ]
 
 _registry.install()
+_first_fit.install()
 
 
 def __getattr__(name: str) -> type:

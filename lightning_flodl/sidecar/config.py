@@ -16,6 +16,8 @@ AGENT, AGENT_KEY, SLOT, DEVICES = "FLODL_AGENT", "FLODL_AGENT_KEY", "FLODL_SLOT"
 MICRO_BATCH, OVERRIDES = "FLODL_MICRO_BATCH", "FLODL_SET"
 # `probe` sends this word among the overrides. Its ranks get it as a variable, which a script may read too.
 PROBE = "FLODL_PROBE"
+# The agent looks for these words of an error in the output of a rank that has ended.
+TRAINS_ALONE = "each rank would train a model of its own"
 DEFAULT_PORT, JOIN_SECONDS = 1337, 300.0
 LOG_FORMAT = "flodl: %(message)s"
 _BOOT = "import sys; sys.path[0] = sys.argv[1]; from lightning_flodl.sidecar.main import main; main(sys.argv[2])"

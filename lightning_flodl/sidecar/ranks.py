@@ -1,12 +1,11 @@
-"""A host's rank processes: starting them, passing on their output, and noticing how they end."""
+"""A host's rank processes: starting them, and noticing how they end."""
 
 import json
 import os
 import re
 import signal
 import subprocess
-from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from ..core.agent import Rank, Sighting
@@ -14,41 +13,23 @@ from ..core.protocol.messages import Attach, Exited
 from ..wire import linux, output, secret
 from ..wire.courier import Courier
 from ..wire.shared import Memory, Pulse
-from .config import AGENT, AGENT_KEY, DEVICES, MICRO_BATCH, OVERRIDES, PROBE, SLOT, AgentConfig
+from .config import AGENT, AGENT_KEY, DEVICES, MICRO_BATCH, OVERRIDES, PROBE, SLOT, TRAINS_ALONE, AgentConfig
+from .streams import Output, connect
 
-_TAIL_BYTES = 2000
-_LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")
-# Lightning raises these while it builds the Trainer, before the strategy has a say.
-_NO_DEVICE = re.compile(rb"You requested gpu|can not run on your system|No supported gpu backend|`devices` selected")
-
-
-class Output:
-    """Passes a pipe on to one of our streams, with a prefix on each line."""
-
-    def __init__(self, fd: int, target: int, prefix: Callable[[], bytes]) -> None:
-        os.set_blocking(fd, False)
-        self.fd, self._target, self._prefix = fd, target, prefix
-        self.tail = self._rest = b""
-        self.ended = False
-
-    def pump(self) -> None:
-        try:
-            data = os.read(self.fd, 2**16)
-        except BlockingIOError:
-            return
-        self.ended = not data
-        self.tail = (self.tail + data)[-_TAIL_BYTES:]
-        text = self._rest + data
-        end = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
-        lines, self._rest = _LINE.findall(text[:end]), text[end:]
-        if self._rest and (not data or len(self._rest) > 2**16):
-            lines, self._rest = [*lines, self._rest + b"\n"], b""
-        output.outlet(self._target).write(b"".join(self._prefix() + line if line.strip() else line for line in lines))
+_STARTUP = os.path.join(os.path.dirname(__file__), "startup")
+# What the last output of a rank that never attached says of the cause.
+_HINTS = {
+    # Lightning raises these while it builds the Trainer, before the strategy has a say.
+    rb"You requested gpu|can not run on your system|No supported gpu backend|`devices` selected": (
+        '--devices decides a host\'s ranks: use Trainer(accelerator="auto", devices="auto")'
+    ),
+    TRAINS_ALONE.encode(): 'Its first fit lacks strategy="elche" or ElCheStrategy(...)',
+}
 
 
 def environment(config: AgentConfig, rank: Rank) -> dict[str, str]:
     view, slot = rank.seat.view, rank.seat.slot
-    env = {name: value for name, value in os.environ.items() if name != secret.VARIABLE}
+    env = {name: value for name, value in os.environ.items() if name not in (secret.VARIABLE, output.TERMINALS)}
     env |= {AGENT: config.address, AGENT_KEY: config.key, SLOT: str(slot), "LOCAL_RANK": str(slot)}
     env |= {"RANK": str(rank.rank), "WORLD_SIZE": str(len(view.members)), "NODE_RANK": str(view.nodes[rank.rank])}
     if config.supervised:
@@ -56,6 +37,7 @@ def environment(config: AgentConfig, rank: Rank) -> dict[str, str]:
         env |= {PROBE: "1", "WANDB_MODE": "disabled"} if PROBE in config.overrides else {}
         env |= {DEVICES: ",".join(config.devices), OVERRIDES: json.dumps(words), "PYTHONUNBUFFERED": "1"}
         env |= {MICRO_BATCH: str(config.micro_batches[slot])} if config.micro_batches else {}
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP, env.get("PYTHONPATH")]))
         if config.devices[slot] == "cpu":
             env |= {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "-1"}
     return env
@@ -72,15 +54,18 @@ class Process:
         self.courier = Courier()
 
     def start(self, command: list[str], config: AgentConfig, rank: Rank, host: str) -> None:
-        stream = subprocess.PIPE if config.supervised else None
         env, arm, cwd, null = environment(config, rank), linux.dying_with_parent(), config.cwd, subprocess.DEVNULL
-        self._child = subprocess.Popen(
-            command, cwd=cwd, env=env, stdin=null, stdout=stream, stderr=stream, start_new_session=True, preexec_fn=arm
-        )
+        ends: dict[int, int] = {}
+        with ExitStack() as stack:
+            for target in (output.STDOUT, output.STDERR) if config.supervised else ():
+                passed_on, ends[target] = connect(target, lambda: output.encoded(f"[{host}:{rank.rank}] "))
+                stack.callback(os.close, ends[target])
+                self.outputs.append(passed_on)
+            out, err = ends.get(output.STDOUT), ends.get(output.STDERR)
+            self._child = subprocess.Popen(
+                command, cwd=cwd, env=env, stdin=null, stdout=out, stderr=err, start_new_session=True, preexec_fn=arm
+            )
         self._pid = self._child.pid
-        for pipe, target in ((self._child.stdout, output.STDOUT), (self._child.stderr, output.STDERR)):
-            if pipe is not None:
-                self.outputs.append(Output(pipe.fileno(), target, lambda: output.encoded(f"[{host}:{rank.rank}] ")))
 
     def watch(self, attach: Attach, courier: Courier) -> None:
         self._pid, self.courier = self._pid or attach.pid, courier
@@ -110,23 +95,21 @@ class Process:
         self.signal(signal.SIGINT if self._pulse else signal.SIGKILL)
 
     def end_child(self) -> None:
+        """And pass on its last output."""
         if self._child is not None:
             self.signal(signal.SIGKILL)  # Its DataLoader workers too.
             self._child.wait()
+        for each in self.outputs:
+            each.close()
 
     def reap(self, exited: Exited) -> Exited:
-        """Pass on the last output, and add what the process left behind: its position, or a hint at the cause."""
+        """Add what the process left behind: its position, or a hint at the cause."""
         self.end_child()
         self.courier.close()
-        for each in self.outputs:
-            each.pump()
-            each.pump()
         if self._pulse:
             return replace(exited, position=self._pulse.read()[2])
-        if any(_NO_DEVICE.search(each.tail) for each in self.outputs):
-            hint = '--devices decides a host\'s ranks: use Trainer(accelerator="auto", devices="auto")'
-            return replace(exited, cause=f"{exited.cause}. {hint}")
-        return exited
+        hints = [hint for sign, hint in _HINTS.items() if any(re.search(sign, each.tail) for each in self.outputs)]
+        return replace(exited, cause=". ".join([exited.cause, *hints]))
 
     def signal(self, number: int) -> None:
         if self._pid is not None:

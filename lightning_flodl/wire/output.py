@@ -4,6 +4,7 @@ import atexit
 import functools
 import logging
 import os
+import re
 import select
 import threading
 from collections import deque
@@ -12,6 +13,7 @@ from contextlib import suppress
 from ..core.errors import harmless
 
 STDOUT, STDERR = 1, 2
+TERMINALS, CLEAN_LINE = "FLODL_TERMINALS", b"\r\x1b[K"
 MOST_BYTES = 2**26
 # At the exit, a reader that takes nothing for this long loses the rest.
 PATIENCE = 30.0
@@ -72,9 +74,27 @@ def is_blocked() -> bool:
     return False
 
 
+def terminal(fd: int) -> os.terminal_size | None:
+    """The size of the terminal at which a stream ends, if that is one on which a line can be drawn again."""
+    if far := re.search(rf"\b{fd}=([0-9]{{1,4}})x([0-9]{{1,4}})", os.environ.get(TERMINALS, "")):
+        return os.terminal_size((int(far[1]), int(far[2])))
+    with suppress(OSError):
+        columns, lines = os.get_terminal_size(fd)
+        return None if os.environ.get("TERM") == "dumb" else os.terminal_size((columns or 80, lines or 24))
+    return None
+
+
+def terminal_variables() -> dict[str, str]:
+    """For a process whose streams come to ours through pipes."""
+    sizes = [f"{fd}={size.columns}x{size.lines}" for fd in (STDOUT, STDERR) if (size := terminal(fd))]
+    named = {name: os.environ[name] for name in ("TERM", "COLORTERM", "NO_COLOR") if name in os.environ}
+    return {TERMINALS: ",".join(sizes), **named} if sizes else {}
+
+
 class LogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        outlet(STDERR).write(encoded(harmless(self.format(record)) + "\n"))
+        start = CLEAN_LINE if terminal(STDERR) else b""  # A progress bar may stand there.
+        outlet(STDERR).write(start + encoded(harmless(self.format(record)) + "\n"))
 
 
 def encoded(text: str) -> bytes:

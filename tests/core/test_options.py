@@ -8,7 +8,7 @@ from dataclasses import fields
 import pytest
 import yaml
 
-from lightning_flodl import Averaging, Pacing, Resilience
+from lightning_flodl import Averaging, Pacing, Resilience, RunAborted
 from lightning_flodl.core.options import KINDS, Settings, micro_batches
 
 
@@ -69,3 +69,7 @@ def test_every_option_has_a_limit_and_a_short_refusal(group):
             text = str(refusal.value)
             assert option.name in text and str(KINDS[option.name]) in text
             assert len(text) < 350 and text.isprintable()
+
+
+def test_another_ranks_error_carries_no_escapes():
+    assert str(RunAborted("a\x1b[2J\r\x9b\u202e\n\tcaf\u00e9")) == "a\\x1b[2J\\r\\x9b\\u202e\n\tcaf\u00e9"

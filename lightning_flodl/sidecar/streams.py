@@ -1,0 +1,116 @@
+"""Passes a rank's output on to the agent's own streams, with a prefix on each line."""
+
+import fcntl
+import os
+import re
+import termios
+import tty
+from collections.abc import Callable
+from contextlib import suppress
+from struct import pack
+
+from ..wire import output
+
+_TAIL_BYTES, _READ_BYTES = 2000, 2**16
+_LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
+# What moves the cursor, erases or switches a mode: any control sequence but those for colour.
+_MOVES = re.compile(rb"(?:\x1b\[[0-9;?]*[A-Za-ln-z])*")
+_UP = re.compile(rb"\x1b\[[0-9]*A")
+_HIDE_CURSOR, _SHOW_CURSOR = b"\x1b[?25l", b"\x1b[?25h"
+_LEAST_COLUMNS = 20
+
+
+class Output:
+    """From a pipe."""
+
+    def __init__(self, fd: int, target: int, prefix: Callable[[], bytes]) -> None:
+        os.set_blocking(fd, False)
+        self.fd, self._target, self._prefix = fd, target, prefix
+        self.tail = self._rest = b""
+        self.ended = False
+
+    def pump(self) -> int:
+        """Returns how many bytes came."""
+        try:
+            data = os.read(self.fd, _READ_BYTES)
+        except BlockingIOError:
+            return 0
+        except OSError:  # That is how a terminal ends.
+            data = b""
+        self.ended = not data
+        self.tail = (self.tail + data)[-_TAIL_BYTES:]
+        text = self._rest + data
+        end = self._ready(text)
+        text, self._rest = text[:end], text[end:]
+        if self._rest and (not data or len(self._rest) > _READ_BYTES):
+            text, self._rest = text + self._rest + b"\n", b""
+        output.outlet(self._target).write(b"".join(map(self._marked, _LINE.findall(text))))
+        return len(data)
+
+    def close(self) -> None:
+        """A process that has outlived the rank may write without end."""
+        left = 2 * _READ_BYTES
+        while left > 0 and (count := self.pump()):
+            left -= count
+        os.close(self.fd)
+
+    def _ready(self, text: bytes) -> int:
+        """A line waits for its end, so that no other rank's comes in the middle of it."""
+        return max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
+
+    def _marked(self, line: bytes) -> bytes:
+        return self._prefix() + line if line.strip() else line
+
+
+class Terminal(Output):
+    """From a terminal of the rank's own, narrower than ours by the prefix. Rich draws its bars on nothing else."""
+
+    _unfinished, _cursor_hidden = b"", False
+
+    def fit(self) -> None:
+        if size := output.terminal(self._target):
+            columns = max(_LEAST_COLUMNS, size.columns - len(self._prefix()))
+            with suppress(OSError):
+                fcntl.ioctl(self.fd, termios.TIOCSWINSZ, pack("4H", size.lines, columns, 0, 0))
+
+    def pump(self) -> int:
+        self.fit()
+        return super().pump()
+
+    def close(self) -> None:
+        """A rank that was killed has not tidied up after its bar."""
+        super().close()
+        output.outlet(self._target).write(b"\n" * bool(self._unfinished) + _SHOW_CURSOR * self._cursor_hidden)
+
+    def _ready(self, text: bytes) -> int:
+        """A bar that is drawn again has no end, and nor need a mere move of the cursor."""
+        end = super()._ready(text)
+        at_once = re.search(rb"\r(?!\n)", text) or _MOVES.fullmatch(text, end)
+        return len(text) if at_once else end
+
+    def _marked(self, line: bytes) -> bytes:
+        """Text begins on a clean line, since a bar may stand there, and its prefix comes after the cursor's moves."""
+        if _HIDE_CURSOR in line or _SHOW_CURSOR in line:
+            self._cursor_hidden = line.rfind(_HIDE_CURSOR) > line.rfind(_SHOW_CURSOR)
+        moves = _MOVES.match(line)
+        assert moves is not None
+        text, before, self._unfinished = line[moves.end() :], self._unfinished, b""
+        if not moves[0] and text != b"\r":
+            text = before + text  # Another rank's line may have taken its place meanwhile.
+        if not text.strip(b"\r\n"):
+            return line
+        if not text.endswith((b"\r", b"\n")) and not _UP.search(text) and len(text) < _READ_BYTES:
+            self._unfinished = text
+        return moves[0] + output.CLEAN_LINE + (self._prefix() if _MOVES.sub(b"", text).strip() else b"") + text
+
+
+def connect(target: int, prefix: Callable[[], bytes]) -> tuple[Output, int]:
+    """With the end for the rank, which the caller closes."""
+    if output.terminal(target):
+        with suppress(OSError):  # The host has no terminal to spare.
+            near, far = os.openpty()
+            tty.setraw(far)
+            (terminal := Terminal(near, target, prefix)).fit()
+            return terminal, far
+    near, far = os.pipe()
+    return Output(near, target, prefix), far
