@@ -109,12 +109,14 @@ def join(options: argparse.Namespace) -> None:
         took, steps = time.time() - started, run.steps()
         rise = max(peak - before.get(pid, 0) for pid, peak in _peaks(launcher).items())
         pause = max(later - earlier for pid in near for earlier, later in pairwise([*steps[pid], time.time()]))
+        while len((windows := run.windows())[-1]["members"]) < 3:
+            run.windows(len(windows) + 1)
         proxy.rate = None
-    transfer = state / 3 / JOIN_RATE
+    wire, transfer = state / 3 / JOIN_RATE, windows[-1]["reduce_seconds"]
     print(
         f"{options.state_mib} MiB of state at 100 Mbit/s: joined after {took:.0f} s; the others' longest pause was "
-        f"{pause:.1f} s, {pause / transfer:.2f} of one model's transfer; the most that a process's peak rose was "
-        f"{rise / state:.2f} of the state"
+        f"{pause:.1f} s, {pause / transfer:.2f} of the model's transfer in the next average and {pause / wire:.2f} of "
+        f"its bytes at the link's rate; the most that a process's peak rose was {rise / state:.2f} of the state"
     )
 
 

@@ -24,7 +24,7 @@ HARMFUL_RATE = 20
 
 def sleep_for(workload: str, device: str) -> float:
     """Seconds added to a fast rank's step, by the clock. They make up a step that takes hardly any time itself."""
-    return 0.008 if workload == "idle" or device == "cuda" else 0.001
+    return 0.008 if workload == "idle" else 0.02 if device == "cuda" else 0.001
 
 
 @dataclass(frozen=True)

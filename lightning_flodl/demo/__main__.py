@@ -1,10 +1,11 @@
-"""Trains a next-byte model on the standard library under one system, and writes down how that went."""
+"""Trains a next-byte model on the standard library under DDP, under El Che and on the fast rank alone."""
 
 import json
 import sys
 import sysconfig
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import lightning
 import torch
@@ -13,10 +14,23 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from .. import ElCheStrategy
+from ..views.record import as_text
 
 CONTEXT, BATCH, VALIDATION = 12, 32, 65536
 # Each step also waits this long, as for a GPU. Two ranks that only compute would slow each other on a small machine.
-DEVICE_SECONDS = 0.002
+DEVICE_SECONDS, SLOWDOWN = 0.002, 2.5
+DDP, ELCHE, SOLO = "DDP", "El Che", "fast rank alone"
+# Batches, as a share of the fast rank's alone. The two ranks have 1.4 times its speed, and El Che spends part of that
+# on more batches. DDP runs at the slow rank's pace, and takes as long even for these.
+BATCHES = {DDP: 0.5, ELCHE: 1.2, SOLO: 1.0}
+RESULT = Path("result.json")
+
+
+class Result(NamedTuple):
+    seconds: float
+    loss: float
+    accuracy: float
+    batches: list[int]
 
 
 class Snippets(Dataset[Tensor]):
@@ -32,9 +46,9 @@ class Snippets(Dataset[Tensor]):
 
 
 class NextByte(lightning.LightningModule):
-    def __init__(self, slowdown: float) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.slowdown, self.batches, self.seconds = slowdown, 0, 0.0
+        self.batches = 0
         hidden = [nn.Linear(CONTEXT * 24, 256), nn.GELU(), nn.Linear(256, 256), nn.GELU()]
         self.net = nn.Sequential(nn.Embedding(256, 24), nn.Flatten(), *hidden, nn.Linear(256, 256))
 
@@ -44,14 +58,16 @@ class NextByte(lightning.LightningModule):
 
     def training_step(self, batch: Tensor) -> Tensor:
         # CPU time leaves out the waiting for other ranks, which a slower device would not stretch.
-        work, factor = time.thread_time() - self.cpu_time, self.slowdown if self.global_rank else 1.0
+        work, factor = time.thread_time() - self.cpu_time, SLOWDOWN if self.global_rank else 1.0
         time.sleep(factor * (work + DEVICE_SECONDS) - work)
         self.cpu_time = time.thread_time()
         self.batches += 1
         return nn.functional.cross_entropy(self.net(batch[:, :-1]), batch[:, -1])
 
     def on_train_end(self) -> None:
-        self.seconds = time.perf_counter() - self.began
+        seconds, counts = time.perf_counter() - self.began, self.trainer.strategy.all_gather(torch.tensor(self.batches))
+        if self.trainer.is_global_zero:
+            RESULT.write_text(json.dumps([seconds, *counts.flatten().tolist()]))
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         optimizer = torch.optim.AdamW(self.parameters(), 2e-3, fused=True)
@@ -60,28 +76,43 @@ class NextByte(lightning.LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
 
-def main(system: str, batches: int, slowdown: float, result: Path) -> None:
-    torch.set_num_threads(1)
-    lightning.seed_everything(0)
-    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    held_out, rest = (
-        torch.frombuffer(bytearray().join(map(Path.read_bytes, part)), dtype=torch.uint8)
-        for part in (files[::10], [file for number, file in enumerate(files) if number % 10])
-    )
-    strategy = ElCheStrategy() if system == "elche" else "ddp" if system == "ddp" else "auto"
+def _train(system: str, batches: int, texts: list[Tensor]) -> Result:
+    lightning.seed_everything(0, verbose=False)
+    strategy = ElCheStrategy(start_method="fork") if system == ELCHE else "ddp_fork" if system == DDP else "auto"
     trainer = lightning.Trainer(
-        accelerator="cpu", devices=1 if system == "solo" else 2, strategy=strategy, max_epochs=1, barebones=True
+        accelerator="cpu", devices=1 if system == SOLO else 2, strategy=strategy, max_epochs=1, barebones=True
     )
-    model = NextByte(slowdown)
+    model, (held_out, rest) = NextByte(), texts
     trainer.fit(model, DataLoader(Snippets(rest, batches * BATCH), BATCH, collate_fn=torch.as_tensor))
-    counts = trainer.strategy.all_gather(torch.tensor(model.batches)).flatten().tolist()
-    if trainer.is_global_zero:
-        snippets = Snippets(held_out, VALIDATION).__getitems__(list(range(VALIDATION)))
-        with torch.no_grad():
-            logits, target = model.net(snippets[:, :-1]), snippets[:, -1]
-        quality = nn.functional.cross_entropy(logits, target).item(), (logits.argmax(1) == target).float().mean().item()
-        result.write_text(json.dumps([model.seconds, *quality, counts]))
+    snippets = Snippets(held_out, VALIDATION).__getitems__(list(range(VALIDATION)))
+    with torch.no_grad():
+        logits, target = model.net(snippets[:, :-1]), snippets[:, -1]
+    loss, accuracy = nn.functional.cross_entropy(logits, target), (logits.argmax(1) == target).float().mean()
+    seconds, *counts = json.loads(RESULT.read_text())
+    return Result(seconds, loss.item(), accuracy.item(), counts)
+
+
+def main(batches: int) -> None:
+    """Ranks are forked, which spares them the imports. So this process itself trains last."""
+    torch.set_num_threads(1)
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    parts = (files[::10], [file for number, file in enumerate(files) if number % 10])
+    texts = [torch.frombuffer(bytearray().join(map(Path.read_bytes, part)), dtype=torch.uint8) for part in parts]
+    print(
+        "A small language model learns Python's standard library, on two CPU ranks. Their speeds are emulated, by "
+        f"sleeping: rank 1 is {SLOWDOWN:g} times slower.\nEach system trains under a schedule for its own number of "
+        "batches.\n"
+    )
+    results = {}
+    for system, share in BATCHES.items():
+        print(f"Training: {system} ...", flush=True)
+        results[system] = _train(system, round(batches * share), texts)
+    rows = [("", "seconds", "of the time alone", "validation loss", "accuracy", "batches per rank")]
+    for system, each in results.items():
+        times = (f"{each.seconds:.1f}", f"{each.seconds / results[SOLO].seconds:.2f}")
+        rows.append((system, *times, f"{each.loss:.3f}", f"{each.accuracy:.1%}", " + ".join(map(str, each.batches))))
+    print(f"\n{as_text(rows)}")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), float(sys.argv[3]), Path(sys.argv[4]))
+    main(int(sys.argv[1]))

@@ -293,7 +293,7 @@ def test_the_readme_example(processes):
 def test_the_examples_and_the_demo(processes):
     assert "validation loss" in processes.python(ROOT / "examples" / "gpt.py", "--steps", 8).succeeds()
     output = processes.cli("demo", "--batches", 60).succeeds()
-    assert "emulated" in output and re.search(r"DDP .* 15 \+ 15\nfast rank alone .* 60\nEl Che .* \d+ \+ \d+", output)
+    assert "emulated" in output and re.search(r"DDP .* 15 \+ 15\nEl Che .* \d+ \+ \d+\nfast rank alone .* 60", output)
 
 
 def test_the_mnist_example(processes):

@@ -22,13 +22,13 @@ class Cohort:
         self.rule, self.done, self._walk = Extrapolation(1.0), done, walk
         self.average, self.start = np.ones(64), np.ones(64)
 
-    def window(self, *counts, loss=None, strayed=False):
+    def window(self, *counts, loss=None, strayed=False, late=0.0):
         steps = dict(enumerate(counts))
         weights = mass.weigh({member: mass.mass_of(count, self.rule.gamma) for member, count in steps.items()})
         ends = {member: self._walk(self.start, steps[member]) for member in weights}
         self.done += sum(counts)
         products = measured(self.start, ends, weights)
-        lead = self.rule.lead(steps, *products, [], done=self.done, loss=loss, strayed=strayed)
+        lead = self.rule.lead(steps, *products, [], done=self.done, loss=loss, strayed=strayed, late=late)
         last, self.average = self.average, sum(weights[member].parameters * end for member, end in ends.items())
         lead_step(lead, self.average, last - self.average, self.start)
         return lead
@@ -50,6 +50,13 @@ def test_late_in_a_run_the_cohort_moves_as_far_as_all_its_steps(counts):
         before = cohort.average
         cohort.window(*counts)
     assert cohort.average - before == pytest.approx(1e-4 * sum(counts), rel=1e-3)
+
+
+def test_an_average_that_comes_late_is_not_stretched_or_levelled_and_has_more_momentum():
+    assert Cohort(at_random(0.001)).window(25, 10, late=0.5).stretch == 0
+    cohort = Cohort(downhill, done=10 * RAMP)
+    lead = [cohort.window(25, 10, late=0.5) for _ in range(3)][-1]
+    assert cohort.rule.gamma == 1 and lead.momentum == pytest.approx(1 - (35**2 / (25**2 + 10**2)) ** -1.25)
 
 
 @pytest.mark.parametrize(("done", "steps"), [(0, 25), (10 * RAMP, 1)])

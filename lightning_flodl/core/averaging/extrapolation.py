@@ -20,7 +20,8 @@ SHORT_WINDOW, LONG_WINDOW = 4, 20
 # A move this many times the longest of late was made by a hook, such as a reset, and is not to be continued.
 JUMP = 4.0
 # An average that comes this share of a window late is neither stretched nor levelled: the ranks have moved on from it.
-LATE = 1 / 3
+# Its momentum aims at this much higher a power of the cohort's gain.
+LATE, LATE_POWER = 1 / 3, 0.25
 _MEMORY = 0.8
 
 
@@ -77,7 +78,8 @@ class Extrapolation:
             return Lead(0.0, 0.0, bounds)
         weights = {member: mass.mass_of(count, self.gamma) for member, count in self._steps.items()}
         mean_steps = sum(weights[member] * count for member, count in self._steps.items()) / sum(weights.values())
-        momentum = self._blend * max(0.0, 1 - mean_steps / sum(self._steps.values()))
+        gain = (sum(self._steps.values()) / mean_steps) ** (1 + LATE_POWER * (1 - timely))
+        momentum = self._blend * max(0.0, 1 - 1 / gain)
         return Lead(stretch, momentum * (1 - self.guard.backed_off), bounds)
 
     def _follow(self, steps: Mapping[int, int], done: int) -> None:
