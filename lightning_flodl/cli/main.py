@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from ..core.cohort.membership import START_RULES
 from ..core.errors import UsageError, harmless, quoted, shortened
-from ..core.options import MOST_COUNT, MOST_RANKS, MOST_SECONDS, suggest
+from ..core.options import MOST_COUNT, MOST_RANKS, MOST_RANKS_PER_HOST, MOST_SECONDS, suggest
 from ..core.values import Number, Whole
 from ..core.version import __version__
 from ..sidecar.config import DEFAULT_PORT, LOG_FORMAT
@@ -60,24 +60,30 @@ def _bind(text: str, source: str) -> str:
 
 
 def _option(text: str, kind: Number | Whole | None = None, **settings: Any) -> dict[str, Any]:
-    shows_default = "default" in settings and "(default" not in text
+    """The help text goes on with the range and the default."""
+    text, _, default = text.removesuffix(")").partition(" (default: ")
+    default = default or "%(default)s" * ("default" in settings)
     typed = {"type": _number(kind)} if kind else {}
-    return {"help": text + f"; {kind}" * bool(kind) + " (default: %(default)s)" * shows_default, **typed, **settings}
+    return {"help": text + f": {kind}" * bool(kind) + f" (default: {default})" * bool(default), **typed, **settings}
 
 
 _RANKS = Whole(1, MOST_RANKS)
-_ARGUMENTS = {
-    "address": _option("the coordinator, as `launch` printed it", metavar="HOST:PORT"),
+ARGUMENTS = {
+    "address": _option(
+        "the coordinator, as `launch` printed it, or its page's URL; IPv6 as [::1]:1337", metavar="HOST:PORT"
+    ),
     "script": _option(
         "the training script or -m MODULE, and its own arguments; -- may come before it", nargs="*", metavar="SCRIPT"
     ),
     "run_dir": _option("the folder that holds windows.jsonl", type=_path),
     "--devices": _option(
-        "this host's ranks: a count, or a list such as 0,2 or cuda:0,cpu (default: every GPU, or one CPU rank)",
+        f"this host's ranks, up to {MOST_RANKS_PER_HOST}: a count, or a list such as 0,2 or cuda:0,cpu "
+        "(default: every GPU, or one CPU rank)",
         default="auto",
     ),
     "--micro-batch": _option(
-        "the most samples that this host's ranks step at once, or a list with that for each, such as none,4",
+        "the most samples that this host's ranks step at once, or a list with that for each, such as none,4 "
+        "(default: the script's)",
         metavar="N",
     ),
     "--set": _option(
@@ -86,17 +92,32 @@ _ARGUMENTS = {
         action="append",
         metavar="KEY=VALUE",
     ),
-    "--bind": _option("the address to listen on (default: all, of IPv4 and IPv6)", type=_checked(_bind), default="*"),
+    "--bind": _option(
+        "the address to listen on (default: all, of IPv4 and IPv6)",
+        type=_checked(_bind),
+        default="*",
+        metavar="ADDRESS",
+    ),
     "--port": _option("the one port, or 0 for any free one", Whole(0, 65535), default=DEFAULT_PORT),
-    "--min-ranks": _option("the fewest ranks to start with", _RANKS, default=1),
+    "--min-ranks": _option("the fewest ranks to start with", _RANKS, default=1, metavar="N"),
     "--target-ranks": _option(
-        "start as soon as this many have joined (default: the minimum, with every listed host)", _RANKS
+        "start as soon as this many have joined (default: the minimum, with every listed host)", _RANKS, metavar="N"
     ),
     "--join-timeout": _option(
         "how long to wait for the other side", Number(0.001, MOST_SECONDS), default=300, metavar="SECONDS"
     ),
-    "--start": _option("at the target, on `flodl-lightning start`, or on either", choices=START_RULES, default="auto"),
-    "--run-dir": _option("where the record and the secret go (default: a new folder under ./elche)", type=_folder),
+    "--start": _option(
+        "when to begin: auto starts at the target, or at the timeout if the minimum is met; manual waits for `start`, however long; "
+        "hybrid takes whichever comes first",
+        choices=START_RULES,
+        default="auto",
+    ),
+    "--run-dir": _option(
+        "where the record, the secret and copies of other hosts' checkpoints go, for one run at a time "
+        "(default: a new folder under ./elche)",
+        type=_folder,
+        metavar="DIR",
+    ),
     "--resume": _option(
         "go on from the newest good state of that run, or afresh if it has none (default: --run-dir, or this script's "
         "last run under ./elche)",
@@ -105,14 +126,26 @@ _ARGUMENTS = {
         metavar="RUN_DIR",
     ),
     "--secret-file": _option(
-        "holds the run's secret (default: FLODL_SECRET; `launch` makes one otherwise)", type=_path
+        "the run's secret, as UTF-8 text; `launch` creates the file if it is missing "
+        "(default: FLODL_SECRET, or else `launch` makes one)",
+        type=_path,
+        metavar="FILE",
     ),
     "--cluster": _option("hosts to reach over ssh", type=_path, metavar="FILE"),
-    "--max-restarts": _option("how often a host restarts a crashed rank", Whole(0, MOST_COUNT), default=0, metavar="N"),
-    "--persist": _option("stay: wait for the next run, and come back after a lost link", action="store_true"),
+    "--max-restarts": _option(
+        "how often this host, and each listed one, restarts a crashed rank",
+        Whole(0, MOST_COUNT),
+        default=0,
+        metavar="N",
+    ),
+    "--persist": _option(
+        "when the run ends or the link is lost, try again until stopped; the secret file is read for each try, so "
+        "give `launch` a --secret-file too",
+        action="store_true",
+    ),
     "--name": _option("what to call this host (default: its host name)", type=_checked(parsing.host_name)),
     "--json": _option("print JSON", action="store_true"),
-    "--watch": _option("print it every second until the run ends", action="store_true"),
+    "--watch": _option("print the status every second until the run ends", action="store_true"),
     "--output": _option("the page to write (default: RUN_DIR/report.html)", type=_path, metavar="FILE"),
     "--batches": _option("how many the fast rank alone trains on", Whole(2, 10**6), default=6500),
     # These two are how `launch` and `doctor` call themselves on a listed host.
@@ -120,7 +153,7 @@ _ARGUMENTS = {
     "--reach": _option(argparse.SUPPRESS),
 }
 
-_COMMANDS = {
+COMMANDS = {
     "launch": (
         "launch:run",
         "run the coordinator, and a script on this host and on those that join; --devices 0 only coordinates",
@@ -165,10 +198,10 @@ def parser() -> argparse.ArgumentParser:
     top = _Parser(prog="flodl-lightning", description=purpose)
     top.add_argument("--version", action="version", version=f"lightning-flodl {__version__}")
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, (_, summary, arguments) in _COMMANDS.items():
+    for name, (_, summary, arguments) in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         for argument in arguments.split():
-            command.add_argument(argument, **_ARGUMENTS[argument])
+            command.add_argument(argument, **ARGUMENTS[argument])
     return top
 
 
@@ -182,7 +215,7 @@ def _script_at(words: Sequence[str]) -> int:
         if word == resume.OPTION:
             at += not (following.startswith("-") or os.path.isfile(following))
         elif word.startswith("-"):
-            at += word in _ARGUMENTS and _ARGUMENTS[word].get("action") != "store_true"
+            at += word in ARGUMENTS and ARGUMENTS[word].get("action") != "store_true"
         elif (positionals := positionals - 1) < 0:
             break
         at += 1
@@ -193,7 +226,7 @@ def _options(words: Sequence[str]) -> argparse.Namespace:
     options, unknown = parser().parse_known_args(words)
     if unknown:
         command, word = options.command, unknown[0].partition("=")[0]
-        known = [name for name in _COMMANDS[command][2].split() if _ARGUMENTS[name]["help"] != argparse.SUPPRESS]
+        known = [name for name in COMMANDS[command][2].split() if ARGUMENTS[name]["help"] != argparse.SUPPRESS]
         fix = suggest(word, [name for name in known if name.startswith("-")])
         if (command, word) == ("join", "--set"):
             fix = "Give it to `launch`, which passes it to every host."
@@ -203,7 +236,7 @@ def _options(words: Sequence[str]) -> argparse.Namespace:
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
     """As with python, all that follows the script or `-m` is the script's own."""
-    if not words or words[0] not in _COMMANDS or not _COMMANDS[words[0]][2].endswith("script"):
+    if not words or words[0] not in COMMANDS or not COMMANDS[words[0]][2].endswith("script"):
         return _options(words)
     at = _script_at(words)
     options = _options([word for word in words[:at] if word != "--"])
@@ -218,7 +251,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
 def main() -> None:
     logging.basicConfig(format=LOG_FORMAT, level=logging.INFO, handlers=[output.LogHandler()])
     options = parse(sys.argv[1:])
-    module, function = _COMMANDS[options.command][0].split(":")
+    module, function = COMMANDS[options.command][0].split(":")
     try:
         linux.require()
         sys.exit(getattr(importlib.import_module(f"{__package__}.{module}"), function)(options))
