@@ -107,8 +107,8 @@ ARGUMENTS = {
         "how long to wait for the other side", Number(0.001, MOST_SECONDS), default=300, metavar="SECONDS"
     ),
     "--start": _option(
-        "when to begin: auto starts at the target, or at the timeout if the minimum is met; manual waits for `start`, however long; "
-        "hybrid takes whichever comes first",
+        "when to begin: auto starts at the target, or at the timeout if the minimum is met; manual waits for "
+        "`start`, however long; hybrid takes whichever comes first",
         choices=START_RULES,
         default="auto",
     ),
