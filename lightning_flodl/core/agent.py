@@ -78,6 +78,7 @@ class Agent:
         self._members: dict[bytes, int] = {}
         self._unreported: set[int] = set()
         self._awaited: set[int] = set()
+        self._slowest = -1
         self._following: m.Reduce | None = None
         self._held: list[tuple[int, m.Message]] = []
         self.timeout = Resilience().heartbeat_timeout
@@ -112,6 +113,7 @@ class Agent:
             if not isinstance(message, m.Report):
                 self._awaited.discard(member)
                 return self.send_up()
+            self._slowest = member
             self._unreported.discard(member)
             self._awaited.discard(member)
             if not self._awaited or message.standing.pause or message.standing.exhausted:
@@ -135,8 +137,8 @@ class Agent:
                 self._awaited = self._unreported & self.ranks.keys()
                 # A round with a group is the ranks' to carry out, and any other the relay's.
                 self._following, for_ranks = (None, following) if following and following.group else (following, None)
-                for member, plan in plans.items():
-                    self._send_down(member, replace(message, plans={member: plan}, following=for_ranks), now)
+                for member in sorted(plans, key=self._slowest.__ne__):  # All wait for it, so it goes on first.
+                    self._send_down(member, replace(message, plans={member: plans[member]}, following=for_ranks), now)
             case m.ToRanks(members, item):
                 for member in members:
                     self._send_down(member, item, now)

@@ -1,8 +1,9 @@
 """The nccl modes: the ranks sum their weighted steps themselves, on a copy, and each keeps the average."""
 
+import math
 from collections.abc import Callable
 from functools import partial
-from itertools import groupby
+from itertools import combinations_with_replacement, groupby
 from operator import methodcaller
 
 import torch
@@ -18,6 +19,14 @@ from .cohort import Cohort
 from .peer_group import PeerGroup, Superseded
 from .reducer import Reducer, Start, bits_of
 from .tensors import on_grid, region_of, views_of
+
+
+def _products(*vectors: Tensor) -> list[float]:
+    """Of each vector with itself and the later ones. A constant infinity is rare, so it is left out on a second try."""
+    products: list[float] = torch.stack([a.dot(b) for a, b in combinations_with_replacement(vectors, 2)]).tolist()
+    if math.isfinite(sum(products)) or all(each.isfinite().all() for each in vectors):
+        return products
+    return _products(*(each.nan_to_num(0.0, 0.0, 0.0) for each in vectors))
 
 
 class GroupReducer(Reducer):
@@ -147,12 +156,10 @@ class GroupReducer(Reducer):
             span = self.flat[regions[0].offset : regions[-1].end].view(getattr(torch, dtype))
             self._group.run(reduce, f"all_reduce of {dtype}", methodcaller("allreduce", [span]))
         mean, start = self._sample(partial(region_of, self.flat)), self._sample(partial(self._origin, ahead=True))
-        vectors = torch.stack([own, mean, start])
         if self.start is not None:  # Steps are measured from where the ranks began.
-            vectors[:2] += start - self._sample(partial(region_of, self.average))
-        vectors.nan_to_num_(0.0, 0.0, 0.0)
-        gram = (vectors.unsqueeze(0) * vectors.unsqueeze(1)).sum(-1) * sample_stride(self.layout)
-        (dd, dm, db), (_, mm, mb), (_, _, bb) = gram.tolist()
+            lead = start - self._sample(partial(region_of, self.average))
+            own, mean = own + lead, mean + lead
+        dd, dm, db, mm, mb, bb = (each * sample_stride(self.layout) for each in _products(own, mean, start))
         self._staged = reduce
         ranks = {self.cohort.member: mass.Products(dd, dm, db)} if weight else {}
         return Staged(round=reduce.round, ranks=ranks, mean=mass.MeanProducts(mm, mb, bb))

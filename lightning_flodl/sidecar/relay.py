@@ -47,6 +47,7 @@ class Relay:
         self._began = 0.0
         self._scratch = [np.empty(LOCAL_BYTES, np.uint8) for _ in range(MAX_THREADS + 1)]
         self._pool = ThreadPoolExecutor(MAX_THREADS)
+        linux.keep_freed_memory(16 * LOCAL_BYTES)
 
     def share(self, member: int, layout: Layout, slot: Memory) -> None:
         self._slots[member], self._layout = slot.bytes, layout

@@ -12,6 +12,7 @@ from ..core.errors import UsageError
 
 _PR_SET_PDEATHSIG = 1
 _MFD_CLOEXEC = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def require() -> None:
@@ -65,6 +66,12 @@ def stop_signals() -> list[signal.Signals]:
     """Those that ask a run to save and end. Under `nohup` a hangup is none of them."""
     hangs_up = signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN
     return [signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * hangs_up]
+
+
+def keep_freed_memory(nbytes: int) -> None:
+    """Up to this much stays with the process, so that temporary arrays are not mapped and zeroed anew each time."""
+    for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+        ctypes.CDLL(None).mallopt(option, nbytes)
 
 
 def usable_cores() -> int:
