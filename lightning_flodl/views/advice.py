@@ -57,7 +57,7 @@ class _Adviser:
         if len(self._call.cohort) == 1:
             return "One rank does all the work, so its speed is the limit: add a rank to go faster."
         used = f"{1 - wasted:.0%} of the ranks' speed in use"
-        return f"Compute limits the run, with {used}: only more or faster ranks will help."
+        return f"Compute limits the run, with {used}: more or faster ranks would help most."
 
     def _of(self, cause: str, share: str) -> str:
         match cause:

@@ -21,12 +21,14 @@ class Outlook:
         return self._last.done
 
     def add(self, time: float, done: float, *, afresh: bool) -> None:
-        """With `afresh`, the pace so far says nothing of that to come. For a stream, `done` moves once an epoch."""
+        """With `afresh`, the pace so far counts only until there is another. A stream's `done` moves once an epoch."""
         moved = done > self._last.done
-        if moved or not self._last.time:
+        if not self._last.time:
+            self._last = self._older = _Point(time, done)
+        elif moved:
             self._last = _Point(time, done)
         if afresh:
-            self._first = self._older = self._newer = self._last
+            self._first = self._newer = self._last
         elif moved and time - self._first.time >= 2 * (self._newer.time - self._first.time):
             self._older, self._newer = self._newer, self._last
 

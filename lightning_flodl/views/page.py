@@ -34,7 +34,7 @@ dl{display:grid;grid-template-columns:max-content 1fr;gap:2px 16px;margin:12px 0
 .keys{display:flex;flex-wrap:wrap;gap:0 16px;margin:0 0 8px;padding:0;list-style:none;font-size:13px}
 .keys i{display:inline-block;width:10px;height:10px;margin-right:5px;background:var(--c)}
 line{stroke:#c8372d;stroke-width:2}.left{stroke:#1c2430}.join{stroke:#2c8a4b}
-.charts{display:grid;grid-template-columns:repeat(auto-fit,minmax(min(340px,100%),1fr));gap:0 24px}
+.charts{display:grid;grid-template-columns:repeat(auto-fill,minmax(min(340px,100%),1fr));gap:0 24px}
 table{border-collapse:collapse;margin:10px 0}td,th{padding:3px 18px 3px 0;text-align:left;vertical-align:top}
 td,th{white-space:nowrap}.ranks td:nth-child(2),td:last-child,.calls td:nth-child(2){white-space:normal}
 .events{padding-left:20px}.events li{white-space:pre-wrap}
@@ -64,24 +64,19 @@ def _time(call: Call, shown: Figures) -> str:
         f"{escape(activity)} {text.duration(spent[activity])} ({text.percent(share)})</li>"
         for activity, share in text.shares(spent)
     )
-    head, recent = (
-        f'<h3>Timeline <small>with each rank\'s steps</small></h3><ul class="keys">{keys}</ul>',
-        [*call.recent],
-    )
+    recent = [*call.recent]
     if not recent[0].start:
-        return head + drawing.timeline(call, recent, "whole")
-    last = f"<h3>The last {sum(each.windows for each in recent)} windows</h3>{drawing.timeline(call, recent, 'recent')}"
-    return (
-        head.replace("with each rank's steps", "each activity's share")
-        + drawing.timeline(call, call.slices, "whole")
-        + last
-    )
+        drawn = drawing.timeline(call, recent, "whole")
+    else:
+        drawn = drawing.timeline(call, call.slices, "whole")
+        drawn += (
+            f"<h3>Its last {text.duration(call.end - recent[0].start)}</h3>{drawing.timeline(call, recent, 'recent')}"
+        )
+    return f'<h3>Timeline</h3><ul class="keys">{keys}</ul>{drawn}'
 
 
 def _charts(call: Call) -> str:
-    losses = {
-        f"{'Test' if call.kind == 'test' else 'Validation'}: {name[:80]}": each for name, each in call.losses.items()
-    }
+    losses = {f"Validation: {name[:80]}": each for name, each in call.losses.items()}
     titled = {title: each for title, each in call.series.items() if title == LOSS} | losses | call.series
     return f'<div class="charts">{"".join(drawing.chart(call, *each) for each in titled.items())}</div>'
 
@@ -105,15 +100,16 @@ def _section(call: Call, now: float | None, *, live: bool) -> str:
     about = [_ending(call, running=now is not None), *([call.settings.mode] if call.settings else [])]
     about += [f"epoch {last['epoch']}", f"step {last['global_step']}", f"window {last['window']}"] if last else []
     facts = [*text.facts(shown), *([("--set", " ".join(call.overrides))] if call.overrides else [])]
-    ranks = [[escape(cell[:80]) for cell in text.cells(rank)] for rank in shown["ranks"][:MOST_RANKS]]
+    facts += [] if call.last else [(name[:80], f"{each.last:.4g}") for name, each in call.losses.items()]
+    header, *ranks = ([escape(cell[:80]) for cell in row] for row in text.table(shown)[: 1 + MOST_RANKS])
     parts = [
         f"<h2>{call.number}. {escape(_kind(call))} <small>{escape(' · '.join(about))}</small></h2>",
         f'<p class="error">{_quoted(call.error, live=live)}</p>' if call.error else "",
         f'<p class="advice">{escape(advice)}</p>' if advice else "",
-        f"<dl>{''.join(f'<dt>{label}</dt><dd>{escape(fact)}</dd>' for label, fact in facts)}</dl>",
-        _table("ranks", text.HEADER, ranks) if ranks else "",
+        f"<dl>{''.join(f'<dt>{escape(label)}</dt><dd>{escape(fact)}</dd>' for label, fact in facts)}</dl>",
+        _table("ranks", header, ranks) if ranks else "",
         _time(call, shown) if call.recent and call.cohort else "",
-        _charts(call),
+        _charts(call) if call.last else "",
         _events(call, live=live),
     ]
     return f'<section id="call{call.number}">{"".join(parts)}</section>'

@@ -80,7 +80,7 @@ class Slice:
         """All of its seconds by activity. Those of a window are the mean over its ranks."""
         means = sum((work.mean(axis=1) for work in self.work.values()), np.zeros(len(Work._fields)))
         seconds = dict(zip(IN_WINDOW, means.tolist(), strict=False)) | self.pauses
-        return {activity: each for activity, each in seconds.items() if each > 0}
+        return {activity: each for activity, each in seconds.items() if each > 1e-6}
 
 
 def merged(slices: Iterable[Slice]) -> Slice:

@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 from .figures import Figures, RankFigures
 from .record import as_text
 
-HEADER = ("rank", "host", "steps", "share", "steps/s", "waiting", "memory", "device")
+_HEADER = ("rank", "host", "steps", "share", "steps/s", "waiting", "memory", "device")
 _UNKNOWN = "-"
 
 
 def duration(seconds: float) -> str:
+    if 0 < seconds < 0.095:
+        return f"{1000 * seconds:.0f} ms"
     if seconds < 99.5:
         return f"{seconds:.1f} s" if seconds < 9.95 else f"{seconds:.0f} s"
     hours, minutes = divmod(round(seconds / 60), 60)
@@ -26,19 +28,24 @@ def percent(share: float | None) -> str:
     return _UNKNOWN if share is None else "<1%" if 0 < share < 0.005 else f"{share:.0%}"
 
 
-def cells(rank: RankFigures) -> tuple[str, ...]:
-    """Under HEADER."""
+def _cells(rank: RankFigures) -> tuple[str, ...]:
     peak, capacity, name = rank["peak_memory"], rank["memory_capacity"], rank["device_name"]
     return (
         "gone" if rank["rank"] is None else str(rank["rank"]),
         rank["host"],
-        str(rank["steps"]),
+        _UNKNOWN if rank["waiting"] is None else str(rank["steps"]),
         percent(rank["share"]),
         speed(rank["steps_per_second"]),
         _UNKNOWN if rank["waiting"] is None else f"{duration(rank['wait_seconds'])} ({percent(rank['waiting'])})",
         f"{(peak or 0) / 2**30:.1f} of {capacity / 2**30:.1f} GiB" if capacity else _UNKNOWN,
         f"{name} ({rank['device']})" if name else _UNKNOWN,
     )
+
+
+def table(figures: Figures) -> list[tuple[str, ...]]:
+    """A header and a row for each rank, without the columns in which nothing is known."""
+    columns = zip(_HEADER, *map(_cells, figures["ranks"]), strict=True)
+    return list(zip(*(column for column in columns if set(column[1:]) != {_UNKNOWN}), strict=True))
 
 
 def shares(activities: Mapping[str, float]) -> list[tuple[str, float]]:
@@ -64,7 +71,7 @@ def facts(figures: Figures) -> list[tuple[str, str]]:
 def summary(figures: Figures, advice: str) -> str:
     spent = [f"{activity} {percent(share)}" for activity, share in shares(figures["activities"]) if share >= 0.005]
     lines = [*facts(figures), *([("spent on", ", ".join(spent))] if spent else []), ("advice", advice)]
-    return f"{as_text([HEADER, *map(cells, figures['ranks'])])}\n{as_text([line for line in lines if line[1]])}"
+    return f"{as_text(table(figures))}\n{as_text([line for line in lines if line[1]])}"
 
 
 def start_line(mode: str, hosts: Sequence[str], folder: str, overrides: Sequence[str]) -> str:

@@ -97,6 +97,7 @@ def test_the_time_left_follows_the_pace():
     assert outlook.seconds_left(99.0) == pytest.approx(60, rel=0.05)
     for step in range(41, 44):  # A rank is lost, and the pace halves.
         outlook.add(19.0 + 2 * step, step / 100, afresh=step == 41)
+        assert outlook.seconds_left(19.0 + 2 * step) > 55
     assert outlook.seconds_left(110.0) == pytest.approx(2 * 57 - 5)
     outlook.deadline = 130.0
     assert outlook.seconds_left(110.0) == 20 and outlook.seconds_left(140.0) == 0
