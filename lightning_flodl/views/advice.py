@@ -36,8 +36,7 @@ class _Adviser:
 
     def __init__(self, call: Call, span: Slice) -> None:
         self._call, self._span, self._settings = call, span, call.settings
-        whole = merged(call.slices).by_member()
-        works = whole | {member: work for member, work in span.by_member().items() if work.speed}
+        works = self._works = merged(call.slices).by_member()
         self._speeds = {member: works[member].speed for member in call.cohort if works[member].speed}
         self._slowest = min(self._speeds, key=self._speeds.__getitem__, default=call.cohort[0])
 
@@ -62,8 +61,7 @@ class _Adviser:
     def _of(self, cause: str, share: str) -> str:
         match cause:
             case "loading":
-                works = self._span.by_member()
-                starved = max(self._call.cohort, key=lambda member: works[member].loading)
+                starved = max(self._call.cohort, key=lambda member: self._works[member].loading)
                 said = f"Data limit the run: waiting for batches costs {share} of it, most for {self._name(starved)}"
                 fix = "give the DataLoader more workers, or make a sample cheaper to load"
             case "dry" if self._call.last["data"] == "shards":
@@ -144,9 +142,8 @@ def advise(call: Call) -> str:
         return ""
     if not call.last:
         return "No window was completed." if call.is_over else "No window has ended yet."
-    # The first windows are short on purpose, and say little about the run.
-    since = call.trains_from + (call.last["time"] - call.trains_from) / 4
-    span = merged(each for each in call.slices if each.end > since)
+    # The start-up and the first window come once, however long the run is.
+    span = merged(each for each in call.slices if each.end > call.trains_from)
     if not span.timed_seconds:
         return "Too few windows have ended to tell what limits the run."
     if not span.timed_steps:
