@@ -10,29 +10,37 @@ class WindowReport:
     window: int
     """Counts the windows of this `fit`, from 1."""
     epoch: int
+    """The epoch in which it ended."""
     global_step: int
+    """The cohort's clock at its end."""
     time: float
     """Seconds from the start of this `fit` to the average."""
     seconds: float
     """From the plan to the average."""
     reduce_seconds: float
+    """From the last rank's report to the average."""
     window_size: int
     """The steps that the tuner wants for the slowest rank."""
     members: tuple[int, ...]
     """A number that stays with a process when ranks are renumbered."""
     hosts: tuple[str, ...]
+    """The name of each rank's host."""
     steps: tuple[int, ...]
     """Optimizer steps that went into the average."""
     mass: tuple[float, ...]
+    """Each rank's weight in the average, before they are scaled to sum to 1."""
     compute_seconds: tuple[float, ...]
     """Time in steps, data loading included."""
     wait_seconds: tuple[float, ...]
+    """Time spent waiting for other ranks and for the average."""
     step_seconds: tuple[float, ...]
     """The smoothed cost of a step; 0 until it has been measured."""
     divergence: tuple[float, ...]
     """`|local - average| / |average|` over the trained parameters; 0 for a rank that took no step."""
     norm_before: tuple[float, ...]
+    """The norm of each rank's trained parameters. Large models are sampled."""
     norm_after: float
+    """The norm of the average's."""
     outer_scale: float
     """The factor that "restore" or "extrapolate" put on the mean step."""
     loss: float | None

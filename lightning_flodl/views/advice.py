@@ -3,7 +3,7 @@
 from ..core.options import Settings
 from .figures import throughput
 from .history import Call
-from .slices import CHECKPOINT, EPOCH, OTHER, START, Slice, merged
+from .slices import CHECKPOINT, END, EPOCH, OTHER, START, Slice, merged
 
 # A rank whose speed is below this share of the mean adds less than averaging with it tends to cost.
 WORTH_KEEPING = 0.1
@@ -42,7 +42,9 @@ class _Adviser:
 
     def advise(self) -> str:
         lost, span = _losses(self._span), self._span
-        seconds = span.timed_seconds + sum(each for activity, each in span.pauses.items() if activity != START)
+        seconds = span.timed_seconds + sum(
+            each for activity, each in span.pauses.items() if activity not in (START, END)
+        )
         cause, wasted = max(lost, key=lost.__getitem__), sum(lost.values()) / seconds
         limited = lost[cause] / seconds >= NOTICEABLE or wasted >= WASTEFUL
         speed, total = self._speeds.get(self._slowest, 0.0), sum(self._speeds.values())
@@ -62,34 +64,37 @@ class _Adviser:
         match cause:
             case "loading":
                 starved = max(self._call.cohort, key=lambda member: self._works[member].loading)
-                said = f"Data limit the run: waiting for batches costs {share} of it, most for {self._name(starved)}"
+                said = f"Loading data limits the run, at {share} of its time and most on {self._name(starved)}"
                 fix = "give the DataLoader more workers, or make a sample cheaper to load"
             case "dry" if self._call.last["data"] == "shards":
-                said = f"Data limit the run: ranks that have no source left idle for {share} of it"
+                said = f"The data limit the run: ranks that have no source left idle for {share} of its time"
                 fix = "split the data into more and smaller sources"
             case "dry":
-                said = f"Data limit the run: each rank keeps its own stream, so the faster ones idle for {share} of it"
+                said = f"The data limit the run: each rank has its own stream, so fast ones idle {share} of the time"
                 fix = "have the data dealt by speed, with `Shards` or a dataset with indices"
             case "epochs":
-                said = f"Short epochs limit the run: their starts and ends cost {share} of it"
+                said = f"Short epochs limit the run: their starts and ends cost {share} of its time"
                 fix = "put more steps into an epoch, or do less in the hooks and loaders that begin and end one"
             case "validation":
-                said, fix = f"Validation limits the run, at {share} of it", "validate less often, or on fewer batches"
+                said, fix = (
+                    f"Validation limits the run, at {share} of its time",
+                    "validate less often, or on fewer batches",
+                )
                 if self._settings and self._settings.pacing.share_evaluation is False and not self._settings.sync:
                     fix += ", or let it be shared out by speed"
             case "checkpoint":
-                said, fix = f"Checkpoints limit the run, at {share} of it", "save less often, or to a faster disk"
+                said, fix = f"Checkpoints limit the run, at {share} of its time", "save less often, or to a faster disk"
             case "stops":
-                said = f"Stops between windows limit the run, at {share} of it"
+                said = f"Stops between windows limit the run, at {share} of its time"
                 fix = "have hooks stop the ranks less often" if self._settings else "validate and save less often"
             case "link":
-                said = f"The link between the hosts limits the run: averaging over it costs {share} of it"
+                said = f"The link between the hosts limits the run: averaging costs {share} of its time"
                 fix = _either(self._send_less(), *self._average_less()) or "use a faster link, or fewer hosts"
             case "fold":
-                said = f"Folding the ranks' models into one limits the run, at {share} of it"
+                said = f"Folding the ranks' models into one limits the run, at {share} of its time"
                 fix = _either(*self._average_less()) or "use a larger batch, or train fewer parameters"
             case _:
-                said = f"Waiting for {self._name(self._slowest)} costs {share} of the run"
+                said = f"Waiting for {self._name(self._slowest)} costs {share} of the run's time"
                 fix = self._wait_less() or "give it a faster and steadier device, or do without it"
         return f"{said}. {fix[0].upper()}{fix[1:]}."
 

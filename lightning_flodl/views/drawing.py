@@ -12,7 +12,7 @@ from .text import duration
 # Each activity's class in the page's style.
 CLASSES = {activity: activity for activity in (*IN_WINDOW, "checkpoint", "other")} | {
     **dict.fromkeys(("validation", "test", "prediction"), "evaluation"),
-    "start-up": "start",
+    **dict.fromkeys(("start-up", "ending"), "start"),
     "epoch change": "epoch",
 }
 MOST_LANES, MOST_CELLS = 32, 1200

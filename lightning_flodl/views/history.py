@@ -9,7 +9,7 @@ from . import slices
 from .outlook import Outlook
 from .record import Row
 from .series import Series
-from .slices import EPOCH, EVALUATIONS, MOST_SLICES, OTHER, START, Slice
+from .slices import END, EPOCH, EVALUATIONS, MOST_SLICES, OTHER, START, Slice
 
 RECENT_PIECES, MOST_EVENTS, MOST_LOSSES = 100, 100, 4
 # So many of the last calls are kept whole, and so many as a line each.
@@ -65,12 +65,10 @@ class Call:
         return self.finished or bool(self.error)
 
     @property
-    def between(self) -> str:
+    def _between(self) -> str:
         """What the time outside a window counts as, at this point."""
-        if self.doing or self.error:
-            return self.doing or OTHER
-        if not self.last:
-            return OTHER if self._evaluated_at and self.kind != "fit" else START
+        if self.doing or not self.last:
+            return self.doing or START
         return EPOCH if self.last.get("ends") == "epoch" else OTHER
 
     def add(self, row: Row) -> None:
@@ -84,7 +82,7 @@ class Call:
                 facts = (row[key] for key in ("rank", "host", "device", "name", "peak", "capacity"))
                 self.members[row["member"]] = Member(*facts)
             case "doing":
-                self._pause(row["time"], self.between)
+                self._pause(row["time"], self._between)
                 self._evaluated_at = self.end if self.doing in EVALUATIONS else self._evaluated_at
                 self.doing = row["activity"]
             case "evaluated":
@@ -92,7 +90,7 @@ class Call:
                     if name in self.losses or len(self.losses) < MOST_LOSSES:
                         self.losses[name].add(self._evaluated_at, value)
             case "end":
-                self._pause(row["time"], self.between)
+                self._pause(row["time"], END)
                 self.finished = True
             case _:
                 self._on_event(row)
@@ -111,12 +109,12 @@ class Call:
     def _on_window(self, row: Row) -> None:
         last, time, changed = self.last, row["time"], tuple(row["members"]) != self.cohort
         begins_epoch, self.doing = row["epoch"] != last.get("epoch"), ""
-        warms_up = not last or (changed and not set(row["members"]) <= set(self.cohort))
         if not last or last.get("ends", True):
-            self._pause(time - row["seconds"], EPOCH if last and begins_epoch else self.between)
+            starts = not (last and set(row["members"]) <= set(self.cohort))
+            self._pause(time - row["seconds"], START if starts else EPOCH if begins_epoch else OTHER)
         if changed:
             self._seat(row)
-        self._take(slices.of_window(row, min(self.end, time), warms_up=warms_up, begins_epoch=begins_epoch))
+        self._take(slices.of_window(row, min(self.end, time), is_first=changed or not last, begins_epoch=begins_epoch))
         self.last, self.trains_from = row, self.trains_from if last else time
         self.outlook.add(time, row.get("done", 0.0), afresh=changed or not last)
         self.outlook.deadline = row.get("deadline")
@@ -130,7 +128,7 @@ class Call:
         text = shortened(row["text"], ERROR_LENGTH if ends else EVENT_LENGTH)
         # No window follows, so the call has lasted until its last event.
         if not self.finished and (ends or self.error):
-            self._pause(row["time"], self.between)
+            self._pause(row["time"], self.doing or END)
             self.error, self.doing = self.error or text, ""
         self.events.append({"time": row["time"], "kind": row["kind"], "text": text})
         self.all_events += 1

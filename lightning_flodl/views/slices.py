@@ -11,7 +11,7 @@ from .record import Row
 
 # What a rank does in a window, and what all ranks do between windows.
 IN_WINDOW = ("compute", "loading", "averaging", "waiting")
-START, EPOCH, CHECKPOINT, OTHER = "start-up", "epoch change", "checkpoint", "other"
+START, EPOCH, CHECKPOINT, OTHER, END = "start-up", "epoch change", "checkpoint", "other", "ending"
 EVALUATIONS = ("validation", "test", "prediction")
 MOST_SLICES = 120
 
@@ -44,7 +44,7 @@ class Slice:
     """`work` has an array for each cohort that there was: a row for each field of Work, and a column for each member.
 
     `lost` is the cohort's time by what it was lost to, in which a rank counts by its speed. Like `timed_steps` and
-    `timed_seconds`, it leaves out the windows in which a rank warmed up. `cut` windows were ended by a stop.
+    `timed_seconds`, it leaves out each cohort's first window. `cut` windows were ended by a stop.
     """
 
     start: float
@@ -117,20 +117,23 @@ def _why_ranks_wait(row: Row) -> str:
     return {"epoch": "epochs", "segment": "stops"}.get(row.get("ends", ""), "rank")
 
 
-def of_window(row: Row, start: float, *, warms_up: bool, begins_epoch: bool) -> Slice:
-    """`row` is a line of windows.jsonl, which in releases up to 0.2.0 has none of WindowCauses."""
+def of_window(row: Row, start: float, *, is_first: bool, begins_epoch: bool) -> Slice:
+    """`row` is a line of windows.jsonl, which in releases up to 0.2.0 has none of WindowCauses.
+
+    The window that `is_first` with its cohort has a new rank's warm-up, or the wait for a lost one.
+    """
     seconds, reduce, fetches = row["time"] - start, row["reduce_seconds"], row.get("fetch_seconds")
     per_rank = (row["steps"], row["compute_seconds"], row["wait_seconds"], row["step_seconds"])
     steps, stepping, waits, costs = np.array(per_rank, float)
     waits = np.minimum(waits, seconds)
     # What even the last rank to finish waits for is the average: the reduce, and the way to and from it.
-    averaging = np.minimum(waits, max(reduce, waits.min()))
+    averaging = np.minimum(waits, reduce if is_first else max(reduce, waits.min()))
     loading = np.minimum(fetches or 0.0, seconds - waits)
-    timed = (0 * steps, 0 * steps) if warms_up else (steps, stepping)
+    timed = (0 * steps, 0 * steps) if is_first else (steps, stepping)
     work = np.array((seconds - waits - loading, loading, averaging, waits - averaging, steps, *timed))
     piece = Slice(start, row["time"], pieces=1, windows=1, cut=bool(row.get("ends")))
     piece.work[tuple(row["members"])] = work
-    if warms_up:
+    if is_first:
         return piece
     speeds = 1 / costs if costs.all() else np.ones_like(costs)
     weights = speeds / speeds.sum()

@@ -45,7 +45,8 @@ class Model(L.LightningModule):
 
 def trainer():
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    return L.Trainer(accelerator="cpu", devices=2, max_epochs=2, strategy=ElCheStrategy(run_dir="run"), **quiet)
+    limits = {"max_epochs": 2, "max_time": {"days": 1}}
+    return L.Trainer(accelerator="cpu", devices=2, **limits, strategy=ElCheStrategy(run_dir="run"), **quiet)
 
 
 if __name__ == "__main__":

@@ -99,3 +99,6 @@ def test_a_script_of_several_calls_that_dies_in_a_first_window(browser, processe
     assert [row["values"]["val_loss"] for row in rows if "val_loss" in row.get("values", ())] == logged and len(
         logged
     ) == 3
+    windows = read_rows(processes.folder / "run" / "windows.jsonl")
+    assert [row["done"] for row in windows if row["ends"] == "epoch"] == [0.5, 1.0]
+    assert {round(row["deadline"] / 3600) for row in windows} == {24}

@@ -7,8 +7,11 @@ from dataclasses import asdict
 
 import pytest
 
+from lightning_flodl.core.cohort.commands import Note
 from lightning_flodl.core.options import MODES, Averaging, Pacing, Settings
+from lightning_flodl.core.protocol.messages import View
 from lightning_flodl.views.advice import advise
+from lightning_flodl.views.figures import figures
 from tests.simulator.scenario import Scenario
 from tests.views.recording import Teller, simulated
 
@@ -28,7 +31,7 @@ UNEVEN, TWO_HOSTS, SHORT = [[0.01, 0.025]], [[0.01], [0.01]], Settings(pacing=Pa
         (Scenario([[0.01, 0.01]], 2000, SHORT, reduce_seconds=0.05), r"^Folding [^=]*tuner[^=]*=\"cpu_async\"[^=]*$"),
         (Scenario(TWO_HOSTS, 2000, SHORT, reduce_seconds=0.05), r'^The link .*wire_dtype="int8" or "int4"'),
         (Scenario([[0.01, 0.04]], 3, epochs=40), "Short epochs"),
-        (Scenario(UNEVEN, 2000, sources=(1900, 50, 50)), "Data limit .* smaller sources"),
+        (Scenario(UNEVEN, 2000, sources=(1900, 50, 50)), "The data limit .* smaller sources"),
     ],
 )
 def test_it_names_what_limits_a_simulated_run(tmp_path, scenario, said):
@@ -77,14 +80,14 @@ def waiting(teller):
 
 
 LIMITS = {
-    validating: r"^Validation limits the run, at 32%",
-    saving: r"^Checkpoints limit the run, at 33%",
+    validating: r"^Validation limits the run, at 34%",
+    saving: r"^Checkpoints limit the run, at 35%",
     restarting: r"^Short epochs limit",
     stopping: r"^Stops between windows",
     linked: r"^The link between the hosts",
     folding: r"^Folding",
-    loading: r"^Data limit the run: waiting for batches .* rank 1 on far",
-    streaming: r"^Data limit the run: each rank keeps its own stream",
+    loading: r"^Loading data limits the run, .* rank 1 on far",
+    streaming: r"^The data limit the run: each rank has its own stream",
     waiting: r"^Waiting for rank 1 on far",
 }
 
@@ -140,3 +143,19 @@ def test_steps_with_collective_calls_are_left_in_lockstep(tmp_path):
 def test_an_overlap_is_not_advised_where_each_window_ends_at_a_stop(tmp_path):
     said = advice(tmp_path, lambda teller: teller.window(reduce=1.0, ends="epoch"))
     assert "int8" in said and "more steps between" in said and "cpu_async" not in said
+
+
+def test_a_death_a_join_and_the_ending_are_not_taken_for_limits(tmp_path):
+    teller = Teller(tmp_path, costs=(0.01, 0.025, 0.025)).open()
+    with closing(teller.records):
+        for members, pause, waited in [((0, 1, 2), 0, 0), ((0, 1), 0, 30), ((0, 1, 3), 30, 0)]:
+            teller.view = View(members, ("box",) * len(members), ())
+            teller.costs = tuple(0.025 if member else 0.01 for member in members)
+            teller.now += pause + waited
+            teller.window(seconds=1.0 + waited, wait_seconds=(waited,) * len(members))
+            teller.window(ends="segment" if waited else "")
+        teller.now += 30
+        teller.records.note(Note("abort", "The run was stopped."))
+    assert advise(teller.call).startswith("Compute limits the run, with 100%")
+    spent = {"compute": 6, "waiting": 30, "start-up": 30, "ending": 30}
+    assert figures(teller.call)["activities"] == pytest.approx(spent)

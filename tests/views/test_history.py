@@ -64,7 +64,11 @@ def test_each_activity_has_its_seconds(teller):
     teller.records.close_job()
     assert_accounted(call := read(teller.folder).calls[0])
     each = {"compute": 0.5, "loading": 0.25, "averaging": 0.25, "waiting": 0.25, "validation": 2.0, "checkpoint": 0.5}
-    spent = {activity: 200 * seconds for activity, seconds in each.items()} | {"start-up": 3.0, "epoch change": 25.0}
+    spent = {activity: 200 * seconds for activity, seconds in each.items()} | {
+        "start-up": 3.0,
+        "epoch change": 24.875,
+        "ending": 0.125,
+    }
     assert figures(call)["activities"] == pytest.approx(spent)
     assert call.losses["val_loss"].points()[:2] == [(6.25, 1.0), (10.125, 0.5)]
 
@@ -123,6 +127,17 @@ def test_the_page_has_every_call(teller, capsys):
     assert all(f"{n + 1}. {'test' if n % 2 else 'fit'}<" in html for n in range(WHOLE_CALLS + 3))
     assert html.count("<section") == WHOLE_CALLS and "ValueError: cause 0" in html
     assert f"ended the run: ValueError: cause {WHOLE_CALLS + 2}" in said and "\x1b" not in said
+
+
+@pytest.mark.parametrize("begun", [False, True])
+def test_a_run_that_ended_before_any_window_has_a_page(teller, begun):
+    if begun:
+        teller.open()
+    teller.now += 2.0
+    teller.records.note(Note("abort", "rank 0 ended the run:\n" + "a frame\n" * 9999 + "ValueError: the cause"))
+    assert report.run(Namespace(run_dir=teller.folder, output=None)) == 0
+    html = (teller.folder / "report.html").read_text()
+    assert "ValueError: the cause" in html and "No window was completed" in html and ("Card 1" in html) == begun
 
 
 @pytest.mark.parametrize("folder", STORED, ids=lambda folder: f"{folder.parent.name}-{folder.name}")
