@@ -13,7 +13,8 @@ from typing_extensions import override
 from ..core.cohort.commands import Recover
 from ..core.errors import harmless
 from ..core.probe.advice import advise
-from ..core.probe.findings import NAME, Findings
+from ..core.probe.findings import FOLDER, NAME, Findings
+from ..core.protocol.messages import View
 from ..sidecar import config
 from ..sidecar.folders import Folders
 from ..sidecar.server import Server
@@ -28,6 +29,13 @@ class _Server(Server):
     def _recover(self, order: Recover) -> None:
         """Nothing that a probe has trained is worth a file."""
 
+    @override
+    def _announce(self, mode: str, view: View, folder: Path) -> str:
+        """Its folder is of no use to anyone."""
+        words = [word for word in self.core.admission.overrides if word != config.PROBE]
+        log.info(f"probing in mode {mode}" + "".join(f" --set {word}" for word in words))
+        return ""
+
 
 def _measure(hosts: launch.Hosts) -> Findings | None:
     """The run's folder, with its record and its secret, lasts only as long."""
@@ -35,12 +43,13 @@ def _measure(hosts: launch.Hosts) -> Findings | None:
     admission = replace(hosts.admission, overrides=(*hosts.admission.overrides, config.PROBE))
     with tempfile.TemporaryDirectory(prefix="flodl-probe-") as temporary:
         folder, folders = Path(temporary), Folders(name)
+        os.environ[FOLDER] = temporary
         folders.open_own(folder, options.script, fixed=True, resume=False)
         secret = launch.secret_of(options.secret_file, folder, keep=False)
         server = _Server(secret.text, admission, name, folders)
-        greeting = "probing: the script's first fit runs for some seconds, and saves and logs nothing"
+        greeting = "the script's first fit runs for some seconds, and saves and logs nothing"
         finished = hosts.serve(server, secret, lambda _: log.info(greeting), "stopping. Ctrl-C again does not wait.")
-        if found := next(folder.rglob(NAME), None):
+        if found := next(folder.glob(f"checkpoints/{NAME}"), None):
             return Findings.from_dict(json.loads(found.read_bytes()))
     cause = "The script took no training step. It must call `fit`, with batches." if finished else server.core.verdict
     log.error("the probe failed: %s", cause)

@@ -109,7 +109,7 @@ def _in_units(value: float, units: dict[str, float]) -> str:
 
 
 def _time(seconds: float) -> str:
-    return _in_units(seconds, {"ms": 0.001, "s": 1, "min": 60, "h": 3600})
+    return _in_units(seconds, {"ms": 0.001, "s": 1, "min": 60, "h": 3600, "days": 86400})
 
 
 def _size(nbytes: float) -> str:
@@ -119,7 +119,7 @@ def _size(nbytes: float) -> str:
 def _ranks(report: Report) -> str:
     rows = [("rank", "host", "device", "step", "peak memory", "micro_batch", "share")]
     for rank in report["ranks"]:
-        who = (str(rank["rank"]), rank["host"], f"{rank['device']} ({rank['name']})")
+        who = (str(rank["rank"]), rank["host"], f"{rank['name']} ({rank['device']})")
         memory = f"{_size(rank['peak_bytes'])} of {_size(rank['capacity_bytes'])}"
         figures = (_time(rank["step_seconds"]), memory, str(rank["micro_batch"] or "none"), f"{rank['share']:.0%}")
         rows.append((*who, *(("-",) * 4 if rank["failure"] else figures)))

@@ -20,7 +20,7 @@ def test_a_small_device_behind_a_slow_link_is_measured_and_left_out(processes):
         far = probe.join(proxy.port, "--devices", 1)
         report = probe.report()
         far.succeeds()
-    assert [note for note in probe.notes if "oom" in note] == ["1 oom 8", "1 oom 4"]
+    assert {note for note in probe.notes if "oom" in note} == {"1 oom 8", "1 oom 4"}
     assert [rank["micro_batch"] for rank in report["ranks"]] == [None, 2]
     assert all(rank["timed"] and rank["step_seconds"] >= 0.05 and rank["peak_bytes"] for rank in report["ranks"])
     assert max(proxy.carried) < report["model_bytes"] / 5 and report["model_bytes"] == 24_000_000

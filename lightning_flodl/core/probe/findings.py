@@ -8,6 +8,8 @@ from typing import Any
 from ..options import Settings
 
 NAME = "probe.json"
+# The variable that names the probe's folder on the launcher's host, which is removed however the ranks end.
+FOLDER = "FLODL_PROBE_FOLDER"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -54,9 +54,11 @@ class Shrinking:
         micro: MicroBatches = trainer.strategy.micro  # type: ignore[attr-defined]
         self._state.micro_batch = micro.size = size
         micro.workers.clear()
-        self._forget_step()
+        if (device := trainer.strategy.root_device).type == "cuda":
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats(device)
 
-    def _forget_step(self) -> None:
+    def forget_step(self) -> None:
         """It may have ended anywhere: with half of the optimizer's state made, or with its gradient unscaled."""
         for optimizer in self._trainer.optimizers:
             optimizer.zero_grad()
@@ -65,6 +67,3 @@ class Shrinking:
             with suppress(AssertionError):  # It had not got that far.
                 scaler.update()
         gc.collect()
-        if (device := self._trainer.strategy.root_device).type == "cuda":
-            torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats(device)

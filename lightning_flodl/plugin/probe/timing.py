@@ -35,6 +35,7 @@ class Timing:
         self._loop, self._trainer, self._cohort = loop, loop.trainer, cohort
         self._max_steps, self._max_epochs = loop.trainer.max_steps, loop.trainer.max_epochs or -1
         self._waited = self._waited_before = 0.0
+        self._computed = False
         stock = fitting.reporting.window_ended
 
         def window_ended(report: WindowReport, *rest: Any) -> None:
@@ -47,8 +48,17 @@ class Timing:
         parts.patch(fitting.reporting, "window_ended", window_ended)
 
     def batch(self, advance: Callable[[], None]) -> None:
-        """A batch that does not fit ends the epoch, as one does for which a hook returns -1."""
-        self._waited_before = self._cohort.link.waited
+        """One that does not fit passes for done, so that the window can end as any other."""
+        self._waited_before, self._computed = self._cohort.link.waited, False
+        if not self._fits(advance):
+            self.shrinking.forget_step()
+            self._trainer.should_stop, self._loop.skipped = True, False
+            if not self._computed:
+                self._loop.epochs.update_lr_schedulers("step", update_plateau_schedulers=False)
+        self._trainer.should_stop |= time.monotonic() >= self.trial.deadline
+
+    def _fits(self, advance: Callable[[], None]) -> bool:
+        """The error holds on to the step's tensors, and so must not outlive this."""
         try:
             advance()
         except Exception as error:
@@ -57,14 +67,14 @@ class Timing:
             if failure := self.shrinking.halve():
                 self._cohort.link.store("set", f"{FAILURE}{self._cohort.member}", failure.encode())
                 raise
-            self._loop.skipped = True
-            raise StopIteration from None
-        self._trainer.should_stop |= time.monotonic() >= self.trial.deadline
+            return False
+        return True
 
     def batch_computed(self) -> None:
         """What it has waited for by now were the script's collective calls. The average comes later."""
-        if self._loop.stepping and self._cohort.phase is Phase.LOCKSTEP:
+        if self._loop.stepping and not self._computed and self._cohort.phase is Phase.LOCKSTEP:
             self._waited += self._cohort.link.waited - self._waited_before
+        self._computed = True
 
     def repeats_epoch(self) -> bool:
         trainer, loop = self._trainer, self._loop
