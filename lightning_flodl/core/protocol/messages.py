@@ -308,13 +308,17 @@ Request = Configure | Gather | Seed | Begin
 
 
 class Standing(Message, kw_only=True):
-    """Where a rank stands when it hands in a window. Unless `blocking`, it goes on stepping."""
+    """Where a rank stands when it hands in a window. Unless `blocking`, it goes on stepping.
+
+    With `skip`, it takes no more steps in this epoch.
+    """
 
     window: int
     steps: int
     tick: int = 0
     blocking: bool = True
     pause: bool = False
+    skip: bool = False
     exhausted: bool = False
     calls_collectives: bool = False
 

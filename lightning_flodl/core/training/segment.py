@@ -50,7 +50,7 @@ class Segment:
         self.owed: set[int] = set()
         self.extrapolation: Extrapolation | None = None
         self.marks: dict[int, tuple[int, ...]] = {}
-        self.calls_collectives = self.even = self._pausing = False
+        self.calls_collectives = self.even = self._pausing = self._skipping = False
         self._last_steps: dict[int, int] = {}
         self._finished: set[int] = set()
         self._roster, self._outbox, self._cadence = roster, outbox, cadence
@@ -132,6 +132,7 @@ class Segment:
         if self._sources and standing.exhausted and standing.steps < self._planned[member] and not self._closed:
             self._closed = True
             self._outbox.tell(() if self.begin.needs.lockstep else self._roster.active, Close(self.window))
+        self._skipping |= standing.skip
         if standing.pause:
             self.pause()
 
@@ -224,8 +225,8 @@ class Segment:
         return {m: 0 if m in left_out else self.reports[m].standing.steps for m in self._roster.active}
 
     def _may_end(self) -> bool:
-        # Once a rank's clock has shown the stop, ending short of it would turn that clock back.
-        return self._tick < self.begin.ticks.stop
+        # Once a rank's clock has shown the stop, ending short of it would turn that clock back, unless the epoch ends.
+        return self._tick < self.begin.ticks.stop or self._skipping
 
     def _look_ahead(self, shares: dict[int, int], spare: float) -> dict[int, int]:
         if not self._overlapped or self._pausing or len(self._roster.active) == 1:

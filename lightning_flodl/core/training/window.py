@@ -164,6 +164,7 @@ class Window:
             tick=self._tick,
             blocking=blocking,
             pause=ready.pause,
+            skip=ready.skip,
             exhausted=ready.exhausted,
             calls_collectives=ready.calls_collectives,
         )

@@ -156,6 +156,16 @@ def skipping_the_rest_of_an_epoch(kit):
     return [event[:2] for event in trace]
 
 
+@case(ddp=False)
+def one_rank_skips_the_last_step_before_a_stop(kit):
+    class Skipping(Net):
+        def on_train_batch_start(self, batch, batch_idx):
+            return -1 if self.global_rank else None
+
+    kit.fit(Skipping(), val_check_interval=1)
+    assert (kit.last.current_epoch, kit.last.global_step) in [(2, steps) for steps in range(3)]
+
+
 class Waiting(Net):
     """Waits for steps in each way that people write it."""
 
