@@ -77,7 +77,8 @@ class Processes:
         self.folder = folder
         self.tag = uuid.uuid4().hex
         self.env = {"FLODL_TEST_TAG": self.tag, "OMP_NUM_THREADS": "1"}
-        self.env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        folders = [str(ROOT), os.environ.get("PYTHONPATH"), str(ROOT / "rig" / "startup")]
+        self.env["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
         self._started = []
 
     def start(self, *command, env=None, cwd=None):
