@@ -45,6 +45,13 @@ def _folder(text: str) -> Path:
     return _path(str(path))
 
 
+def _resumed(text: str) -> str:
+    """Empty where `--resume` names no folder."""
+    if text:
+        _path(text)
+    return text
+
+
 def _checked(read: Callable[[str, str], str]) -> Callable[[str], str]:
     def parse(text: str) -> str:
         try:
@@ -123,6 +130,7 @@ ARGUMENTS = {
         "last run under ./elche)",
         nargs="?",
         const="",
+        type=_resumed,
         metavar="RUN_DIR",
     ),
     "--secret-file": _option(

@@ -152,6 +152,7 @@ def test_a_url_is_its_address(form, address):
         ("status a \x1b[2J", "not one of its options"),
         pytest.param(f"launch --start {'x' * 10**5} a.py", "invalid choice", id="a long choice"),
         pytest.param(f"launch --cluster {'x' * 10**5} a.py", "too long for a path", id="a long path"),
+        pytest.param(f"launch --resume {'x' * 300} a.py", "too long for a path", id="a long name"),
     ],
 )
 def test_a_bad_option_is_refused_in_short(typed, text, capsys):
