@@ -86,7 +86,7 @@ class Status:
             "joining": len(roster.joining),
             **{key: call.last.get(key) for key in _FROM_LAST_WINDOW},
             **figures(call, None if call.is_over else self._records.elapsed, cohort),
-            "advice": advise(call) if call.kind else "",
+            "advice": advise(call, running=not call.is_over) if call.kind else "",
         }
 
     def sum_up(self) -> str:

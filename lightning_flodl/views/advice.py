@@ -3,7 +3,7 @@
 from ..core.options import Settings
 from .figures import throughput
 from .history import Call
-from .slices import CHECKPOINT, END, EPOCH, OTHER, START, Slice, merged
+from .slices import CHECKPOINT, EPOCH, OTHER, Slice, merged
 
 # A rank whose speed is below this share of the mean adds less than averaging with it tends to cost.
 WORTH_KEEPING = 0.1
@@ -42,9 +42,7 @@ class _Adviser:
 
     def advise(self) -> str:
         lost, span = _losses(self._span), self._span
-        seconds = span.timed_seconds + sum(
-            each for activity, each in span.pauses.items() if activity not in (START, END)
-        )
+        seconds = span.timed_seconds + sum(span.pauses.values())
         cause, wasted = max(lost, key=lost.__getitem__), sum(lost.values()) / seconds
         limited = lost[cause] / seconds >= NOTICEABLE or wasted >= WASTEFUL
         speed, total = self._speeds.get(self._slowest, 0.0), sum(self._speeds.values())
@@ -55,7 +53,7 @@ class _Adviser:
             )
         if limited:
             return self._of(cause, f"{lost[cause] / seconds:.0%}")
-        if len(self._call.cohort) == 1:
+        if len(span.by_member()) == 1:
             return "One rank does all the work, so its speed is the limit: add a rank to go faster."
         used = f"{1 - wasted:.0%} of the ranks' speed in use"
         return f"Compute limits the run, with {used}: more or faster ranks would help most."
@@ -141,18 +139,17 @@ class _Adviser:
         )
 
 
-def advise(call: Call) -> str:
-    """Empty for a call that does not train."""
+def advise(call: Call, *, running: bool = False) -> str:
+    """For the whole fit, or for the ranks that a `running` one has now. Empty for a call that does not train."""
     if call.kind not in ("", "fit"):
         return ""
     if not call.last:
         return "No window was completed." if call.is_over else "No window has ended yet."
-    # The start-up and the first window come once, however long the run is.
-    span = merged(each for each in call.slices if each.end > call.trains_from)
+    span = merged(call.settled[-1:] if running else call.settled)
     if not span.timed_seconds:
         return "Too few windows have ended to tell what limits the run."
     if not span.timed_steps:
         return "No rank has finished a step lately: check the data loader."
-    speedup = throughput(merged(call.slices)).speedup or 1.0
+    speedup = throughput(span).speedup or 1.0
     losing = " As it is, the fastest rank alone would be faster." if speedup < LOSING and len(call.cohort) > 1 else ""
     return _Adviser(call, span).advise() + losing

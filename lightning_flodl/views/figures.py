@@ -75,7 +75,8 @@ def _of_rank(member: Member, total: Work, paced: Work, steps: float, *, present:
 def figures(call: Call, now: float | None = None, cohort: Mapping[int, Member] | None = None) -> Figures:
     """Of the whole call. One that runs `now` has its speeds and shares from its last windows, and those of `cohort`."""
     whole = merged(call.slices)
-    paced = whole if now is None or not any(each.windows for each in call.recent) else merged(call.recent)
+    lately = merged(each for each in call.recent if each.end >= call.cohort_since)
+    paced = lately if now is not None and lately.windows else whole
     members, present = (call.members, set(call.cohort)) if cohort is None else (cohort, set(cohort))
     totals, works = whole.by_member(), paced.by_member()
     steps = sum(works.get(member, _IDLE).steps for member in members)

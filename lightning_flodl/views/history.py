@@ -39,6 +39,8 @@ class Member:
 class Call:
     """One Trainer call. Its `slices` cover the time up to `end` without a gap, and `recent` has the last pieces of it.
 
+    `settled` has a slice for all earlier cohorts and one for this one, without the start, the ending, and the time
+    around each change of ranks.
     A record of a release up to 0.2.0 has no `settings`, and does not say whether the call `finished`.
     """
 
@@ -49,9 +51,10 @@ class Call:
         self.members: dict[int, Member] = {}
         self.cohort: tuple[int, ...] = ()
         self.last: Row = {}
-        self.end = self.trains_from = 0.0
+        self.end = self.cohort_since = 0.0
         self.finished, self.error, self.doing = False, "", ""
         self.slices: list[Slice] = []
+        self.settled = [Slice(0.0, 0.0), Slice(0.0, 0.0)]
         self.recent: deque[Slice] = deque(maxlen=RECENT_PIECES)
         self.series: defaultdict[str, Series] = defaultdict(Series)
         self.losses: defaultdict[str, Series] = defaultdict(Series)
@@ -59,6 +62,7 @@ class Call:
         self.all_events = 0
         self.outlook = Outlook()
         self._slice_seconds = self._evaluated_at = 0.0
+        self._is_settled = False
 
     @property
     def is_over(self) -> bool:
@@ -109,13 +113,16 @@ class Call:
     def _on_window(self, row: Row) -> None:
         last, time, changed = self.last, row["time"], tuple(row["members"]) != self.cohort
         begins_epoch, self.doing = row["epoch"] != last.get("epoch"), ""
+        if changed:
+            self._is_settled, self.cohort_since = False, time
+            self.settled = [slices.merged(self.settled), Slice(0.0, 0.0)]
         if not last or last.get("ends", True):
             starts = not (last and set(row["members"]) <= set(self.cohort))
             self._pause(time - row["seconds"], START if starts else EPOCH if begins_epoch else OTHER)
         if changed:
             self._seat(row)
         self._take(slices.of_window(row, min(self.end, time), is_first=changed or not last, begins_epoch=begins_epoch))
-        self.last, self.trains_from = row, self.trains_from if last else time
+        self.last, self._is_settled = row, not self.error
         self.outlook.add(time, row.get("done", 0.0), afresh=changed or not last)
         self.outlook.deadline = row.get("deadline")
         self.series[LOSS].add(time, row["loss"])
@@ -125,6 +132,7 @@ class Call:
 
     def _on_event(self, row: Row) -> None:
         ends = row["kind"] == "abort" and not self.error
+        self._is_settled &= row["kind"] not in ("death", "abort")
         text = shortened(row["text"], ERROR_LENGTH if ends else EVENT_LENGTH)
         # No window follows, so the call has lasted until its last event.
         if not self.finished and (ends or self.error):
@@ -140,6 +148,8 @@ class Call:
     def _take(self, piece: Slice) -> None:
         self.end = piece.end
         self.recent.append(piece)
+        if self._is_settled and END not in piece.pauses:
+            self.settled[-1].add(piece)
         slices.extend(self.slices, piece, self._slice_seconds)
         if len(self.slices) > MOST_SLICES:
             self._slice_seconds = 2 * self.end / MOST_SLICES

@@ -58,7 +58,8 @@ def facts(figures: Figures) -> list[tuple[str, str]]:
     """The throughput and the time, each with its label."""
     lines, left, done = [], figures["seconds_left"], figures["done"]
     if rate := figures["steps_per_second"]:
-        against = f", {figures['speedup']:.2f} times the fastest rank alone" if len(figures["ranks"]) > 1 else ""
+        speedup = figures["speedup"] if len(figures["ranks"]) > 1 else None
+        against = f", {speedup:.2f} times the fastest rank alone" if speedup else ""
         lines.append(("throughput", f"{speed(rate)} steps/s{against}"))
     time = f"{duration(figures['seconds'])} taken"
     if left is not None:

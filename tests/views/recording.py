@@ -10,8 +10,8 @@ from lightning_flodl.sidecar.records import Records
 from tests.simulator.world import Simulation
 
 
-def simulated(scenario, folder, seed=0):
-    """The call as the coordinator's shell would record it."""
+def simulated(scenario, folder, seed=0, look=lambda core, records: None):
+    """The call as the coordinator's shell would record it. `look` runs after each event."""
     world = Simulation(scenario, seed)
     records, handle = Records(folder, lambda: world.now), world.core.handle
 
@@ -26,6 +26,7 @@ def simulated(scenario, folder, seed=0):
                     records.close_job()
                 case c.Note():
                     records.note(command)
+        look(world.core, records)
         return commands
 
     world.core.handle = recording

@@ -9,7 +9,7 @@ import pytest
 
 from lightning_flodl.core.cohort.commands import Note
 from lightning_flodl.core.options import MODES, Averaging, Pacing, Settings
-from lightning_flodl.core.protocol.messages import View
+from lightning_flodl.core.protocol.messages import Doing, View
 from lightning_flodl.views.advice import advise
 from lightning_flodl.views.figures import figures
 from tests.simulator.scenario import Scenario
@@ -159,3 +159,20 @@ def test_a_death_a_join_and_the_ending_are_not_taken_for_limits(tmp_path):
     assert advise(teller.call).startswith("Compute limits the run, with 100%")
     spent = {"compute": 6, "waiting": 30, "start-up": 30, "ending": 30}
     assert figures(teller.call)["activities"] == pytest.approx(spent)
+
+
+def test_a_running_fit_is_advised_on_the_ranks_that_it_has_now(tmp_path):
+    teller = Teller(tmp_path, hosts=("near", "far")).open()
+    with closing(teller.records):
+        for _ in range(5):
+            linked(teller)
+        teller.window(ends="segment")
+        teller.records.told(Doing("validation"), 0, 0, "")
+        teller.now += 30
+        teller.records.note(Note("death", "rank 1 on far is lost", 1))
+        teller.records.told(Doing(""), 0, 0, "")
+        teller.view, teller.costs = View((0,), ("near",), ()), (0.01,)
+        for _ in range(2):
+            teller.window()
+    assert advise(teller.call, running=True).startswith("One rank does all") and "link" in advise(teller.call)
+    assert figures(teller.call, teller.now)["steps_per_second"] == pytest.approx(100)

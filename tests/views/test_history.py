@@ -12,6 +12,7 @@ import pytest
 from lightning_flodl.cli import report
 from lightning_flodl.core.cohort.commands import Note
 from lightning_flodl.core.errors import UsageError
+from lightning_flodl.sidecar.status import Status
 from lightning_flodl.views import page, record
 from lightning_flodl.views.advice import advise
 from lightning_flodl.views.figures import figures
@@ -51,6 +52,23 @@ def test_all_time_and_all_steps_are_accounted_for_whatever_befalls_the_run(tmp_p
     if call.finished:
         assert sum(rank["steps"] for rank in figures(call)["ranks"]) == scenario.steps * scenario.epochs
     assert "nan" not in page.render("run", history)
+
+
+@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(8, 300))])
+def test_a_run_can_be_looked_at_in_any_state(tmp_path, seed):
+    """The coordinator builds the views, so an error in one would end the run."""
+    chance, phases = random.Random(seed), set()
+
+    def look(core, records):
+        if core.over or core.stopping or chance.random() < 0.1:
+            status = Status(core, records)
+            phases.add(json.loads(json.dumps(status.state(), allow_nan=False))["phase"])
+            assert b" 200 " in status.respond(f"GET {status.link} HTTP/1.1".encode()) and "nan" not in status.sum_up()
+
+    simulated(
+        Scenario.with_shards(seed) if seed % 2 else Scenario.drawn(seed, max_ranks=8), tmp_path / "run", seed, look
+    )
+    assert phases & {"done", "failed"}
 
 
 def test_each_activity_has_its_seconds(teller):
