@@ -9,6 +9,7 @@ from ..core.probe.advice import Advice, LeftOut, Plan
 from ..core.probe.findings import Findings, Rank
 from ..core.probe.trial import WARM_UP
 from ..views.record import as_text as as_table
+from ..views.text import duration, percent, speed
 from .probe_command import Commands
 
 VERSION = 1
@@ -50,6 +51,10 @@ def _notes(findings: Findings, advice: Advice) -> list[str]:
         notes.append(
             f"This fit is short: the fastest rank takes about {steps:,.0f} steps. Below {SHORT_RUN:,}, more ranks get "
             "through the data sooner, but reach a given loss hardly sooner."
+        )
+    if len(plan.ranks) < len(findings.ranks) and findings.work.ticks < math.inf:
+        notes.append(
+            "max_steps counts a step of every rank as one, so with fewer ranks it takes more for as many samples."
         )
     if few := [str(rank.rank) for rank in findings.able if rank.timed < WARM_UP]:
         notes.append(f"Rank {', '.join(few)} was timed on fewer than {WARM_UP} steps, which may hold its warm-up.")
@@ -100,37 +105,27 @@ def _figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
-def _in_units(value: float, units: dict[str, float]) -> str:
-    """In the largest of which it makes two, or else the first."""
-    unit = max(
-        (name for name, size in units.items() if value >= 2 * size), key=units.__getitem__, default=next(iter(units))
-    )
-    return f"{_figure(value / units[unit])} {unit}"
-
-
-def _time(seconds: float) -> str:
-    return _in_units(seconds, {"ms": 0.001, "s": 1, "min": 60, "h": 3600, "days": 86400})
-
-
-def _size(nbytes: float) -> str:
-    return _in_units(nbytes, {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30})
-
-
 def _ranks(report: Report) -> str:
-    rows = [("rank", "host", "device", "step", "peak memory", "micro_batch", "share")]
+    rows = [("rank", "host", "step", "share", "micro_batch", "memory", "device")]
     for rank in report["ranks"]:
-        who = (str(rank["rank"]), rank["host"], f"{rank['name']} ({rank['device']})")
-        memory = f"{_size(rank['peak_bytes'])} of {_size(rank['capacity_bytes'])}"
-        figures = (_time(rank["step_seconds"]), memory, str(rank["micro_batch"] or "none"), f"{rank['share']:.0%}")
-        rows.append((*who, *(("-",) * 4 if rank["failure"] else figures)))
+        memory = f"{rank['peak_bytes'] / 2**30:.1f} of {rank['capacity_bytes'] / 2**30:.1f} GiB"
+        step = f"{_figure(1000 * rank['step_seconds'])} ms"
+        figures = (
+            ("-",) * 4
+            if rank["failure"]
+            else (step, percent(rank["share"]), str(rank["micro_batch"] or "none"), memory)
+        )
+        rows.append((str(rank["rank"]), rank["host"], *figures, f"{rank['name']} ({rank['device']})"))
     return as_table(rows)
 
 
 def _links(report: Report) -> str:
-    rows = [("link", "up", "down", "round trip", f"one model of {_size(report['model_bytes'])}")]
+    rows = [("link", "up", "down", "round trip", f"one model of {_figure(report['model_bytes'] / 2**20)} MiB")]
     for link in report["links"]:
         up, down = (f"{_figure(link[way] * 8 / 1e6)} Mbit/s" for way in ("up", "down"))
-        rows.append((link["host"], up, down, _time(link["round_trip"]), _time(link["model_seconds"])))
+        rows.append(
+            (link["host"], up, down, f"{_figure(1000 * link['round_trip'])} ms", duration(link["model_seconds"]))
+        )
     return as_table(rows) if report["links"] else ""
 
 
@@ -139,27 +134,18 @@ def _listed(ranks: list[int]) -> str:
 
 
 def _throughputs(report: Report) -> str:
-    alone, ddp, samples = report["fastest_alone"], report["ddp"], report["step_samples"]
-    runs = [("the fastest rank alone", alone, None), ("DDP", ddp, None)]
-    for name in ("given", "advised")[: 1 + (report["given"] != report["advised"])]:
-        plan = report[name]
+    """The times are all for the steps that the fit has with every rank."""
+    alone, ddp, samples, given = report["fastest_alone"], report["ddp"], report["step_samples"], report["given"]
+    runs = {"the fastest rank alone": alone, "DDP": ddp}
+    for label, plan in (("", given), ("advised: ", report["advised"]))[: 1 + (given != report["advised"])]:
         wire = f", {plan['wire_dtype']}" * bool(report["links"] and len(plan["ranks"]) > 1)
         who = "all ranks" if len(plan["ranks"]) == len(report["ranks"]) else _listed(plan["ranks"])
-        runs.append(
-            (f"{'advised: ' * (name == 'advised')}{who}, {plan['mode']}{wire}", plan["throughput"], plan["seconds"])
-        )
+        runs[f"{label}{who}, {plan['mode']}{wire}"] = plan["throughput"]
     rows = [("to expect", "steps/s", "samples/s", "of the fastest alone", "of DDP", "whole fit")]
-    for name, rate, seconds in runs:
+    for name, rate in runs.items():
+        whole = duration(given["seconds"] * given["throughput"] / rate) if given["seconds"] else "-"
         ratios = (f"{rate / alone:.2f}x", f"{rate / ddp:.2f}x")
-        rows.append(
-            (
-                name,
-                _figure(rate),
-                _figure(rate * samples) if samples else "-",
-                *ratios,
-                _time(seconds) if seconds else "",
-            )
-        )
+        rows.append((name, speed(rate), speed(samples and rate * samples), *ratios, whole))
     return as_table(rows)
 
 

@@ -19,7 +19,7 @@ def test_a_small_device_behind_a_slow_link_is_measured_and_left_out(processes):
     with closing(Proxy(probe.port(), rate=200_000, delay=0.01)) as proxy:
         far = probe.join(proxy.port, "--devices", 1)
         report = probe.report()
-        far.succeeds()
+        assert "has been measured" in far.succeeds()
     assert {note for note in probe.notes if "oom" in note} == {"1 oom 8", "1 oom 4"}
     assert [rank["micro_batch"] for rank in report["ranks"]] == [None, 2]
     assert all(rank["timed"] and rank["step_seconds"] >= 0.05 and rank["peak_bytes"] for rank in report["ranks"])

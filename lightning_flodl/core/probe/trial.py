@@ -56,6 +56,10 @@ class Trial:
             self._latest = min(self._latest, now + MOST_SECONDS)
             self.deadline = min(self._latest, now + SECONDS - min(each[-1].seconds for each in ranks))
 
+    def is_over(self, now: float, steps: int) -> bool:
+        """After this many steps of its own. One that compiles anew must not use up the time for timing."""
+        return now >= (self.deadline if steps > WARM_UP else self._latest)
+
     def stopped(self) -> None:
         """The ranks have met at an epoch's end."""
         self._after_stop.add(len(self._reports))

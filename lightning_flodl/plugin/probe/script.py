@@ -19,8 +19,13 @@ def is_probed() -> bool:
     return PROBE in os.environ
 
 
+def mute_logs(package: str) -> None:
+    """Of the logger classes that exist by now."""
+    rehearsal.mute_loggers(Flavor(package), scratch.scratch)
+
+
 def mute(flavor: Flavor, strategy: object) -> None:
-    rehearsal.mute_loggers(flavor, scratch.scratch)
+    mute_logs(flavor.package)
     rehearsal.mute_checkpoints(type(strategy))
 
 
@@ -43,6 +48,8 @@ def ending(session: Session, flavor: Flavor) -> Iterator[None]:
     try:
         yield
     except flavor.tuner_exit:
+        if not (session.local or session.slot):
+            print("flodl: this host has been measured. The answer is on the launcher's.", file=sys.stderr)
         _exit(session, 0)
     except RunAborted:  # The launcher says why.
         _exit(session, 1)

@@ -35,7 +35,7 @@ class Timing:
         self._loop, self._trainer, self._cohort = loop, loop.trainer, cohort
         self._max_steps, self._max_epochs = loop.trainer.max_steps, loop.trainer.max_epochs or -1
         self._waited = self._waited_before = 0.0
-        self._computed = False
+        self._computed, self._steps_before = False, 0
         stock = fitting.reporting.window_ended
 
         def window_ended(report: WindowReport, *rest: Any) -> None:
@@ -55,7 +55,7 @@ class Timing:
             self._trainer.should_stop, self._loop.skipped = True, False
             if not self._computed:
                 self._loop.epochs.update_lr_schedulers("step", update_plateau_schedulers=False)
-        self._trainer.should_stop |= time.monotonic() >= self.trial.deadline
+        self._trainer.should_stop |= self.trial.is_over(time.monotonic(), self._loop.steps_taken - self._steps_before)
 
     def _fits(self, advance: Callable[[], None]) -> bool:
         """The error holds on to the step's tensors, and so must not outlive this."""
@@ -85,7 +85,7 @@ class Timing:
             self.shrinking.apply()
             loop.drop_data()
             trainer.fit_loop.setup_data()
-            self.trial, trainer.should_stop = Trial(self._cohort.member), False
+            self.trial, self._steps_before, trainer.should_stop = Trial(self._cohort.member), loop.steps_taken, False
         self.trial.stopped()
         return not (trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step)
 
