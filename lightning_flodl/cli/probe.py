@@ -51,7 +51,11 @@ def _measure(hosts: launch.Hosts) -> Findings | None:
         finished = hosts.serve(server, secret, lambda _: log.info(greeting), "stopping. Ctrl-C again does not wait.")
         if found := next(folder.glob(f"checkpoints/{NAME}"), None):
             return Findings.from_dict(json.loads(found.read_bytes()))
-    cause = "The script took no training step. It must call `fit`, with batches." if finished else server.core.verdict
+    cause = (
+        "No training step was timed. The script must call `fit`, and that must have some steps to take."
+        if finished
+        else server.core.verdict
+    )
     log.error("the probe failed: %s", cause)
     return None
 

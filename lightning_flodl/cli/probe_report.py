@@ -44,10 +44,18 @@ def _reason(left: LeftOut, findings: Findings) -> str:
     return f"it adds only {left.gain:.0%} of what the fastest rank does alone, which hardly shows in the time to a loss"
 
 
+def _fast_steps(plan: Plan) -> float:
+    return plan.forecast.seconds * plan.forecast.throughput * max(plan.forecast.shares)
+
+
+def _is_short(plan: Plan) -> bool:
+    return len(plan.ranks) > 1 and _fast_steps(plan) < SHORT_RUN
+
+
 def _notes(findings: Findings, advice: Advice) -> list[str]:
     plan, notes = advice.advised, []
-    steps = plan.forecast.seconds * plan.forecast.throughput * max(plan.forecast.shares)
-    if len(plan.ranks) > 1 and steps < SHORT_RUN:
+    if _is_short(plan):
+        steps = _fast_steps(plan)
         notes.append(
             f"This fit is short: the fastest rank takes about {steps:,.0f} steps. Below {SHORT_RUN:,}, more ranks get "
             "through the data sooner, but reach a given loss hardly sooner."
@@ -93,6 +101,7 @@ def of(findings: Findings, advice: Advice, commands: Commands) -> Report:
             }
             for ranks, why in left
         ],
+        "short": _is_short(advice.advised),
         "notes": _notes(findings, advice),
         "command": commands.launch,
         "command_host": commands.host,
@@ -141,7 +150,7 @@ def _throughputs(report: Report) -> str:
         wire = f", {plan['wire_dtype']}" * bool(report["links"] and len(plan["ranks"]) > 1)
         who = "all ranks" if len(plan["ranks"]) == len(report["ranks"]) else _listed(plan["ranks"])
         runs[f"{label}{who}, {plan['mode']}{wire}"] = plan["throughput"]
-    rows = [("to expect", "steps/s", "samples/s", "of the fastest alone", "of DDP", "whole fit")]
+    rows = [("to expect", "steps/s", "samples/s", "of the fastest alone", "of DDP", "fit, less validation")]
     for name, rate in runs.items():
         whole = duration(given["seconds"] * given["throughput"] / rate) if given["seconds"] else "-"
         ratios = (f"{rate / alone:.2f}x", f"{rate / ddp:.2f}x")
@@ -154,7 +163,8 @@ def _verdict(report: Report) -> str:
         f"Leave out {_listed(each['ranks'])} on {', '.join(each['hosts'])}: {each['reason']}."
         for each in report["leave_out"]
     ]
-    whole = "Every rank pays." if len(report["ranks"]) > 1 else "There is one rank, so nothing to compare it with."
+    pays = "Every rank pays in throughput." if report["short"] else "Every rank pays."
+    whole = pays if len(report["ranks"]) > 1 else "There is one rank, so nothing to compare it with."
     return "\n".join([*(lines or [whole]), *report["notes"]])
 
 

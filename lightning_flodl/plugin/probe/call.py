@@ -22,6 +22,7 @@ from ...rank.tensors import describe
 from ..call import Call, CallEnd, Setup
 from ..checkpoint import copies
 from ..clock.progress import FitState
+from ..lifecycle import devices
 from ..lifecycle.halting import Halting
 from ..lifecycle.session import Session
 from ..lightning import connectors, rehearsal
@@ -45,7 +46,9 @@ class ProbedCall(Call):
     def __init__(self, setup: Setup, trainer: Trainer, session: Session) -> None:
         self._given = setup.settings
         # Tuned windows start at one step, so the first figures come soon.
-        resilience = replace(self._given.resilience, save_path=None, min_ranks=1, max_failures=None)
+        resilience = replace(
+            self._given.resilience, save_path=None, min_ranks=1, max_failures=None, allow_data_loss=True
+        )
         settings = replace(self._given, pacing=Pacing(), resilience=resilience)
         super().__init__(replace(setup, settings=settings, run_dir=scratch()), trainer, session)
         self._halting = Halting(trainer, session, FitState(), self._target)  # It knows of nothing to save.
@@ -53,7 +56,8 @@ class ProbedCall(Call):
         self._roster: dict[int, Measured] = {}
         self._links: tuple[Link, ...] = ()
         self._timing: Timing | None = None
-        self._averaged = False
+        # The script may keep its predictions, so they are made as ever.
+        self._averaged, self._ignored = trainer.state.fn == "predict", list[str]()
 
     @override
     def run(self, function: Callable[[], _T]) -> _T:
@@ -77,6 +81,8 @@ class ProbedCall(Call):
     @override
     def set_up_model(self) -> None:
         module, overrides = self._trainer.lightning_module, self._overrides
+        if self._given.pacing.ratios:  # The forecast uses them.
+            devices.check(self._trainer, self._session, self._given)
         if self._fits:
             self._links = links.measure(self._cohort, local=self._session.local)
             whole = lay_out(describe(module, None), momentum=False).model_bytes
@@ -96,7 +102,7 @@ class ProbedCall(Call):
     @override
     def choose_checkpoint(self, path: connectors.FilePath | None) -> tuple[connectors.FilePath | None, bool]:
         """It would have to cross the links, and a step takes as long without it."""
-        return None, False
+        return (None, False) if self._fits else super().choose_checkpoint(path)
 
     @override
     def log_dir(self, ask: Callable[[], str | None]) -> str | None:

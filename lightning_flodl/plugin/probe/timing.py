@@ -27,7 +27,7 @@ class EpochTried(Record):
 
 
 class Timing:
-    """The driver of `lightning.rehearsal`."""
+    """The driver of `lightning.rehearsal`. `clock` is set once the `trial` has a window."""
 
     def __init__(self, fitting: Fitting, loop: TrainLoop, cohort: Cohort, state: FitState, parts: Overrides) -> None:
         self.trial, self.shrinking = Trial(cohort.member), Shrinking(loop, state, parts)
@@ -85,7 +85,8 @@ class Timing:
             self.shrinking.apply()
             loop.drop_data()
             trainer.fit_loop.setup_data()
-            self.trial, self._steps_before, trainer.should_stop = Trial(self._cohort.member), loop.steps_taken, False
+            self.trial, self.clock = Trial(self._cohort.member), None
+            self._steps_before, trainer.should_stop = loop.steps_taken, False
         self.trial.stopped()
         return not (trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step)
 
