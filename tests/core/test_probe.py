@@ -142,14 +142,16 @@ def window(counts, seconds):
 
 def test_a_trial_waits_for_each_first_step_and_leaves_the_warm_up_out():
     timing = trial.Trial(0)
+    assert not timing.is_over(90, steps=1)
     timing.add(window((1, 0), (90.0, 0.0)), now=90)
-    assert timing.deadline == math.inf
+    assert timing.is_over(90 + trial.MOST_SECONDS, steps=2)
     timing.add(window((2, 1), (5.0, 99.0)), now=200)
     assert timing.timed() == trial.Timed(2, 5.0)
     assert not timing.is_over(200 + trial.SECONDS, steps=3) and timing.is_over(200 + trial.SECONDS, steps=4)
     for number in range(1, 30):
         timing.add(window((10, 0), (1.0, 0.0)), now=200 + number)
-    assert timing.timed() == trial.Timed(290, 29.0) and timing.deadline == 200 + trial.MOST_SECONDS
+    assert timing.timed() == trial.Timed(290, 29.0)
+    assert timing.is_over(200 + trial.MOST_SECONDS, steps=293) and not timing.is_over(219, steps=293)
 
 
 def test_waits_in_collectives_are_no_part_of_a_step():

@@ -49,7 +49,8 @@ class Probe:
 
     def assert_traceless(self):
         self.processes.none_left()
-        assert {home: files_in(home) for home in self._before} == self._before
+        after = {home: files_in(home) for home in self._before}
+        assert after == self._before, after
         assert not [note for note in self.notes if "went on" in note]
         assert not list((self.folder / "tmp").glob("flodl*"))
 

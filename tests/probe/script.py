@@ -90,6 +90,8 @@ class Own(IterableDataset):
 
 
 def loader():
+    if SPEC.get("data") == "once":
+        return (torch.zeros(BATCH) for _ in range(own("batches")))
     data = {"list": range(SAMPLES), "stream": Own(), "shards": Shards([SAMPLES // 8] * 8, range)}
     return DataLoader(data[SPEC.get("data", "list")], BATCH, **SPEC.get("loader", {}))
 
@@ -98,15 +100,16 @@ def main():
     print("the script prints this")
     atexit.register(note, "went on")
     saver = ModelCheckpoint("checkpoints", "old", every_n_train_steps=7, save_last=True, enable_version_counter=False)
+    logger = CSVLogger("logs", "", "old")
     trainer = L.Trainer(
         strategy=ElCheStrategy(**{"run_dir": "run", **SPEC.get("strategy", {})}),
         callbacks=[saver, OnExceptionCheckpoint("checkpoints"), EarlyStopping("val")],
-        logger=CSVLogger("logs", "", "old"),
+        logger=logger,
         profiler=L.pytorch.profilers.SimpleProfiler("logs", "profile"),
         log_every_n_steps=1,
         **{"accelerator": "cpu", "max_epochs": 1000, "min_epochs": 500, **SPEC.get("trainer", {})},
     )
-    trainer.logger.log_hyperparams({"early": True})
+    logger.log_hyperparams({"early": True})
     model, held_out = Model(), DataLoader(range(SAMPLES), BATCH)
     if SPEC.get("validates"):
         note(f"validated {sorted(trainer.validate(model, held_out, verbose=False)[0])}")

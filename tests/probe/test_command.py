@@ -90,3 +90,10 @@ def test_it_finds_the_pieces_that_fit(processes, spec):
     report = probe.report()
     assert [rank["micro_batch"] for rank in report["ranks"]] == [None, 2] and "1 oom 4" in probe.notes
     assert "--devices cpu,cpu --micro-batch none,2" in report["command"]
+
+
+@pytest.mark.long
+def test_a_stream_that_runs_dry_ends_the_probe(processes):
+    probe = Probe(processes, data="once", batches=[12], trainer={"max_epochs": -1})
+    probe.start("--json", "--devices", 1)
+    assert probe.report()["ranks"][0]["timed"] and probe.notes.count("0 step") == 12

@@ -34,11 +34,11 @@ def step_seconds(ranks: Mapping[int, Timed]) -> dict[int, float]:
 
 
 class Trial:
-    """One member's. `deadline` is infinite until every rank has had its first step, which may take any time."""
+    """One member's. A rank's first step may take any time, so the clock starts anew after each."""
 
     def __init__(self, member: int) -> None:
         self._member = member
-        self.deadline = self._latest = math.inf
+        self._deadline = self._latest = math.inf
         self._reports: list[WindowReport] = []
         # Each member's windows, by the steps that it had behind it: none, fewer than WARM_UP, and more.
         self._timed: dict[int, list[Timed]] = defaultdict(lambda: [Timed(), Timed(), Timed()])
@@ -49,16 +49,15 @@ class Trial:
         for member, steps, seconds in zip(report.members, report.steps, report.compute_seconds, strict=True):
             before = sum(each.steps for each in self._timed[member])
             timed = self._timed[member][(before > 0) + (before >= WARM_UP)]
+            self._latest = now + MOST_SECONDS if steps and not before else self._latest
             timed.steps, timed.seconds = timed.steps + steps, timed.seconds + seconds * (steps > 0)
             timed.waited += waited * (member == self._member and steps > 0)
-        ranks = [self._timed[member] for member in report.members]
-        if all(each[0].steps for each in ranks):
-            self._latest = min(self._latest, now + MOST_SECONDS)
-            self.deadline = min(self._latest, now + SECONDS - min(each[-1].seconds for each in ranks))
+        least = min(self._timed[member][-1].seconds for member in report.members)
+        self._deadline = min(self._latest, now + SECONDS - least)
 
     def is_over(self, now: float, steps: int) -> bool:
         """After this many steps of its own. One that compiles anew must not use up the time for timing."""
-        return now >= (self.deadline if steps > WARM_UP else self._latest)
+        return now >= (self._deadline if steps > WARM_UP else self._latest)
 
     def stopped(self) -> None:
         """The ranks have met at an epoch's end."""

@@ -23,7 +23,10 @@ FAILURE = "probe failure "
 
 
 class EpochTried(Record):
+    """A stream may have nothing to give a second time."""
+
     starved: bool
+    stepped: bool
 
 
 class Timing:
@@ -35,7 +38,7 @@ class Timing:
         self._loop, self._trainer, self._cohort = loop, loop.trainer, cohort
         self._max_steps, self._max_epochs = loop.trainer.max_steps, loop.trainer.max_epochs or -1
         self._waited = self._waited_before = 0.0
-        self._computed, self._steps_before = False, 0
+        self._computed, self._stepped, self._steps_before = False, False, 0
         stock = fitting.reporting.window_ended
 
         def window_ended(report: WindowReport, *rest: Any) -> None:
@@ -55,6 +58,7 @@ class Timing:
             self._trainer.should_stop, self._loop.skipped = True, False
             if not self._computed:
                 self._loop.epochs.update_lr_schedulers("step", update_plateau_schedulers=False)
+        self._stepped = True
         self._trainer.should_stop |= self.trial.is_over(time.monotonic(), self._loop.steps_taken - self._steps_before)
 
     def _fits(self, advance: Callable[[], None]) -> bool:
@@ -80,7 +84,8 @@ class Timing:
         trainer, loop = self._trainer, self._loop
         if trainer.lightning_module.automatic_optimization:  # A scheduler may refuse to go beyond the fit's end.
             loop.epochs.max_steps = int(min(trainer.estimated_stepping_batches, 2**62))
-        ranks = self._cohort.exchange(EpochTried(self.shrinking.wanted is not None), regroup=True)
+        own, self._stepped = EpochTried(self.shrinking.wanted is not None, self._stepped), False
+        ranks = self._cohort.exchange(own, regroup=True)
         if any(each.starved for each in ranks.values()):
             self.shrinking.apply()
             loop.drop_data()
@@ -88,7 +93,8 @@ class Timing:
             self.trial, self.clock = Trial(self._cohort.member), None
             self._steps_before, trainer.should_stop = loop.steps_taken, False
         self.trial.stopped()
-        return not (trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step)
+        is_over = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+        return not is_over and any(each.stepped for each in ranks.values())
 
     def work(self, clock: Clock, align_every: int | None) -> Work:
         """Of the fit as the script has it."""
