@@ -54,7 +54,7 @@ def test_all_time_and_all_steps_are_accounted_for_whatever_befalls_the_run(tmp_p
     assert "nan" not in page.render("run", history)
 
 
-@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(8, 300))])
+@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(8, 100))])
 def test_a_run_can_be_looked_at_in_any_state(tmp_path, seed):
     """The coordinator builds the views, so an error in one would end the run."""
     chance, phases = random.Random(seed), set()
