@@ -29,6 +29,10 @@ def _check(trainer: Trainer, package: str) -> None:
 
 
 def _guard(tree: ModuleType) -> None:
+    if config.PROBE in os.environ:  # A script may log before it builds its Trainer.
+        from .probe.script import mute_logs
+
+        mute_logs(tree.__name__)
     stock = tree.Trainer.fit
 
     @functools.wraps(stock)

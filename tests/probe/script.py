@@ -101,6 +101,7 @@ def main():
     atexit.register(note, "went on")
     saver = ModelCheckpoint("checkpoints", "old", every_n_train_steps=7, save_last=True, enable_version_counter=False)
     logger = CSVLogger("logs", "", "old")
+    logger.log_hyperparams({"early": True})
     trainer = L.Trainer(
         strategy=ElCheStrategy(**{"run_dir": "run", **SPEC.get("strategy", {})}),
         callbacks=[saver, OnExceptionCheckpoint("checkpoints"), EarlyStopping("val")],
@@ -109,7 +110,6 @@ def main():
         log_every_n_steps=1,
         **{"accelerator": "cpu", "max_epochs": 1000, "min_epochs": 500, **SPEC.get("trainer", {})},
     )
-    logger.log_hyperparams({"early": True})
     model, held_out = Model(), DataLoader(range(SAMPLES), BATCH)
     if SPEC.get("validates"):
         note(f"validated {sorted(trainer.validate(model, held_out, verbose=False)[0])}")
