@@ -209,6 +209,8 @@ class Call:
         offer, apart = partial(spreading.offer, remote=not self._session.local), len(set(cohort.view.nodes)) > 1
         if fitting and apart:
             spreading.spread(kept := cohort.share(KeptFiles, offer))
+        elif not fitting:
+            spreading.redo_moves()
         if cohort.leads and self._session.can_be_joined and self.model:
             # In a `fit`, each later epoch's broadcasts have taken the place of the start-up's.
             broadcasts = fitting.handover.at_start if fitting else cohort.remembered

@@ -50,7 +50,9 @@ def main():
     )
     model.number = 2
     (second := trainer("second")).fit(model, loader(SAMPLES), loader(VALIDATION))
-    saver = second.checkpoint_callback
+    saver, paths = second.checkpoint_callback, vars(second.checkpoint_callback).copy()
+    second.validate(model, loader(VALIDATION), ckpt_path="last", verbose=False)
+    assert (saver.best_model_path, saver.last_model_path) == (paths["best_model_path"], paths["last_model_path"])
     loaded = [
         Stage.load_from_checkpoint(path, weights_only=False) for path in (saver.best_model_path, saver.last_model_path)
     ]

@@ -44,6 +44,10 @@ class Spreading:
         """In a `fit`, ModelCheckpoint's paths decide how many collective calls it makes."""
         self._callbacks.find_checkpoints_at({here: path for path, here in self._own.moved.items()})
 
+    def redo_moves(self) -> None:
+        """A call that loads a checkpoint gives ModelCheckpoint the paths in that, which are rank 0's."""
+        self._callbacks.find_checkpoints_at(self._own.moved)
+
     def offer(self, *, remote: bool) -> KeptFiles:
         """On rank 0. The coordinator has not heard of those that a run before the resume wrote."""
         links, digests = self._callbacks.kept_checkpoints(), {}
@@ -61,6 +65,7 @@ class Spreading:
         cohort = self._cohort
         nodes = dict(zip(cohort.view.members, cohort.view.nodes, strict=True))
         own = nodes[cohort.member]
+        self._own.moved = {path: here for path, here in self._own.moved.items() if path not in kept.digests}
         moved = self.bring_here(kept.digests if own and cohort.view.nodes.index(own) == cohort.rank else {})
         for member, each in cohort.exchange(moved).items():
             self.take(each if nodes[member] == own else Moved({}))
