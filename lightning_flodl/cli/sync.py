@@ -23,6 +23,7 @@ _FOUND = "found:"
 MOST_FILES, SILENT_SECONDS = 100_000, 60
 _RSYNC = ("rsync", "-lptz", "--no-implied-dirs", "--from0", "--files-from=-", f"--timeout={SILENT_SECONDS}")
 _LINKS = r"""for each; do [ ! -L "$each" ] || printf 'link %s\000' "$each"; done"""
+_DANGLING = r"""for each; do [ -e "$each" ] || printf 'link %s\000' "$each"; done"""
 # Files up to this size are searched for the secret.
 _SMALL_BYTES = 2**20
 # A folder with two of these is a run's.
@@ -41,6 +42,10 @@ def _run(words: Sequence[str], what: str, given: bytes = b"", seconds: float | N
     return done.stdout
 
 
+def _is_file(path: Path) -> bool:
+    return path.is_symlink() or path.is_file()
+
+
 def _not_ignored(folder: Path) -> list[Path]:
     """As git sees them, also in a folder that is no repository, and in the repositories within it."""
     git, what = ["git", "-C", str(folder)], f"Listing the files of {folder} with git"
@@ -51,7 +56,7 @@ def _not_ignored(folder: Path) -> list[Path]:
         listed = _run([*git, "ls-files", "-z", "--cached", "--others", "--exclude-standard"], what, b"", SILENT_SECONDS)
     paths = [folder / os.fsdecode(name) for name in dict.fromkeys(listed.split(b"\0")) if name]
     inner = [path for path in paths if path != folder and not path.is_symlink() and (path / ".git").exists()]
-    files = [path for path in paths if path.is_symlink() or path.is_file()]
+    files = [path for path in paths if _is_file(path)]
     return files + [file for path in inner for file in _not_ignored(path)]
 
 
@@ -120,12 +125,15 @@ def copy(cluster: Cluster, host: RemoteHost, folder: Path, names: Collection[str
     look = "xargs -0r stat --printf '%s:%Y %n\\000' -- 2>/dev/null || :"
     found = table(look, _joined({*names, *earlier}))
     theirs = {name for name, stamp in found.items() if earlier.get(name, "").removeprefix(_FOUND) != stamp}
+    ours = {name: stamp for name, stamp in earlier.items() if name in found and name not in theirs}
+    gone = {name for name, stamp in ours.items() if not (stamp.startswith(_FOUND) or _is_file(folder / name))}
+    if gone:  # First, since a folder may take a file's place.
+        on_host("xargs -0 rm -f --", _joined(gone))
     send(theirs.intersection(names), "--checksum", f"--backup-dir={REPLACED}/{time.strftime('%Y%m%d-%H%M%S')}", "-b")
     send(set(names) - theirs)
-    ours = {name: stamp for name, stamp in earlier.items() if name in found and name not in theirs}
-    gone = {name for name, stamp in ours.items() if not (stamp.startswith(_FOUND) or os.path.lexists(folder / name))}
-    if gone:
-        on_host("xargs -0 rm -f --", _joined(gone))
+    if own_links := [name for name in names if (folder / name).is_symlink() and (folder / name).exists()]:
+        for name in table(f"xargs -0r sh -c {shlex.quote(_DANGLING)} sh", _joined(own_links)):
+            log.warning("%s is a link to %s, which %s lacks", name, os.readlink(folder / name), host.name)
     for name in names:
         was_found = name in theirs or ours.get(name, "").startswith(_FOUND)
         ours[name] = _FOUND * was_found + _stamp(folder / name)

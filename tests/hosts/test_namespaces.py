@@ -88,6 +88,9 @@ def test_three_hosts_over_ssh(network, cluster, processes):
             (folder / name).write_text(str(folder))
     (here / ".gitignore").write_text("*.bin\n")
     (there / sync.MANIFEST).write_text(f"{sync._stamp(there / 'old.py')} old.py\0" + "1:1 edited.py\0")
+    (here / "old.py").mkdir()  # A folder has taken that file's place.
+    (here / "old.py" / "part.py").touch()
+    (here / "old.py" / "common.py").symlink_to("../ignored.bin")
     (here / "data").mkdir()
     (here / "data" / ".gitkeep").touch()
     (there / "data").symlink_to(run.folder / "it's one")
@@ -122,6 +125,9 @@ def test_three_hosts_over_ssh(network, cluster, processes):
     }
     assert not (there / "run").exists() and (there / "data").is_symlink()
     assert "data is a link on two" in output and not (there / "data" / ".gitkeep").exists()
+    assert (
+        there / "old.py" / "part.py"
+    ).exists() and "common.py is a link to ../ignored.bin, which two lacks" in output
     assert (there / "new.py").read_text() == str(here)
     assert [path.read_text() for path in there.glob(f"{sync.REPLACED}/*/new.py")] == [str(there)]
     notes = run.notes("arguments")
