@@ -45,6 +45,16 @@ def _has_rows(value: object, size: int) -> bool:
     return all(_has_rows(each, size) for each in arrays) and any(_has_rows(each, size) for each in entries)
 
 
+def _may_be_field(value: object, size: int) -> bool:
+    if isinstance(value, Mapping):
+        return any(_may_be_field(each, size) for each in value.values())
+    return _has_rows(value, size) or (isinstance(value, list | tuple) and len(value) == size)
+
+
+def _form(value: object) -> object:
+    return type(value), getattr(value, "ndim", None), frozenset(value) if isinstance(value, Mapping) else None
+
+
 @dataclass(frozen=True)
 class Join:
     """Gives what the whole batch would have given. `sizes` counts each piece's samples.
@@ -92,16 +102,27 @@ class Join:
             return sum(parts)
         return sum(part * size for part, size in zip(parts, self.sizes, strict=True)) / sum(self.sizes)
 
+    def _is_per_sample(self, parts: Sequence[Any], path: str) -> bool | None:
+        """Of sequences that all have as many entries as samples, and so may have fields too. None if that is open."""
+        first, size = parts[0], len(parts[0])
+        if (
+            self.kind == "batch"
+        ):  # Inside one, a list of three images with three channels is likelier than three fields.
+            nested = isinstance(first, tuple) and all(isinstance(each, list | tuple) for each in first) and not path
+            return not (nested or ((not path or size <= 2) and all(_has_rows(part, size) for part in parts)))
+        if len({_form(each) for each in first if each is not None}) > 1:
+            return False
+        is_open = isinstance(first, tuple) or all(_may_be_field(each, size) for part in parts for each in part)
+        return None if is_open else True
+
     def _sequence(self, parts: Sequence[Any], path: str) -> object:
-        """It has an entry per sample, or per field. Where it might be either, fields have a row per sample."""
-        first, kind, lengths = parts[0], type(parts[0]), list(map(len, parts))
+        """It has an entry per sample, or per field."""
+        kind, lengths = type(parts[0]), list(map(len, parts))
         named, alike = hasattr(kind, "_fields"), len(set(lengths)) == 1
-        # Inside a batch, a list of three images with three channels is likelier than three fields.
-        has_fields = alike and (not path or len(first) <= 2) and all(_has_rows(part, len(part)) for part in parts)
-        has_fields |= alike and kind is tuple and all(isinstance(each, list | tuple) for each in first) and not path
-        if lengths == list(self.sizes) and not (named or has_fields):
+        per_sample = lengths == list(self.sizes) and not named and (not alike or self._is_per_sample(parts, path))
+        if per_sample:
             return kind(chain.from_iterable(parts))
-        if not alike:
+        if per_sample is None or not alike:
             return self._unjoined(path)
         joined = [self(field, f"{path}[{number}]") for number, field in enumerate(zip(*parts, strict=True))]
         return kind(*joined) if named else kind(joined)

@@ -44,7 +44,29 @@ class Splitting:
         ends = pairwise(-(-len(samples) * number // count) for number in range(count + 1))
         made = [(self.collate(samples[start:stop]), stop - start) for start, stop in ends]
         parts, sizes = [part for part, _ in made if part is not None], [n for part, n in made if part is not None]
-        return Pieces(parts, sizes) if parts else None
+        kept = [(part, size) for part, size in zip(parts, _kept_samples(parts, sizes), strict=True) if size]
+        return Pieces([part for part, _ in kept], [size for _, size in kept]) if kept else None
+
+
+def _shapes(part: object) -> list[tuple[int, ...]]:
+    if isinstance(part, Tensor | np.ndarray):
+        return [tuple(part.shape)] if part.ndim else []
+    entries = part.values() if isinstance(part, Mapping) else part if isinstance(part, list | tuple) else ()
+    return [shape for each in entries for shape in _shapes(each)]
+
+
+def _kept_samples(parts: list[object], sizes: list[int]) -> list[int]:
+    """A `collate_fn` may drop samples. It has, if a piece's tensors agree on fewer rows and no axis has them all."""
+    shapes = list(map(_shapes, parts))
+    rows = [{shape[0] for shape in each} for each in shapes]
+    if any(len(each) != 1 or max(each) > size for each, size in zip(rows, sizes, strict=True)):
+        return sizes
+    kept = list(map(max, rows))
+    elsewhere = all(size in shape for each, size in zip(shapes, sizes, strict=True) for shape in each)
+    # Samples that are packed into one row, or stacked as a few views of each, give as many rows for any piece.
+    packed = len(set(kept)) == 1 and kept[0] not in sizes
+    listed = len(set(map(len, shapes))) > 1  # In detection, each image is a tensor of its own.
+    return sizes if elsewhere or packed or listed else kept
 
 
 def count_samples(batch: object) -> int:

@@ -13,6 +13,11 @@ from lightning_flodl.data.joining import Join
 from lightning_flodl.data.pieces import Splitting
 from lightning_flodl.plugin.lightning.piece_logs import Entry, weights_of
 
+
+def refuse(what):
+    raise ValueError(what)
+
+
 Pair = namedtuple("Pair", "x y")
 COLLATES = {
     "fields": lambda samples: default_collate([(torch.full((2,), each), each) for each in samples]),
@@ -22,8 +27,13 @@ COLLATES = {
     "rows": lambda samples: [[float(each), each + 0.5] for each in samples],
     "records": lambda samples: [{"label": "a", "score": each / 2} for each in samples],
     "views": lambda samples: [[torch.tensor(samples), -torch.tensor(samples)], list(map(str, samples))],
+    "logits": lambda samples: list(torch.tensor(samples)[:, None] + torch.arange(2)),
+    "lists": lambda samples: [list(map(str, samples)), list(samples)],
     "labels": lambda samples: [each * 0 for each in samples],
 }
+
+# In pieces of these sizes, a sequence's entries could be fields as well as samples.
+AMBIGUOUS = {(4, 2): ("detection", "rows", "views", "logits", "lists"), (6, 3): ("detection",)}
 
 
 @pytest.mark.parametrize("name", COLLATES)
@@ -32,12 +42,15 @@ def test_pieces_join_to_the_whole_batch(name, samples, size):
     collate = COLLATES[name]
     pieces = Splitting(collate, size)(list(range(samples)))
     assert sum(pieces.sizes) == samples and max(pieces.sizes) <= min(size, min(pieces.sizes) + 1)
-    for kind in ("batch", "outputs", "predictions"):
-        assert repr(Join(pieces.sizes, kind, pytest.fail)(pieces.parts)) == repr(collate(list(range(samples))))
-
-
-def refuse(what):
-    raise ValueError(what)
+    whole = repr(collate(list(range(samples))))
+    if name in AMBIGUOUS.get((samples, size), ()):
+        with pytest.raises(ValueError, match="predictions"):
+            Join(pieces.sizes, "predictions", refuse)(pieces.parts)
+    else:
+        for kind in ("outputs", "predictions"):
+            assert repr(Join(pieces.sizes, kind, pytest.fail)(pieces.parts)) == whole
+    if size != 2 or name not in ("logits", "lists"):
+        assert repr(Join(pieces.sizes, "batch", pytest.fail)(pieces.parts)) == whole
 
 
 def test_what_cannot_be_joined_raises_when_it_is_used():
@@ -64,6 +77,26 @@ def test_a_collate_that_drops_samples_drops_pieces():
 
 
 @pytest.mark.parametrize(
+    ("collate", "sizes"),
+    [
+        (lambda kept: {"x": torch.zeros(len(kept), 4), "y": torch.tensor(kept)}, [1, 4]),
+        (lambda kept: torch.zeros(len(kept), 9), [1, 4]),
+        (lambda kept: (torch.zeros(len(kept), 4), torch.zeros(len(kept), 4)), [4, 4, 4]),  # Time comes first.
+        (lambda kept: torch.zeros(1, 9 * len(kept)), [4, 4, 4]),
+    ],
+)
+def test_a_piece_weighs_what_its_collate_has_kept(collate, sizes):
+    assert Splitting(lambda samples: collate([each for each in samples if each > 6]), 4)(list(range(12))).sizes == sizes
+
+
+def test_a_list_of_images_has_dropped_nothing():
+    assert Splitting(lambda samples: [torch.zeros(3, 9, 9 + each) for each in samples], 4)(list(range(7))).sizes == [
+        4,
+        3,
+    ]
+
+
+@pytest.mark.parametrize(
     ("sizes", "given", "expected"),
     [
         ([3, 2], [None, None], ([3, 2], 5)),
@@ -81,7 +114,7 @@ def test_a_logged_batch_size_counts_samples_or_tokens_or_is_fixed(sizes, given, 
 def test_sizes_as_people_give_them():
     assert micro_batches(4) == (4,) and micro_batches([None, 2]) == (None, 2)
     assert parsing.micro_batches("4", 2) == [4, 4] and parsing.micro_batches("[None, 2,]", 2) == [0, 2]
-    for bad in (0, -1, 2.5, True, "4", [], [2, 0]):
+    for bad in (0, -1, 2.5, True, "four", [], [2, 0]):
         with pytest.raises(ValueError, match=r"micro_batch=.* is not valid"):
             micro_batches(bad)
     for bad, text in (("0", "is not valid"), ("four", "is not valid"), ("1,2,3", "has 3 sizes, and the host has 2")):

@@ -21,6 +21,7 @@ from . import loaders, types as pl
 from .flavor import Flavor
 from .overrides import Overrides
 from .piece_logs import PieceLogs
+from .piece_metrics import PieceMetrics
 
 STAGES = {"train": "train", "sanity_check": "validation", "validate": "validation", "test": "test"}
 
@@ -38,6 +39,7 @@ class MicroBatches:
         self.parts: list[object] = []
         self.sizes: list[int] = []
         self.moved = self.loader = 0
+        self.metrics = PieceMetrics(trainer.lightning_module)
         self.shown: tuple[object, list[object]] | None = None
         self.workers: WeakKeyDictionary[loaders.Loader, object] = WeakKeyDictionary()
 
@@ -129,7 +131,7 @@ class MicroBatches:
         return any(not home.startswith(ours) or home.endswith(("throughput_monitor", "writer")) for home in homes)
 
     def refuse_use(self, what: str) -> NoReturn:
-        fix = "Use it in the step, which gets each piece, or give every sample one shape."
+        fix = "Use it in the step, which gets each piece, or make it a dict of tensors with a row per sample."
         self.refuse(f"a batch hook or a prediction that uses {what}, of which the pieces cannot be joined", fix)
 
     def on_device(self, at: int) -> object:
@@ -146,16 +148,19 @@ class MicroBatches:
         if self.shown and state_of(self.shown[0]) != self.shown[1]:
             fix = "Make that change in `on_after_batch_transfer`, which gets each piece."
             self.refuse(f"an `{self.hook('start')}` that changes the batch", fix)
-        results, logs, outputs = self.trainer._results, PieceLogs(), []
+        results, logs, outputs = self.trainer._results, PieceLogs(self.metrics), []
         with Overrides() as overrides, listening(self.refuse_collective):
             overrides.patch(Metric, "_sync_dist", lambda *_, **__: self.refuse_collective("a torchmetrics sync"))
             if results is not None:
                 overrides.patch(results, "log", torch.compiler.disable(logs.log))
+            self.metrics.begin_batch(overrides)
             for at, samples in enumerate(self.sizes):
                 piece = self.on_device(at)
+                self.metrics.begin_piece(samples / sum(self.sizes))
                 logs.begin_piece(samples, partial(self.flavor.get("utilities.data:extract_batch_size"), piece))
                 outputs.append(step(at, piece))
         self.shown = None
+        self.metrics.end_batch()
         if results is not None:
             logs.pass_on(results)
         return outputs

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torchmetrics import Metric
 
 from ...data.pieces import weighted_mean
 from . import types as pl
+from .piece_metrics import PieceMetrics
 
 
 class Entry(NamedTuple):
@@ -35,7 +37,8 @@ def weights_of(entries: Sequence[Entry]) -> tuple[list[int], int]:
 class PieceLogs:
     """Stands in for a result collection's `log`."""
 
-    def __init__(self) -> None:
+    def __init__(self, metrics: PieceMetrics) -> None:
+        self.metrics = metrics
         self.entries: dict[tuple[str, str, int], list[Entry]] = defaultdict(list)
         self.begin_piece(0, int)
 
@@ -46,6 +49,8 @@ class PieceLogs:
 
     def log(self, fx: str, name: str, value: object, **options: object) -> None:
         self.calls[fx, name] += 1
+        if isinstance(value, Metric) and options["on_step"]:
+            self.metrics.logged_for_step(value)
         value = value.detach() if isinstance(value, Tensor) else value
         is_mean = (
             isinstance(value, Tensor) and options["on_epoch"] and reduction_of(options) not in ("sum", "max", "min")

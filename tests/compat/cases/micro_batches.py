@@ -6,7 +6,7 @@ import lightning as L
 import pytest
 import torch
 from torch.utils.data import DataLoader, default_collate
-from torchmetrics import MeanSquaredError
+from torchmetrics import MeanMetric, MeanSquaredError
 
 from tests.compat.kit import Counting, Net, case, dataset, everyone, loader, sgd
 
@@ -100,6 +100,28 @@ def pieces_are_one_batch_to_hooks_and_logs(kit):
     tested = kit.last.test(model, loader(42, 7), verbose=False)[0]
     predicted = [(each["indices"].tolist(), each["names"]) for each in kit.last.predict(model, loader(42, 7))]
     return trained, {name: round(value, 2) for name, value in tested.items()}, predicted
+
+
+@case
+def metrics_see_a_batch_of_pieces_as_one(kit):
+    class Measures(Net):
+        def __init__(self):
+            super().__init__()
+            self.error, self.mean = MeanSquaredError(squared=False), MeanMetric()
+
+        def training_step(self, batch, batch_idx):
+            values = batch[2].float()
+            self.error(values, torch.zeros_like(values))
+            self.mean(values.square().mean())
+            self.log_dict({"error": self.error, "mean": self.mean}, on_step=True, on_epoch=True)
+            return self.loss(batch)
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            logged, squares = self.trainer.callback_metrics, batch[2].float().square().mean().item()
+            assert [logged["error_step"].item() ** 2, logged["mean_step"].item()] == pytest.approx([squares] * 2, 1e-5)
+
+    kit.fit(Measures(), train=loader(84, 7), val=None, max_epochs=1, elche=small_card(kit))
+    return [round(kit.last.callback_metrics[name].item(), 1) for name in ("error_epoch", "mean_epoch")]
 
 
 @case(ddp=False)

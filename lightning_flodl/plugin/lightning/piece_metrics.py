@@ -1,0 +1,63 @@
+"""A module's torchmetrics while a batch goes in pieces. They add samples up themselves, but know nothing of batches."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import nn
+from torchmetrics import MeanMetric, Metric
+
+from .overrides import Overrides
+
+
+class PieceMetrics:
+    """`share` is the running piece's part of its batch."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.share = module, 1.0
+        self.calls: dict[int, tuple[tuple[Any, ...], dict[str, Any]]] = {}
+        self.twins: dict[int, Metric] = {}
+        self.fed: dict[int, Metric] = {}
+
+    @cached_property
+    def metrics(self) -> list[Metric]:
+        return [each for each in self.module.modules() if isinstance(each, Metric)]
+
+    def begin_batch(self, overrides: Overrides) -> None:
+        def called(metric: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], _: object) -> None:
+            self.calls[id(metric)] = (args, kwargs)
+
+        for metric in self.metrics:
+            overrides.enter_context(metric.register_forward_hook(called, with_kwargs=True))
+            if isinstance(metric, MeanMetric):
+                overrides.patch(metric, "update", partial(self.update_mean, metric.update))
+
+    def begin_piece(self, share: float) -> None:
+        self.share, self.calls = share, {}
+
+    def update_mean(self, update: Callable[..., None], value: Any, weight: Any = None) -> None:
+        """One number, such as the loss, counts once for the batch."""
+        is_one = weight is None and not getattr(value, "ndim", 0)
+        update(value, self.share if is_one else 1.0 if weight is None else weight)
+
+    @torch.no_grad()
+    def logged_for_step(self, metric: Metric) -> None:
+        """A twin of it sees this batch alone."""
+        if (call := self.calls.pop(id(metric), None)) is None:
+            return
+        if id(metric) not in self.twins:
+            self.twins[id(metric)] = metric.clone()
+        twin, (args, kwargs) = self.twins[id(metric)], call
+        if self.fed.get(id(metric)) is None:
+            self.fed[id(metric)] = metric
+            twin.reset()
+        (partial(self.update_mean, twin.update) if isinstance(twin, MeanMetric) else twin.update)(*args, **kwargs)
+
+    def end_batch(self) -> None:
+        """Lightning logs what a metric's last call returned."""
+        fed, self.fed, self.calls = self.fed, {}, {}
+        for key, metric in fed.items():
+            for each in self.twins[key].modules():
+                vars(each)["_to_sync"] = False
+            metric._forward_cache = self.twins[key].compute()
