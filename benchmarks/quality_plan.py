@@ -97,8 +97,8 @@ def plan(study: str, pair: Run) -> list[Run]:
             return [*(replace(solo, steps=steps) for steps in (1000, 1400, 3000, 4200)), replace(pair, steps=3000)]
         case "harm", _:
             return [*_beside_restore(replace(pair, steps=1000)), *_beside_restore(replace(pair, steps=4000, rate=3))]
-        case "clock", _ if not pair.seed:
-            return [replace(solo, clock=sleep), replace(pair, clock=sleep)]
+        case "clock", _:
+            return [*[replace(solo, clock=sleep)] * (not pair.seed), replace(pair, clock=sleep)]
         case "real", "convnet" if not pair.seed:
             return [replace(pair, cohort=HALF_CORE, clock=0.0), replace(solo, clock=0.0)]
     return []

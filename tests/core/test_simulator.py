@@ -130,10 +130,10 @@ def test_limits_on_a_window():
     assert max(report.window_size for report in reports) == 4
 
 
-def test_async_windows_are_at_once_a_little_longer_than_a_slow_reduce():
+def test_async_windows_are_at_once_twice_as_long_as_a_slow_reduce():
     done = simulate([0.02, 0.05], 5600, "cpu_async", stop_every=1400, reduce_seconds=0.9)
-    assert 5600 / done.now > 0.93 * 70 and max(report.steps[0] for report in done.reports) < 70
-    assert done.reports[1].steps[0] > 45
+    assert 5600 / done.now > 0.93 * 70 and max(report.steps[0] for report in done.reports) < 1.3 * 90
+    assert done.reports[1].steps[0] > 85
 
 
 def test_async_hides_the_reduce():
