@@ -37,9 +37,11 @@ class Void:
     def __call__(self, *_: object, **__: object) -> "Void":
         return self
 
+    def __iter__(self) -> Iterator[object]:
+        return iter(())
+
     __getitem__ = __enter__ = __call__
     __setitem__ = __exit__ = nothing
-    __iter__ = None
 
 
 def descendants(kind: type[object]) -> Iterator[type[object]]:
