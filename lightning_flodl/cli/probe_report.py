@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from ..core.probe import costs
-from ..core.probe.advice import Advice, LeftOut, Plan
+from ..core.probe.advice import NEARLY, Advice, LeftOut, Plan
 from ..core.probe.findings import Findings, Rank
 from ..core.probe.trial import WARM_UP
 from ..views.record import as_text as as_table
@@ -70,6 +70,8 @@ def _notes(findings: Findings, advice: Advice) -> list[str]:
         notes.append(
             f"No step needed {findings.settings.mode}. Probe with --set mode=cpu_cadence to let fast ranks do more."
         )
+    if len(plan.ranks) == 1 and plan.forecast.throughput < NEARLY * advice.alone:
+        notes.append(f"On its own, that rank is faster without this strategy than in {plan.settings.mode}.")
     if findings.work.even and len(findings.able) > 1:
         notes.append("Each rank reads a stream of its own, so a fast one idles. With `Shards` they are dealt by speed.")
     if any(rank.micro_batch for rank in plan.ranks):

@@ -9,6 +9,7 @@ from wrapt import register_post_import_hook
 from ..sidecar import config
 from .lightning.tuner import only_tunes
 from .lightning.types import Trainer
+from .probe import hydra_folder
 
 _trains_in_cohort = False
 
@@ -49,3 +50,5 @@ def install() -> None:
     if config.DEVICES in os.environ and config.AGENT_KEY in os.environ:
         for name in ("lightning.pytorch", "pytorch_lightning"):
             register_post_import_hook(_guard, name)
+        if config.PROBE in os.environ:
+            register_post_import_hook(hydra_folder.redirect, "hydra.core.utils")

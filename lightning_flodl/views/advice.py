@@ -11,6 +11,9 @@ WORTH_KEEPING = 0.1
 NOTICEABLE, WASTEFUL = 0.1, 0.2
 # Below this speedup, the fastest rank alone would do better.
 LOSING = 0.97
+# For so long after a change of ranks, one pause could pass for a limit.
+SETTLING_SECONDS = 30.0
+_TOO_FEW = "Too few windows have ended to tell what limits the run."
 _SMALLER_WIRE = {"int4": "", "int8": 'wire_dtype="int4"'}
 
 
@@ -40,7 +43,7 @@ class _Adviser:
         self._speeds = {member: works[member].speed for member in call.cohort if works[member].speed}
         self._slowest = min(self._speeds, key=self._speeds.__getitem__, default=call.cohort[0])
 
-    def advise(self) -> str:
+    def advise(self, *, settling: bool) -> str:
         lost, span = _losses(self._span), self._span
         seconds = span.timed_seconds + sum(span.pauses.values())
         cause, wasted = max(lost, key=lost.__getitem__), sum(lost.values()) / seconds
@@ -52,7 +55,7 @@ class _Adviser:
                 f"{self._name(self._slowest, 'Rank')} has only {speed / total:.1%} of the ranks' speed: leave it out."
             )
         if limited:
-            return self._of(cause, f"{lost[cause] / seconds:.0%}")
+            return _TOO_FEW if settling else self._of(cause, f"{lost[cause] / seconds:.0%}")
         if len(span.by_member()) == 1:
             return "One rank does all the work, so its speed is the limit: add a rank to go faster."
         used = f"{1 - wasted:.0%} of the ranks' speed in use"
@@ -147,9 +150,10 @@ def advise(call: Call, *, running: bool = False) -> str:
         return "No window was completed." if call.is_over else "No window has ended yet."
     span = merged(call.settled[-1:] if running else call.settled)
     if not span.timed_seconds:
-        return "Too few windows have ended to tell what limits the run."
+        return _TOO_FEW
     if not span.timed_steps:
         return "No rank has finished a step lately: check the data loader."
     speedup = throughput(span).speedup or 1.0
     losing = " As it is, the fastest rank alone would be faster." if speedup < LOSING and len(call.cohort) > 1 else ""
-    return _Adviser(call, span).advise() + losing
+    settling = running and call.cohort_since > 0 and call.end - call.cohort_since < SETTLING_SECONDS
+    return _Adviser(call, span).advise(settling=settling) + losing

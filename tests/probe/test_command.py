@@ -97,3 +97,23 @@ def test_a_stream_that_runs_dry_ends_the_probe(processes):
     probe = Probe(processes, data="once", batches=[12], trainer={"max_epochs": -1})
     probe.start("--json", "--devices", 1)
     assert probe.report()["ranks"][0]["timed"] and probe.notes.count("0 step") == 12
+
+
+HYDRA = """
+import hydra
+
+@hydra.main(version_base="1.3")
+def main(config):
+    print("writes to", hydra.core.hydra_config.HydraConfig.get().runtime.output_dir)
+
+main()
+"""
+
+
+def test_an_earlier_run_keeps_its_hydra_folder(processes):
+    (config := processes.folder / "earlier" / ".hydra" / "config.yaml").parent.mkdir(parents=True)
+    config.write_text("lr: 0.5")
+    (processes.folder / "train.py").write_text(HYDRA)
+    words = ("--bind", "127.0.0.1", "--port", 0, "--devices", 1, "train.py", "+lr=0.1", "hydra.run.dir=earlier")
+    assert "flodl-probe-" in processes.cli("probe", *words).fails("writes to")
+    assert config.read_text() == "lr: 0.5" and len(list(config.parents[1].rglob("*"))) == 2

@@ -176,3 +176,16 @@ def test_a_running_fit_is_advised_on_the_ranks_that_it_has_now(tmp_path):
             teller.window()
     assert advise(teller.call, running=True).startswith("One rank does all") and "link" in advise(teller.call)
     assert figures(teller.call, teller.now)["steps_per_second"] == pytest.approx(100)
+
+
+def test_one_pause_just_after_a_change_of_ranks_is_no_limit(tmp_path):
+    teller = Teller(tmp_path, hosts=("near", "far")).open()
+    with closing(teller.records):
+        teller.window()
+        teller.view, teller.costs = View((0,), ("near",), ()), (0.01,)
+        for pause, advice in ((0, "Too few"), (0, "One rank"), (2, "Too few"), (30, "Validation limits")):
+            teller.window(ends="segment")
+            teller.records.told(Doing("validation"), 0, 0, "")
+            teller.now += pause
+            teller.records.told(Doing(""), 0, 0, "")
+            assert advise(teller.call, running=True).startswith(advice)
