@@ -151,6 +151,8 @@ class PeerGroup:
                 os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
                 os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
                 os.environ.setdefault("TORCH_NCCL_ENABLE_MONITORING", "0")
+                # After an error the watchdog sleeps four times this, by default a minute, and holds up `abort`.
+                os.environ.setdefault("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "10")
                 patience = timedelta(seconds=2 * self._work_seconds)
                 group = torch_internals.nccl_group(rendezvous, rank, size, patience, self._device)
                 # NCCL connects on the first collective, inside the call.

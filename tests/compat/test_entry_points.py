@@ -261,7 +261,7 @@ for name, mode in (("elche", "cpu_cadence"), ("elche_nccl_sync", "nccl_sync")):
     trainer = pl.Trainer(accelerator="cpu", devices=2, max_epochs=1, strategy=name)
     trainer.fit(BoringModel())
     assert type(trainer.strategy) is ElCheStrategy and trainer.strategy.mode == mode
-    print("STEPS", trainer.global_step)
+    print(f"STEPS {trainer.global_step}")
 """
     assert run(processes, script).count("STEPS 32") == 4
 
