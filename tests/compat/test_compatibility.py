@@ -26,24 +26,16 @@ ON_THE_GPU = [
     *("weight_averaging", "tensors_that_appear_late", "evaluation_is_shared_by_speed"),
     *("pieces_end_at_ddps_parameters", "frozen_tensors_take_no_place", "a_frozen_tensor_that_begins_to_change"),
 ]
-# The suite runs these, and three ranks, in one mode of each pace. The long tier has the other modes.
-SLOW = {
-    *(
-        "a_stream_resumes_at_its_own_place",
-        "shards_of_any_size_are_dealt",
-        "the_users_own_distributed_sampler_is_dealt",
-    ),
-    *("val_check_by_time", "checkpoint_by_time", "workers", "batch_samplers_are_pooled", "compiled_and_channels_last"),
-}
+# The suite runs every case in these. In the other modes it runs those that a reducer bears on, and leaves the rest to
+# the long tier.
+ONE_OF_EACH_PACE = ("cpu_cadence", "cpu_async", "nccl_sync")
 NAMES = {2: ON_THE_GPU if ON_GPU else list(CASES), 3: [] if ON_GPU else WITH_THREE}
 
 
 def run(mode, ranks, name):
     """One worker takes all the cases of a cohort."""
     marks = [pytest.mark.xdist_group(f"{mode}-{ranks}"), *[pytest.mark.gpu] * ON_GPU]
-    marks += [pytest.mark.long] * (
-        (name in SLOW or ranks == 3) and mode not in ("cpu_cadence", "cpu_async", "nccl_sync")
-    )
+    marks += [pytest.mark.long] * (mode not in ONE_OF_EACH_PACE and (ranks == 3 or name not in ON_THE_GPU))
     return pytest.param(mode, ranks, name, marks=marks)
 
 

@@ -193,7 +193,7 @@ from lightning_flodl import ElCheStrategy
 socket.gethostname = lambda: ["localhost", "127.0.0.1"][int(os.environ["MOCK_RANK"])]
 trainer = L.Trainer(accelerator="cpu", devices=1, num_nodes=2, max_epochs=1, strategy=ElCheStrategy())
 trainer.fit(Checked())
-print("RANK", trainer.global_rank)
+print(f"RANK {trainer.global_rank}")
 """
     (processes.folder / "train.py").write_text(CHECKED + script)
     env = {"FLODL_SECRET": SECRET, "FLODL_PORT": str(free_port())}
