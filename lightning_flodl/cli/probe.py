@@ -12,6 +12,7 @@ from typing_extensions import override
 
 from ..core.cohort.commands import Recover
 from ..core.errors import harmless
+from ..core.overrides import key_of
 from ..core.probe.advice import advise
 from ..core.probe.findings import FOLDER, NAME, Findings
 from ..core.protocol.messages import View
@@ -66,7 +67,7 @@ def run(options: Namespace) -> int:
     os.dup2(output.STDERR, output.STDOUT)  # What the script prints, on any host, is no part of the answer.
     if (findings := _measure(hosts)) is None:
         return 1
-    advice = advise(findings, {word.partition("=")[0].strip().replace("-", "_") for word in options.set or ()})
+    advice = advise(findings, set(map(key_of, options.set or ())))
     report = probe_report.of(findings, advice, probe_command.of(hosts, findings, advice.advised))
     text = json.dumps(report, indent=2, allow_nan=False) if options.json else harmless(probe_report.as_text(report))
     output.outlet(output.STDERR).drain()

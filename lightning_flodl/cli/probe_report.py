@@ -9,7 +9,7 @@ from ..core.probe.advice import NEARLY, Advice, LeftOut, Plan
 from ..core.probe.findings import Findings, Rank
 from ..core.probe.trial import WARM_UP
 from ..views.record import as_text as as_table
-from ..views.text import duration, percent, speed
+from ..views.text import duration, memory, percent, speed
 from .probe_command import Commands
 
 VERSION = 1
@@ -119,12 +119,10 @@ def _figure(value: float) -> str:
 def _ranks(report: Report) -> str:
     rows = [("rank", "host", "step", "share", "micro_batch", "memory", "device")]
     for rank in report["ranks"]:
-        memory = f"{rank['peak_bytes'] / 2**30:.1f} of {rank['capacity_bytes'] / 2**30:.1f} GiB"
+        used = memory(rank["peak_bytes"], rank["capacity_bytes"])
         step = f"{_figure(1000 * rank['step_seconds'])} ms"
         figures = (
-            ("-",) * 4
-            if rank["failure"]
-            else (step, percent(rank["share"]), str(rank["micro_batch"] or "none"), memory)
+            ("-",) * 4 if rank["failure"] else (step, percent(rank["share"]), str(rank["micro_batch"] or "none"), used)
         )
         rows.append((str(rank["rank"]), rank["host"], *figures, f"{rank['name']} ({rank['device']})"))
     return as_table(rows)

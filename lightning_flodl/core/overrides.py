@@ -18,11 +18,15 @@ _DEPENDENT = (
 )
 
 
+def key_of(word: str) -> str:
+    return word.partition("=")[0].strip().replace("-", "_")
+
+
 def _read(word: str) -> tuple[str, str]:
-    key, _, text = (part.strip() for part in word.partition("="))
+    key, text = key_of(word), word.partition("=")[2].strip()
     if not text:
         raise ValueError(f"{quoted(word)} has no value. Write it as KEY=VALUE, such as pacing.window=20.")
-    if (key := key.replace("-", "_")) not in KEYS:
+    if key not in KEYS:
         fix = "Use --run-dir." if key == "run_dir" else suggest(key, KEYS)
         raise ValueError(f"{quoted(key)} is no option that can be set. {fix}")
     return key, unquoted(text)

@@ -105,9 +105,8 @@ class Join:
     def _is_per_sample(self, parts: Sequence[Any], path: str) -> bool | None:
         """Of sequences that all have as many entries as samples, and so may have fields too. None if that is open."""
         first, size = parts[0], len(parts[0])
-        if (
-            self.kind == "batch"
-        ):  # Inside one, a list of three images with three channels is likelier than three fields.
+        if self.kind == "batch":
+            # Inside a batch, a list of three images with three channels is likelier than three fields.
             nested = isinstance(first, tuple) and all(isinstance(each, list | tuple) for each in first) and not path
             return not (nested or ((not path or size <= 2) and all(_has_rows(part, size) for part in parts)))
         if len({_form(each) for each in first if each is not None}) > 1:

@@ -28,6 +28,10 @@ def percent(share: float | None) -> str:
     return _UNKNOWN if share is None else "<1%" if 0 < share < 0.005 else f"{share:.0%}"
 
 
+def memory(peak: int, capacity: int) -> str:
+    return f"{peak / 2**30:.1f} of {capacity / 2**30:.1f} GiB"
+
+
 def _cells(rank: RankFigures) -> tuple[str, ...]:
     peak, capacity, name = rank["peak_memory"], rank["memory_capacity"], rank["device_name"]
     return (
@@ -37,7 +41,7 @@ def _cells(rank: RankFigures) -> tuple[str, ...]:
         percent(rank["share"]),
         speed(rank["steps_per_second"]),
         _UNKNOWN if rank["waiting"] is None else f"{duration(rank['wait_seconds'])} ({percent(rank['waiting'])})",
-        f"{(peak or 0) / 2**30:.1f} of {capacity / 2**30:.1f} GiB" if capacity else _UNKNOWN,
+        memory(peak or 0, capacity) if capacity else _UNKNOWN,
         f"{name} ({rank['device']})" if name else _UNKNOWN,
     )
 
