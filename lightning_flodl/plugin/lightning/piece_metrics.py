@@ -11,6 +11,11 @@ from torchmetrics import MeanMetric, Metric
 from .overrides import Overrides
 
 
+def is_plain_mean(metric: Metric) -> bool:
+    """A subclass's own `update` may take anything."""
+    return type(metric).update is MeanMetric.update
+
+
 class PieceMetrics:
     """`share` is the running piece's part of its batch."""
 
@@ -30,7 +35,7 @@ class PieceMetrics:
 
         for metric in self.metrics:
             overrides.enter_context(metric.register_forward_hook(called, with_kwargs=True))
-            if isinstance(metric, MeanMetric):
+            if is_plain_mean(metric):
                 overrides.patch(metric, "update", partial(self.update_mean, metric.update))
 
     def begin_piece(self, share: float) -> None:
@@ -49,10 +54,10 @@ class PieceMetrics:
         if id(metric) not in self.twins:
             self.twins[id(metric)] = metric.clone()
         twin, (args, kwargs) = self.twins[id(metric)], call
-        if self.fed.get(id(metric)) is None:
+        if id(metric) not in self.fed:
             self.fed[id(metric)] = metric
             twin.reset()
-        (partial(self.update_mean, twin.update) if isinstance(twin, MeanMetric) else twin.update)(*args, **kwargs)
+        (partial(self.update_mean, twin.update) if is_plain_mean(twin) else twin.update)(*args, **kwargs)
 
     def end_batch(self) -> None:
         """Lightning logs what a metric's last call returned."""

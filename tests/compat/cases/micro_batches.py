@@ -104,21 +104,29 @@ def pieces_are_one_batch_to_hooks_and_logs(kit):
 
 @case
 def metrics_see_a_batch_of_pieces_as_one(kit):
+    class Squares(MeanMetric):
+        def update(self, values):
+            super().update(values.square())
+
     class Measures(Net):
         def __init__(self):
             super().__init__()
             self.error, self.mean = MeanSquaredError(squared=False), MeanMetric()
+            self.squares = Squares()
 
         def training_step(self, batch, batch_idx):
             values = batch[2].float()
             self.error(values, torch.zeros_like(values))
             self.mean(values.square().mean())
+            self.squares(values)
+            self.log("squares", self.squares)
             self.log_dict({"error": self.error, "mean": self.mean}, on_step=True, on_epoch=True)
             return self.loss(batch)
 
         def on_train_batch_end(self, outputs, batch, batch_idx):
             logged, squares = self.trainer.callback_metrics, batch[2].float().square().mean().item()
             assert [logged["error_step"].item() ** 2, logged["mean_step"].item()] == pytest.approx([squares] * 2, 1e-5)
+            assert logged["squares"].item() == pytest.approx(squares, 1e-5)
 
     kit.fit(Measures(), train=loader(84, 7), val=None, max_epochs=1, elche=small_card(kit))
     return [round(kit.last.callback_metrics[name].item(), 1) for name in ("error_epoch", "mean_epoch")]
