@@ -15,8 +15,9 @@ from ..core.options import MOST_COUNT, MOST_RANKS, MOST_RANKS_PER_HOST, MOST_SEC
 from ..core.values import Number, Whole
 from ..core.version import __version__
 from ..sidecar.config import DEFAULT_PORT, LOG_FORMAT
-from ..wire import files, linux, output
-from . import parsing, resume
+from ..wire import files, linux, output, states
+from . import parsing, resume, script
+from .console import say
 
 # No error of ours comes near it but by the paths and the words that it repeats.
 MOST_ERROR_CHARACTERS = 1500
@@ -80,7 +81,9 @@ ARGUMENTS = {
         "the coordinator, as `launch` printed it, or its page's URL; IPv6 as [::1]:1337", metavar="HOST:PORT"
     ),
     "script": _option(
-        "the training script or -m MODULE, and its own arguments; -- may come before it", nargs="*", metavar="SCRIPT"
+        "the training script, an installed Python command or -m MODULE, and its own arguments; -- may come before it",
+        nargs="*",
+        metavar="SCRIPT",
     ),
     "run_dir": _option("the folder that holds windows.jsonl", type=_path),
     "--devices": _option(
@@ -200,6 +203,9 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {_brief(message)}\nSee `{self.prog} --help`.\n")
 
+    def _print_message(self, message: str, file: Any = None) -> None:
+        say(message.removesuffix("\n"), file)
+
 
 def parser() -> argparse.ArgumentParser:
     purpose = "Train with Lightning on hardware that does not match."
@@ -213,15 +219,22 @@ def parser() -> argparse.ArgumentParser:
     return top
 
 
+def _is_script(word: str) -> bool:
+    """Whether the word after `--resume` is the script, as in `--resume train.py`, and not a run's folder."""
+    if os.path.isfile(word):
+        return True
+    return not os.path.exists(os.path.join(word, states.NAME)) and script.is_python_command(word)
+
+
 def _script_at(words: Sequence[str]) -> int:
-    """Where the script begins. In `--resume train.py` the file is the script, and no run's folder."""
+    """Where the script begins."""
     at, positionals = 1, int(words[0] == "join")
     while at < len(words) and not words[at].startswith("-m"):
         word, following = words[at], "".join(words[at + 1 : at + 2])
         if word == "--":
             return at + 1
         if word == resume.OPTION:
-            at += not (following.startswith("-") or os.path.isfile(following))
+            at += not (following.startswith("-") or _is_script(following))
         elif word.startswith("-"):
             at += word in ARGUMENTS and ARGUMENTS[word].get("action") != "store_true"
         elif (positionals := positionals - 1) < 0:
@@ -257,11 +270,14 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
 
 
 def main() -> None:
+    try:
+        linux.require()
+    except UsageError as error:
+        _Parser().exit(2, f"flodl-lightning: {error}\n")
     logging.basicConfig(format=LOG_FORMAT, level=logging.INFO, handlers=[output.LogHandler()])
     options = parse(sys.argv[1:])
     module, function = COMMANDS[options.command][0].split(":")
     try:
-        linux.require()
         sys.exit(getattr(importlib.import_module(f"{__package__}.{module}"), function)(options))
     except UsageError as error:
         output.outlet(output.STDERR).write(f"flodl-lightning {options.command}: {_brief(error)}\n".encode())

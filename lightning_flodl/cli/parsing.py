@@ -1,7 +1,6 @@
 """The values that users type on the command line and in a cluster file."""
 
 import ipaddress
-import os
 import re
 import socket
 import subprocess
@@ -10,16 +9,14 @@ from argparse import Namespace
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from importlib.machinery import PathFinder
-from importlib.util import find_spec
-from pathlib import Path
 from urllib.parse import urlsplit
 
-from ..core.errors import UsageError, quoted, shortened
+from ..core.errors import UsageError, quoted
 from ..core.options import MICRO_BATCH, MOST_RANKS_PER_HOST
 from ..core.overrides import check
 from ..core.values import items
 from ..sidecar.config import DEFAULT_PORT, AgentConfig
+from .script import script_command as script_command
 
 MOST_NAME = 253
 MOST_DEVICE_INDEX = 127  # torch keeps it in a signed byte.
@@ -126,27 +123,6 @@ def overrides(words: list[str] | None) -> tuple[str, ...]:
     except ValueError as error:
         raise UsageError(f"--set: {error}") from error
     return tuple(words or ())
-
-
-def script_command(words: list[str]) -> list[str]:
-    """`words` are a script or `-m MODULE`, and its arguments."""
-    if words[0].startswith("-m"):
-        name = words[0][2:] or "".join(words[1:2])
-        if name.endswith(".py") and os.path.isfile(name):
-            raise UsageError(f"-m takes a module, and {quoted(name)} is a file. Leave out -m.")
-        top = name.partition(".")[0]
-        if top in ("", "__main__") or not (PathFinder.find_spec(top, [str(Path.cwd())]) or find_spec(top)):
-            raise UsageError(
-                f"-m names no module that Python finds from {Path.cwd()}: {quoted(top)}. Every host needs its own copy."
-            )
-    elif not os.path.isfile(words[0]):
-        fix = "Give its path after the options; every host needs its own copy."
-        if re.fullmatch(r"python[0-9.]*", words[0]):
-            fix = f"Leave out `{words[0]}`: the script runs under this command's own Python."
-        elif "=" in words[0]:
-            fix = "Each KEY=VALUE of the strategy needs a --set of its own, and the script's arguments come after it."
-        raise UsageError(f"The script {shortened(words[0])} does not exist in {Path.cwd()}. {fix}")
-    return [sys.executable, *words]
 
 
 def agent(coordinator: str, secret: str, devices: list[str], command: list[str], options: Namespace) -> AgentConfig:

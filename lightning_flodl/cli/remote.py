@@ -18,6 +18,7 @@ from ..views.figures import Figures
 from ..views.record import Row, as_text
 from ..wire import secret as secrets
 from . import parsing
+from .console import say
 
 ANSWER_SECONDS = 5.0
 WATCH_SECONDS = 1.0
@@ -76,20 +77,20 @@ def status(options: Namespace) -> int:
     secret = secrets.read(options.secret_file) if options.secret_file else secrets.from_environment()
     state = _state(address, secret)
     if secret is None and options.json:
-        print(_HOW_TO_SEE_MORE, file=sys.stderr)
+        say(_HOW_TO_SEE_MORE, sys.stderr)
     while True:
         clear = "\x1b[H\x1b[2J" if options.watch and not options.json and sys.stdout.isatty() else ""
-        print(clear + (json.dumps(state) if options.json else _describe(state, address)), flush=True)
+        say(clear + (json.dumps(state) if options.json else _describe(state, address)))
         if not options.watch:
             return 0
         time.sleep(WATCH_SECONDS)
         try:
             state = _state(address, secret)
         except UsageError:
-            print("The coordinator no longer answers: the run is over.", file=sys.stderr)
+            say("The coordinator no longer answers: the run is over.", sys.stderr)
             return 0
 
 
 def control(options: Namespace) -> int:
-    print(harmless(_ask(parsing.host_and_port(options.address), secrets.find(options.secret_file), options.command)))
+    say(harmless(_ask(parsing.host_and_port(options.address), secrets.find(options.secret_file), options.command)))
     return 0

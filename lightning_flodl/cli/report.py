@@ -8,6 +8,7 @@ from ..views.advice import advise
 from ..views.history import Call, History
 from ..wire import files
 from ..wire.output import encoded
+from .console import say
 
 
 def _verdict(call: Call) -> list[str]:
@@ -41,5 +42,5 @@ def run(options: Namespace) -> int:
             file.write(encoded(html))
     except OSError as error:
         raise UsageError(f"Cannot write {output}: {error.strerror}. Pass another --output.") from error
-    print(record.as_text([line] for line in (*lines, f"Wrote {output}")))
+    say(record.as_text([line] for line in (*lines, f"Wrote {output}")))
     return 0

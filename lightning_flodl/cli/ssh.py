@@ -11,6 +11,7 @@ from ..core.errors import UsageError
 from ..wire import output
 from .cluster import Cluster, RemoteHost
 from .parsing import EVERYWHERE, with_port
+from .script import strategy_variable
 
 COORDINATOR = "\0"  # Stands in a command for the address at which that host reaches the launcher.
 SSH_FAILED = 255
@@ -66,7 +67,7 @@ def command(cluster: Cluster, host: RemoteHost, words: list[str], bind: str, por
 def start(words: list[str], variables: dict[str, str], *, capture: bool = False) -> subprocess.Popen[bytes]:
     """Stdin stays open, so that the far side sees when the launcher is gone."""
     stream = subprocess.PIPE if capture else None
-    variables = variables if capture else output.terminal_variables() | variables
+    variables = variables if capture else output.terminal_variables() | strategy_variable() | variables
     try:
         process = subprocess.Popen(words, stdin=subprocess.PIPE, stdout=stream, stderr=stream, start_new_session=True)
     except FileNotFoundError as error:

@@ -5,7 +5,7 @@ import re
 import pytest
 import yaml
 
-from lightning_flodl.cli import cluster, parsing, ssh
+from lightning_flodl.cli import cluster, parsing, script, ssh
 from lightning_flodl.cli.cluster import Cluster, RemoteHost
 from lightning_flodl.cli.main import parse
 from lightning_flodl.core.errors import UsageError
@@ -175,7 +175,7 @@ def test_a_slip_before_the_script_is_named(typed, text, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a.py").touch()
     with pytest.raises(UsageError, match=re.escape(text)):
-        parsing.script_command(parse(["launch", *typed.split()]).script)
+        script.script_command(parse(["launch", *typed.split()]).script)
 
 
 def test_the_cluster_file_in_the_docs(tmp_path):
