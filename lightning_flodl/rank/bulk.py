@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 import torch
 
 from ..core.protocol.messages import Discard, Get, Put
+from ..wire import linux
 from .link import Link
 
 
@@ -46,6 +47,6 @@ def fetch(link: Link, request: Get) -> BinaryIO:
         raise TransferFailed(f"{request.key} did not arrive: {delivery.text}.")
     fd = link.courier.receive(delivery.file)
     try:  # The host's other ranks may have the same descriptor, and with it the same offset.
-        return open(f"/proc/self/fd/{fd}", "rb")
+        return open(linux.reopen(fd), "rb")
     finally:
         os.close(fd)

@@ -1,15 +1,11 @@
 """Passes a rank's output on to the agent's own streams, with a prefix on each line."""
 
-import fcntl
 import os
 import re
-import termios
-import tty
 from collections.abc import Callable
 from contextlib import suppress
-from struct import pack
 
-from ..wire import output
+from ..wire import linux, output
 
 _TAIL_BYTES, _READ_BYTES = 2000, 2**16
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
@@ -71,7 +67,7 @@ class Terminal(Output):
         if size := output.terminal(self._target):
             columns = max(_LEAST_COLUMNS, size.columns - len(self._prefix()))
             with suppress(OSError):
-                fcntl.ioctl(self.fd, termios.TIOCSWINSZ, pack("4H", size.lines, columns, 0, 0))
+                linux.resize_terminal(self.fd, size.lines, columns)
 
     def pump(self) -> int:
         self.fit()
@@ -108,8 +104,7 @@ def connect(target: int, prefix: Callable[[], bytes]) -> tuple[Output, int]:
     """With the end for the rank, which the caller closes."""
     if output.terminal(target):
         with suppress(OSError):  # The host has no terminal to spare.
-            near, far = os.openpty()
-            tty.setraw(far)
+            near, far = linux.open_terminal()
             (terminal := Terminal(near, target, prefix)).fit()
             return terminal, far
     near, far = os.pipe()

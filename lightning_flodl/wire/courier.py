@@ -25,7 +25,8 @@ class Courier:
     @classmethod
     def dial(cls, address: str) -> tuple["Courier", bytes]:
         """The token, sent over an authenticated channel, tells the other side which connection is this one's."""
-        connection, token = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET), secrets.token_bytes(_TOKEN_BYTES)
+        connection = linux.packet_socket()
+        token = secrets.token_bytes(_TOKEN_BYTES)
         connection.settimeout(_SECONDS)
         try:
             connection.connect(linux.address_beside(address))
@@ -70,7 +71,7 @@ class Desk:
     """Where couriers arrive. Anyone on the host can connect, and gets nothing without an authenticated token."""
 
     def __init__(self, address: str) -> None:
-        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._listener = linux.packet_socket()
         self._listener.bind(linux.address_beside(address))
         self._listener.listen(_MOST_WAITING)
         self._listener.setblocking(False)

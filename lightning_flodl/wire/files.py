@@ -1,6 +1,5 @@
 """Files that are whole or absent, and folders that one run has to itself."""
 
-import fcntl
 import hashlib
 import json
 import os
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ..core.version import METADATA_FORMAT, __version__, check_format
+from . import linux
 
 METADATA, SPARE_FOLDER = ".meta.json", "lightning-flodl-saved-"
 
@@ -49,7 +49,7 @@ def claim(folder: Path) -> BinaryIO | None:
     except OSError:  # Nothing else can be written there either.
         return None
     try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        linux.lock(lock)
     except BlockingIOError:
         lock.close()
         raise

@@ -6,7 +6,6 @@ import time
 import weakref
 
 import numpy as np
-import psutil
 
 from ..core.protocol.messages import PATIENT, Handle
 from . import linux
@@ -29,7 +28,7 @@ class Memory:
     @classmethod
     def create(cls, nbytes: int) -> "Memory":
         try:
-            if nbytes > 2**24 and nbytes > (free := psutil.virtual_memory().available):
+            if nbytes > 2**24 and nbytes > (free := linux.available_memory()):
                 raise OSError(f"{free / 2**20:.0f} MiB are free")
             return cls(linux.anonymous_memory(nbytes), nbytes)
         except OSError as error:

@@ -3,9 +3,12 @@
 import errno
 import os
 import resource
+import signal
+import tempfile
 
 import pytest
 
+from lightning_flodl.wire import linux
 from lightning_flodl.wire.linux import anonymous_memory
 
 
@@ -26,3 +29,18 @@ def test_anonymous_memory_says_why_it_failed():
         finally:
             resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert raised.value.errno == errno.EMFILE
+
+
+def test_a_command_also_stops_on_sigusr1():
+    assert linux.command_stop_signals() == [*linux.stop_signals(), signal.SIGUSR1]
+    assert signal.SIGUSR1 not in linux.stop_signals()
+
+
+def test_a_reopened_file_has_an_offset_of_its_own():
+    with tempfile.TemporaryFile() as file:
+        file.write(b"content")
+        file.flush()
+        assert file.fileno() in linux.open_descriptors()
+        with open(linux.reopen(file.fileno()), "rb") as again:
+            assert again.read(3) == b"con"
+        assert file.tell() == len(b"content")
