@@ -6,7 +6,7 @@ from .core.errors import RunAborted
 from .core.options import Averaging, Pacing, Resilience
 from .core.report import WindowReport
 from .core.version import __version__ as __version__
-from .plugin import first_fit as _first_fit, registry as _registry
+from .plugin import first_fit as _first_fit, public as _public, registry as _registry
 
 if TYPE_CHECKING:
     from .data.shards import Shards
@@ -30,9 +30,7 @@ _first_fit.install()
 def __getattr__(name: str) -> type:
     # On first use, because the sidecars and the command line must not import torch.
     if name in ("ElCheEnvironment", "ElCheStrategy"):
-        from .plugin import for_lightning
-
-        return for_lightning.ElCheStrategy if name == "ElCheStrategy" else for_lightning.ElCheEnvironment
+        return _public.load("lightning.pytorch", name)
     if name == "Shards":
         from .data import shards
 
