@@ -63,6 +63,7 @@ class Agent:
     """Each public method is an event, and leaves its `instructions` for the shell to take.
 
     `children` has an entry per slot. `vital` is for slot 0, and `address` is empty on the coordinator's own host.
+    With `lost_coordinator`, the `verdict` is this agent's own, and the run may be going on without this host.
     """
 
     def __init__(
@@ -71,6 +72,7 @@ class Agent:
         self.instructions: deque[Instruction] = deque()
         self.ranks: dict[int, Rank] = {}
         self.verdict: m.Finish | None = None
+        self.lost_coordinator = False
         self.leaving = self._ended_cleanly = False
         self._admitted, self._children, self._vital, self._address = admitted, children, vital, address
         self._restarts, self._vacancies = restarts, len(children)
@@ -108,6 +110,8 @@ class Agent:
         else:
             if isinstance(message, m.JobDone):
                 self.instructions.append(Act(member, message))
+            elif isinstance(message, m.Fail) and message.reason == "device":
+                self.ranks[member].dismissed = True  # Another try would find the same device.
             # A host's reports go up as one message, which keeps the coordinator's work per window small.
             self._held.append((member, message))
             if not isinstance(message, m.Report):
@@ -166,6 +170,7 @@ class Agent:
 
     def lose_coordinator(self, cause: str, now: float) -> None:
         if self.verdict is None:
+            self.lost_coordinator = True
             able = [rank for rank in self.ranks.values() if rank.peer is not None and rank.kill_at is None]
             saver = min(able, key=lambda rank: rank.rank, default=None)
             self._finish(m.Finish(False, f"The coordinator is lost to {self._admitted.name}: {cause}."), saver, now)
@@ -182,7 +187,7 @@ class Agent:
                 self._on_exit(member, *ending)
             elif abandoned and not (rank.child or rank.vital or rank.peer):
                 self._on_exit(member, "the process that was to start it has ended", 1)
-            elif now - rank.running_at > self.timeout and len(rank.seat.view.members) > 1:
+            elif now - rank.running_at > self.timeout:
                 self.instructions.append(Act(member, Signal.KILL))
                 self._on_exit(member, f"its process was frozen for {self.timeout:g} s", -signal.SIGKILL)
             elif rank.kill_at is not None and now > rank.kill_at:
@@ -205,7 +210,9 @@ class Agent:
                 paused = suspended or sightings[member].blocked
                 if paused or sightings[member].beats != rank.beats:
                     rank.beats, rank.progressed_at = sightings[member].beats, now
-                pulses[member] = (m.PAUSED if paused else sightings[member].activity, now - rank.progressed_at)
+                # A frozen rank is this agent's to kill, after which the run goes on. It must not count as stuck first.
+                seconds = max(0.0, rank.running_at - rank.progressed_at)
+                pulses[member] = (m.PAUSED if paused else sightings[member].activity, seconds)
             self.send_up(m.Beat(pulses=pulses))
 
     def send_up(self, *instructions: Instruction) -> None:
@@ -223,7 +230,8 @@ class Agent:
                 rank.rank = view.members.index(member) if member in view.members else rank.rank
             case m.Abort(alone=True):
                 rank.kill_at = now + (SAVE_SECONDS if message.save else EXIT_SECONDS)
-                rank.dismissed, rank.late = message.reason != "failure", message.reason == "late"
+                rank.dismissed |= message.reason != "failure"
+                rank.late = message.reason == "late"
         if rank.peer is None:
             rank.backlog.append(message)
         else:

@@ -123,11 +123,14 @@ class Link:
                 states.STEPPING.accepts(message)
 
     def wait(self, state: states.State[_M]) -> _M:
-        """Wait for as long as the agent lives: the coordinator bounds the wait, and names whom it is for."""
-        self.pulse.beat(WAITING)
+        """Wait for as long as the agent lives: the coordinator bounds the wait, and names whom it is for.
+
+        The pulse beats at every slice, so a rank that stops running in here is seen to be stuck.
+        """
         started = time.monotonic()
         try:
             while True:
+                self.pulse.beat(WAITING)
                 if (message := self.poll(_SLICE)) and state.accepts(message):
                     return message
                 self.check_agent()

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from ..core.protocol import states
-from ..core.protocol.messages import WAITING, Reduce, StoreOp
+from ..core.protocol.messages import PATIENT, WAITING, Reduce, StoreOp
 from . import torch_internals
 from .cohort import Cohort
 
@@ -81,6 +81,7 @@ class PeerGroup:
             work.wait()  # A collective that failed also counts as completed; this raises its error.
             log.debug("rank %d leaves %s of round %d", rank, name, reduce.round)
         except BaseException:
+            self._cohort.link.pulse.beat(PATIENT)
             self.close()
             raise
 
@@ -108,8 +109,8 @@ class PeerGroup:
 
     def _await(self, done: Callable[[], bool], seconds: float, what: str) -> None:
         link, started = self._cohort.link, self._cohort.link.clock.now()
-        link.pulse.beat(WAITING)
         while not done():
+            link.pulse.beat(WAITING)
             waited = link.clock.now() - started
             if (message := link.poll(0.001 if waited > _SPIN_SECONDS else 0.0)) and states.IN_GROUP.accepts(message):
                 raise Superseded(message)
@@ -117,6 +118,7 @@ class PeerGroup:
                 raise RuntimeError(f"waited {seconds:g} s for the other ranks in {what}")
             link.check_agent()
             time.sleep(0)
+        link.pulse.beat(PATIENT)
 
     def _store(self, op: str, key: str, value: bytes = b"") -> bytes | None:
         link = self._cohort.link

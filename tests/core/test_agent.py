@@ -105,6 +105,31 @@ def test_the_users_own_process_is_interrupted_before_it_is_killed():
     assert tick(agent, EXIT_SECONDS + 1) == [Act(0, Signal.KILL)]
 
 
+def test_a_rank_whose_device_cannot_be_used_is_not_restarted():
+    agent = seated(restarts=1)
+    agent.from_rank(PEERS[1], m.Fail(text="too old", machine=True, reason="device"))
+    agent.from_coordinator(m.ToRanks((1,), m.Abort(reason="failure", text="too old", alone=True)), 0.0)
+    assert m.Vacancy(1) not in tick(agent, 0.1, Sighting(ending=("exited", 1)))
+    assert list(agent.ranks) == [0]
+
+
+@pytest.mark.parametrize("child", [True, False])
+def test_a_stopped_rank_that_began_alone_is_killed_unless_it_is_the_users_own_process(child):
+    agent = Agent(m.Admitted(0, "box", "run"), [child], 0.0, vital=not child, address="", restarts=0)
+    agent.from_coordinator(m.Seat(member=0, slot=0, view=m.View((0,), ("box",), (0,))), 0.0)
+    agent.hear(31.0)
+    agent.tick({0: Sighting(stopped=True)}, 31.0, leave=False, abandoned=False)
+    assert (Act(0, Signal.KILL) in taken(agent)) == child
+
+
+def test_a_frozen_rank_is_not_reported_as_stuck():
+    agent = seated()
+    for now in (1, 2, 20):
+        sightings = {0: Sighting(beats=1), 1: Sighting(beats=1, stopped=now > 2)}
+        agent.tick(sightings, now, leave=False, abandoned=False)
+    assert taken(agent)[-1].pulses == {0: (m.PATIENT, 19), 1: (m.PATIENT, 1)}
+
+
 def test_a_frozen_rank_is_killed_after_the_timeout():
     agent = seated()
     assert tick(agent, 29.0, Sighting(stopped=True)) == []
@@ -128,6 +153,7 @@ def test_without_a_coordinator_the_lowest_rank_saves():
         (PEERS[1], True),
     ]
     assert "no heartbeat for 30 s" in agent.verdict.text and not agent.over
+    assert agent.lost_coordinator
 
 
 def test_a_host_asks_once_to_leave():
@@ -146,7 +172,7 @@ def test_after_a_clean_end_the_agent_waits_for_the_verdict():
         agent.from_rank(peer, m.Bye())
     assert not agent.ranks and not agent.over
     agent.from_coordinator(m.Finish(True), 0.0)
-    assert agent.over
+    assert agent.over and not agent.lost_coordinator
 
 
 def test_an_unexpected_message_is_logged(caplog):

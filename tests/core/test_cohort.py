@@ -1,8 +1,33 @@
-"""The join window."""
+"""The join window, and what a failed or stuck rank means for the run."""
 
 import pytest
 
 from lightning_flodl.core.cohort.membership import Admission
+from lightning_flodl.core.coordinator import Coordinator, Received
+from lightning_flodl.core.options import Resilience, Settings
+from lightning_flodl.core.protocol import messages as m
+
+STALL = 30.0
+CONFIGURE = m.Configure(Settings(resilience=Resilience(5.0, STALL, max_failures=0)), "")
+
+
+class Run:
+    """A coordinator with one host, whose ranks say what the test tells them to."""
+
+    def __init__(self, ranks, supervised=True):
+        self.core = Coordinator(Admission(), "run", 0.0, supervised=supervised)
+        self.now = 0.0
+        self.from_host(m.Hello(name="box", devices=("cpu",) * ranks, local=True))
+
+    def from_host(self, message, host=0):
+        return self.core.handle(Received(host, message), self.now)
+
+    def send(self, message, *members):
+        return self.from_host(m.FromRanks(tuple((member, message) for member in members)))
+
+    def evicts(self, member, activity, seconds):
+        commands = self.from_host(m.Beat(pulses={member: (activity, seconds)}))
+        return m.Evict(member) in [getattr(command, "message", None) for command in commands]
 
 
 @pytest.mark.parametrize(
@@ -23,3 +48,44 @@ from lightning_flodl.core.cohort.membership import Admission
 )
 def test_the_join_window(start, target, ranks, waited, asked, phase):
     assert Admission(2, target, 10, start).phase(ranks, [], waited, asked) == phase
+
+
+@pytest.mark.parametrize("in_job", [False, True])
+def test_the_run_finishes_without_a_rank_whose_device_cannot_be_used(in_job):
+    run = Run(2)
+    run.send(CONFIGURE, *((0, 1) if in_job else (1,)))
+    run.send(m.Fail(text="too old", machine=True, reason="device"), 0)
+    run.from_host(m.Exited(member=0, cause="exited", code=1))
+    assert run.core.roster.busy == {1} and not run.core.stopping
+    run.send(m.JobDone(), 1)
+    run.from_host(m.Exited(member=1, cause="exited", code=0))
+    assert run.core.phase == "done"
+
+
+@pytest.mark.parametrize(("activity", "limit"), [(m.STEPPING, STALL), (m.WAITING, STALL), (m.PATIENT, 10 * STALL)])
+def test_a_rank_is_stuck_whatever_it_claims_to_be_doing(activity, limit):
+    run = Run(2)
+    run.send(CONFIGURE, 0, 1)
+    assert not run.evicts(1, activity, limit - 1)
+    assert run.evicts(1, activity, limit + 1)
+    assert run.core.survival.shutdown.reason == "stall" and "for rank 1 on box" in run.core.survival.shutdown.text
+
+
+@pytest.mark.parametrize("activity", [m.STEPPING, m.WAITING, m.PATIENT])
+@pytest.mark.parametrize("supervised", [False, True])
+def test_only_a_plain_script_on_one_rank_may_sit_in_a_debugger(activity, supervised):
+    run = Run(1, supervised)
+    run.send(CONFIGURE, 0)
+    assert run.evicts(0, activity, 1e6) == supervised
+
+
+def test_after_a_save_a_script_takes_its_time_until_another_rank_waits_for_it():
+    run = Run(3)
+    run.send(CONFIGURE, 0, 1, 2)
+    run.send(m.Fail(text="a bug"), 0)
+    run.send(m.Halted(True), 0, 1, 2)
+    run.send(m.Saved("checkpoint"), 0)
+    assert run.evicts(2, m.WAITING, STALL + 1)
+    assert not run.evicts(1, m.PATIENT, 1e6)
+    run.send(CONFIGURE, 0)
+    assert run.evicts(1, m.PATIENT, 1e6)

@@ -98,6 +98,14 @@ def test_a_wait_notes_a_close_and_logs_what_it_does_not_expect(agent, link, capl
     assert activities == {m.WAITING} and link.pulse.read()[1] == m.PATIENT
 
 
+def test_a_waiting_rank_beats_at_every_slice(agent, link):
+    beats = []
+    agent.meanwhile = lambda: beats.append(link.pulse.read()[0])
+    agent.events += [*[None] * 9, m.Answer()]
+    link.wait(states.ASKING)
+    assert len(set(beats)) == 10
+
+
 def test_an_abort_passes_through_the_users_except(agent, link):
     agent.events.append(ABORT)
     with pytest.raises(Halt) as caught:

@@ -48,12 +48,15 @@ class Survival:
         self.shutdown = Shutdown(reason, text, self._roster, self._outbox, now, self._settings.stall_timeout)
 
     def on_failure(self, member: int, fail: m.Fail, *, stopping: bool) -> None:
-        """A rank whose machine has failed is let go only if the run goes on without it. Else it may yet save."""
+        """A rank whose machine has failed is let go only if the run goes on without it. Else it may yet save.
+
+        One whose device cannot be used at all never took part, so it does not count towards `max_failures`.
+        """
         if member in self._roster.joining:
             self.dismiss(member, "exception", f"{self._roster.name(member)} could not start: {fail.text}")
         elif fail.machine and not stopping and set(self._roster.active) - self._roster.fresh - {member}:
             self._outbox.tell([member], m.Abort(reason="failure", text=fail.text, alone=True))
-            self._on_death(member, fail.text, fail.position)
+            self._on_death(member, fail.text, fail.position, counts=fail.reason != "device")
         else:
             raise CannotGoOn(fail.reason, f"{self._roster.name(member)} ended the run:\n{fail.text}")
 
@@ -80,17 +83,31 @@ class Survival:
             self._on_death(member, exited.cause, exited.position)
 
     def check_stall(self, member: int, activity: int, seconds: float) -> None:
-        roster = self._roster
-        limit = self._settings.stall_timeout * (1 if activity == m.STEPPING else PATIENCE)
-        if activity in (m.WAITING, m.PAUSED) or seconds <= limit or member not in roster.members:
+        """Judge a rank whose pulse has not beaten for `seconds`. One that waits beats for as long as it listens."""
+        limit = self._settings.stall_timeout * (PATIENCE if activity == m.PATIENT else 1)
+        if activity == m.PAUSED or seconds <= limit or not self._is_awaited(member, activity):
             return
-        awaited = bool(roster.requests) or (member in roster.busy and (self._supervised or roster.first_size > 1))
-        if member in roster.joining or (self.shutdown and member == self.shutdown.saver):
-            self.evict(member)
-        elif awaited and not self.shutdown:
-            text = f"Waited {seconds:.0f} s for {roster.name(member)}, which is alive and made no progress."
-            self.evict(member)
-            raise CannotGoOn("stall", f"{text} If its work takes this long, raise Resilience(stall_timeout=...).")
+        roster = self._roster
+        text = f"Waited {seconds:.0f} s for {roster.name(member)}, which is alive and made no progress."
+        if activity == m.WAITING:
+            text += " It stopped running while it waited: look for a thread that holds the GIL, or a signal handler."
+        text += " If its work takes this long, raise Resilience(stall_timeout=...)."
+        ends_run = self.shutdown is None and member in roster.active and member not in roster.fresh
+        self.evict(member)
+        if ends_run:
+            raise CannotGoOn("stall", text)
+        self._outbox.put(Note("warning", text))
+
+    def _is_awaited(self, member: int, activity: int) -> bool:
+        """Whether anything waits for this rank. If not, its time is the script's own, or a debugger's."""
+        roster, shutdown = self._roster, self.shutdown
+        if member not in roster.active:
+            return member in roster.joining
+        if roster.requests or (shutdown is not None and member == shutdown.saver):
+            return True
+        if not self._supervised and roster.first_size == 1:
+            return False
+        return activity == m.WAITING or (member in roster.busy and shutdown is None)
 
     def check_quorum(self, text: str, without: int = 0) -> None:
         left = len(self._roster.active) - len(self._roster.fresh) - without
@@ -125,13 +142,13 @@ class Survival:
         if self._roster.remove(member):
             self._on_loss(member, position)
 
-    def _on_death(self, member: int, cause: str, position: int) -> None:
+    def _on_death(self, member: int, cause: str, position: int, *, counts: bool = True) -> None:
         roster, most = self._roster, self._settings.resilience.max_failures
         if member in roster.joining or self.shutdown:
             self._remove(member)
             return
         text = f"{roster.name(member)} is lost: {cause}"
-        self._failures += member not in roster.leaving
+        self._failures += counts and member not in roster.leaving
         self._outbox.put(Note("death", text, roster.active.index(member)))
         self._remove(member, position)
         if most is not None and self._failures > most:
