@@ -1,6 +1,6 @@
 """What the loss of a rank or a host means for the run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ..errors import CannotGoOn
 from ..options import Settings
@@ -8,6 +8,7 @@ from ..protocol import messages as m
 from .commands import Disconnect, Note, Outbox, Send
 from .membership import Roster
 from .shutdown import Shutdown
+from .standstill import Standstill, standstill_limit
 
 # First steps may compile, and outside the batch loop one rank may work alone: both get this many stall timeouts.
 PATIENCE = 10
@@ -18,6 +19,7 @@ class Survival:
 
     def __init__(self, roster: Roster, outbox: Outbox, on_loss: Callable[[int, int], None], supervised: bool) -> None:
         self.shutdown: Shutdown | None = None
+        self.standstill = Standstill(roster)
         self._roster, self._outbox, self._on_loss, self._supervised = roster, outbox, on_loss, supervised
         self._settings, self._failures = Settings(), 0
         self._any_finished = self._script_ended = False
@@ -108,6 +110,25 @@ class Survival:
         if not self._supervised and roster.first_size == 1:
             return False
         return activity == m.WAITING or (member in roster.busy and shutdown is None)
+
+    def check_standstill(self, now: float, awaited_in_round: Sequence[str]) -> None:
+        """End a wait that every rank is in. `awaited_in_round` names those whose part of an average has not come."""
+        seconds = self.standstill.seconds(now)
+        if seconds <= standstill_limit(self._settings):
+            return
+        self.standstill.note_progress()
+        roster, shutdown = self._roster, self.shutdown
+        if shutdown is not None and shutdown.saver in roster.active:
+            missing = [member for member in roster.active if member == shutdown.saver]
+        else:
+            missing = [member for member in roster.active if member not in roster.requests] or list(roster.active)
+        names = ", ".join(awaited_in_round or [roster.name(member) for member in missing])
+        text = f"Waited {seconds:.0f} s for {names}. In that time every rank was waiting, and no data moved."
+        if shutdown is None:
+            raise CannotGoOn("stall", text)
+        self._outbox.put(Note("warning", text))
+        for member in missing:
+            self.evict(member)
 
     def check_quorum(self, text: str, without: int = 0) -> None:
         left = len(self._roster.active) - len(self._roster.fresh) - without
