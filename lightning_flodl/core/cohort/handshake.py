@@ -10,8 +10,10 @@ from contextlib import suppress
 SOFT = "~"
 # The value of what a rank has exempted.
 ANY = "*"
-# A key that starts with this goes on with a name that can be exempted, and has a number for its value.
-NUMBER = "hyperparameter "
+# A key that starts with this goes on with a name that can be exempted.
+HYPERPARAMETER = "hyperparameter "
+# What follows a text that names a file or a folder on the rank's own host. Two such texts may differ.
+EXISTS = " (a path that exists there)"
 SPLIT, BATCH_SIZE, SOURCES = "the split", "batch size", "the sources"
 _SHOWN = 5
 _ROUNDING = 1e-6
@@ -30,10 +32,18 @@ SPLIT_FIX = (
 def alike(key: str, ours: str | None, theirs: str | None) -> bool:
     if ours == theirs or ANY in (ours, theirs):
         return True
+    return key.startswith(HYPERPARAMETER) and _hyperparameters_alike(ours or "None", theirs or "None")
+
+
+def _hyperparameters_alike(ours: str, theirs: str) -> bool:
+    if ours.endswith(EXISTS) and theirs.endswith(EXISTS):
+        return True
+    if ours.removesuffix(EXISTS) == theirs.removesuffix(EXISTS):
+        return True
+    if all(value.lstrip("-").isdigit() for value in (ours, theirs)):
+        return False
     with suppress(ValueError):
-        whole = all(value and value.lstrip("-").isdigit() for value in (ours, theirs))
-        if key.startswith(NUMBER) and not whole:
-            return math.isclose(float(ours or ""), float(theirs or ""), rel_tol=_ROUNDING)
+        return math.isclose(float(ours), float(theirs), rel_tol=_ROUNDING)
     return False
 
 
@@ -58,8 +68,8 @@ def mismatch(ours: Mapping[str, str], theirs: Mapping[str, str], us: str, them: 
     keys = _keys(ours, theirs, soft=False)
     if any("batch_size" in key.lower() or key.startswith(BATCH_SIZE) for key in keys):
         fix = "Every rank needs the same batch size. For a device that cannot hold it, set micro_batch (--micro-batch)."
-    elif all(key.startswith(NUMBER) for key in keys):
-        names = sorted({key.removeprefix(NUMBER).partition(" (")[0].partition(".")[0] for key in keys})
+    elif all(key.startswith(HYPERPARAMETER) for key in keys):
+        names = sorted({key.removeprefix(HYPERPARAMETER).partition(" (")[0].partition(".")[0] for key in keys})
         fix = f"Ranks train one model, so give them the same value. {exemption(*names)}"
     elif all(key.startswith(SPLIT) for key in keys):
         fix = SPLIT_FIX

@@ -1,6 +1,7 @@
 """What must be alike on all ranks, in words, and the check that it is."""
 
 import hashlib
+import os
 import re
 import sys
 import warnings
@@ -8,14 +9,16 @@ from argparse import Namespace
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, is_dataclass
+from enum import Enum
+from inspect import isroutine
 from numbers import Real
-from pathlib import Path
+from pathlib import Path, PurePath
 from types import SimpleNamespace
 
 import numpy as np
 from torch import Tensor
 
-from ...core.cohort.handshake import ANY, NUMBER, SOFT, differences, mismatch
+from ...core.cohort.handshake import ANY, EXISTS, HYPERPARAMETER, SOFT, differences, mismatch
 from ...core.options import Settings
 from ...core.version import __version__
 from ...rank.cohort import Cohort, Record
@@ -29,14 +32,21 @@ _TRAINER_OPTIONS = (
 _OPTIMIZER_OPTIONS = {"lr": "the learning rate of ", "weight_decay": "", "momentum": "", "betas": ""}
 # Names of what suits a machine or marks a process, and does not change what is learned.
 _OF_THE_MACHINE = re.compile(
-    r"worker|thread|prefetch|pin_?mem|cuda|cudnn|gpu|cpu|device|cache|compile|verbose|debug|progress|timeout|timestamp"
-    r"|download|resume|wandb|tensorboard|offline|quiet|profil"
+    r"worker|thread|prefetch|pin_?mem|cuda|cudnn|gpu|cpu|device|cache|compile|verbose|debug|timeout|timestamp"
+    r"|progress(?!ive)|download|resume|wandb|tensorboard|offline|quiet|profil|slurm"
     r"|micro_?batch|(^|[._])(val|valid|validation|eval|test|predict)_batch|(^|[._])(log|print)_(every|freq|interval)"
-    r"|(^|[._])(rank|port|pid|id|seed|jobs|n?procs?|processes|cores|world_size|nodes?|host|shard)$"
-    r"|(^|[._])(time|amp|fp16|bf16|tf32|precision|fused|(host|node|shard)_(index|idx))$",
+    r"|(^|[._])(rank|port|pid|seed|jobs|n?procs?|processes|cores|world_size|nodes?|host|shard)$"
+    r"|(^|[._])(time|amp|fp16|bf16|tf32|precision|fused|(host|node|shard)_(index|idx))$"
+    r"|(^|[._])(accelerator|machine|amp_dtype|log_level|master_addr)$"
+    r"|(^|[._])(run|job|exp|experiment|host|node|machine|user)_?(name|id)$"
+    r"|(^|[._])(out|output|save|log|logging|checkpoint|ckpt|tmp|temp|run)_?dir$",
     re.IGNORECASE,
 )
-_DEPTH, _LONGEST = 5, 64
+# A number of this name marks a process. Text of this name, as in `model_id`, mostly chooses what is trained.
+_SERIAL_NUMBER = re.compile(r"(^|[._])id$", re.IGNORECASE)
+_DEPTH = 5
+_MOST_ITEMS = 64
+_MOST_CHARACTERS = 200
 
 
 class Signature(Record):
@@ -47,13 +57,30 @@ def short_hash(data: bytes) -> str:
     return hashlib.blake2b(data, digest_size=4).hexdigest()
 
 
+def _is_path(value: object) -> bool:
+    return isinstance(value, str | PurePath) and os.path.exists(os.path.expanduser(value))
+
+
+def _items(values: Sequence[object]) -> dict[object, object]:
+    """The first items of a list, by their places. Unless it lists files, one more stands for the text in the rest."""
+    items: dict[object, object] = dict(enumerate(values[:_MOST_ITEMS]))
+    if len(values) > _MOST_ITEMS and isinstance(values[0], str) and not _is_path(values[0]):
+        rest = [each for each in values[_MOST_ITEMS:] if isinstance(each, str)]
+        items["rest"] = f"{len(rest)} more, with hash {short_hash(ascii(rest).encode())}"
+    return items
+
+
 def _leaves(name: str, value: object, depth: int = _DEPTH) -> Iterator[tuple[str, object]]:
     if isinstance(value, Tensor | np.ndarray | np.generic):
-        value = value.tolist() if np.prod(value.shape) <= _LONGEST else None
-    elif isinstance(value, Namespace | SimpleNamespace) or is_dataclass(value):
-        value = getattr(value, "__dict__", None)
+        if np.prod(value.shape) > _MOST_ITEMS:
+            return
+        value = value.tolist()
+    elif isinstance(value, Namespace | SimpleNamespace) or (is_dataclass(value) and not isinstance(value, type)):
+        value = getattr(value, "__dict__", {})
+    elif isinstance(value, set | frozenset):
+        value = sorted(value, key=str)
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        value = dict(enumerate(value[:_LONGEST]))
+        value = _items(value)
     if not isinstance(value, Mapping):
         yield name, value
         return
@@ -62,17 +89,45 @@ def _leaves(name: str, value: object, depth: int = _DEPTH) -> Iterator[tuple[str
             yield from _leaves(f"{name}.{key}" if name else str(key), value[key], depth - 1)
 
 
+def _in_words(value: object) -> str | None:
+    """How a value is compared and shown, or None for an object of which we cannot tell what it chooses."""
+    if value is None or isinstance(value, Real):
+        return str(value)
+    if isinstance(value, Enum):
+        return _in_words(value.value if isinstance(value.value, str) else value.name)
+    if isinstance(value, type) or isroutine(value):
+        return getattr(value, "__name__", None)
+    if not isinstance(value, str | PurePath):
+        return None
+    words = repr(str(value))
+    if len(words) > _MOST_CHARACTERS:
+        words = f"{words[:_MOST_CHARACTERS]}... (hash {short_hash(words.encode())})"
+    return words + EXISTS if _is_path(value) else words
+
+
 def _of_values(values: Mapping[str, object], exempt: Collection[str], where: str = "") -> dict[str, str]:
-    """Numbers must agree. Text may be a path or a run's name as well as a choice, so it only gets a warning."""
     signature = {}
     for name, value in _leaves("", values):
-        free = any(f"{name}.".startswith(f"{each}.") for each in exempt)
-        if _OF_THE_MACHINE.search(name):
+        if _OF_THE_MACHINE.search(name) or (isinstance(value, Real) and _SERIAL_NUMBER.search(name)):
             continue
-        if isinstance(value, Real):
-            signature[NUMBER + name + where] = ANY if free else str(value)
-        elif isinstance(value, str):
-            signature[SOFT + NUMBER + name + where] = ANY if free or "/" in value else repr(value)
+        if (words := _in_words(value)) is not None:
+            is_exempt = any(f"{name}.".startswith(f"{each}.") for each in exempt)
+            signature[HYPERPARAMETER + name + where] = ANY if is_exempt else words
+    return signature
+
+
+def of_hyperparameters(trainer: Trainer, settings: Settings) -> dict[str, str]:
+    """The `hparams` of the module and the datamodule, less those that describe a machine.
+
+    Compare two of these with `handshake.alike` or `handshake.mismatch`, which allow for paths, rounding and
+    `may_differ`. They need not be equal to match.
+    """
+    signature: dict[str, str] = {}
+    owners = {"": trainer.lightning_module, " (of the datamodule)": getattr(trainer, "datamodule", None)}
+    for where, owner in owners.items():
+        # As they were passed: `setup` may scale one by the number of ranks, which a joining rank sees otherwise.
+        for name in ("hparams", "hparams_initial"):
+            signature |= _of_values(getattr(owner, name, {}), settings.resilience.may_differ, where)
     return signature
 
 
@@ -100,12 +155,9 @@ def of_setup(trainer: Trainer, settings: Settings, job: int) -> dict[str, str]:
     with suppress(OSError, AttributeError, TypeError):
         script = Path(sys.modules["__main__"].__file__).read_bytes()  # type: ignore[arg-type]
         signature[SOFT + "the script"] = "hash " + short_hash(script.replace(b"\r\n", b"\n"))
-    exempt = settings.resilience.may_differ
-    for owner, where in ((module, ""), (getattr(trainer, "datamodule", None), " (of the datamodule)")):
-        # As they were passed: `setup` may scale one by the number of ranks, which a joining rank sees otherwise.
-        for name in ("hparams", "hparams_initial"):
-            signature |= _of_values(getattr(owner, name, {}), exempt, where)
-    return signature | _of_values({"gradient_clip_val": trainer.gradient_clip_val or 0}, exempt)
+    signature |= of_hyperparameters(trainer, settings)
+    clipping = {"gradient_clip_val": trainer.gradient_clip_val or 0}
+    return signature | _of_values(clipping, settings.resilience.may_differ)
 
 
 def compare(cohort: Cohort, signature: Mapping[str, str]) -> None:
