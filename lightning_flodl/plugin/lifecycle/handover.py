@@ -14,6 +14,7 @@ from ..clock.progress import Extent, Progress
 from ..lightning import connectors
 from ..loaders.data import TrainingData
 from ..sync import held
+from ..sync.kernel_flags import KernelFlags
 from ..sync.model import CohortModel
 from .tuning import Tuning
 
@@ -134,6 +135,7 @@ class Handover:
     def _catch_up(self, state: JoinState) -> None:
         """The epoch's start runs on the cohort's state, and what it does to saved state is undone: that has it."""
         trainer, loop, data, progress = self._trainer, self._loop, self._data, state.progress
+        own_flags = KernelFlags(trainer.optimizers)
         with connectors.restoring(trainer, loop.flavor, held.complete(state.checkpoint, self._model.module)) as undo:
             self._get_model()  # `on_load_checkpoint` may have reshaped the module, and the next hooks may read it.
             loop.set_steps(0, progress.first_step)
@@ -147,6 +149,7 @@ class Handover:
             undo()
             self._callbacks.call("on_fit_start", "BaseFinetuning")
             state.tuning.apply(trainer)
+        own_flags.restore()
         self._callbacks.load_unsaved_state(state.unsaved)
         trainer.accumulate_grad_batches = progress.accumulate
         data.join(progress, state.extent)
