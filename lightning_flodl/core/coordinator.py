@@ -87,6 +87,7 @@ class Coordinator:
         match event:
             case Received(host, message) if host in hosts:
                 hosts[host].heard = self._now
+                self.survival.standstill.hear(host, message, self._now)
                 if (states.HALTING_HOST if self.survival.shutdown else states.HOST).accepts(message):
                     self._on_host_message(host, message)
             case Received(host, m.Hello() as hello):
@@ -110,6 +111,7 @@ class Coordinator:
         if self._now - self._last_beat >= heartbeat_interval(timeout):
             self._last_beat = self._now
             self.outbox.put(*[c.Send(host, m.Beat(timeout)) for host in self.roster.hosts])
+        survival.check_standstill(self._now, self.job.awaited() if self.job else ())
         for member in survival.shutdown.stuck(self._now) if survival.shutdown else ():
             survival.evict(member)
 

@@ -125,6 +125,8 @@ class Server:
         if (host := self._hosts.get(peer)) is None:
             return self._on_newcomer(peer, message)
         sender = self.core.roster.hosts[host]
+        if isinstance(message, m.Chunk | m.Part):
+            self.core.survival.standstill.note_progress()
         if isinstance(message, m.Chunk):
             return self._root.chunk(host, message)
         if isinstance(message, m.Upload | m.Download | m.Part):

@@ -120,10 +120,14 @@ class Seat(Message, kw_only=True):
 
 
 class Beat(Message):
-    """From an agent, `pulses` maps each member to its activity and the seconds since it last made progress."""
+    """From an agent, `pulses` maps each member to its activity and the seconds since it last made progress.
+
+    With `moving`, a transfer to that host has gone on since its last heartbeat.
+    """
 
     timeout: float = 0.0
     pulses: dict[int, tuple[int, float]] = field(default_factory=dict)
+    moving: bool = False
 
 
 class FromRanks(Message):

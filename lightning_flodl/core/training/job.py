@@ -142,6 +142,15 @@ class Job:
             text = f"{who} had parameters that were not finite; it reloads the average, and its batches are dealt again"
             self._outbox.put(Note("rejected", text, self._roster.active.index(member)))
 
+    def awaited(self) -> list[str]:
+        """Names those whose part of the open round has not come."""
+        roster, current = self._roster, self._round
+        if current is None:
+            return []
+        if self._settings.nccl:
+            return [roster.name(member) for member in roster.active if member in current.awaited]
+        return [f"the average of host {host.name}" for host in roster.hosts.values() if host.id in current.awaited]
+
     def excuse(self) -> None:
         """A rank is paused, so a group that has waited for it in vain is not at fault."""
         self._group_failures = 0
