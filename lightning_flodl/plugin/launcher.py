@@ -13,14 +13,12 @@ from typing import Any, cast
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
 from ..core.errors import RunAborted
-from ..wire import linux
 from .call import Call, Setup
 from .environment import EnvironmentBase
 from .lifecycle import session as sessions
 from .lifecycle.session import Session
 from .lifecycle.sidecars import Access, Sidecars, from_agent
 from .lifecycle.workers import Outcomes, unshare
-from .lightning import private_names
 from .lightning.types import DDPStrategy, StockLauncher, Trainer, WorkerLauncher
 from .probe import script as probed
 from .probe.call import ProbedCall
@@ -66,8 +64,6 @@ class Launcher(StockLauncher):
 
     def launch(self, function: Callable[..., object], *args: object, **kwargs: Any) -> object:
         strategy, trainer, session = self._strategy, kwargs.pop("trainer"), sessions.current()
-        linux.require()
-        private_names.check(self.flavor.package)
         if trainer.state.fn == "fit":
             self._setup.state.number = next(_FITS)
         if session is None:

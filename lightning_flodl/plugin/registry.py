@@ -3,21 +3,21 @@
 Importing Lightning here would cost the sidecars and the command line five seconds and torch's memory.
 """
 
-import importlib
 from types import ModuleType
 from typing import cast
 
 from wrapt import register_post_import_hook
 
 from ..core.options import MODES
+from . import public
 from .lightning.types import Strategy
 
-_TREES = {"lightning.pytorch.strategies": ".for_lightning", "pytorch_lightning.strategies": ".for_pytorch_lightning"}
+_TREES = ("lightning.pytorch.strategies", "pytorch_lightning.strategies")
 
 
 def _register(strategies: ModuleType) -> None:
     def build(mode: str) -> Strategy:
-        return cast(Strategy, importlib.import_module(_TREES[strategies.__name__], __package__).ElCheStrategy(mode))
+        return cast(Strategy, public.load(strategies.__name__.removesuffix(".strategies"), "ElCheStrategy")(mode))
 
     for name, mode in {"elche": "cpu_cadence", **{f"elche_{mode}": mode for mode in (*MODES, "nccl_async")}}.items():
         strategies.StrategyRegistry.register(name, build, description=f"El Che, {mode}", override=True, mode=mode)

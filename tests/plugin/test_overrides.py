@@ -73,14 +73,6 @@ def test_a_copy_is_of_the_stock_class(duplicate, mixins):
     assert type(twin) is Loop and vars(twin) == {"count": 5}
 
 
-@pytest.mark.parametrize("member", [lambda self: None, property(lambda self: None)])
-def test_a_mixin_that_overrides_nothing_is_refused_by_name(member):
-    loop = Loop()
-    with pytest.raises(RuntimeError, match=r"have no Loop\.renamed, .* pip install"):
-        Overrides().mix_in(loop, type("Stale", (), {"renamed": member}))
-    assert type(loop) is Loop
-
-
 def test_patches_are_undone_in_reverse():
     module = SimpleNamespace(name="stock")
     with Overrides() as overrides:

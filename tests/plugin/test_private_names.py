@@ -1,14 +1,17 @@
-"""A private name that Lightning has dropped is reported at start-up."""
+"""The installed Lightning has every private name that the plugin uses, and every method that a mixin overrides."""
 
-import importlib
-import sys
+import ast
 
 import pytest
+import torch
+from torch.utils.data._utils import signal_handling
 
-from lightning_flodl.plugin.lightning import private_names
-from lightning_flodl.plugin.lightning.flavor import IMPORTS
+from lightning_flodl.plugin.lightning import callbacks
+from tests.plugin import private_names
+from tests.plugin.private_names import FABRIC, PLUGIN
 
-check = private_names.check.__wrapped__
+OTHER_LIBRARIES = ["torch.utils.data", "torch.utils._pytree", "torchmetrics.metric"]
+each_tree = pytest.mark.parametrize("tree", FABRIC)
 
 
 def test_names_are_found_however_the_code_uses_them():
@@ -16,37 +19,85 @@ def test_names_are_found_however_the_code_uses_them():
 from somewhere import _imported
 class Mixin:
     def _overridden(self):
+        "Says _nothing."
         self._written = [each._read for each in getattr(self, "_by_string")]
-        return flavor.get("loops.utilities:_by_path"), [getattr(self, name) for name in ("_one", "_other")]
+        return flavor.get("loops.utilities:_by_path"), ("_one", "_other"), f"on_{stage}_start", self.public
+HOOKS = [f"on_train{part}" for part in ("", "_piece")]
 """
     expected = {"_imported", "_overridden", "_written", "_read", "_by_string", "_by_path", "_one", "_other"}
-    assert expected <= set(private_names.names_in(compile(source, "", "exec")))
+    assert private_names.used_in(ast.parse(source)) == expected
 
 
-@pytest.mark.parametrize("package", IMPORTS)
-def test_the_installed_lightning_has_every_name(package):
-    importlib.import_module(package)
-    assert len(private_names.used()) > 30 and private_names.used() <= set(private_names.known(package))
+def test_only_a_definition_vouches_for_a_name():
+    source = """
+from packaging.version import _imported
+_constant, public = 1, 2
+class _Kind:
+    def _method(self):
+        self._typed: int = self._read + getattr(self, "_spelled")
+        self.trainer._set = other._called(_keyword=1) == 2
+        # self._commented = 1
+"""
+    assert private_names.defined_in(source) == {"_constant", "_Kind", "_method", "_typed", "_set"}
 
 
-def test_a_name_that_lightning_has_dropped_is_reported(monkeypatch):
-    importlib.import_module("lightning.pytorch")
-    module = sys.modules["lightning.pytorch.strategies.launchers.subprocess_script"]
-    dropped = module._basic_subprocess_cmd.__name__
-    check("lightning.pytorch")
-    for name, module in list(sys.modules.items()):
-        if name.startswith(("lightning.", "lightning_fabric")) and dropped in vars(module):
-            monkeypatch.delattr(module, dropped)
-            for kind in [each for each in vars(module).values() if "Launcher" in getattr(each, "__name__", "")]:
-                if "_call_children_scripts" in vars(kind):
-                    monkeypatch.delattr(kind, "_call_children_scripts")
-    with pytest.raises(RuntimeError, match=f"have no {dropped}, which ElCheStrategy needs. Install"):
-        check("lightning.pytorch")
+@each_tree
+def test_the_libraries_define_every_private_name(tree):
+    used = {name for module in private_names.parse(PLUGIN / "lightning") for name in private_names.used_in(module)}
+    assert {"_results", "_basic_subprocess_cmd", "_sync_dist"} <= used
+    defined = [private_names.defined_by(package) for package in (tree, FABRIC[tree], *OTHER_LIBRARIES)]
+    # That module takes its functions from torch's compiled part.
+    assert not used.difference(*defined, vars(signal_handling))
 
 
-def test_a_name_that_our_code_newly_uses_is_checked_with_no_list_to_edit(monkeypatch, tmp_path):
-    importlib.import_module("lightning.pytorch")
-    (tmp_path / "new.py").write_text("def f(loop):\n    return loop._results, loop._never_was, loop.public\n")
-    monkeypatch.setattr(private_names, "__file__", str(tmp_path / "private_names.py"))
-    with pytest.raises(RuntimeError, match="have no _never_was, which"):
-        check("lightning.pytorch")
+@each_tree
+def test_every_path_into_a_tree_leads_to_something(tree):
+    strings = {text for module in private_names.parse(PLUGIN) for text in private_names.strings_in(module)}
+    paths = set(filter(private_names.PATH_IN_TREE.fullmatch, strings))
+    assert "utilities.exceptions:_TunerExitException" in paths
+    for path in paths:
+        assert private_names.look_up(tree, path) is not None
+
+
+@each_tree
+def test_every_mixin_overrides_what_the_stock_class_has(tree):
+    classes = private_names.stock_classes(tree)
+    # A mixin's bases say what it is for. These are also for a class that their bases do not name.
+    also_for = {
+        "Driven": classes["PredictionLoop"],
+        "KeepsOutputs": classes["AutomaticOptimization"],
+        "KeepsItsTuning": private_names.look_up(tree, "callbacks:BaseFinetuning"),
+        "_Counted": torch.optim.lr_scheduler.LRScheduler,
+        "_LookedAt": torch.utils.data.Sampler,
+    }
+    mixins = [mixin for module in private_names.parse(PLUGIN) for mixin in private_names.mixins_in(module)]
+    assert "DrivenFit" in {mixin.name for mixin in mixins}
+    for mixin in mixins:
+        bases = [ast.unparse(base).rpartition(".")[2] for base in mixin.bases]
+        stocks = [classes[base] for base in bases if base in classes]
+        if mixin.name in also_for:
+            stocks.append(also_for[mixin.name])
+        assert stocks, f"give {mixin.name} the class that it is for as a base, from plugin/lightning/types.py"
+        for stock in stocks:
+            assert not private_names.overriding_nothing(mixin, stock)
+
+
+@each_tree
+def test_the_methods_that_are_wrapped_by_name_exist(tree):
+    wrapped = {f"callbacks:{kind}": names for kind, names in callbacks.STOCK.items()}
+    wrapped |= {f"loops:{loop}": ["setup_data"] for loop in ("_FitLoop", "_EvaluationLoop", "_PredictionLoop")}
+    wrapped["trainer.connectors.data_connector:_DataLoaderSource"] = ["dataloader"]
+    for path, names in wrapped.items():
+        assert not [name for name in names if not hasattr(private_names.look_up(tree, path), name)], path
+
+
+def test_a_mixin_that_overrides_nothing_is_found():
+    source = """
+overrides.mix_in(owner, Stale)
+class Stale:
+    def append(self): ...
+    @property
+    def renamed(self): ...
+"""
+    (mixin,) = private_names.mixins_in(ast.parse(source))
+    assert private_names.overriding_nothing(mixin, list) == ["Stale.renamed"]

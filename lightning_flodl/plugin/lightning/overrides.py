@@ -12,9 +12,6 @@ class Overrides(ExitStack):
     def mix_in(self, owner: object, mixin: type, **parts: object) -> None:
         """Give `owner` a class of its own, with the mixin first. `parts` go on that class, out of the owner's state."""
         base = type(owner)
-        for name, member in vars(mixin).items():
-            if isinstance(member, Callable | property) and not hasattr(base, name):  # type: ignore[arg-type]
-                raise unsupported(f"{base.__name__}.{name}")
 
         def reduce(this: object, protocol: SupportsIndex) -> tuple[object, ...]:
             return own.__new__, (own,), *stock(this, protocol)[2:]
@@ -33,10 +30,3 @@ class Overrides(ExitStack):
         before = getattr(owner, name)
         self.callback(partial(setattr, owner, name, before) if name in vars(owner) else partial(delattr, owner, name))
         setattr(owner, name, value)
-
-
-def unsupported(name: str) -> RuntimeError:
-    return RuntimeError(
-        f"The installed Lightning, torch and torchmetrics have no {name}, which ElCheStrategy needs. "
-        'Install supported releases: pip install "lightning>=2.6,<2.7" "torch>=2.11" "torchmetrics>=1.4".'
-    )

@@ -9,17 +9,19 @@ from contextlib import suppress
 from multiprocessing import Pipe
 from typing import TypeVar, cast
 
+from ...wire import linux
+
 _T = TypeVar("_T")
 
 
 def _detach(keep: int) -> None:
     """A fork shares each file's offset and each connection with its parent, which must find them as it left them."""
     nothing = os.open(os.devnull, os.O_RDWR)
-    for number in set(map(int, os.listdir("/proc/self/fd"))) - {keep, nothing}:
+    for number in linux.open_descriptors() - {keep, nothing}:
         own = nothing
         with suppress(OSError):
             if number > 2 and stat.S_ISREG(os.fstat(number).st_mode):
-                own = os.open(f"/proc/self/fd/{number}", os.O_RDONLY)
+                own = linux.reopen(number)
                 os.lseek(own, os.lseek(number, 0, os.SEEK_CUR), os.SEEK_SET)
         os.dup2(own, number)
         if own != nothing:
