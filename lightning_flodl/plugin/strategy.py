@@ -32,6 +32,7 @@ from .lightning.flavor import Flavor
 from .lightning.reuse import Reusable
 from .sync.batch_norm import Unsynchronized
 from .sync.collectives import Collectives
+from .sync.kernel_flags import KernelFlags
 
 _T = TypeVar("_T")
 _START_METHODS = ("popen", "spawn", "fork", "forkserver")
@@ -111,6 +112,7 @@ class StrategyBase(Reusable):
         named = _folder(run_dir)
         self._setup = Setup(self.flavor, self.settings, named, overrides.micro_batch(words, sizes))
         self._unsynchronized: Unsynchronized | None = None
+        self._kernel_flags = KernelFlags()
         super().__init__(
             accelerator=accelerator,
             parallel_devices=_devices(parallel_devices),
@@ -184,6 +186,7 @@ class StrategyBase(Reusable):
         self.call.set_up_model()
         if fits:
             self.setup_optimizers(trainer)
+            self._kernel_flags = KernelFlags(self.optimizers)
         self.setup_precision_plugin()
         self.flavor.move_optimizers(self)
 
@@ -209,6 +212,10 @@ class StrategyBase(Reusable):
             # Under DDP the next optimizer, such as a GAN's generator, sees this one's step from all ranks.
             self.call.collectives.average([p for group in optimizer.param_groups for p in group["params"]])
         return result
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        super().load_optimizer_state_dict(checkpoint)
+        self._kernel_flags.restore()
 
     def _collectives(self) -> Collectives | None:
         if self.call is not None:

@@ -128,8 +128,10 @@ def different_hyperparameters_are_refused(kit):
 
     fit(net())
     rounded = np.float32(0.1) if rank() else 0.1
-    fit(net(float(rounded), scale=rounded, num_workers=rank(), seed=rank(), folder=f"/data/{rank()}"))
-    for name, options in (("lr", {"lr": 0.01 + rank()}), ("loss", {"loss": {"weights": [1, rank()]}})):
+    fit(net(float(rounded), scale=rounded, num_workers=rank(), seed=rank(), folder="/" * (1 + rank())))
+    differing = {"lr": 0.01 + rank(), "loss": {"weights": [1, rank()]}, "backbone": f"hub/model-{rank()}"}
+    for name, value in differing.items():
+        options = {name: value}
         with pytest.raises(ValueError, match=rf"hyperparameter {name}\b(?s:.*)may_differ=\['{name}'\]"):
             fit(net(**options))
         fit(net(**options), elche={"resilience": {"may_differ": [name]}})
