@@ -28,8 +28,8 @@ class ReadFailed(RuntimeError):
 
 
 class Shards(IterableDataset[Sample], Generic[Source, Sample]):
-    # In a `fit`, the strategy keeps this at the run's seed plus the epoch, so that a resume finds the same order.
-    epoch_seed: ClassVar[int | None] = None
+    # In a `fit`, this gives the run's seed plus the epoch, so that a resume finds the same order.
+    epoch_seed: ClassVar[Callable[[], int | None]] = staticmethod(lambda: None)
 
     def __init__(
         self, sources: Iterable[Source], read: Callable[[Source], Iterable[Sample]], *, shuffle: bool = True
@@ -59,13 +59,13 @@ class Shards(IterableDataset[Sample], Generic[Source, Sample]):
 
     def __getstate__(self) -> dict[str, object]:
         """A spawned worker has no process group to ask."""
-        return vars(self) | {"_place": self._rank_and_size(), "_seed": Shards.epoch_seed}
+        return vars(self) | {"_place": self._rank_and_size(), "_seed": Shards.epoch_seed()}
 
     def __iter__(self) -> Iterator[Sample]:
         (rank, ranks), worker = self._rank_and_size(), get_worker_info()
         # A loader's workers share a seed, which is new for each pass unless they are persistent.
         seed = int(torch.randint(2**62, ())) if worker is None else worker.seed - worker.id
-        seed = self._passes + (seed if (given := self._seed or Shards.epoch_seed) is None else given)
+        seed = self._passes + (seed if (given := self._seed or Shards.epoch_seed()) is None else given)
         self._passes += worker is not None
         own = self.in_order(range(rank, len(self.sources), ranks), seed)
         for number in own if worker is None else own[worker.id :: worker.num_workers]:

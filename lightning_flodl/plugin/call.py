@@ -162,6 +162,7 @@ class Call:
     def _open(self) -> None:
         trainer, cohort, setup, overrides = self._trainer, self._cohort, self._setup, self._overrides
         cohort.watchers.append(self._on_new_view)
+        devices.take(trainer.strategy.root_device, self._session)
         connectors.hand_to(self, trainer, setup.flavor, overrides)
         callers.mark_callers(trainer, overrides)
         raise_only_in_fetches(overrides)

@@ -2,9 +2,9 @@
 
 from pytorch_lightning.plugins.environments import ClusterEnvironment
 from pytorch_lightning.strategies import DDPStrategy
+from torch.serialization import add_safe_globals
 
 from .environment import EnvironmentBase
-from .lightning import reuse
 from .lightning.flavor import Flavor
 from .strategy import StrategyBase
 
@@ -22,4 +22,5 @@ class ElCheStrategy(StrategyBase, DDPStrategy):  # type: ignore[misc]
     environment_class = ElCheEnvironment
 
 
-reuse.install(ElCheStrategy.flavor, ElCheStrategy)
+# A module may keep its Trainer's arguments among its hyperparameters, and so in its checkpoints.
+add_safe_globals([ElCheStrategy])

@@ -15,11 +15,13 @@ from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 from ..core.errors import RunAborted
 from .call import Call, Setup
 from .environment import EnvironmentBase
-from .lifecycle import session as sessions
+from .lifecycle import devices, session as sessions
 from .lifecycle.session import Session
 from .lifecycle.sidecars import Access, Sidecars, from_agent
 from .lifecycle.workers import Outcomes, unshare
-from .lightning.types import DDPStrategy, StockLauncher, Trainer, WorkerLauncher
+from .lightning import connectors
+from .lightning.reuse import Reusable
+from .lightning.types import StockLauncher, Trainer, WorkerLauncher
 from .probe import script as probed
 from .probe.call import ProbedCall
 
@@ -40,13 +42,17 @@ def _in_worker(function: MethodType, access: Access, outcomes: Outcomes, /, *arg
     with closing(session):
         try:
             return launcher.run(trainer, session, partial(function, *args, **kwargs))
+        except RunAborted as aborted:
+            if aborted.reason == "device" and slot:  # If a worker raises, torch ends all the others.
+                return None
+            raise
         finally:
             if session.last_abort is not None:
                 outcomes.tell(slot, *session.last_abort)
 
 
 class Launcher(StockLauncher):
-    def __init__(self, strategy: DDPStrategy, setup: Setup, start_method: str) -> None:
+    def __init__(self, strategy: Reusable, setup: Setup, start_method: str) -> None:
         self.call: Call | None = None
         self.patience, self.flavor = setup.settings.stall_timeout, setup.flavor
         self._strategy, self._setup = strategy, setup
@@ -64,6 +70,15 @@ class Launcher(StockLauncher):
 
     def launch(self, function: Callable[..., object], *args: object, **kwargs: Any) -> object:
         strategy, trainer, session = self._strategy, kwargs.pop("trainer"), sessions.current()
+        strategy.decide_on_running_alone()
+        if strategy.runs_alone:
+            connectors.leave_samplers_alone(trainer)
+            return function(*args, **kwargs)
+        if session is not None and session.is_in_call and self.call is None:
+            raise ValueError(
+                "This Trainer has ElCheStrategy, and was called from a hook of another Trainer that has it too. "
+                "Give it devices=1, and it runs on its own."
+            )
         if trainer.state.fn == "fit":
             self._setup.state.number = next(_FITS)
         if session is None:
@@ -86,20 +101,24 @@ class Launcher(StockLauncher):
 
     def run(self, trainer: Trainer, session: Session, function: Callable[[], object]) -> object:
         session.open_call(self.flavor)
+        if not session.jobs:
+            session.began_with_one_device = self._strategy.asks_for_one_device
         probing = probed.is_probed()
         self.call = (ProbedCall if probing else Call)(self._setup, trainer, session)
+        session.is_in_call = True
         try:
             with probed.ending(session, self.flavor) if probing else nullcontext():
                 return self.call.run(function)
         finally:
+            session.is_in_call = False
             self.call = None
 
     def _sidecars(self, *, external: bool) -> tuple[Sidecars, int, int]:
         """With the number of ranks on this host, and in all."""
         here, nodes, ranks = self._environment.placement(self._strategy.num_processes, self._strategy.num_nodes)
-        devices = [str(device) for device in self._strategy.parallel_devices or ()]
-        devices = devices[:here] if len(devices) >= here else devices[:1] * here
-        return Sidecars(self._environment, devices, nodes, external=external), here, ranks
+        names = [str(device) for device in self._strategy.parallel_devices or ()]
+        names = names[:here] if len(names) >= here else names[:1] * here
+        return Sidecars(self._environment, names, nodes, external=external), here, ranks
 
     def _start(self, *, external: bool) -> Session:
         environment, slot = self._environment, self._environment.local_rank()
@@ -108,6 +127,8 @@ class Launcher(StockLauncher):
                 "Lightning attempted to launch new distributed processes with `local_rank > 0`. Unset LOCAL_RANK, or "
                 "have your ClusterEnvironment say that it `creates_processes_externally`."
             )
+        if not external and self._strategy.num_nodes == 1:
+            self._strategy.parallel_devices = devices.from_first_usable(self._strategy.parallel_devices or [])
         sidecars, here, ranks = self._sidecars(external=external)
         if slot == 0 and external:
             sidecars.start([None] * here, None, ranks, vital=False)

@@ -1,8 +1,8 @@
 """The strategy, for either of Lightning's class trees: what the Trainer calls, passed on to the running call."""
 
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -29,7 +29,7 @@ from .lifecycle import devices, session as sessions
 from .lightning import types as pl
 from .lightning.connectors import Checkpoint, FilePath, finish_writing
 from .lightning.flavor import Flavor
-from .lightning.reuse import Reusable
+from .lightning.reuse import Place, Reusable
 from .sync.batch_norm import Unsynchronized
 from .sync.collectives import Collectives
 from .sync.kernel_flags import KernelFlags
@@ -63,6 +63,7 @@ def _devices(given: Sequence[str | torch.device] | None) -> list[torch.device] |
 class StrategyBase(Reusable):
     flavor: ClassVar[Flavor]
     environment_class: ClassVar[type[EnvironmentBase]]
+    _environment: pl.ClusterEnvironment | None
 
     def __init__(
         self,
@@ -113,6 +114,9 @@ class StrategyBase(Reusable):
         self._setup = Setup(self.flavor, self.settings, named, overrides.micro_batch(words, sizes))
         self._unsynchronized: Unsynchronized | None = None
         self._kernel_flags = KernelFlags()
+        self.asks_for_one_device = False
+        self.runs_alone = False
+        self._chosen_devices: list[torch.device] = []
         super().__init__(
             accelerator=accelerator,
             parallel_devices=_devices(parallel_devices),
@@ -130,6 +134,35 @@ class StrategyBase(Reusable):
     def __repr__(self) -> str:
         # A Trainer of the other tree refuses the strategy before it calls any of it, and prints this in its error.
         return f"ElCheStrategy(mode={self.mode!r}){'' if self.launcher else self.flavor.other_tree}"
+
+    @contextmanager
+    def being_connected(self, asked: object) -> Iterator[None]:
+        """Lightning chooses the accelerator and the precision by the first device, so it is shown a GPU first."""
+        given = self.parallel_devices
+        self.asks_for_one_device = devices.is_one(given or asked)
+        self._chosen_devices = given or []
+        if given:
+            self.parallel_devices = sorted(given, key=lambda device: device.type == "cpu")
+        yield
+
+    def decide_on_running_alone(self) -> None:
+        """A later Trainer for one device, as libraries build to predict, is no part of the cohort.
+
+        If the first Trainer asked for one device too, that holds only for one that a hook calls.
+        """
+        session = sessions.current()
+        if session is None or self.runs_alone or self.call is not None:
+            return
+        wants_one = self.asks_for_one_device and self.num_nodes == 1
+        if wants_one and (session.is_in_call or not session.began_with_one_device):
+            self.runs_alone = True
+            self.parallel_devices = [devices.for_lone_trainer(self._chosen_devices[0], session)]
+            self._environment = cast(pl.ClusterEnvironment, Place((0, 0, 0, 1)))
+            self.num_nodes = 1
+
+    @property
+    def _session(self) -> sessions.Session | None:
+        return None if self.runs_alone else sessions.current()
 
     @property
     def call(self) -> Call | None:
@@ -162,28 +195,33 @@ class StrategyBase(Reusable):
         return {"num_replicas": self.world_size, "rank": self.global_rank}
 
     def _configure_launcher(self) -> None:
-        self.parallel_devices = devices.assigned(self.parallel_devices or [])
+        self._chosen_devices = self._chosen_devices or self.parallel_devices or []
+        self.parallel_devices = devices.assigned(self._chosen_devices)
         self._launcher = Launcher(self, self._setup, self._start_method)
+        self.decide_on_running_alone()
 
     def setup_environment(self) -> None:
         on_cpu = self.flavor.get("accelerators:CPUAccelerator")
         devices.check_own(self.root_device, isinstance(self.accelerator, on_cpu))
         if self.root_device.type == "cpu" and not isinstance(self.accelerator, on_cpu):
-            self.accelerator = on_cpu()
+            self.flavor.suit_cpu(self)
         super().setup_environment()
-        cast(Call, self.call).callbacks.adopt()
+        if self.call is not None:
+            self.call.callbacks.adopt()
 
     def setup_distributed(self) -> None:
-        self.flavor.get("strategies.ddp:reset_seed")()
+        if not self.runs_alone:
+            self.flavor.get("strategies.ddp:reset_seed")()
 
     def setup(self, trainer: pl.StockTrainer) -> None:
-        assert self.accelerator is not None and self.model is not None and self.call is not None
+        assert self.accelerator is not None and self.model is not None
         self.accelerator.setup(trainer)
         if fits := trainer.state.fn == "fit":
             self._choose_batch_norm()
         self.precision_plugin.convert_module(self.model)
         self.model_to_device()
-        self.call.set_up_model()
+        if self.call is not None:
+            self.call.set_up_model()
         if fits:
             self.setup_optimizers(trainer)
             self._kernel_flags = KernelFlags(self.optimizers)
@@ -220,7 +258,7 @@ class StrategyBase(Reusable):
     def _collectives(self) -> Collectives | None:
         if self.call is not None:
             return self.call.collectives
-        return Collectives(session.cohort, lambda: BETWEEN_CALLS) if (session := sessions.current()) else None
+        return Collectives(session.cohort, lambda: BETWEEN_CALLS) if (session := self._session) else None
 
     def barrier(self, *args: object, **kwargs: object) -> None:
         if collectives := self._collectives():
@@ -241,7 +279,10 @@ class StrategyBase(Reusable):
         return collectives.decide(decision, unanimous=all) if (collectives := self._collectives()) else decision
 
     def save_checkpoint(self, checkpoint: Checkpoint, filepath: FilePath, storage_options: object = None) -> None:
-        state, session = self._setup.state, sessions.current()
+        if self.runs_alone:
+            super().save_checkpoint(checkpoint, cast(str, filepath), storage_options)
+            return
+        state, session = self._setup.state, self._session
         if state.progress is not None:
             momentum = self.call.model.momentum() if self.call and self.call.model else state.momentum
             whole = momentum is not None and "optimizer_states" in checkpoint
@@ -264,12 +305,12 @@ class StrategyBase(Reusable):
 
     def remove_checkpoint(self, filepath: str | Path) -> None:
         super().remove_checkpoint(filepath)
-        session = sessions.current()
+        session = self._session
         if self.is_global_zero and session is not None and not session.cohort.alone:
             copies.drop(session.cohort.link, filepath)
 
     def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> Checkpoint:
-        stock, session = partial(super().load_checkpoint, weights_only=weights_only), sessions.current()
+        stock, session = partial(super().load_checkpoint, weights_only=weights_only), self._session
         if self.call is None or session is None or self.lightning_module is None:
             return stock(checkpoint_path)
         trainer = cast(pl.Trainer, self.lightning_module.trainer)

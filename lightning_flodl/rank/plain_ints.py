@@ -12,9 +12,17 @@ from wrapt import register_post_import_hook
 
 
 def _holds(value: object, kind: type) -> bool:
-    if isinstance(value, dict):
-        return any(_holds(each, kind) for pair in value.items() for each in pair)
-    return any(_holds(each, kind) for each in value) if isinstance(value, list | tuple) else isinstance(value, kind)
+    """Any `torch.save` in the process comes through here, so it must cope with containers that hold themselves."""
+    waiting = [value]
+    seen: set[int] = set()
+    while waiting:
+        each = waiting.pop()
+        if isinstance(each, kind):
+            return True
+        if isinstance(each, dict | list | tuple) and id(each) not in seen:
+            seen.add(id(each))
+            waiting += [*each, *each.values()] if isinstance(each, dict) else each
+    return False
 
 
 def _plain(value: object, kind: type[int]) -> object:

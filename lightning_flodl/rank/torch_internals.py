@@ -1,9 +1,10 @@
 """Every use of torch's private names, but for the DataLoader's."""
 
-from collections.abc import Sequence
+import pickle
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, cast
+from typing import Any, BinaryIO, cast
 
 import torch
 import torch.distributed as dist
@@ -13,7 +14,10 @@ from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[
 BackendOptions = torch._C._distributed_c10d._DistributedBackendOptions
 BatchNorm = nn.modules.batchnorm._BatchNorm
 subtract_all = torch._foreach_sub_
+load_storage = torch.storage._load_from_bytes
 PIECE_BYTES = 2**25
+# Replaces an attribute of a class or a module for a while.
+Patch = Callable[[object, str, object], None]
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -78,6 +82,18 @@ def resize_groups(kind: type[dist.ProcessGroup]) -> None:
     ranks = dist.distributed_c10d._world.pg_group_ranks
     for group in [group for group in ranks if isinstance(group, kind)]:
         ranks[group] = {rank: rank for rank in range(group.size())}
+
+
+def hide_default_group(is_hidden: Callable[[], bool], patch: Patch) -> None:
+    """While `is_hidden`, torch.distributed looks as it does before `init_process_group`."""
+    world = dist.distributed_c10d._World
+    stock = vars(world)["default_pg"]
+    patch(world, "default_pg", stock.getter(lambda self: None if is_hidden() else stock.fget(self)))
+
+
+def unpickle_objects_with(unpickler: Callable[[BinaryIO], pickle.Unpickler], patch: Patch) -> None:
+    """For `all_gather_object` and its like."""
+    patch(dist.distributed_c10d, "_unpickler", unpickler)
 
 
 def in_backward() -> bool:

@@ -1,29 +1,37 @@
 """Makes the cohort torch's default process group, and holds the groups that the user makes to the same rules."""
 
+import pickle
 from collections.abc import Callable
-from typing import cast
+from typing import BinaryIO, cast
 
 import torch.distributed as dist
 
 from ..core.training.phase import Caller
-from . import torch_internals
+from . import torch_internals, unpickling, visibility
 from .group import BACKEND, CohortGroup, LocalGroup
 from .store import CohortStore
 from .threads import OneThreadCohort
+from .visibility import Sight
 
 _CALLS = {name for name in (*vars(LocalGroup), "send", "recv", "recv_anysource") if not name.startswith("__")}
+
+
+def _unpickler(file: BinaryIO) -> pickle.Unpickler:
+    return unpickling.Unpickler(file) if visibility.current() is Sight.COHORT else pickle.Unpickler(file)
 
 
 class World:
     """`patch` replaces an attribute for as long as this process is in the cohort."""
 
-    def __init__(self, cohort: OneThreadCohort, timeout: float, patch: Callable[[object, str, object], None]) -> None:
+    def __init__(self, cohort: OneThreadCohort, timeout: float, patch: torch_internals.Patch) -> None:
         self._cohort, self._timeout = cohort, timeout
         # C++ holds no reference to the Python side of these objects.
         self._stores: list[CohortStore] = []
         self._groups: list[CohortGroup] = []
         for name in _CALLS & vars(dist.ProcessGroup).keys():
             patch(dist.ProcessGroup, name, self._checked(name, getattr(dist.ProcessGroup, name)))
+        torch_internals.hide_default_group(lambda: visibility.current() is Sight.NOTHING, patch)
+        torch_internals.unpickle_objects_with(_unpickler, patch)
 
     def install(self) -> None:
         """Before each Trainer call, since scripts destroy the default group after `fit` and then go on to `test`."""
@@ -56,7 +64,7 @@ class World:
         cohort = self._cohort
 
         def method(group: dist.ProcessGroup, *args: object, **kwargs: object) -> object:
-            own = cohort.on_own_thread and group.size() > 1
+            own = cohort.on_own_thread and group.size() > 1 and visibility.current() is Sight.COHORT
             if not own or cohort.meets(f"{name} on a group from new_group", Caller.USER):
                 return stock(group, *args, **kwargs)
             if name not in vars(LocalGroup):

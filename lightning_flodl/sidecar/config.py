@@ -14,6 +14,8 @@ from ..wire import linux, secret as secrets_
 # How an agent tells the ranks that it starts who they are.
 AGENT, AGENT_KEY, SLOT, DEVICES = "FLODL_AGENT", "FLODL_AGENT_KEY", "FLODL_SLOT", "FLODL_DEVICES"
 MICRO_BATCH, OVERRIDES = "FLODL_MICRO_BATCH", "FLODL_SET"
+# The devices that a script found it could not use, which the ranks that it starts leave out too.
+UNUSABLE = "FLODL_UNUSABLE_DEVICES"
 # `probe` sends this word among the overrides. Its ranks get it as a variable, which a script may read too.
 PROBE = "FLODL_PROBE"
 # The agent looks for these words of an error in the output of a rank that has ended.

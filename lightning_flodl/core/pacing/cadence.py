@@ -49,7 +49,8 @@ class Cadence:
         self.tuner = Tuner(pacing, window)
         known = costs if len(costs) == len(members) else [0.0] * len(members)
         self._speeds = defaultdict(Speed, zip(members, map(Speed, known), strict=True))
-        self._ratios = dict(zip(members, pacing.ratios or (), strict=False))
+        # The ranks that a run begins with are its members from 0 on, and keep their shares when one of them is gone.
+        self._ratios = dict(enumerate(pacing.ratios or ()))
         self._carry: dict[int, float] = {}
         self._idle: dict[int, float] = {}
         self._last_total = self._covering = 0

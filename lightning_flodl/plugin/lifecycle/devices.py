@@ -1,14 +1,25 @@
 """Which device a rank runs on, and whether the cohort's devices suit its mode."""
 
+import logging
 import os
+import re
+from collections.abc import Sized
 
 import torch
 
 from ...core.options import Settings
+from ...rank import unpickling
 from ...rank.cohort import Record
-from ...sidecar.config import DEVICES, MICRO_BATCH
+from ...rank.kernel_check import problem_with
+from ...sidecar.config import DEVICES, MICRO_BATCH, UNUSABLE
 from ..lightning.types import Trainer
 from .session import Session
+
+log = logging.getLogger(__name__)
+
+
+class UnusableDevice(Exception):
+    """This build of torch cannot drive the rank's card."""
 
 
 class DeviceKind(Record):
@@ -16,13 +27,48 @@ class DeviceKind(Record):
 
 
 def assigned(chosen: list[torch.device]) -> list[torch.device]:
-    """This host's devices: those of `--devices` under a launcher, and otherwise the Trainer's."""
+    """This host's devices: those of `--devices` under a launcher, and otherwise the Trainer's that can be used."""
     names = os.environ.get(DEVICES)
     if not names or not chosen:
-        return chosen
-    kind = chosen[0].type
+        unusable = os.environ.get(UNUSABLE, "").split(",")
+        return [device for device in chosen if str(device) not in unusable] or chosen
+    kind = "cuda" if any(device.type == "cuda" for device in chosen) else chosen[0].type
     usual = [torch.device(kind) if kind == "cpu" else torch.device(kind, slot) for slot in range(len(names.split(",")))]
     return [usual[slot] if name == "auto" else torch.device(name) for slot, name in enumerate(names.split(","))]
+
+
+def from_first_usable(chosen: list[torch.device]) -> list[torch.device]:
+    """The script's own process is a rank that the run cannot do without, so it takes the first device that works.
+
+    The ranks that it starts learn of the others from a variable. If none works, the first one is refused later.
+    """
+    problems: dict[str, str] = {}
+    for device in chosen:
+        problem = problem_with(device)
+        if not problem:
+            break
+        problems[str(device)] = problem
+    else:
+        return chosen
+    for name, problem in problems.items():
+        log.warning("flodl: the run goes on without %s. %s", name, problem)
+        os.environ[UNUSABLE] = ",".join(problems)
+    return assigned(chosen)
+
+
+def is_one(devices: object) -> bool:
+    """Whether a Trainer's `devices` ask for exactly one. "auto" and -1 ask for all that there are."""
+    if isinstance(devices, str):
+        return devices.strip() == "1" or re.fullmatch(r" *[0-9]+ *, *", devices) is not None
+    return len(devices) == 1 if isinstance(devices, Sized) else devices == 1
+
+
+def for_lone_trainer(chosen: torch.device, session: Session) -> torch.device:
+    """A Trainer that runs on its own in each rank's process takes that rank's GPU, unless it names another."""
+    own = session.device
+    if own is None or chosen != torch.device("cuda", 0):
+        return chosen
+    return own
 
 
 def micro_batch(sizes: tuple[int | None, ...], session: Session) -> int | None:
@@ -38,6 +84,15 @@ def micro_batch(sizes: tuple[int | None, ...], session: Session) -> int | None:
     if len(sizes) not in (len(nodes), nodes.count(nodes[rank])):
         raise ValueError(f"micro_batch={list(sizes)} has {len(sizes)} sizes for {len(nodes)} ranks. Give one per rank.")
     return sizes[rank if len(sizes) == len(nodes) else seat.slot]
+
+
+def take(device: torch.device, session: Session) -> None:
+    """Run a kernel on this rank's device, before the rank first meets the others. If that fails, the rank leaves."""
+    exists = device.type != "cuda" or (device.index or 0) < torch.cuda.device_count()
+    if exists and device != session.device and (problem := problem_with(device)):
+        raise UnusableDevice(problem)
+    session.device = device
+    unpickling.use_device(device)
 
 
 def check_own(device: torch.device, accelerator_is_cpu: bool) -> None:
@@ -57,9 +112,10 @@ def check(trainer: Trainer, session: Session, settings: Settings) -> dict[str, s
     """Returns what a joining rank must match."""
     cohort, device = session.cohort, trainer.strategy.root_device
     ratios = settings.pacing.ratios
-    if ratios is not None and len(ratios) != cohort.size and not cohort.joining and session.jobs == 1:
+    seated = len(session.seat.view.members)
+    if ratios is not None and len(ratios) != seated and not cohort.joining and session.jobs == 1:
         raise ValueError(
-            f"Pacing(ratios={list(ratios)}) has {len(ratios)} shares for {cohort.size} ranks. Give one per rank."
+            f"Pacing(ratios={list(ratios)}) has {len(ratios)} shares for {seated} ranks. Give one per rank."
         )
     if not settings.nccl:
         return {}

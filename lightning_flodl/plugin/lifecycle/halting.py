@@ -29,6 +29,7 @@ from ..checkpoint import copies, stopping
 from ..clock.progress import FitState, Progress
 from ..lightning import connectors
 from ..lightning.types import DDPStrategy, Trainer
+from .devices import UnusableDevice
 from .session import Session
 
 log = logging.getLogger(__name__)
@@ -116,6 +117,8 @@ class Halting:
         text = "".join(traceback.format_exception(error)).rstrip()
         if isinstance(error, RankLost):
             fail = Fail(text=str(error), reason="collective")
+        elif isinstance(error, UnusableDevice):
+            fail = Fail(text=str(error), machine=not self._session.vital, reason="device")
         elif isinstance(error, KeyboardInterrupt):
             fail = Fail(text="It was interrupted twice.", reason="sigint")
         elif is_machine_fault(error):
@@ -131,7 +134,7 @@ class Halting:
             self._link.wait(states.FAILED)
         except Halt as halt:
             aborted = self.on_abort(halt.abort)
-        if isinstance(error, RankLost):
+        if isinstance(error, RankLost | UnusableDevice):
             return aborted
         if aborted.checkpoint:
             log.error(

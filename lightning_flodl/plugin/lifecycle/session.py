@@ -6,6 +6,7 @@ import sys
 import threading
 from contextlib import suppress
 
+import torch
 from lightning_utilities.core.rank_zero import rank_zero_only
 
 from ...core.errors import RunAborted
@@ -15,6 +16,7 @@ from ...rank.threads import OneThreadCohort
 from ...rank.world import World
 from ...sidecar.config import DEVICES, JOIN_SECONDS
 from ..checkpoint.spreading import OwnFiles
+from ..lightning import other_trainers
 from ..lightning.flavor import Flavor
 from ..lightning.overrides import Overrides
 from ..sync import nested
@@ -38,6 +40,11 @@ class Session:
         self.ended: Abort | None = None
         self.last_abort: tuple[str, str | None] | None = None
         self._overrides, self._flavors = Overrides(), set[Flavor]()
+        self._noticed_trees: set[str] = set()
+        # Whether the first Trainer asked for just one device, and whether a Trainer call is running.
+        self.began_with_one_device = False
+        self.is_in_call = False
+        self.device: torch.device | None = None
         self.slot, self.devices, self.replaceable = access.slot, access.devices, access.started_by_agent
         self._sidecars, self._patience = sidecars, patience
         link = Link(access.address, access.key)
@@ -69,6 +76,7 @@ class Session:
         """What is set up here stays, for the collectives that a script makes between its Trainer calls."""
         self.cohort.thread = threading.current_thread()
         self._world.install()
+        other_trainers.notice_them(self._overrides, self._noticed_trees)
         if flavor not in self._flavors:
             self._flavors.add(flavor)
             module = flavor.get(":LightningModule")

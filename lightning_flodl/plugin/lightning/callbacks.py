@@ -3,7 +3,8 @@
 import csv
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property, wraps
 from inspect import isfunction, unwrap
 from typing import Any, cast
@@ -15,6 +16,7 @@ from . import types as pl
 from .callers import called_as, calling_as
 from .flavor import Flavor
 from .late_starts import LateStarts
+from .other_trainers import another_is_running
 from .overrides import Overrides
 
 # What the Trainer, its loops and ModelCheckpoint decide by, and leave out of a checkpoint.
@@ -35,7 +37,7 @@ class HeldBack(pl.Callback):
     cohort: "Callbacks"
 
     def on_train_batch_end(self, *args: Any) -> None:
-        if self.cohort.ending:
+        if self.cohort.ending or another_is_running():
             super().on_train_batch_end(*args)
 
 
@@ -45,8 +47,11 @@ class HeldAtStops(pl.Callback):
     cohort: "Callbacks"
 
     def on_train_batch_end(self, *args: Any) -> None:
-        if self.cohort.ending or not self.cohort.at_stop():
+        if self.cohort.ending or another_is_running():
             super().on_train_batch_end(*args)
+        elif not self.cohort.at_stop():
+            with self.cohort.without_stock_batch_end(self):
+                super().on_train_batch_end(*args)
 
 
 class Saving(pl.ModelCheckpoint):
@@ -85,11 +90,24 @@ class Callbacks:
         self.adopted: dict[int, pl.Callback] = {}
         self.stock_bars: list[pl.Callback] = []
         self.tried = 0.0
-        for kind in (flavor.get(f"callbacks:{name}") for name in ("ModelCheckpoint", "Timer")):
-            overrides.patch(kind, "on_train_batch_end", self.when_ending(kind.on_train_batch_end))
 
-    def when_ending(self, stock: Callable[..., None]) -> Callable[..., None]:
-        return wraps(stock)(lambda *args, **kwargs: stock(*args, **kwargs) if self.ending else None)
+    @contextmanager
+    def without_stock_batch_end(self, callback: pl.Callback) -> Iterator[None]:
+        """A subclass may reach Lightning's hook by `super()` or by naming the class, so it is switched off there.
+
+        That lasts for one call of the subclass's own hook, and holds for this one callback.
+        """
+        kind = self.flavor.get("callbacks:Timer" if self.is_a(callback, "Timer") else "callbacks:ModelCheckpoint")
+        stock = kind.on_train_batch_end
+
+        @wraps(stock)
+        def on_train_batch_end(this: pl.Callback, *args: object, **kwargs: object) -> None:
+            if this is not callback:
+                stock(this, *args, **kwargs)
+
+        with Overrides() as overrides:
+            overrides.patch(kind, "on_train_batch_end", on_train_batch_end)
+            yield
 
     def keep(self, batch: object) -> None:
         """Only the user's own code looks at the batch, which takes memory on the device."""
@@ -109,8 +127,8 @@ class Callbacks:
                 self.overrides.mix_in(callback, HeldBack, cohort=self)
             if self.is_a(callback, "ModelCheckpoint"):
                 self.overrides.mix_in(callback, Saving, cohort=self)
-            if own and self.is_a(callback, "ModelCheckpoint", "Timer"):
-                self.overrides.mix_in(callback, HeldAtStops, cohort=self)
+            if self.is_a(callback, "ModelCheckpoint", "Timer"):
+                self.overrides.mix_in(callback, HeldAtStops if own else HeldBack, cohort=self)
             if own and self.is_a(callback, "ModelCheckpoint", "Timer", "WeightAveraging"):
                 self.subclassed.append(callback)
             for kind, names in STOCK.items():

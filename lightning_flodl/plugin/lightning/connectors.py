@@ -68,6 +68,26 @@ class WrapsSamplers(Given, pl.DataConnector):
         return prepared
 
 
+class PreparesData(Given, pl.DataConnector):
+    flavor: Flavor
+
+    def prepare_data(self) -> None:
+        """Lightning would wait for the hook in a gloo group of its own, with open ports and no bound."""
+        trainer = cast(pl.Trainer, self.trainer)
+        is_overridden = self.flavor.get("utilities.model_helpers:is_overridden")
+        call = self.flavor.get("trainer.call")
+        owners = (
+            (vars(trainer).get("datamodule"), call._call_lightning_datamodule_hook),
+            (trainer.lightning_module, call._call_lightning_module_hook),
+        )
+        for owner, call_hook in owners:
+            if owner is None or not is_overridden("prepare_data", owner):
+                continue
+            if trainer.local_rank == 0 and (owner.prepare_data_per_node or trainer.node_rank == 0):
+                call_hook(trainer, "prepare_data")
+            self.driver.data_prepared()
+
+
 class LoadsData(pl.FitLoop):
     loading: Loading
     requesting: Callable[[], AbstractContextManager[None]]
@@ -104,17 +124,11 @@ class QuietSignals(Given, pl.SignalConnector):
 
 
 def hand_to(driver: Driver, trainer: pl.Trainer, flavor: Flavor, overrides: Overrides) -> None:
-    @contextmanager
-    def preparing_data() -> Iterator[None]:
-        yield
-        driver.data_prepared()
-
     overrides.mix_in(trainer, DrivenTrainer, driver=driver)
     overrides.mix_in(trainer._data_connector, WrapsSamplers, driver=driver)
     overrides.mix_in(trainer._checkpoint_connector, Resumes, choose=driver.choose_checkpoint)
     overrides.mix_in(trainer._signal_connector, QuietSignals, driver=driver)
-    # Lightning would wait for `prepare_data` in a gloo group of its own, with open ports and no bound.
-    overrides.patch(flavor.get("trainer.connectors.data_connector"), "_InfiniteBarrier", preparing_data)
+    overrides.mix_in(trainer._data_connector, PreparesData, flavor=flavor)
 
 
 def load_within(
@@ -125,6 +139,10 @@ def load_within(
     `requesting` encloses the user's part of it, `train_dataloader`.
     """
     overrides.mix_in(trainer.fit_loop, LoadsData, loading=loading, requesting=requesting)
+
+
+def leave_samplers_alone(trainer: pl.Trainer) -> None:
+    trainer._accelerator_connector.use_distributed_sampler = False
 
 
 def run_instead(stage: Callable[[], object], trainer: pl.Trainer, overrides: Overrides) -> None:

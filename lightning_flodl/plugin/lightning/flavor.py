@@ -51,6 +51,12 @@ class Flavor:
         """By this class Lightning tells that `predict` has nobody to return a rank's predictions to."""
         self.get("strategies.launchers:_MultiProcessingLauncher").register(kind)
 
+    def suit_cpu(self, strategy: DDPStrategy) -> None:
+        """Give a CPU rank what Lightning would have chosen for it, in place of what it chose for a GPU beside it."""
+        strategy.accelerator = self.get("accelerators:CPUAccelerator")()
+        if type(strategy.precision_plugin) is self.get("plugins:MixedPrecision"):
+            strategy.precision_plugin = self.get("plugins:MixedPrecision")("bf16-mixed", "cpu")
+
     def move_optimizers(self, strategy: DDPStrategy) -> None:
         self.get("strategies.ddp:_optimizers_to_device")(strategy.optimizers, strategy.root_device)
 

@@ -14,6 +14,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 from torch.utils.data._utils import signal_handling, worker
 
 from ...data.pieces import Collate, Splitting
+from .other_trainers import another_is_running
 from .overrides import Overrides
 from .types import CombinedLoader, Fetcher
 
@@ -95,7 +96,8 @@ def raise_only_in_fetches(overrides: Overrides) -> None:
     """
 
     def check() -> None:
-        if any(frame.f_code.co_name == "_try_get_data" for frame, _ in traceback.walk_stack(inspect.currentframe())):
+        callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(inspect.currentframe()))
+        if another_is_running() or "_try_get_data" in callers:
             stock()
 
     stock = signal_handling._error_if_any_worker_fails

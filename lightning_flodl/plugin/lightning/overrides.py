@@ -27,6 +27,6 @@ class Overrides(ExitStack):
 
     def patch(self, owner: object, name: str, value: object) -> None:
         """For a name in a module or a class, which has no instance of ours to override it on."""
-        before = getattr(owner, name)
+        before = vars(owner).get(name) if name in vars(owner) else getattr(owner, name)
         self.callback(partial(setattr, owner, name, before) if name in vars(owner) else partial(delattr, owner, name))
         setattr(owner, name, value)

@@ -6,14 +6,15 @@ later one a copy. A copy or a pickle holds only what the user gave, and the rest
 
 import copy
 import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, cast
 
-import torch
 from typing_extensions import Self
 
 from ...core.version import STRATEGY_FORMAT, check_format
-from .flavor import Flavor
 from .types import ClusterEnvironment, DDPStrategy
 
 KEY = "elche"
@@ -21,7 +22,7 @@ KEY = "elche"
 
 @dataclass(frozen=True)
 class Place:
-    """The environment of a copy, such as the one that a DataLoader's worker gets: where the original stood."""
+    """A fixed environment: that of a strategy which runs alone, or of a copy, as a DataLoader's worker gets."""
 
     numbers: tuple[int, int, int, int]
 
@@ -37,6 +38,9 @@ class Place:
     def world_size(self) -> int:
         return self.numbers[3]
 
+    def teardown(self) -> None:
+        pass
+
 
 @dataclass
 class Origin:
@@ -50,8 +54,17 @@ class Origin:
 
 class Reusable(DDPStrategy):
     origin: Origin
+    asks_for_one_device: bool
+    runs_alone: bool
+
+    def decide_on_running_alone(self) -> None:
+        raise NotImplementedError
 
     def rebuild(self, **arguments: Any) -> None:
+        raise NotImplementedError
+
+    def being_connected(self, asked: object) -> AbstractContextManager[None]:
+        """Encloses Lightning's choice of a Trainer's accelerator and plugins. `asked` is its `devices`."""
         raise NotImplementedError
 
     def keep_origin(self, options: dict[str, Any], earlier: set[str]) -> None:
@@ -109,18 +122,25 @@ class InUse:
         self.strategy.optimizers = self.strategy.optimizers
 
 
-def install(flavor: Flavor, strategy: type[Reusable]) -> None:
-    connector = flavor.get("trainer.connectors.accelerator_connector:_AcceleratorConnector")
+def take_part_in_building(connectors: ModuleType, build_named: Callable[[object], object]) -> None:
+    """Have a Trainer that is given our strategy, or one of its names, call `for_a_trainer` and `being_connected`.
+
+    Lightning has no hook for that, and does not keep the `devices` that it was given. Any other Trainer passes through.
+    """
+    connector = getattr(connectors, "_AcceleratorConnector", None)
+    if connector is None:  # An unsupported Lightning, which the strategy refuses when it is built.
+        return
     stock = connector.__init__
 
     @functools.wraps(stock)
     def build(self: Any, *args: object, **kwargs: object) -> None:
-        if isinstance(given := kwargs.get("strategy"), strategy):
-            kwargs["strategy"] = given.for_a_trainer()
-        stock(self, *args, **kwargs)
-        if isinstance(self.strategy, strategy):
-            self.in_use = InUse(self.strategy)
+        given = build_named(kwargs.get("strategy"))
+        if not isinstance(given, Reusable):
+            stock(self, *args, **kwargs)
+            return
+        own = given.for_a_trainer()
+        with own.being_connected(kwargs.get("devices")):
+            stock(self, *args, **kwargs | {"strategy": own})
+        self.in_use = InUse(own)
 
     connector.__init__ = build
-    # A module may keep its Trainer's arguments among its hyperparameters, and so in its checkpoints.
-    torch.serialization.add_safe_globals([strategy])

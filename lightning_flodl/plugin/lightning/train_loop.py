@@ -42,18 +42,6 @@ def fill(tracker: pl.ShortTracker, count: int, lag: int = 0) -> None:
         setattr(tracker, name, max(0, count - lag) if name == "completed" else count)
 
 
-def quick_setattr(kind: type[pl.LightningModule]) -> Callable[[pl.LightningModule, str, object], None]:
-    """Lightning notes the running hook 44 times a step. By torch's `__setattr__` that is a quarter of its loop."""
-
-    def set_attribute(module: pl.LightningModule, name: str, value: Any) -> None:
-        if name == "_current_fx_name":
-            module.__dict__[name] = value
-        else:
-            super(kind, module).__setattr__(name, value)
-
-    return set_attribute
-
-
 class TrainLoop:
     """The fields steer the next batch. While `stepping`, Lightning's own decisions are switched off.
 
@@ -83,7 +71,6 @@ class TrainLoop:
             overrides.mix_in(optimization, KeepsOutputs, steering=self)
         overrides.mix_in(self.trainer._checkpoint_connector, Restores, restored=driver.restored)
         overrides.mix_in(self.trainer._logger_connector, DrivenLogging, steering=self)
-        overrides.patch(module := self.flavor.get("core.module:LightningModule"), "__setattr__", quick_setattr(module))
 
     @property
     def fetcher(self) -> pl.Fetcher:

@@ -17,6 +17,7 @@ from ...data.shards import Shards
 from ...rank.cohort import Cohort, Record
 from ..clock.progress import Extent, FitState, Progress
 from ..lightning import loaders
+from ..lightning.other_trainers import another_is_running
 from ..lightning.overrides import Overrides
 from ..lightning.train_loop import TrainLoop
 from ..sync import signature
@@ -208,7 +209,8 @@ class TrainingData:
             self.source.close()
 
     def _seed_shards(self) -> None:
-        self.loop.callbacks.overrides.patch(Shards, "epoch_seed", self._state.basis.seed + self._trainer.current_epoch)
+        seed = self._state.basis.seed + self._trainer.current_epoch
+        self.loop.callbacks.overrides.patch(Shards, "epoch_seed", lambda: None if another_is_running() else seed)
 
     @property
     def _validation_interval(self) -> float | None:

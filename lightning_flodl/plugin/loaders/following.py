@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from ...rank.cohort import Cohort
 from ..lightning.loaders import act_as_worker
+from ..lightning.other_trainers import another_is_running
 from ..lightning.overrides import Overrides
 from .aside import run_aside
 
@@ -31,7 +32,7 @@ def noting(asked: Callable[[], None]) -> Iterator[None]:
         return size(cohort)
 
     def noted_variable(environment: "os._Environ[str]", name: str) -> str:
-        if name == "WORLD_SIZE":
+        if name == "WORLD_SIZE" and not another_is_running():
             asked()
         return look_up(environment, name)
 

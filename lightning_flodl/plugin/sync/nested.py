@@ -4,13 +4,15 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Number
+from typing import cast
 
 import numpy as np
 import torch.distributed as dist
 from torch import Tensor
 
 from ...rank.group import UNEQUAL_STEPS
-from ..lightning.types import LightningModule
+from ..lightning.other_trainers import is_in_cohort
+from ..lightning.types import LightningModule, Trainer
 
 # The keys under which a collection holds something to gather, each with its own outline. None is such a thing.
 Outline = dict[str, "Outline"] | None
@@ -44,7 +46,8 @@ def checked(stock: Callable[..., object]) -> Callable[..., object]:
     def all_gather(
         self: LightningModule, data: object, group: dist.ProcessGroup | None = None, sync_grads: bool = False
     ) -> object:
-        if not isinstance(data, Tensor) and self.trainer.world_size > 1 and dist.is_initialized():
+        trainer = cast(Trainer, self.trainer)
+        if not isinstance(data, Tensor) and is_in_cohort(trainer) and trainer.world_size > 1 and dist.is_initialized():
             outlines: list[Outline] = [None] * dist.get_world_size(group)
             dist.all_gather_object(outlines, outline(data), group)
             if text := difference(outlines):
