@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 
+from .cohort.standstill import LATE_SECONDS
 from .options import Resilience, heartbeat_interval
 from .protocol import messages as m, states
 
@@ -84,7 +85,8 @@ class Agent:
         self._following: m.Reduce | None = None
         self._held: list[tuple[int, m.Message]] = []
         self.timeout = Resilience().heartbeat_timeout
-        self._heard = self._last_beat = now
+        self._heard = self._last_beat = self._last_message = now
+        self._data_came = False
 
     @property
     def over(self) -> bool:
@@ -127,11 +129,12 @@ class Agent:
                 self._following = None
 
     def from_coordinator(self, message: m.Message, now: float) -> None:
-        self._heard = now
+        self._heard = self._last_message = now
         if not (states.PAST if self.verdict else states.AGENT).accepts(message):
             return
         match message:
             case m.Chunk() | m.Part() | m.Uploaded():
+                self._data_came = True
                 self.instructions.append(message)
             case m.Reduce():
                 self._following = None
@@ -172,7 +175,9 @@ class Agent:
         if self.verdict is None:
             self.lost_coordinator = True
             able = [rank for rank in self.ranks.values() if rank.peer is not None and rank.kill_at is None]
-            saver = min(able, key=lambda rank: rank.rank, default=None)
+            # There is only one try, so it goes to a rank that is seen to run, if there is one.
+            running = [rank for rank in able if now - rank.progressed_at <= LATE_SECONDS]
+            saver = min(running or able, key=lambda rank: rank.rank, default=None)
             self._finish(m.Finish(False, f"The coordinator is lost to {self._admitted.name}: {cause}."), saver, now)
 
     def tick(self, sightings: Mapping[int, Sighting], now: float, *, leave: bool, abandoned: bool) -> None:
@@ -213,7 +218,9 @@ class Agent:
                 # A frozen rank is this agent's to kill, after which the run goes on. It must not count as stuck first.
                 seconds = max(0.0, rank.running_at - rank.progressed_at)
                 pulses[member] = (m.PAUSED if paused else sightings[member].activity, seconds)
-            self.send_up(m.Beat(pulses=pulses))
+            moving = self._data_came or now - self._last_message > LATE_SECONDS
+            self._data_came = False
+            self.send_up(m.Beat(pulses=pulses, moving=moving))
 
     def send_up(self, *instructions: Instruction) -> None:
         """The reports that were held back go first."""

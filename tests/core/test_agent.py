@@ -156,6 +156,30 @@ def test_without_a_coordinator_the_lowest_rank_saves():
     assert agent.lost_coordinator
 
 
+def test_without_a_coordinator_a_rank_that_runs_saves_in_the_place_of_a_stuck_one():
+    agent = seated()
+    for now in (1, 20):
+        agent.tick({0: Sighting(beats=1), 1: Sighting(beats=now)}, now, leave=False, abandoned=False)
+    taken(agent)
+    agent.lose_coordinator("it ended", 20)
+    assert [each.peer for each in taken(agent) if each.message.save] == [PEERS[1]]
+
+
+def test_a_heartbeat_says_whether_a_transfer_to_its_host_is_moving():
+    agent = seated()
+
+    def moving(now, *messages):
+        for message in messages:
+            agent.from_coordinator(message, now)
+        agent.tick({0: Sighting(), 1: Sighting()}, now, leave=False, abandoned=False)
+        return taken(agent)[-1].moving
+
+    assert moving(1, m.Chunk(1, 0, b"sum"))
+    assert moving(2, m.Part(transfer=0, data=b"file", last=False))
+    assert not moving(3, m.Beat(30.0))
+    assert moving(20), "the coordinator's heartbeats are queued behind a large message"
+
+
 def test_a_host_asks_once_to_leave():
     agent = seated()
     assert (tick(agent, 0.1, leave=True), tick(agent, 0.2, leave=True)) == ([m.Leave()], [])

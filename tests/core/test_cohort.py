@@ -3,7 +3,7 @@
 import pytest
 
 from lightning_flodl.core.cohort.membership import Admission
-from lightning_flodl.core.coordinator import Coordinator, Received
+from lightning_flodl.core.coordinator import Coordinator, Received, Tick
 from lightning_flodl.core.options import Resilience, Settings
 from lightning_flodl.core.protocol import messages as m
 
@@ -24,6 +24,16 @@ class Run:
 
     def send(self, message, *members):
         return self.from_host(m.FromRanks(tuple((member, message) for member in members)))
+
+    def wait(self, seconds, beat):
+        """Let time pass, in which the host sends this heartbeat, if any. Says whether the run was given up."""
+        for _ in range(seconds):
+            self.now += 1
+            self.core.roster.hosts[0].heard = self.now
+            if beat:
+                self.from_host(beat)
+            self.core.handle(Tick(), self.now)
+        return self.core.stopping
 
     def evicts(self, member, activity, seconds):
         commands = self.from_host(m.Beat(pulses={member: (activity, seconds)}))
@@ -89,3 +99,41 @@ def test_after_a_save_a_script_takes_its_time_until_another_rank_waits_for_it():
     assert not run.evicts(1, m.PATIENT, 1e6)
     run.send(CONFIGURE, 0)
     assert run.evicts(1, m.PATIENT, 1e6)
+
+
+LISTENING = {0: (m.WAITING, 0.0), 1: (m.WAITING, 0.0)}
+
+
+def test_ranks_that_all_wait_are_told_for_whom():
+    run = Run(2)
+    run.send(CONFIGURE, 0, 1)
+    run.send(m.Gather(tag="barrier", site=""), 0)
+    assert not run.wait(59, m.Beat(pulses=LISTENING))
+    assert run.wait(3, m.Beat(pulses=LISTENING))
+    assert "Waited 61 s for rank 1 on box." in run.core.survival.shutdown.text
+
+
+def test_a_saver_whose_transfer_stands_still_is_replaced():
+    run = Run(2)
+    run.send(CONFIGURE, 0, 1)
+    run.send(m.Fail(text="a bug"), 0)
+    run.send(m.Halted(True), 0, 1)
+    assert run.core.survival.shutdown.saver == 0
+    run.wait(62, m.Beat(pulses=LISTENING))
+    assert run.core.survival.shutdown.saver == 1
+
+
+@pytest.mark.parametrize(
+    "beat",
+    [
+        pytest.param(m.Beat(pulses=LISTENING, moving=True), id="a slow transfer"),
+        pytest.param(None, id="heartbeats behind a large message"),
+        pytest.param(m.Beat(pulses=LISTENING | {1: (m.STEPPING, 0.0)}), id="a rank at work"),
+        pytest.param(m.Beat(pulses=LISTENING | {1: (m.PAUSED, 0.0)}), id="Ctrl-Z"),
+    ],
+)
+def test_what_is_no_standstill(beat):
+    run = Run(2)
+    run.send(CONFIGURE, 0, 1)
+    run.wait(1, m.Beat(pulses=LISTENING))
+    assert not run.wait(200, beat)
