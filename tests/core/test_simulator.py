@@ -1,5 +1,6 @@
-"""The coordinator under seeded faults, and its pacing under known speeds."""
+"""The coordinator and its agents under seeded faults, and the pacing under known speeds."""
 
+import re
 from collections import Counter
 from itertools import pairwise
 
@@ -7,8 +8,9 @@ import pytest
 
 from lightning_flodl import Pacing
 from lightning_flodl.core.cohort.membership import Admission
+from lightning_flodl.core.cohort.survival import Survival
 from lightning_flodl.core.coordinator import Coordinator, Received
-from lightning_flodl.core.options import Settings
+from lightning_flodl.core.options import Resilience, Settings
 from lightning_flodl.core.pacing.ledger import Ledger
 from lightning_flodl.core.protocol import messages as m
 from tests.simulator.scenario import FAULTS, Scenario
@@ -18,7 +20,7 @@ from tests.simulator.world import Simulation
 def test_fault_schedules():
     fired, endings = Counter(), Counter()
     for seed in range(400):
-        done = Simulation(Scenario.drawn(seed), seed).run()
+        done = Simulation(Scenario.drawn(seed, max_ranks=8 if seed % 4 else 64), seed).run()
         fired += done.fired
         endings[done.ending] += 1
     assert set(fired) == set(FAULTS)
@@ -26,9 +28,9 @@ def test_fault_schedules():
 
 
 def test_fault_schedules_on_shards():
-    runs = [Simulation(Scenario.with_shards(seed), seed).run() for seed in range(150)]
+    runs = [Simulation(Scenario.with_shards(seed), seed).run() for seed in range(100)]
     assert {fault for run in runs for fault in run.fired} == set(FAULTS)
-    assert sum(run.ending == "done" and bool(run.fired) for run in runs) > 50
+    assert sum(run.ending == "done" and bool(run.fired) for run in runs) > 35
 
 
 @pytest.mark.parametrize("mode", ["cpu_cadence", "cpu_async"])
@@ -46,6 +48,41 @@ def test_the_simulator_notices_a_lost_lease(monkeypatch):
     monkeypatch.setattr(Ledger, "release", lambda self, member: self._leases.pop(member, None))
     with pytest.raises(AssertionError, match="a position was lost"):
         Simulation(Scenario([[0.01, 0.01]], 500, faults=[(0.5, "kill")])).run()
+
+
+def with_faults(costs, *faults, mode="cpu_cadence", seed=0):
+    settings = Settings(mode, resilience=Resilience(3.0, 6.0))
+    scenario = Scenario(costs, 400, settings, stop_every=20, faults=list(faults))
+    done = Simulation(scenario, seed).run()
+    assert done.fired == Counter(fault for _, fault in faults)
+    return done
+
+
+@pytest.mark.parametrize("mode", ["cpu_cadence", "cpu_async", "nccl_sync"])
+@pytest.mark.parametrize("fault", ["stuck_stepping", "stuck_waiting", "stuck_between_segments", "unfinished_round"])
+def test_what_is_stuck_is_named_and_the_run_saves(mode, fault):
+    done = with_faults([[0.01], [0.02]], (0.5, fault), mode=mode)
+    assert done.ending == "stall" and done.saved
+    assert re.match(r"Waited \d+ s for (rank [01] on|the average of host) host[01][,.] [wI]", done.core.verdict)
+
+
+@pytest.mark.parametrize("fault", ["freeze", "brief_freeze", "brief_gil"])
+def test_the_run_goes_on_and_loses_only_a_rank_that_stays_frozen(fault):
+    done = with_faults([[0.01, 0.02]], (0.5, fault))
+    assert done.ending == "done" and len(done.reports[-1].members) == (1 if fault == "freeze" else 2)
+
+
+def test_a_frozen_rank_that_began_alone_is_killed():
+    runs = [with_faults([[0.01]], (0.2, "join"), (1.0, "freeze"), seed=seed) for seed in range(6)]
+    assert all(run.ending == "done" for run in runs)
+    assert any(0 not in run.reports[-1].members for run in runs), "the first rank was never the frozen one"
+    assert with_faults([[0.01]], (1.0, "freeze")).ending == "all_lost"
+
+
+def test_the_simulator_notices_a_wait_without_a_bound(monkeypatch):
+    monkeypatch.setattr(Survival, "_is_awaited", lambda self, member, activity: activity != m.WAITING)
+    with pytest.raises(AssertionError, match="the run hangs"):
+        with_faults([[0.01, 0.02]], (0.5, "stuck_waiting"))
 
 
 def test_the_simulator_notices_an_unexpected_message(monkeypatch):

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from lightning_flodl.core.agent import Sighting
 from lightning_flodl.core.averaging.layout import lay_out
 from lightning_flodl.core.averaging.mass import MeanProducts
 from lightning_flodl.core.pacing.ledger import LedgerState, Reading
@@ -15,6 +17,7 @@ from lightning_flodl.core.protocol import messages as m
 from lightning_flodl.core.training import marks, window as w
 
 if TYPE_CHECKING:
+    from tests.simulator.host import Host
     from tests.simulator.world import Simulation
 
 _LAYOUT = lay_out((), momentum=False)
@@ -32,13 +35,20 @@ class Place:
 
 
 class Rank:
-    """Drives the same `Window` as a real rank."""
+    """Drives the same `Window` as a real rank. `traps` names the faults that it will run into when it gets there."""
 
     sized, exhausted = True, False
 
-    def __init__(self, world: Simulation, seat: m.Seat, host: int, cost: float) -> None:
+    def __init__(self, world: Simulation, seat: m.Seat, host: Host, cost: float) -> None:
         self.world, self.member, self.host, self.cost = world, seat.member, host, cost
-        self.alive, self.stalled_at, self.poisoned, self.wants_pause = True, math.inf, False, False
+        self.poisoned = False
+        self.wants_pause = False
+        self.traps: set[str] = set()
+        self._exit_code: int | None = None
+        self._beats = 0
+        self._stopped = False
+        self._held_in: int | None = None  # While it does not run, the activity that its pulse last showed.
+        self._put_off: list[Callable[[], None]] = []
         self.place = Place()
         self.taken: list[int] = []
         self.snapshot: list[int] = []
@@ -49,7 +59,34 @@ class Rank:
         self._following: m.Reduce | None = None
         self._lease: deque[int] = deque()
         self._inbox: deque[Any] = deque()
-        self._send(m.Describe({}) if seat.joining else m.Configure(world.scenario.settings, ""))
+
+    @property
+    def alive(self) -> bool:
+        return self._exit_code is None
+
+    @property
+    def runs(self) -> bool:
+        return self.alive and self._held_in is None
+
+    def sight(self) -> Sighting:
+        """What the agent's shell would see."""
+        if not self.alive:
+            return Sighting(ending=("simulated", self._exit_code))
+        if self.runs and not self._stepping:
+            self._beats += 1  # A wait beats at every slice.
+        return Sighting(stopped=self._stopped, beats=self._beats, activity=self._activity())
+
+    def exit(self, code: int, noticed_after: float = 0.0) -> None:
+        if self.alive:
+            self._exit_code = code
+            self.world.after(noticed_after, self.host.tick)
+
+    def hold(self, seconds: float, *, stopped: bool = False) -> None:
+        """Keep it from running. Its process is either `stopped`, or seems to run."""
+        self._held_in = self._activity()
+        self._stopped = stopped
+        if seconds < math.inf:
+            self.world.after(seconds, self._wake)
 
     def prepare(self) -> None:
         if self.alive and not self._prepared:
@@ -62,17 +99,44 @@ class Rank:
             self._read()
 
     def _send(self, item: Any) -> None:
-        self.world.from_host(self.host, m.FromRanks(((self.member, item),)))
+        self._once_it_runs(lambda: self.host.from_rank(self.member, item))
+
+    def _activity(self) -> int:
+        if self._held_in is not None:
+            return self._held_in
+        return m.STEPPING if self._stepping else m.WAITING
+
+    def _once_it_runs(self, action: Callable[[], None]) -> None:
+        if self.runs:
+            action()
+        else:
+            self._put_off.append(action)
+
+    def _wake(self) -> None:
+        self._held_in = None
+        self._stopped = False
+        actions, self._put_off = self._put_off, []
+        for action in actions:
+            self._once_it_runs(action)
+        self._read()
+
+    def _may_get_stuck(self, fault: str, activity: int) -> None:
+        if self.runs and self.world.springs(fault, self.traps):
+            self._held_in = activity
 
     def _read(self) -> None:
-        while self._inbox and self.alive and not self._stepping:
+        while self._inbox and self.runs and not self._stepping:
             self._on(self._inbox.popleft())
-        while self.alive and not self._stepping and self._window and self._window.state is not w.State.WAITING:
+        while self.runs and not self._stepping and self._window and self._window.state is not w.State.WAITING:
             self._drive(w.Ready(busy=self._busy, closed=self._closed, pause=self.wants_pause, exhausted=self.exhausted))
+        if not self._stepping:
+            self._may_get_stuck("stuck_waiting", m.WAITING)
 
     def _on(self, item: Any) -> None:
         world = self.world
         match item:
+            case m.Welcome(seat=seat):
+                self._send(m.Describe({}) if seat.joining else m.Configure(world.scenario.settings, ""))
             case m.Configured():
                 self._send(m.Describe({}))
                 self._send(m.Seed(_LAYOUT, item.view.members[0]))
@@ -90,7 +154,8 @@ class Rank:
                 self._closed = window
             case m.Reduce():
                 world.contribute(item, [self.member])
-                world.after(world.scenario.reduce_seconds, lambda: self._send(staged(item)))
+                if not world.springs("unfinished_round", self.traps):
+                    world.after(world.scenario.reduce_seconds, lambda: self._send(staged(item)))
             case m.Commit(outcome=None):
                 self.place = Place(**vars(world.place))
                 self._begin()
@@ -99,19 +164,24 @@ class Rank:
                 self._following = item.following if world.scenario.settings.nccl else None
                 self._drive(item)
             case m.Abort(alone=True) | m.Released():
-                world.end(self, 1)
+                self.exit(1)
             case m.Abort():
                 self._window = None
                 self._send(m.Halted(True))
+                self._may_get_stuck("stuck_halted", m.WAITING)
             case m.Save():
-                world.saved = self.place
-                self._send(m.Saved("checkpoint"))
+                self._may_get_stuck("stuck_saving", m.PATIENT)
+                self._once_it_runs(self._save)
+
+    def _save(self) -> None:
+        self.world.saved = self.place
+        self._send(m.Saved("checkpoint"))
 
     def _begin(self) -> None:
         place, scenario, nominal = self.place, self.world.scenario, self.world.nominal
         if place.epoch == scenario.epochs:
             self._send(m.JobDone())
-            self.world.end(self, 0)
+            self.exit(0)
             return
         steps, every = self._extent(), scenario.stop_every
         ticks = -(-steps // nominal) if self.sized else steps
@@ -176,7 +246,6 @@ class Rank:
                     finite = not (self.poisoned and standing.steps and self.world.scenario.settings.nccl)
                     report = m.Report(standing=standing, timing=self._timing, finite=finite, reading=self._reading)
                     self._send(replace(report, marks=self._marks_ahead()))
-                    self.world.reported(self)
                     if self._following:
                         self._on(self._following)
                 case w.Adopt(_, how, outcome):
@@ -198,17 +267,18 @@ class Rank:
         world = self.world
         seconds = self.cost * (1 + world.scenario.noise * world.rng.uniform(-1, 1))
         self._stepping = True
+        self._beats += 1
+        self._may_get_stuck("stuck_stepping", m.STEPPING)
 
         def done() -> None:
-            if self.alive and self.stalled_at == math.inf:
-                self.taken.append(self._take())
-                self._busy, self._stepping, self._free_at = self._busy + seconds, False, world.now
-                before, self._shown = self._shown, marks.after_step(self._shown, self._marks(), step, self._stop)
-                self.shown.append((before, self._shown, step.tick))
-                self._drive(w.Stepped(self.exhausted))
-                self._read()
+            self.taken.append(self._take())
+            self._busy, self._stepping, self._free_at = self._busy + seconds, False, world.now
+            before, self._shown = self._shown, marks.after_step(self._shown, self._marks(), step, self._stop)
+            self.shown.append((before, self._shown, step.tick))
+            self._drive(w.Stepped(self.exhausted))
+            self._read()
 
-        world.after(seconds, done)
+        world.after(seconds, lambda: self._once_it_runs(done))
 
     def _end_segment(self, outcome: m.Outcome) -> None:
         assert not self.taken, "a segment ended while a rank was ahead of the average"
@@ -217,4 +287,5 @@ class Rank:
         if self._is_complete(outcome):
             self.place = Place(self.place.epoch + 1)
         self.world.place = self.place
+        self._may_get_stuck("stuck_between_segments", m.PATIENT)
         self._send(m.Gather(tag="regroup", site="", regroup=True, admit=True))

@@ -1,4 +1,4 @@
-"""The simulated hosts, network and time, and the checks."""
+"""The simulated network, time and faults, and the checks."""
 
 from __future__ import annotations
 
@@ -7,24 +7,29 @@ import itertools
 import logging
 import math
 import random
+import signal
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from logging.handlers import BufferingHandler
 from typing import Any
 
+from lightning_flodl.core.agent import SAVE_SECONDS
 from lightning_flodl.core.cohort import commands as c
 from lightning_flodl.core.cohort.membership import Admission
+from lightning_flodl.core.cohort.survival import PATIENCE
 from lightning_flodl.core.coordinator import Coordinator, Event, Lost, Received, Tick
+from lightning_flodl.core.options import Resilience
 from lightning_flodl.core.pacing.ledger import Ledger
 from lightning_flodl.core.pacing.sources import SourceLedger
 from lightning_flodl.core.protocol import messages as m
 from lightning_flodl.core.report import WindowReport
 from tests.simulator import reading
-from tests.simulator.rank import Place, Rank, staged
-from tests.simulator.scenario import Scenario
+from tests.simulator.host import Host
+from tests.simulator.rank import Place, Rank
+from tests.simulator.scenario import TRAPS, Scenario
 
-_BEAT_SECONDS = 1.0
+_TICK_SECONDS = 1.0
 
 
 def check_ledger(ledger: Ledger) -> None:
@@ -40,7 +45,12 @@ def check_sources(ledger: SourceLedger) -> None:
 
 
 class Simulation:
-    """After `run`, `fired` counts the faults that found a victim, and `saved` is where a resume would begin."""
+    """After `run`, `fired` counts the faults that found a victim, and `saved` is where a resume would begin.
+
+    A run must end with every sample in the model once, or with a save. Until then, no more than ten stall timeouts
+    and two heartbeat timeouts pass in which no window is committed, no rank comes or goes and no shutdown begins.
+    After it, every agent and rank must end.
+    """
 
     def __init__(self, scenario: Scenario, seed: int = 0) -> None:
         self.scenario, self.rng, self.now = scenario, random.Random(seed), 0.0
@@ -52,10 +62,10 @@ class Simulation:
         self.saved: Place | None = None
         self.ranks: dict[int, Rank] = {}
         self._models: dict[int, Counter[int]] = {epoch: Counter() for epoch in range(scenario.epochs)}
-        self._costs = dict(enumerate(scenario.costs))
-        self._silent: set[int] = set()
+        self._hosts: list[Host] = []
+        self._state = (0, 0, "done", False)
+        self._changed_at = 0.0
         self._rounds: dict[int, dict[int, list[int]]] = {}
-        self._following: dict[int, tuple[m.Reduce | None, set[int]]] = {}
         self._weight: Counter[int] = Counter()
         self._queue: list[tuple[float, int, Callable[[], Any]]] = []
         self._order = itertools.count()
@@ -68,15 +78,15 @@ class Simulation:
         log, warnings = logging.getLogger("lightning_flodl"), BufferingHandler(math.inf)
         warnings.setLevel(logging.WARNING)
         log.addHandler(warnings)
-        for host in self._costs:
-            self._arrive(host)
+        for costs in self.scenario.costs:
+            self._arrive(costs)
         for time, fault in self.scenario.faults:
             self.after(time, partial(self._inject, fault))
-        self._beat()
+        self._tick()
         try:
-            while not self.core.over:
+            while not self.core.over or any(host.is_up for host in self._hosts):
                 self.now, _, action = heapq.heappop(self._queue)
-                assert self.now < 300 and len(self.reports) < 20000, "the run hangs"
+                self._check_bound()
                 action()
                 assert not warnings.buffer, f"a warning was logged: {warnings.buffer[0].getMessage()}"
             self._check_end()
@@ -91,31 +101,53 @@ class Simulation:
         shutdown = self.core.survival.shutdown
         return shutdown.reason if shutdown else "done"
 
-    def from_host(self, host: int, message: Any) -> None:
-        if host not in self._silent:
-            self.after(self.scenario.latency, partial(self._handle, Received(host, message)))
+    def from_host(self, host: int, message: m.Message) -> None:
+        self.after(self.scenario.latency, partial(self._handle, Received(host, message)))
 
-    def end(self, rank: Rank, code: int) -> None:
-        rank.alive = False
-        self.from_host(rank.host, m.Exited(member=rank.member, cause="simulated", code=code))
+    def lose_line(self, host: int) -> None:
+        self.after(2 * self.scenario.latency, partial(self._handle, Lost(host, "simulated")))
 
-    def _arrive(self, host: int) -> None:
-        self._handle(
-            Received(host, m.Hello(name=f"host{host}", devices=("cpu",) * len(self._costs[host]), local=host == 0))
-        )
+    def springs(self, fault: str, traps: set[str]) -> bool:
+        """Whether this fault was laid among the `traps`. It then fires, once."""
+        if fault not in traps:
+            return False
+        traps.remove(fault)
+        self.fired[fault] += 1
+        return True
 
-    def _beat(self) -> None:
-        for host in self.core.roster.hosts:
-            stalled = [r for r in self.ranks.values() if r.host == host and r.alive and r.stalled_at < self.now]
-            self.from_host(host, m.Beat(pulses={r.member: (m.STEPPING, self.now - r.stalled_at) for r in stalled}))
+    def _arrive(self, costs: list[float]) -> None:
+        number = len(self._hosts)
+        self._hosts.append(Host(self, number, costs))
+        hello = m.Hello(name=f"host{number}", devices=("cpu",) * len(costs), local=number == 0)
+        self._handle(Received(number, hello))
+
+    def _tick(self) -> None:
+        for host in self._hosts:
+            host.tick()
         self._handle(Tick())
-        self.after(_BEAT_SECONDS, self._beat)
+        self.after(_TICK_SECONDS, self._tick)
+
+    def _check_bound(self) -> None:
+        """No wait is without a bound. One that runs out removes a rank, or ends the run."""
+        state = (len(self.reports), len(self.core.roster.members), self.ending, self.core.over)
+        if state != self._state:
+            self._state = state
+            self._changed_at = self.now
+        settings = self.scenario.settings
+        if self.core.over:  # A host that was cut off early may never have been told the heartbeat timeout.
+            bound = SAVE_SECONDS + 2 * Resilience().heartbeat_timeout
+        else:
+            bound = PATIENCE * settings.stall_timeout + 2 * settings.resilience.heartbeat_timeout
+        assert self.now - self._changed_at < bound and len(self.reports) < 20000, "the run hangs"
 
     def _handle(self, event: Event) -> None:
-        self._history.append(event)
+        if not isinstance(getattr(event, "message", event), m.Beat | Tick):
+            self._history.append(event)
         for command in self.core.handle(event, self.now):
             if isinstance(command, c.Send):
-                self.after(self.scenario.latency, partial(self._on_host, command.host, command.message))
+                self.after(self.scenario.latency, partial(self._hosts[command.host].receive, command.message))
+            elif isinstance(command, c.Disconnect):
+                self.after(self.scenario.latency, self._hosts[command.host].hang_up)
             elif isinstance(command, m.Configure):
                 self.core.outbox.tell(self.core.roster.active, m.Configured(self.core.roster.view(), m.RunPlace()))
                 self.after(0.0, partial(self._handle, Tick()))
@@ -123,8 +155,8 @@ class Simulation:
                 self._commit(command.commit.round, command.commit.outcome)
             elif isinstance(command, c.Recover):
                 self.saved = self.place
-                for member in self.core.roster.active:
-                    self.after(0.0, partial(self.ranks[member].receive, m.Released(None)))
+                self.core.outbox.tell(self.core.roster.active, m.Released(None))
+                self.after(0.0, partial(self._handle, Tick()))
         job, roster = self.core.job, self.core.roster
         assert len(set(roster.active)) == len(roster.active) and roster.members.keys() >= set(roster.active)
         if job is not None and job.segment is not None:
@@ -135,35 +167,6 @@ class Simulation:
         for member in () if reduce.seed else reduce.weights.keys() & members:
             self._rounds.setdefault(reduce.round, {})[member] = self.ranks[member].samples_in_snapshot()
             self._weight[reduce.round] += reduce.weights[member].parameters
-
-    def reported(self, rank: Rank) -> None:
-        reduce, unreported = self._following.get(rank.host, (None, set()))
-        unreported.discard(rank.member)
-        if reduce and not unreported:
-            self._on_host(rank.host, reduce)
-
-    def _on_host(self, host: int, message: Any) -> None:
-        if host in self._silent:
-            return
-        match message:
-            case m.Seat(member=member, slot=slot):
-                kind = reading.ReadingRank if self.scenario.sources else Rank
-                self.ranks[member] = kind(self, message, host, self._costs[host][slot])
-            case m.ToRanks(members, item):
-                for member in members:
-                    self.ranks[member].receive(item)
-            case m.Commit(following=following):
-                self._following[host] = (None if self.scenario.settings.nccl else following, set(message.plans))
-                for member in message.plans:
-                    self.ranks[member].receive(message)
-            case m.Evict(member):
-                self.ranks[member].alive = False
-            case m.Reduce(round=number, weights=weights):
-                self._following.pop(host, None)
-                self.contribute(message, weights)
-                spoiled = tuple(member for member in weights if self.ranks[member].poisoned and not message.seed)
-                answer = m.Spoiled(number, spoiled) if spoiled else staged(message)
-                self.after(self.scenario.reduce_seconds, partial(self.from_host, host, answer))
 
     def _commit(self, number: int, outcome: m.Outcome) -> None:
         self.reports.append(outcome.report)
@@ -185,28 +188,44 @@ class Simulation:
             assert all(model == everything for model in self._models.values()), "the run finished with work undone"
         else:
             assert self.fired and self.saved is not None, "the run failed without a fault, or without a save"
+        if self.ending == "stall":
+            assert any(fault in TRAPS for fault in self.fired), "a stall was declared, and nothing was stuck"
 
     def _inject(self, fault: str) -> None:
-        living = [rank for rank in self.ranks.values() if rank.alive and rank.host not in self._silent]
-        if not living:
+        victims = [rank for rank in self.ranks.values() if rank.runs and rank.host.is_connected]
+        if not victims or self.core.over:
             return
-        rank = self.rng.choice(living)
-        self.fired[fault] += 1
-        if fault == "kill":
-            self.end(rank, -9)
-            if self.rng.random() < 0.5:
-                self.from_host(rank.host, m.Vacancy(0))
-        elif fault in ("host", "silence"):
-            self._silent.add(rank.host)
-            if fault == "host":
-                self.after(2 * self.scenario.latency, partial(self._handle, Lost(rank.host, "simulated")))
-        elif fault == "join":
-            self._costs[host := len(self._costs)] = [0.01] * self.rng.randint(1, 2)
-            self._arrive(host)
-        elif fault == "leave":
-            self.from_host(rank.host, m.Leave())
-        elif fault == "stop":
+        settings = self.scenario.settings
+        rank = victims[0] if fault == "stuck_saving" else self.rng.choice(victims)
+        if fault in ("stop", "stuck_halted", "stuck_saving"):
             self._handle(m.Stop("stop", "simulated"))
-        else:
-            changes = {"nan": ("poisoned", True), "slow": ("cost", 4 * rank.cost), "pause": ("wants_pause", True)}
-            setattr(rank, *changes.get(fault, ("stalled_at", self.now)))
+        if fault == "unfinished_round" and not settings.nccl:
+            rank.host.traps.add(fault)
+            return
+        if fault in TRAPS:
+            rank.traps.add(fault)
+            return
+        self.fired[fault] += 1
+        match fault:
+            case "kill":
+                rank.exit(-signal.SIGKILL, noticed_after=self.rng.uniform(0, 0.05))
+            case "host":
+                rank.host.end()
+            case "silence":
+                rank.host.is_connected = False
+            case "join":
+                self._arrive([0.01] * self.rng.randint(1, 2))
+            case "leave":
+                rank.host.leave()
+            case "nan":
+                rank.poisoned = True
+            case "slow":
+                rank.cost *= 4
+            case "pause":
+                rank.wants_pause = True
+            case "freeze":
+                rank.hold(math.inf, stopped=True)
+            case "brief_freeze":
+                rank.hold(settings.resilience.heartbeat_timeout - _TICK_SECONDS, stopped=True)
+            case "brief_gil":
+                rank.hold(settings.stall_timeout - _TICK_SECONDS)
