@@ -249,7 +249,7 @@ class Coordinator:
                 self.roster.joining.append(member.id)
                 view = self.roster.view([member.id])
                 seat = m.Seat(member=member.id, slot=member.slot, view=view, joining=True)
-                self.outbox.put(c.Send(host.id, replace(seat, broadcasts=cohort.broadcasts, call=cohort.call)))
+                self.outbox.put(c.Send(host.id, replace(seat, call=cohort.call)))
 
     def _meet(self, requests: dict[int, m.Request]) -> None:
         roster = self.roster

@@ -32,6 +32,7 @@ from .lifecycle.halting import Halting, Target
 from .lifecycle.handover import Handover
 from .lifecycle.journal import Journal
 from .lifecycle.session import Session
+from .lifecycle.start_up import StartUp
 from .lightning import callers, connectors, eval_loop, metrics
 from .lightning.callbacks import Callbacks
 from .lightning.flavor import Flavor
@@ -98,7 +99,8 @@ class Call:
         self.model: CohortModel | None = None
         self.data: TrainingData | None = None
         self.loaded = resuming.Loaded()
-        self.collectives = Collectives(session.cohort, lambda: callers.running_hook(trainer))
+        self.collectives = Collectives(session.cohort)
+        self._start_up = StartUp(session, trainer)
         self.callbacks = Callbacks(trainer, setup.flavor, self._overrides)
         # The run folder is written by a sidecar, which knows no remote file system.
         root = files.local_path(trainer.default_root_dir) or Path.cwd()
@@ -153,7 +155,7 @@ class Call:
             MicroBatches(trainer, self._setup.flavor, state.micro_batch).take_over(self._overrides)
         if fits:
             data = self.data = TrainingData(TrainLoop(self.callbacks), cohort, state, settings)
-            self._fitting = Fitting(state, data, model, Handover(data, model, described, session.jobs), self._journal)
+            self._fitting = Fitting(state, data, model, Handover(data, model, described, self._start_up), self._journal)
             data.loop.hand_to(self._fitting, self._overrides)
             connectors.load_within(data.loading, data.requesting, trainer, self._overrides)
         if not cohort.joining and (fits or cohort.size > 1):
@@ -173,8 +175,9 @@ class Call:
             self._spreading().undo_moves()
         if self._is_passed_over:
             self._earlier().pass_over(overrides)
+        self._start_up.attend(overrides)
         if not cohort.joining:
-            cohort.phase, cohort.noted, cohort.remembered, cohort.remembering = Phase.TOGETHER, set(), {}, True
+            cohort.phase, cohort.noted = Phase.TOGETHER, set()
             fit = setup.state.number if trainer.state.fn == "fit" else 0
             folder, chosen, kind = str(self._run_dir), setup.run_dir is not None, getattr(trainer.state.fn, "value", "")
             cohort.link.send(Configure(setup.settings, folder, run_dir_chosen=chosen, fit=fit, call=kind))
@@ -213,18 +216,14 @@ class Call:
         elif not fitting:
             spreading.redo_moves()
         if cohort.leads and self._session.can_be_joined and self.model:
-            # In a `fit`, each later epoch's broadcasts have taken the place of the start-up's.
-            broadcasts = fitting.handover.at_start if fitting else cohort.remembered
-            self._earlier().record(
-                result, broadcasts, offer() if fitting and not apart else kept, self.model.frozen.tensors()
-            )
+            self._earlier().record(result, offer() if fitting and not apart else kept, self.model.frozen.tensors())
         cohort.link.send(JobDone())
         if summary:
             rank_zero_info(summary)
 
     def _close(self) -> None:
         self._cohort.watchers.remove(self._on_new_view)
-        self._cohort.remembering, self._setup.state.fall_back, self._setup.state.validating = False, None, None
+        self._setup.state.fall_back, self._setup.state.validating = None, None
         if self.data is not None:
             self.data.close()
         if self.model is not None:

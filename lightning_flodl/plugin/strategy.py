@@ -16,7 +16,6 @@ from ..core import overrides
 from ..core.errors import quoted
 from ..core.options import MOST_RANKS_PER_HOST, Averaging, Pacing, Resilience, micro_batches, plain_groups, suggest
 from ..core.values import is_none, items
-from ..rank.cohort import BETWEEN_CALLS
 from ..rank.group import Op
 from ..sidecar import config
 from ..wire import files
@@ -258,7 +257,7 @@ class StrategyBase(Reusable):
     def _collectives(self) -> Collectives | None:
         if self.call is not None:
             return self.call.collectives
-        return Collectives(session.cohort, lambda: BETWEEN_CALLS) if (session := self._session) else None
+        return Collectives(session.cohort) if (session := self._session) else None
 
     def barrier(self, *args: object, **kwargs: object) -> None:
         if collectives := self._collectives():

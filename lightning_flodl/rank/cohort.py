@@ -6,22 +6,22 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 from ..core.protocol import states
 from ..core.protocol.messages import Gather, Gathered, Seat, Struct, View
 from ..core.training.phase import ALLOWED, Caller, Phase, Verdict
+from .broadcasts import Broadcasts, NotKept, Replay
 from .link import Link
 
 EVERY_RANK = -1
-# A broadcast is remembered by this and its hook.
-BROADCAST, BETWEEN_CALLS = "a broadcast in ", "the script"
+# Where a call is made if no hook is known to be running.
+NO_HOOK = "the script or a datamodule"
 LISTENER: ContextVar[Callable[[str], None] | None] = ContextVar("listener", default=None)
 _LIBRARIES = {
     *("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "lightning_flodl"),
     *("torch", "torchmetrics", "contextlib"),
 }
-_MAX_REMEMBERED = 2**16
 _IN_WINDOW = (
     "inside a window, where ranks take different numbers of steps, so no other rank will answer it. Use "
     'mode="cpu_sync" or "nccl_sync", where it works, or move it to `on_window_end` or to an epoch\'s end. '
@@ -61,7 +61,10 @@ def user_site() -> str:
 
 
 class Cohort:
-    """`phase` decides which collectives are allowed, and `noted` has the phases in which one was made."""
+    """`phase` decides which collectives are allowed, and `noted` has the phases in which one was made.
+
+    While it is `remembering`, a rank keeps the `broadcasts` for later ranks. A joining rank gets them from `replay`.
+    """
 
     def __init__(self, link: Link, seat: Seat) -> None:
         self.link, self.member, self.view, self.joining = link, seat.member, seat.view, seat.joining
@@ -70,9 +73,10 @@ class Cohort:
         self.fresh: tuple[int, ...] = ()
         self.asking: tuple[int, ...] = ()
         self.watchers: list[Callable[[], None]] = []
-        self.remembered: dict[str, list[Any]] = pickle.loads(seat.broadcasts) if seat.broadcasts else {}
+        self.broadcasts = Broadcasts()
+        self.replay = Replay({})
         self.remembering = False
-        self.between_calls = {BROADCAST + BETWEEN_CALLS: list(self.remembered.get(BROADCAST + BETWEEN_CALLS, ()))}
+        self.running_hook: Callable[[], str] = lambda: NO_HOOK
 
     @property
     def rank(self) -> int:
@@ -142,16 +146,38 @@ class Cohort:
         """Rank 0's record, which a joining rank gets too."""
         return self.remember(type(record).__name__, record, lambda: self.share(type(record), lambda: record))
 
-    def remember(self, key: str, value: _T, agree: Callable[[], _T]) -> _T:
-        """Agree on a value. A joining rank gets what the cohort agreed on at the same point of its own start-up."""
-        if self.joining:
-            values: list[_T] = self.remembered.get(key) or [value]
-            return values.pop(0) if len(values) > 1 else values[0]
-        agreed = agree()
-        kept = self.between_calls if key in self.between_calls else self.remembered if self.remembering else None
-        if kept is not None and len(pickle.dumps(agreed)) < _MAX_REMEMBERED:
-            kept.setdefault(key, []).append(agreed)
-        return agreed
+    def remember(self, key: str, own: _T, agree: Callable[[], _T]) -> _T:
+        """Agree on a value of which every rank's `own` is good.
+
+        A joining rank gets what the cohort agreed on at the same point, if the cohort came by there.
+        """
+        if not self.joining:
+            return self._keep(key, agree())
+        try:
+            return cast(_T, self.replay.recall(key, repeat_last=True))
+        except NotKept:
+            return own
+
+    def broadcast(self, name: str, source: int, run: Callable[[], _T]) -> _T:
+        """The result of the user's call `name`, which `run` makes. A joining rank gets what the cohort got."""
+        key = f"{name} in {self.running_hook()}"
+        if not self.joining:
+            return self._keep(key, run())
+        try:
+            return cast(_T, self.replay.recall(key))
+        except NotKept as reason:
+            if source == self.rank:
+                return run()
+            raise RuntimeError(
+                f"This rank cannot join: it has no value for {key}, at {user_site()}, because {reason}. A joining "
+                "rank gets what was broadcast between Trainer calls, in their set-up and teardown, and at an "
+                "epoch's start. Move the call there, and make it on every host alike."
+            ) from None
+
+    def _keep(self, key: str, value: _T) -> _T:
+        if self.remembering and not self.alone:
+            self.broadcasts.keep(key, value)
+        return value
 
     def collect(self, name: str, value: _T, caller: Caller = Caller.USER, needs: int | None = EVERY_RANK) -> list[_T]:
         """A collective call: a value for each rank. `needs` is the rank that must be alive, or None if any will do."""

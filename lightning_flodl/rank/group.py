@@ -261,15 +261,18 @@ class CohortGroup(LocalGroup):
     _start_coalescing = get_backend
 
     def _collect(self, name: str, part: Part, needs: int) -> list[Part] | None:
+        return None if self._cohort.alone else self._cohort.collect(name + self._label, part, needs=needs)
+
+    def broadcast(self, tensors: list[Tensor], opts: Options) -> dist.Work:
+        def run() -> list[Tensor]:
+            LocalGroup.broadcast(self, tensors, opts)
+            return [portable(tensor) for tensor in tensors]
+
         cohort = self._cohort
-
-        def collect() -> list[Part] | None:
-            return None if cohort.alone else cohort.collect(name + self._label, part, needs=needs)
-
-        if name != "broadcast":
-            return collect()
-        # A joining rank gets what was sent at this point of the others' start-up.
-        return cohort.remember(f"a broadcast of {part.room}{self._label}", None, collect)
+        if not (cohort.joining or cohort.remembering):
+            return super().broadcast(tensors, opts)
+        values = cohort.broadcast("torch.distributed.broadcast" + self._label, opts.rootRank, run)
+        return _fill("broadcast", self.rank(), tensors, values)
 
     def barrier(self, opts: Options | None = None) -> dist.Work:
         self._cohort.collect("barrier" + self._label, None, Caller.USER, None)

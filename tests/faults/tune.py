@@ -63,6 +63,10 @@ class Model(L.LightningModule):
         self.backbone, self.late = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4).requires_grad_(False)
         self.begun, self.noted = 0, None
 
+    def setup(self, stage):
+        self.vocabulary = [os.urandom(2**17)]
+        torch.distributed.broadcast_object_list(self.vocabulary)
+
     def train_dataloader(self):
         kind = getattr(samplers, SPEC["sampler"])
         return DataLoader(Folder(), batch_sampler=kind(SequentialSampler(range(SAMPLES)), 4, False))
@@ -75,12 +79,12 @@ class Model(L.LightningModule):
 
     def on_train_epoch_start(self):
         epoch, optimizer = self.current_epoch, self.trainer.optimizers[0]
-        self.word = self.trainer.strategy.broadcast(os.urandom(4).hex())
+        self.word = self.trainer.strategy.broadcast(os.urandom(2**17))[:4].hex()
         self.begun += 1
         optimizer.param_groups[0]["lr"] /= 2
         if epoch == 0:
             optimizer.add_param_group({"params": list(self.late.requires_grad_(True).parameters())})
-        note(began=epoch, word=self.word)
+        note(began=epoch, word=self.word + self.vocabulary[0][:4].hex())
         if epoch == SPEC.get("dies_at_epoch"):
             os.kill(os.getpid(), signal.SIGKILL)
 

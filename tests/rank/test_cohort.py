@@ -7,6 +7,7 @@ import pytest
 
 from lightning_flodl.core.protocol.messages import Gathered, Seat, View
 from lightning_flodl.core.training.phase import Caller, Phase
+from lightning_flodl.rank.broadcasts import Replay
 from lightning_flodl.rank.cohort import Cohort, RankLost, Record
 
 VIEW, SHRUNK = View((4, 2, 9), ("a", "b", "b"), (0, 1, 1)), View((2, 9), ("b", "b"), (0, 0))
@@ -84,12 +85,13 @@ def test_a_collective_in_lockstep_is_noted():
 
 
 def test_a_joiner_gets_what_the_cohort_agreed_on_at_its_start():
-    values = ("first", "x" * 2**17, "second")
+    values = ("first", "x" * 2**21, "last")
     cohort = cohort_of(*({4: Vote(value), 9: None} for value in values))
     cohort.remembering = True
     assert [cohort.agree(Vote("own")).value for _ in values] == list(values)
-    joiner = cohort_of(Gathered({}, SHRUNK, (2,)), joining=True, broadcasts=pickle.dumps(cohort.remembered))
-    assert [joiner.agree(Vote("own")).value for _ in range(3)] == ["first", "second", "second"]
+    joiner = cohort_of(Gathered({}, SHRUNK, (2,)), joining=True)
+    joiner.replay = Replay(cohort.broadcasts.contents())
+    assert [joiner.agree(Vote("own")).value for _ in range(4)] == [*values, "last"]
     assert joiner.remember("unknown", "own", pytest.fail) == "own"
     assert joiner.exchange(Vote(1)) == {2: Vote(1)} and not joiner.link.sent
     joiner.await_admission()

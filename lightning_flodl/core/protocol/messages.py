@@ -106,7 +106,7 @@ class DataHello(Message):
 
 
 class Seat(Message, kw_only=True):
-    """Start a rank in this slot. A `joining` rank starts up on its own, with the cohort's start-up broadcasts.
+    """Start a rank in this slot. A `joining` rank starts up on its own.
 
     It passes over the script's Trainer calls before the one that is numbered `call`.
     """
@@ -115,7 +115,6 @@ class Seat(Message, kw_only=True):
     slot: int
     view: View
     joining: bool = False
-    broadcasts: bytes = b""
     call: int = 0
 
 
@@ -357,7 +356,6 @@ class Describe(Message):
     """What the cohort trains, in the script's `call`. From a joining rank it also asks for the optimizers' state."""
 
     signature: dict[str, str]
-    broadcasts: bytes = b""
     call: int = 0
 
 

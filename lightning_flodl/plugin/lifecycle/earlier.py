@@ -2,7 +2,6 @@
 
 import pickle
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -16,6 +15,7 @@ from ..lightning import connectors
 from ..lightning.callbacks import Callbacks
 from ..lightning.overrides import Overrides
 from ..lightning.types import Callback
+from ..lightning.whereabouts import around_loop
 from ..sync import held
 
 # The coordinator keeps each outcome for the rest of the run, and the weights that so many of the last fits ended with.
@@ -24,14 +24,13 @@ _WEIGHTS = "The model after the script's fit {}"
 
 
 class Outcome(Record):
-    """`callbacks` has the states of ModelCheckpoint and EarlyStopping, and `broadcasts` what the start-up agreed on."""
+    """`callbacks` has the states of ModelCheckpoint and EarlyStopping."""
 
     kind: str
     result: object
     metrics: dict[str, Tensor]
     callbacks: dict[str, dict[str, Any]]
     counters: tuple[int, int]
-    broadcasts: dict[str, list[Any]]
     files: KeptFiles
 
 
@@ -42,7 +41,7 @@ class Earlier:
         self._cohort, self._callbacks, self._spreading, self._trainer = cohort, callbacks, spreading, callbacks.trainer
         self._call, self._fit, self._kind = call, fit, getattr(self._trainer.state.fn, "value", "")
 
-    def record(self, result: object, broadcasts: dict[str, list[Any]], files: KeptFiles, frozen: list[Tensor]) -> None:
+    def record(self, result: object, files: KeptFiles, frozen: list[Tensor]) -> None:
         """On rank 0. Predictions are each rank's own, so `predict` leaves nothing."""
         trainer, link = self._trainer, self._cohort.link
         if self._kind == "fit":
@@ -55,7 +54,7 @@ class Earlier:
         counters = (trainer.current_epoch, trainer.global_step)
         if self._kind != "predict":
             with suppress(pickle.PicklingError, TypeError, AttributeError):
-                data = pickle.dumps(Outcome(self._kind, result, metrics, states, counters, broadcasts, files))
+                data = pickle.dumps(Outcome(self._kind, result, metrics, states, counters, files))
                 link.store("set", f"{CALL}{self._call}", data if len(data) < MOST_BYTES else b"")
 
     def pass_over(self, overrides: Overrides) -> None:
@@ -67,8 +66,7 @@ class Earlier:
                 f"This rank cannot join in a later Trainer call: the cohort has no result for the script's call "
                 f"{self._call}, `{self._kind}`. Predictions are not kept, and every host must run the same script."
             )
-        overrides.patch(self._cohort, "remembered", outcome.broadcasts)
-        connectors.run_instead(partial(self._take, outcome), self._trainer, overrides)
+        around_loop(self._trainer, overrides, lambda _: self._take(outcome))
 
     def _stateful(self) -> list[Callback]:
         return self._callbacks.of("ModelCheckpoint", "EarlyStopping")

@@ -3,19 +3,20 @@
 It starts up alone, and gets the optimizers' state while the others train. They pause only for the model.
 """
 
-import pickle
 from typing import Any
 
 from ...core.protocol.messages import SENDER_LOST, Describe, Prepared
 from ...core.training.phase import Phase
 from ...rank import bulk
-from ...rank.cohort import Record
+from ...rank.broadcasts import Contents, Replay
+from ...rank.cohort import NO_HOOK, Record
 from ..clock.progress import Extent, Progress
 from ..lightning import connectors
 from ..loaders.data import TrainingData
 from ..sync import held
 from ..sync.kernel_flags import KernelFlags
 from ..sync.model import CohortModel
+from .start_up import StartUp
 from .tuning import Tuning
 
 _OPTIMIZERS, _REST = "The optimizers' state for member {}", "The cohort's state for member {}"
@@ -42,7 +43,7 @@ class JoinState(Record):
     tuning: Tuning
     unsaved: list[dict[str, object]]
     loaded_in: int
-    broadcasts: bytes
+    broadcasts: Contents
 
 
 def _named(saved: dict[str, Any], groups: list[list[str | None]]) -> dict[int, str]:
@@ -56,23 +57,23 @@ def _named(saved: dict[str, Any], groups: list[list[str | None]]) -> dict[int, s
 class Handover:
     """`signature` is what a joining rank must match, beside the data."""
 
-    def __init__(self, data: TrainingData, model: CohortModel, signature: dict[str, str], call: int) -> None:
-        self.at_start: dict[str, list[Any]] = {}
-        self._call = call
+    def __init__(self, data: TrainingData, model: CohortModel, signature: dict[str, str], start_up: StartUp) -> None:
+        self._start_up = start_up
         self._data, self._model, self._callbacks, self._signature = data, model, data.loop.callbacks, signature
         self._loop, self._trainer, self._cohort = data.loop, data.loop.trainer, model.reducer.cohort
 
     def describe(self) -> None:
         """Tell the coordinator what a joining rank must match. It admits none before this."""
-        cohort, data = self._cohort, self._data
-        broadcasts = b"" if cohort.joining else pickle.dumps(cohort.remembered | cohort.between_calls)
+        data = self._data
         # Loaders that reload may depend on the epoch, so those are compared once the joining rank knows it.
-        cohort.link.send(Describe(self._signature | ({} if data.reloads else data.signature), broadcasts, self._call))
-        self.at_start = cohort.remembered
+        signature = self._signature | ({} if data.reloads else data.signature)
+        self._start_up.publish()
+        self._cohort.link.send(Describe(signature, call=self._start_up.call))
 
     def remember_anew(self) -> None:
         """Keep what is broadcast at this epoch's start, for the ranks that join in it."""
-        self._cohort.remembered, self._cohort.remembering = {}, True
+        self._cohort.broadcasts.begin_anew()
+        self._cohort.remembering = True
 
     def admit(self, progress: Progress, extent: Extent) -> None:
         """Let go of the ranks that are leaving, and take in those that are ready."""
@@ -96,11 +97,16 @@ class Handover:
         ):
             saved.get("state", {}).update({at: own[name] for at, name in _named(saved, groups).items() if name in own})
         with cohort.during(Phase.ALONE):  # The others have long been through these hooks and loaders.
-            cohort.joining, cohort.remembered = True, pickle.loads(state.broadcasts)
+            cohort.joining = True
+            cohort.replay.rewind(but=NO_HOOK)
+            cohort.replay.update(state.broadcasts)
             try:
                 self._catch_up(state)
             finally:
                 cohort.joining = False
+        cohort.replay = Replay({})
+        cohort.remembering = False
+        cohort.broadcasts.replace(state.broadcasts)
         self._model.reducer.load()  # The model has what those hooks do to it.
         self._settle()
         return state.progress, state.extent
@@ -163,7 +169,7 @@ class Handover:
         for saved, groups in zip(checkpoint["optimizer_states"], tuning.groups, strict=False):
             if named := _named(saved, groups):
                 saved["state"] = {at: each for at, each in saved["state"].items() if at not in named}
-        unsaved, broadcasts = self._callbacks.unsaved_state(), pickle.dumps(cohort.remembered)
+        unsaved, broadcasts = self._callbacks.unsaved_state(), cohort.broadcasts.contents()
         state = JoinState(checkpoint, progress, extent, tuning, unsaved, self._data.loaded_in, broadcasts)
         bulk.put(cohort.link, map(_REST.format, cohort.fresh), state)
         return Published()

@@ -145,11 +145,6 @@ def leave_samplers_alone(trainer: pl.Trainer) -> None:
     trainer._accelerator_connector.use_distributed_sampler = False
 
 
-def run_instead(stage: Callable[[], object], trainer: pl.Trainer, overrides: Overrides) -> None:
-    """In place of the call's loop."""
-    overrides.patch(trainer, "_run_stage", stage)
-
-
 def show_outcome(trainer: pl.Trainer, metrics: Mapping[str, Tensor], epoch: int, global_step: int) -> None:
     """What a script reads off its Trainer after a call, and a later `fit` of that Trainer goes on from."""
     fit = trainer.fit_loop

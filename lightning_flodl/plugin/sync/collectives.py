@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...core.training.phase import Caller
 from ...rank import group
-from ...rank.cohort import BROADCAST, EVERY_RANK, Cohort
+from ...rank.cohort import EVERY_RANK, Cohort
 from ..lightning.callers import CALLER, calling_as
 
 _T = TypeVar("_T")
@@ -21,11 +21,11 @@ _NO_STEP_VALUE = (
 
 
 class Collectives:
-    """`hook` names the running hook. A logged mean counts by `weight`, and a `strict` metric needs every rank."""
+    """A logged mean counts by `weight`, and a `strict` metric needs every rank."""
 
-    def __init__(self, cohort: Cohort, hook: Callable[[], str] = str) -> None:
+    def __init__(self, cohort: Cohort) -> None:
         self.weight, self.strict = 1, False
-        self.cohort, self._hook = cohort, hook
+        self.cohort = cohort
         self._log_dir: str | None = None
 
     def barrier(self) -> None:
@@ -38,15 +38,18 @@ class Collectives:
     def broadcast(self, value: _T, source: int) -> _T:
         cohort = self.cohort
 
-        def agree() -> _T:
-            if CALLER.get() is Caller.STOCK:  # Every rank has a good value, so the first that lives gives its own.
-                return cohort.collect("broadcast", value, Caller.STOCK, None)[0]
+        def from_first_living() -> _T:
+            return cohort.collect("broadcast", value, Caller.STOCK, None)[0]
+
+        def from_source() -> _T:
             if cohort.alone:
                 return value
             own = value if cohort.rank == source else None
             return cast(_T, cohort.collect("broadcast", own, Caller.USER, source)[source])
 
-        return cohort.remember(f"{BROADCAST}{self._hook()}", value, agree)
+        if CALLER.get() is Caller.STOCK:  # Every rank has a good value.
+            return cohort.remember(f"Lightning's broadcast in {cohort.running_hook()}", value, from_first_living)
+        return cohort.broadcast("strategy.broadcast", source, from_source)
 
     def log_dir(self, ask: Callable[[], str | None]) -> str | None:
         """Once training has begun, any rank may ask for it at any time."""

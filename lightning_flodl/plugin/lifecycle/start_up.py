@@ -1,0 +1,80 @@
+"""Hands the broadcasts of a Trainer call's start-up to the ranks that join in that call or pass over it.
+
+A start-up is all that a joining rank runs between two loops: the last call's teardown, the script, and this call's
+set-up. In a `fit` it lasts until the first epoch has begun.
+"""
+
+from collections.abc import Callable
+
+from ...rank import broadcasts
+from ...rank.cohort import Record
+from ..lightning.overrides import Overrides
+from ..lightning.types import Trainer
+from ..lightning.whereabouts import HookNames, around_loop
+from .session import Session
+
+_NAME = "What was broadcast at the start of the script's Trainer call {}"
+
+
+class StartUpStored(Record):
+    """The coordinator has the start-up's broadcasts."""
+
+
+class StartUp:
+    """The start-up of one Trainer call, whose number in the script is `call`."""
+
+    def __init__(self, session: Session, trainer: Trainer) -> None:
+        self.call = 0
+        self._session = session
+        self._cohort = session.cohort
+        self._trainer = trainer
+        self._is_published = False
+        self._loop_is_over = False
+
+    def attend(self, overrides: Overrides) -> None:
+        """Call this before the call's first hook, and after anything that replaces its loop."""
+        cohort = self._cohort
+        self.call = self._session.jobs
+        overrides.patch(cohort, "running_hook", HookNames(self._trainer, overrides).running)
+        around_loop(self._trainer, overrides, self._run_loop)
+        overrides.callback(self._begin_next)  # A Tuner ends the call before its loop.
+        cohort.remembering = True
+        cohort.broadcasts.any_size = self._session.can_be_joined
+        self._is_published = cohort.joining  # The cohort has done that, or this rank would have no seat.
+        self._fetch(self.call)
+
+    def publish(self) -> None:
+        """End the start-up, on all ranks together, and leave its broadcasts with the coordinator."""
+        if not self._is_published and not self._cohort.alone:
+            self._is_published = True
+            self._cohort.share(StartUpStored, self._store)
+            self._cohort.broadcasts.replace({})
+
+    def _store(self) -> StartUpStored:
+        link = self._cohort.link
+        name = _NAME.format(self.call)
+        link.store("set", name, broadcasts.pack(link, name, self._cohort.broadcasts.contents()))
+        return StartUpStored()
+
+    def _run_loop(self, loop: Callable[[], object]) -> object:
+        cohort = self._cohort
+        if self._trainer.state.fn != "fit":
+            cohort.remembering = False
+        result = loop()
+        self.publish()
+        self._begin_next()
+        self._fetch(self.call + 1)
+        return result
+
+    def _begin_next(self) -> None:
+        """What follows the loop belongs to the next call's start-up."""
+        if not self._loop_is_over:
+            self._loop_is_over = True
+            self._cohort.broadcasts.replace({})
+            self._cohort.remembering = True
+
+    def _fetch(self, call: int) -> None:
+        cohort = self._cohort
+        if cohort.joining and cohort.replay.call < call <= self._session.seat.call:
+            packed = cohort.link.store("get", _NAME.format(call)) or b""
+            cohort.replay = broadcasts.Replay(broadcasts.unpack(cohort.link, packed), call)
