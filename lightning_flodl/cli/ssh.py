@@ -24,15 +24,19 @@ def quoted_path(path: str) -> str:
     return f'"$HOME"{shlex.quote(path[1:]) if path[1:] else ""}' if home else shlex.quote(path)
 
 
-def client(cluster: Cluster) -> list[str]:
-    """These win over what the user's config says for a login."""
-    options = ("BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=30", "RemoteCommand=none", "RequestTTY=no")
+def client(cluster: Cluster, tunnel: str = "") -> list[str]:
+    """These options win over what the user's config says for a login. `tunnel` is the argument of `-R`, if any."""
+    options = ["BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=30", "RemoteCommand=none", "RequestTTY=no"]
+    # The user's own session may hold the ports that the config forwards. ssh can drop those forwards only together
+    # with ours, so beside a tunnel they are allowed to fail.
+    options += ["ExitOnForwardFailure=no", f"ClearAllForwardings={'no' if tunnel else 'yes'}"]
+    forward = ["-R", tunnel] if tunnel else []
     config = ["-F", cluster.ssh_config] if cluster.ssh_config else []
-    return ["ssh", *config, *(word for option in options for word in ("-o", option))]
+    return ["ssh", *config, *(word for option in options for word in ("-o", option)), *forward]
 
 
-def running(cluster: Cluster, host: RemoteHost, script: str, *options: str) -> list[str]:
-    return [*client(cluster), *options, "--", host.address, f"sh -c {shlex.quote(script)}"]
+def running(cluster: Cluster, host: RemoteHost, script: str, tunnel: str = "") -> list[str]:
+    return [*client(cluster, tunnel), "--", host.address, f"sh -c {shlex.quote(script)}"]
 
 
 def is_behind_another(cluster: Cluster, host: RemoteHost) -> bool:
@@ -44,12 +48,12 @@ def is_behind_another(cluster: Cluster, host: RemoteHost) -> bool:
 
 
 def command(cluster: Cluster, host: RemoteHost, words: list[str], bind: str, port: int) -> list[str]:
-    options: list[str] = []
+    tunnel = ""
     everywhere = bind in EVERYWHERE
     if host.tunnel or (not cluster.coordinator and is_behind_another(cluster, host)):
         far_port = 20000 + secrets.randbelow(10000)
         target = with_port("127.0.0.1" if everywhere else bind, port)
-        options += ["-o", "ExitOnForwardFailure=yes", "-R", f"127.0.0.1:{far_port}:{target}"]
+        tunnel = f"127.0.0.1:{far_port}:{target}"
         address = f"127.0.0.1:{far_port}"
     elif cluster.coordinator or not everywhere:
         address = shlex.quote(with_port(cluster.coordinator or bind, port))
@@ -61,7 +65,7 @@ def command(cluster: Cluster, host: RemoteHost, words: list[str], bind: str, por
         f'IFS= read -r variables && eval "$variables" && cd {quoted_path(host.directory or os.getcwd())} && '
         f"exec {quoted_path(host.python)} -m lightning_flodl {arguments}"
     )
-    return running(cluster, host, script, *options)
+    return running(cluster, host, script, tunnel)
 
 
 def start(words: list[str], variables: dict[str, str], *, capture: bool = False) -> subprocess.Popen[bytes]:
@@ -85,7 +89,8 @@ def explain(host: RemoteHost, code: int) -> str:
     if code == SSH_FAILED:
         fix = f"Check that `ssh {host.address} true` works without a prompt, with a key or an agent."
         return f"ssh to {host.address} failed. {fix}"
+    forwarding = " Its tunnel needs an sshd with AllowTcpForwarding." if host.tunnel else ""
     return (
         f"The command on {host.name} ended with code {code}. Check its `directory`, and that its `python` "
-        f"({host.python}) has lightning-flodl; `flodl-lightning doctor --cluster` tests both."
+        f"({host.python}) has lightning-flodl; `flodl-lightning doctor --cluster` tests both.{forwarding}"
     )
