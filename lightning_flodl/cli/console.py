@@ -1,11 +1,19 @@
 """Prints a command's answer. If its reader has gone, as in `status | head -1`, the command ends quietly."""
 
 import os
+import select
 import sys
 from typing import TextIO
 
 # What a shell reports for a program that SIGPIPE has ended.
 CLOSED_PIPE = 141
+
+
+def has_lost_reader() -> bool:
+    """Whether standard output is a pipe that nobody reads any more."""
+    poller = select.poll()
+    poller.register(sys.stdout, select.POLLERR)
+    return bool(poller.poll(0))
 
 
 def say(text: str, stream: TextIO | None = None) -> None:

@@ -6,6 +6,7 @@ import tempfile
 from argparse import Namespace
 
 from ..core.errors import UsageError
+from . import console
 
 RUN_SECONDS = 3600
 
@@ -14,6 +15,8 @@ def run(options: Namespace) -> int:
     command = [sys.executable, "-m", "lightning_flodl.demo", str(options.batches)]
     with tempfile.TemporaryDirectory() as folder:
         done = subprocess.run(command, cwd=folder, stderr=subprocess.PIPE, text=True, timeout=RUN_SECONDS)
+    if done.returncode and console.has_lost_reader():
+        return console.CLOSED_PIPE
     if done.returncode:
         raise UsageError(f"The demo failed. Run `flodl-lightning doctor`.\n{done.stderr[-4000:]}")
     return 0

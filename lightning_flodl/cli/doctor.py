@@ -7,48 +7,75 @@ import subprocess
 import sys
 import threading
 from argparse import Namespace
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from pathlib import Path
 from urllib.parse import urlsplit
 
-import psutil
-
 from ..core.errors import UsageError
-from ..core.version import PROTOCOL, __version__
+from ..core.version import PROTOCOL, SUPPORTED_LIGHTNING, SUPPORTED_TORCH, __version__, is_within
 from ..views.record import as_text
+from ..wire import linux
 from ..wire.shared import Memory, SharedMemoryShortage
 from . import cluster as clusters, parsing, ssh
+from .console import say
 from .parsing import PROBE_SECONDS
 
 Check = tuple[str, bool, str]
 _MARK = "flodl-doctor "
-# In a process of its own: the command line never imports torch.
-_TORCH_CODE = """
-import json, torch, lightning
-names = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
-print(json.dumps([torch.__version__, lightning.__version__, names]))
+# In a process of its own: the command line never imports torch. Its argument is the folder that holds this package.
+_TORCH_CODE = f"""
+import json, sys, torch, lightning
+sys.path.append(sys.argv[1])
+from lightning_flodl.rank.kernel_check import problem_with
+cards = []
+for index in range(torch.cuda.device_count()):
+    problem = problem_with(torch.device("cuda", index))
+    cards.append(["" if problem else torch.cuda.get_device_name(index), problem])
+print({_MARK!r} + json.dumps([torch.__version__, lightning.__version__, cards]))
 """
-_TORCH_PROBE = (sys.executable, "-c", _TORCH_CODE)
+_TORCH_PROBE = (sys.executable, "-c", _TORCH_CODE, str(Path(__file__).parents[2]))
 
 
 def _software(devices: str) -> list[Check]:
     try:
-        done = subprocess.run(_TORCH_PROBE, capture_output=True, text=True, timeout=PROBE_SECONDS)
-        torch, lightning, gpus = json.loads(done.stdout.splitlines()[-1])
+        done = subprocess.run(_TORCH_PROBE, capture_output=True, text=True, errors="replace", timeout=PROBE_SECONDS)
     except subprocess.TimeoutExpired:
-        return [("versions", False, f"importing torch took more than {PROBE_SECONDS} s: check the driver")]
-    except (ValueError, IndexError):
-        return [("versions", False, f"{done.stderr.strip().rpartition(chr(10))[2]}: install torch and lightning")]
-    fit = tuple(map(int, torch.split(".")[:2])) >= (2, 11) and lightning.startswith("2.6.")
+        return [("versions", False, f"torch took more than {PROBE_SECONDS} s to start: check the driver")]
+    answers = [line for line in done.stdout.splitlines() if line.startswith(_MARK)]
+    if not answers:
+        cause = done.stderr.strip().rpartition("\n")[2] or f"Python ended with code {done.returncode}"
+        return [("versions", False, f"{cause}: install torch and lightning, and check the driver")]
+    torch, lightning, cards = json.loads(answers[-1].removeprefix(_MARK))
+    return [_versions(torch, lightning), *_devices(devices, cards)]
+
+
+def _versions(torch: str, lightning: str) -> Check:
     found = f"lightning-flodl {__version__}, torch {torch}, Lightning {lightning}, Python {sys.version.split()[0]}"
-    named = parsing.devices(devices, gpus=lambda: len(gpus))
-    wanted = [f"cuda:{slot}" if name == "auto" and gpus else name for slot, name in enumerate(named)]
-    missing = [name for name in wanted if name.startswith("cuda") and int(name[5:]) >= len(gpus)]
-    listed = ", ".join(f"cuda:{at} {name}" for at, name in enumerate(gpus)) or f"no GPU, {os.cpu_count()} CPU cores"
-    return [
-        ("versions", fit, found + ("" if fit else ": install torch>=2.11 and lightning 2.6")),
-        ("devices", not missing, listed + (f"; {', '.join(missing)} is missing: change `devices`" if missing else "")),
-    ]
+    if is_within(torch, SUPPORTED_TORCH) and is_within(lightning, SUPPORTED_LIGHTNING):
+        return "versions", True, found
+    return "versions", False, f'{found}: pip install "torch{SUPPORTED_TORCH}" "lightning{SUPPORTED_LIGHTNING}"'
+
+
+def _devices(devices: str, cards: Sequence[tuple[str, str]]) -> list[Check]:
+    """Each card has a name, and a problem or an empty text. One that gets no rank does not fail the check."""
+    named = parsing.devices(devices, gpus=lambda: len(cards))
+    wanted = [f"cuda:{slot}" if name == "auto" and cards else name for slot, name in enumerate(named)]
+    present = [f"cuda:{index}" for index in range(len(cards))]
+    missing = [name for name in wanted if name.startswith("cuda") and name not in present]
+    text = f"{len(cards) or 'no'} GPU{'s' * (len(cards) > 1)}, {os.cpu_count()} CPU cores"
+    if missing:
+        text += f"; {', '.join(missing)} is missing: change `devices`"
+    checks = [("devices", not missing, text)]
+    for device, (name, problem) in zip(present, cards, strict=True):
+        if not problem:
+            checks.append((device, True, f"{name} runs a kernel"))
+        elif device in wanted:
+            checks.append((device, False, problem))
+        else:
+            checks.append((device, True, f"It gets no rank, and could not take one. {problem}"))
+    return checks
 
 
 def _shared_memory() -> Check:
@@ -56,7 +83,7 @@ def _shared_memory() -> Check:
         Memory.create(2**20)
     except (SharedMemoryShortage, OSError) as error:
         return "shared memory", False, str(error)
-    return "shared memory", True, f"{psutil.virtual_memory().available / 2**30:.1f} GiB free"
+    return "shared memory", True, f"{linux.available_memory() / 2**30:.1f} GiB free"
 
 
 def _reach(address: str) -> Check:
@@ -92,7 +119,7 @@ def _collect(host: clusters.RemoteHost, process: subprocess.Popen[bytes]) -> lis
 
 def run(options: Namespace) -> int:
     if options.reach:
-        print(_MARK + json.dumps([PROTOCOL, [*_software(options.devices), _shared_memory(), _reach(options.reach)]]))
+        say(_MARK + json.dumps([PROTOCOL, [*_software(options.devices), _shared_memory(), _reach(options.reach)]]))
         return 0
     cluster = clusters.read(options.cluster) if options.cluster else clusters.Cluster()
     with ExitStack() as stack:
@@ -115,7 +142,7 @@ def run(options: Namespace) -> int:
         results = {"this host": [*_software(options.devices), _shared_memory(), port]}
         results |= {host.name: _collect(host, process) for host, process in probes}
     rows = [(host, what, "ok" if ok else "FAILED", text) for host in results for what, ok, text in results[host]]
-    print(as_text(rows))
+    say(as_text(rows))
     if failures := sum(row[2] != "ok" for row in rows):
         raise UsageError(f"{failures} check(s) failed.")
     return 0
