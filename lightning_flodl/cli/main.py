@@ -14,7 +14,7 @@ from ..core.errors import UsageError, harmless, quoted, shortened
 from ..core.options import MOST_COUNT, MOST_RANKS, MOST_RANKS_PER_HOST, MOST_SECONDS, suggest
 from ..core.values import Number, Whole
 from ..core.version import __version__
-from ..sidecar.config import DEFAULT_PORT, LOG_FORMAT
+from ..sidecar.config import DEFAULT_PORT, LOG_FORMAT, PROBE
 from ..wire import files, linux, output, states
 from . import parsing, resume, script
 from .console import say
@@ -275,6 +275,7 @@ def main() -> None:
     except UsageError as error:
         _Parser().exit(2, f"flodl-lightning: {error}\n")
     logging.basicConfig(format=LOG_FORMAT, level=logging.INFO, handlers=[output.LogHandler()])
+    os.environ.pop(PROBE, None)  # Ranks inherit our variables, and only their agent may tell them this.
     options = parse(sys.argv[1:])
     module, function = COMMANDS[options.command][0].split(":")
     try:

@@ -38,8 +38,11 @@ class _Server(Server):
         return ""
 
 
-def _measure(hosts: launch.Hosts) -> Findings | None:
-    """The run's folder, with its record and its secret, lasts only as long."""
+def _measure(hosts: launch.Hosts, addresses: list[str]) -> Findings | None:
+    """The address that it listens on is added to `addresses`.
+
+    The run's folder, with its record and its secret, lasts only as long as this call.
+    """
     options, name = hosts.options, config.new_run_name()
     admission = replace(hosts.admission, overrides=(*hosts.admission.overrides, config.PROBE))
     with tempfile.TemporaryDirectory(prefix="flodl-probe-") as temporary:
@@ -48,8 +51,12 @@ def _measure(hosts: launch.Hosts) -> Findings | None:
         folders.open_own(folder, options.script, fixed=True, resume=False)
         secret = launch.secret_of(options.secret_file, folder, keep=False)
         server = _Server(secret.text, admission, name, folders)
-        greeting = "the script's first fit runs for some seconds, and saves and logs nothing"
-        finished = hosts.serve(server, secret, lambda _: log.info(greeting), "stopping. Ctrl-C again does not wait.")
+
+        def greet(public: str) -> None:
+            addresses.append(public)
+            log.info("the script's first fit runs for some seconds, and saves and logs nothing")
+
+        finished = hosts.serve(server, secret, greet, "stopping. Ctrl-C again does not wait.")
         if found := next(folder.glob(f"checkpoints/{NAME}"), None):
             return Findings.from_dict(json.loads(found.read_bytes()))
     cause = (
@@ -65,10 +72,12 @@ def run(options: Namespace) -> int:
     hosts = launch.Hosts(Namespace(**vars(options), start="auto", max_restarts=0))
     answer = output.outlet(os.dup(output.STDOUT))
     os.dup2(output.STDERR, output.STDOUT)  # What the script prints, on any host, is no part of the answer.
-    if (findings := _measure(hosts)) is None:
+    addresses: list[str] = []
+    if (findings := _measure(hosts, addresses)) is None:
         return 1
     advice = advise(findings, set(map(key_of, options.set or ())))
-    report = probe_report.of(findings, advice, probe_command.of(hosts, findings, advice.advised))
+    port = int(addresses[0].rpartition(":")[2])
+    report = probe_report.of(findings, advice, probe_command.of(hosts, findings, advice.advised, port))
     text = json.dumps(report, indent=2, allow_nan=False) if options.json else harmless(probe_report.as_text(report))
     output.outlet(output.STDERR).drain()
     answer.write(output.encoded(text + "\n"))

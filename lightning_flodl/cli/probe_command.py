@@ -1,14 +1,17 @@
 """The command lines that carry out a probe's advice."""
 
-import shlex
+import ipaddress
+from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from ..core.probe.advice import MODE, WIRE_DTYPE, Plan
 from ..core.probe.findings import Findings, Rank
-from ..sidecar.config import DEFAULT_PORT
+from ..sidecar.config import DEFAULT_PORT, JOIN_SECONDS
 from . import parsing
 from .launch import Hosts
+from .script import shell_line
 
 
 @dataclass(frozen=True)
@@ -54,28 +57,53 @@ def _change(findings: Findings, probed: Sequence[Rank], kept: Sequence[Rank]) ->
     return ", ".join(keys) if kept else "remove it"
 
 
-def of(hosts: Hosts, findings: Findings, plan: Plan) -> Commands:
-    options, far = hosts.options, [link.host for link in findings.links]
+def _listening(bind: str, port: int) -> list[str]:
+    return ["--bind", bind] * (bind != "*") + ["--port", str(port)] * (port != DEFAULT_PORT)
+
+
+def _bind_elsewhere(bind: str) -> str:
+    """Another host lacks an address of this one's. It trains alone, so it need not listen beyond its loopback."""
+    with suppress(ValueError):
+        if ipaddress.ip_address(bind).is_loopback:
+            return bind
+    return bind if bind in (*parsing.EVERYWHERE, "localhost") else "127.0.0.1"
+
+
+def _named(host: str) -> list[str]:
+    return [f"--name={host}"] if host.startswith("-") else ["--name", host]
+
+
+def _secret(options: Namespace) -> list[str]:
+    return ["--secret-file", str(options.secret_file)] if options.secret_file else []
+
+
+def of(hosts: Hosts, findings: Findings, plan: Plan, probed_port: int = DEFAULT_PORT) -> Commands:
+    """`probed_port` is the one on which the probe has listened."""
+    options = hosts.options
+    far = [link.host for link in findings.links]
     kept = {host: [rank for rank in plan.ranks if rank.host == host] for host in far}
     own = [rank for rank in plan.ranks if rank.host not in far]
     ending = [*_overrides(options.set or (), findings, plan), *options.script]
-    if len({rank.host for rank in plan.ranks}) == 1:
-        words = ["flodl-lightning", "launch", *_placed(findings, plan.ranks), *ending]
-        return Commands(shlex.join(words), None if own else plan.ranks[0].host, {}, {})
+    if len({rank.host for rank in plan.ranks}) == 1 and not own:
+        listening = _listening(_bind_elsewhere(options.bind), options.port)
+        return Commands(
+            shell_line(["launch", *_placed(findings, plan.ranks), *listening, *ending]), plan.ranks[0].host, {}, {}
+        )
+
     listed = [host.name for host in hosts.cluster.hosts]
     joining = [host for host in far if kept[host] and host not in listed]
-    secret = ["--secret-file", str(options.secret_file)] if options.secret_file else []
-    port = options.port or DEFAULT_PORT
-    words = ["flodl-lightning", "launch", *_placed(findings, own), *secret]
-    words += ["--bind", options.bind] * (options.bind != "*") + ["--port", str(port)] * (port != DEFAULT_PORT)
-    words += ["--min-ranks", str(len(plan.ranks))] * bool(joining)
     uses_file = any(kept.get(host) for host in listed)
+    # A line for `join` must name the port, so there `--port 0` gives way to the one that was found free.
+    port = probed_port if joining and not options.port else options.port
+    words = ["launch", *_placed(findings, own), *_secret(options), *_listening(options.bind, port)]
+    words += ["--join-timeout", f"{options.join_timeout:g}"] * (options.join_timeout != JOIN_SECONDS)
+    words += ["--min-ranks", str(len(plan.ranks))] * bool(joining)
     words += ["--cluster", str(options.cluster)] * uses_file
-    address = parsing.with_port(hosts.named, port)
+
+    join = ["join", parsing.with_port(hosts.named, port), *_secret(options)]
     joins = {
-        host: shlex.join(["flodl-lightning", "join", address, *secret, *_placed(findings, kept[host]), *options.script])
-        for host in joining
+        host: shell_line([*join, *_named(host), *_placed(findings, kept[host]), *options.script]) for host in joining
     }
     probed = {host: [rank for rank in findings.ranks if rank.host == host] for host in listed if uses_file}
     changes = {host: _change(findings, ranks, kept.get(host, [])) for host, ranks in probed.items()}
-    return Commands(shlex.join([*words, *ending]), None, joins, {host: text for host, text in changes.items() if text})
+    return Commands(shell_line([*words, *ending]), None, joins, {host: text for host, text in changes.items() if text})

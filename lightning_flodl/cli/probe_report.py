@@ -36,7 +36,7 @@ def _reason(left: LeftOut, findings: Findings) -> str:
     if left.link:
         added = f"adds {left.gain:.0%} to the throughput at best" if left.gain > 0 else "lowers the throughput"
         return f"its link is too slow for this model: it {added}, and makes the averages late or rare"
-    if findings.settings.sync or findings.work.even:
+    if findings.settings.sync or findings.work.has_finite_streams:
         why = f"in {findings.settings.mode}" if findings.settings.sync else "since the data are not dealt"
         return f"the others must keep its pace, {why}"
     if left.gain < 0.005:
@@ -50,6 +50,25 @@ def _fast_steps(plan: Plan) -> float:
 
 def _is_short(plan: Plan) -> bool:
     return len(plan.ranks) > 1 and _fast_steps(plan) < SHORT_RUN
+
+
+def _data_notes(findings: Findings) -> list[str]:
+    work = findings.work
+    notes = []
+    if work.has_finite_streams:
+        notes.append("Each rank reads a stream of its own, so a fast one idles. With `Shards` they are dealt by speed.")
+    if work.even:
+        notes.append("The probe saw no stream's end, and takes them to be equally long.")
+    if work.streams_may_end:
+        notes.append(
+            "Each rank reads a stream of its own, which is taken to last until the Trainer's limit. If they end "
+            "before that, expect DDP's throughput, or use `Shards`."
+        )
+    if work.needs_all_ranks and findings.able != findings.ranks:
+        notes.append("The streams do not ask for the world size, so the data of a rank that is left out go unread.")
+    if work.sources and work.sources < len(findings.ranks):
+        notes.append(f"`Shards` has {work.sources} source(s), so no more ranks than that can step at once.")
+    return notes
 
 
 def _notes(findings: Findings, advice: Advice) -> list[str]:
@@ -72,8 +91,8 @@ def _notes(findings: Findings, advice: Advice) -> list[str]:
         )
     if len(plan.ranks) == 1 and plan.forecast.throughput < NEARLY * advice.alone:
         notes.append(f"On its own, that rank is faster without this strategy than in {plan.settings.mode}.")
-    if findings.work.even and len(findings.able) > 1:
-        notes.append("Each rank reads a stream of its own, so a fast one idles. With `Shards` they are dealt by speed.")
+    if len(findings.ranks) > 1:
+        notes += _data_notes(findings)
     if any(rank.micro_batch for rank in plan.ranks):
         notes.append("With micro_batch the loss must be a mean over samples, and BatchNorm sees a piece at a time.")
     return notes
@@ -103,6 +122,7 @@ def of(findings: Findings, advice: Advice, commands: Commands) -> Report:
             }
             for ranks, why in left
         ],
+        "needs_all_ranks": findings.work.needs_all_ranks,
         "short": _is_short(advice.advised),
         "notes": _notes(findings, advice),
         "command": commands.launch,
@@ -164,6 +184,11 @@ def _verdict(report: Report) -> str:
         for each in report["leave_out"]
     ]
     pays = "Every rank pays in throughput." if report["short"] else "Every rank pays."
+    if report["needs_all_ranks"]:
+        pays = (
+            f"Together the ranks have {report['advised']['of_fastest_alone']:.2f} times the fastest one's speed. None "
+            "can be left out: the streams do not ask for the world size, so its data would go unread."
+        )
     whole = pays if len(report["ranks"]) > 1 else "There is one rank, so nothing to compare it with."
     return "\n".join([*(lines or [whole]), *report["notes"]])
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Callable
 from types import ModuleType
 
 from wrapt import register_post_import_hook
@@ -9,9 +10,11 @@ from wrapt import register_post_import_hook
 from ..sidecar import config
 from .lightning.tuner import only_tunes
 from .lightning.types import Trainer
-from .probe import hydra_folder
+from .probe import hydra_folder, process
 
 _trains_in_cohort = False
+# The Trainers that are in a call. A fit that one of their hooks runs is not the script's first.
+_running: list[Trainer] = []
 
 
 def _check(trainer: Trainer, package: str) -> None:
@@ -25,24 +28,31 @@ def _check(trainer: Trainer, package: str) -> None:
         raise RuntimeError(
             f"flodl-lightning started this script, and its first fit has {type(trainer.strategy).__name__}, so "
             f'{config.TRAINS_ALONE}. Pass strategy="elche" to that Trainer, or ElCheStrategy(...) from '
-            f"{IMPORTS[package]}."
+            f"{IMPORTS[package]}. If a library builds the Trainer, set PL_TRAINER_STRATEGY=elche."
         )
 
 
-def _guard(tree: ModuleType) -> None:
-    if config.PROBE in os.environ:  # A script may log before it builds its Trainer.
-        from .probe.script import mute_logs
-
-        mute_logs(tree.__name__)
-    stock = tree.Trainer.fit
-
+def _guarded(stock: Callable[..., object], name: str, package: str) -> Callable[..., object]:
     @functools.wraps(stock)
-    def fit(self: Trainer, *args: object, **kwargs: object) -> object:
-        if not _trains_in_cohort:
-            _check(self, tree.__name__)
-        return stock(self, *args, **kwargs)
+    def call(self: Trainer, *args: object, **kwargs: object) -> object:
+        if name == "fit" and not (_trains_in_cohort or _running):
+            _check(self, package)
+        _running.append(self)
+        try:
+            return stock(self, *args, **kwargs)
+        finally:
+            _running.remove(self)
 
-    tree.Trainer.fit = fit
+    return call
+
+
+def _guard(tree: ModuleType) -> None:
+    for name in ("fit", "validate", "test", "predict"):
+        setattr(tree.Trainer, name, _guarded(getattr(tree.Trainer, name), name, tree.__name__))
+    if process.is_probed():
+        from .probe.script import take_over
+
+        take_over(tree.__name__)
 
 
 def install() -> None:
@@ -50,5 +60,6 @@ def install() -> None:
     if config.DEVICES in os.environ and config.AGENT_KEY in os.environ:
         for name in ("lightning.pytorch", "pytorch_lightning"):
             register_post_import_hook(_guard, name)
-        if config.PROBE in os.environ:
+        if process.is_probed():
+            process.take_over()
             register_post_import_hook(hydra_folder.redirect, "hydra.core.utils")

@@ -3,6 +3,7 @@
 import atexit
 import json
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -15,6 +16,7 @@ from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_flodl import ElCheStrategy, Shards
+from lightning_flodl.plugin.lifecycle import devices
 
 SPEC, RANK = json.loads(sys.argv[1]), int(os.environ["RANK"])
 SAMPLES, BATCH = SPEC.get("samples", 320), 8
@@ -44,6 +46,9 @@ class Model(L.LightningModule):
             torch.empty(len(batch), 2**28, dtype=torch.uint8, device=self.device)
         if self.global_step >= own("crashes", sys.maxsize):
             raise ZeroDivisionError("on purpose")
+        if self.global_step >= own("terminated", sys.maxsize):
+            note("terminated")
+            signal.raise_signal(signal.SIGTERM)
         note("step")
         time.sleep(own("seconds", 0.05) * len(batch) / BATCH)
         self.log("loss", loss := self.weights[:100].square().mean())
@@ -83,22 +88,30 @@ class Model(L.LightningModule):
 
 class Own(IterableDataset):
     def __len__(self):
-        return SAMPLES // 2
+        return SAMPLES // int(os.environ["WORLD_SIZE"])
 
     def __iter__(self):
         return iter(range(len(self)))
 
 
+class Unsized(IterableDataset):
+    def __iter__(self):
+        return iter(range(BATCH * own("batches")))
+
+
 def loader():
     if SPEC.get("data") == "once":
         return (torch.zeros(BATCH) for _ in range(own("batches")))
-    data = {"list": range(SAMPLES), "stream": Own(), "shards": Shards([SAMPLES // 8] * 8, range)}
+    data = {"list": range(SAMPLES), "stream": Own(), "unsized": Unsized(), "shards": Shards([SAMPLES // 8] * 8, range)}
     return DataLoader(data[SPEC.get("data", "list")], BATCH, **SPEC.get("loader", {}))
 
 
 def main():
     print("the script prints this")
     atexit.register(note, "went on")
+    signal.signal(signal.SIGTERM, lambda *_: note("went on"))
+    if own("old_card"):
+        devices.problem_with = lambda _: "The mock card cannot be driven."
     saver = ModelCheckpoint("checkpoints", "old", every_n_train_steps=7, save_last=True, enable_version_counter=False)
     logger = CSVLogger("logs", "", "old")
     logger.log_hyperparams({"early": True})

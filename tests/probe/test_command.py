@@ -39,11 +39,6 @@ def test_a_crash_saves_nothing_and_runs_no_more_of_the_script(processes):
     assert "as ckpt_path" not in probe.started.output
 
 
-def test_a_script_without_a_trainer(processes):
-    (processes.folder / "empty.py").touch()
-    processes.cli("probe", "--bind", "127.0.0.1", "--port", 0, "--devices", 1, "empty.py").fails("must call fit")
-
-
 @pytest.mark.long
 def test_ctrl_c(processes):
     probe = Probe(processes, seconds=[1, 1])
@@ -63,8 +58,10 @@ def test_ctrl_c(processes):
         ({"seconds": [0.05, 1], "tunes": True}, "Leave out rank 1 on {}: "),
         ({"seconds": [0.05, 0.5], "gathers": True, "strategy": {"mode": "nccl_sync"}}, "must keep its pace"),
         ({"seconds": [0.05, 0.5], "data": "stream"}, "since the data are not dealt"),
+        ({"old_card": [True, False]}, "Leave out rank 0 on {}: The mock card cannot be driven."),
+        ({"terminated": [10**6, 5]}, "Leave out rank 1 on {}: it was lost"),
     ],
-    ids=["nothing fits", "no pieces", "slow", "sync", "own streams"],
+    ids=["nothing fits", "no pieces", "slow", "sync", "own streams", "an old card", "SIGTERM"],
 )
 def test_it_says_why_a_rank_is_left_out(processes, spec, reason):
     probe = Probe(processes, **spec)
@@ -99,6 +96,15 @@ def test_a_stream_that_runs_dry_ends_the_probe(processes):
     assert probe.report()["ranks"][0]["timed"] and probe.notes.count("0 step") == 12
 
 
+@pytest.mark.long
+def test_streams_of_no_stated_length_are_counted(processes):
+    probe = Probe(processes, data="unsized", batches=[12, 4])
+    probe.start("--json", "--devices", 2)
+    report = probe.report()
+    assert report["needs_all_ranks"] and report["advised"]["ranks"] == [0, 1]
+    assert report["given"]["shares"] == pytest.approx([0.75, 0.25], abs=0.07)
+
+
 HYDRA = """
 import hydra
 
@@ -115,5 +121,5 @@ def test_an_earlier_run_keeps_its_hydra_folder(processes):
     config.write_text("lr: 0.5")
     (processes.folder / "train.py").write_text(HYDRA)
     words = ("--bind", "127.0.0.1", "--port", 0, "--devices", 1, "train.py", "+lr=0.1", "hydra.run.dir=earlier")
-    assert "flodl-probe-" in processes.cli("probe", *words).fails("writes to")
+    assert "flodl-probe-" in processes.cli("probe", *words).fails("writes to", "must call fit", "the probe failed")
     assert config.read_text() == "lr: 0.5" and len(list(config.parents[1].rglob("*"))) == 2

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from ..options import Settings
-from . import costs
+from . import costs, dealing
 from .findings import Findings, Link, Rank
 from .forecast import Forecast, forecast
 
@@ -57,7 +57,8 @@ def _plan(findings: Findings, ranks: Sequence[Rank], links: Sequence[Link], sett
     if ratios := settings.pacing.ratios:
         settings = replace(settings, pacing=replace(settings.pacing, ratios=[ratios[each.rank] for each in ranks]))
     ends = costs.of(findings, links, settings.averaging.wire_dtype)
-    expected = forecast(settings, findings.work, [each.step_seconds for each in ranks], ends)
+    work = dealing.of_ranks(findings.work, [findings.ranks.index(each) for each in ranks])
+    expected = forecast(settings, work, [each.step_seconds for each in ranks], ends)
     worth = expected.throughput * (LATE if settings.asynchronous and len(ranks) > 1 else 1.0)
     if links:
         worth /= 1 + max(0.0, expected.window - LONG_WINDOW) / HALVING
@@ -94,6 +95,12 @@ def _doubtful(findings: Findings, ranks: tuple[Rank, ...]) -> list[tuple[Rank, .
     return [group for group in dict.fromkeys(groups) if 0 < len(group) < len(ranks)]
 
 
+def _is_slowest(group: Sequence[Rank], ranks: Sequence[Rank]) -> bool:
+    """Whether the group has a rank that is clearly slower than all others."""
+    others = max(each.step_seconds for each in ranks if each not in group)
+    return NEARLY * max(each.step_seconds for each in group) > others
+
+
 def _ddp(findings: Findings) -> float:
     """It is granted a gradient that crosses the links wholly behind the step."""
     ranks, links = findings.able, costs.links_of(findings, findings.able)
@@ -105,7 +112,7 @@ def advise(findings: Findings, fixed: Collection[str] = ()) -> Advice:
     """`fixed` has the keys of `--set`, which stay as they are."""
     alone = 1 / min(each.step_seconds for each in findings.able)
     advised, left_out = _best(findings, findings.able, fixed), []
-    while groups := _doubtful(findings, advised.ranks):
+    while not findings.work.needs_all_ranks and (groups := _doubtful(findings, advised.ranks)):
         without = {g: _best(findings, [each for each in advised.ranks if each not in g], fixed) for g in groups}
         group = max(without, key=lambda each: without[each].worth)
         if advised.worth - without[group].worth >= LEAST_GAIN * alone:
@@ -113,7 +120,8 @@ def advise(findings: Findings, fixed: Collection[str] = ()) -> Advice:
         gain = (advised.forecast.throughput - without[group].forecast.throughput) / alone
         fast_enough = sum(1 / each.step_seconds for each in group) >= LEAST_GAIN * alone
         cut = costs.links_of(findings, advised.ranks) != costs.links_of(findings, without[group].ranks)
-        left_out.append(LeftOut(group, gain, link=fast_enough and cut and not findings.settings.sync))
+        held_up = findings.settings.sync or (findings.work.has_finite_streams and _is_slowest(group, advised.ranks))
+        left_out.append(LeftOut(group, gain, link=fast_enough and cut and not held_up))
         advised = without[group]
     given = _plan(findings, findings.able, costs.probed_links(findings), findings.settings)
     return Advice(given, advised, tuple(left_out), alone, _ddp(findings))

@@ -43,7 +43,11 @@ class Work:
     """The whole `fit`, as far as its length and its stops go. A step is one rank's, and a tick a step of DDP.
 
     `validation` is a share of the epoch, or as an int a number of ticks. Checkpoints come in `periods` of ticks.
-    With `even` data each rank has as many steps, whatever its speed.
+
+    The rest is about data that cannot be dealt freely. `Shards` has a number of `sources`, each for one rank at a time.
+    Where streams stay with their ranks, one of three holds: `streams` has the steps of each in an epoch; or they are
+    taken to be `even`, and to end; or they are taken to last, although the `streams_may_end`. Streams that are not
+    divided by the world size make a fit that `needs_all_ranks`, since each has data of its own.
     """
 
     epoch_steps: float = math.inf
@@ -52,7 +56,15 @@ class Work:
     seconds: float = math.inf
     validation: float = 1.0
     periods: tuple[int, ...] = ()
+    sources: int | None = None
+    streams: tuple[int, ...] = ()
     even: bool = False
+    streams_may_end: bool = False
+    needs_all_ranks: bool = False
+
+    @property
+    def has_finite_streams(self) -> bool:
+        return self.even or bool(self.streams)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,7 +106,7 @@ class Findings:
             "settings": Settings.parse(**given["settings"]),
             "ranks": tuple(Rank(**each) for each in given["ranks"]),
             "links": tuple(Link(**each) for each in given["links"]),
-            "work": Work(**given["work"] | {"periods": tuple(given["work"]["periods"])}),
+            "work": Work(**given["work"] | {key: tuple(given["work"][key]) for key in ("periods", "streams")}),
             "overheads": Overheads(**given["overheads"]),
         }
         return cls(**{**given, **parts})

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
+from statistics import harmonic_mean
 
 from ..options import Settings
 from ..pacing.cadence import Cadence
 from ..pacing.speed import Timing
+from . import dealing
 from .costs import Costs
 from .findings import Work
 
@@ -109,7 +111,28 @@ class _Cohort:
 def forecast(settings: Settings, work: Work, step_seconds: Sequence[float], costs: Costs) -> Forecast:
     """From the first step to the last average, without the time in validations and checkpoints."""
     ranks = len(step_seconds)
-    step_seconds = [max(step_seconds)] * ranks if work.even else step_seconds
+    if work.sources and work.sources < ranks:
+        # The sources end up with the fastest ranks, and the others idle.
+        working = sorted(range(ranks), key=step_seconds.__getitem__)[: work.sources]
+        fewer = replace(work, ticks=work.ticks if work.ticks == math.inf else work.ticks * ranks // work.sources)
+        expected = forecast(_unweighted(settings), fewer, [step_seconds[rank] for rank in working], costs)
+        shares = dict(zip(working, expected.shares, strict=True))
+        return replace(expected, shares=tuple(shares.get(rank, 0.0) for rank in range(ranks)))
+    if not work.has_finite_streams:
+        return _play(settings, work, step_seconds, costs)
+    if settings.sync:  # In each window, every rank that has data left takes one step.
+        paces = dealing.paces(work, [max(step_seconds)] * ranks)
+        return _play(settings, work, [harmonic_mean(paces)] * ranks, costs)
+    return _play(_unweighted(settings), work, dealing.paces(work, step_seconds), costs)
+
+
+def _unweighted(settings: Settings) -> Settings:
+    """The data decide each rank's share, whatever `ratios` say."""
+    return replace(settings, pacing=replace(settings.pacing, ratios=None))
+
+
+def _play(settings: Settings, work: Work, step_seconds: Sequence[float], costs: Costs) -> Forecast:
+    ranks = len(step_seconds)
     played, seconds = [], 0.0
     for window in islice(_Cohort(settings, work, step_seconds, costs).windows(), WINDOWS):
         played.append(window)

@@ -1,8 +1,10 @@
 """A Trainer that only rehearses: its loggers and checkpoints write nothing, and its first epoch never ends."""
 
+import os
+import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NoReturn, Protocol
+from typing import Any, NoReturn, Protocol
 
 from torch import Tensor
 
@@ -59,9 +61,71 @@ def mute_loggers(flavor: Flavor, scratch: Callable[[], str]) -> None:
             setattr(kind, name, member)
 
 
-def mute_checkpoints(strategy: type) -> None:
+def runs_alone(strategy: object) -> bool:
+    return getattr(strategy, "runs_alone", getattr(strategy, "launcher", None) is None)
+
+
+def mute_checkpoints(strategy: type, flavor: Flavor) -> None:
+    """For good: a Trainer of the cohort saves nothing, and one that runs alone does as any single-device Trainer."""
+
+    def muted(name: str) -> Callable[..., None]:
+        def method(self: object, *args: object, **kwargs: object) -> None:
+            if runs_alone(self):
+                getattr(flavor.get("strategies:Strategy"), name)(self, *args, **kwargs)
+
+        return method
+
     for name in ("save_checkpoint", "remove_checkpoint"):
-        setattr(strategy, name, nothing)
+        setattr(strategy, name, muted(name))
+
+
+def move_checkpoints(flavor: Flavor, scratch: Callable[[], str]) -> None:
+    """For good: a single-device Trainer, which may load its checkpoints again, has them in `scratch` or not at all."""
+    saver = flavor.get("callbacks:ModelCheckpoint")
+    strategy = flavor.get("strategies:Strategy")
+    stock_setup = saver.setup
+    stock_save = strategy.save_checkpoint
+    stock_remove = strategy.remove_checkpoint
+
+    def is_in_scratch(path: object) -> bool:
+        return os.path.abspath(str(path)).startswith(scratch() + os.sep)
+
+    def setup(self: Any, trainer: pl.Trainer, pl_module: object, stage: str) -> None:
+        if stage == "fit" and runs_alone(trainer.strategy):
+            self.dirpath = tempfile.mkdtemp(dir=scratch())
+        stock_setup(self, trainer, pl_module, stage)
+
+    def save_checkpoint(self: object, checkpoint: object, filepath: object, storage_options: object = None) -> None:
+        if is_in_scratch(filepath):
+            stock_save(self, checkpoint, filepath, storage_options)
+
+    def remove_checkpoint(self: object, filepath: object) -> None:
+        if is_in_scratch(filepath):
+            stock_remove(self, filepath)
+
+    saver.setup = setup
+    strategy.save_checkpoint = save_checkpoint
+    strategy.remove_checkpoint = remove_checkpoint
+
+
+def mute_trainer(trainer: pl.Trainer, flavor: Flavor, scratch: Callable[[], str], *, fits: bool) -> None:
+    """Any Trainer, as one of its calls begins."""
+    mute_loggers(flavor, scratch)  # The script may have imported more by now.
+    trainer.profiler = flavor.get("profilers:PassThroughProfiler")()
+    if fits and runs_alone(trainer.strategy):  # The Tuner keeps the model there while it searches.
+        trainer._default_root_dir = scratch()  # type: ignore[attr-defined]
+
+
+def before_exception_hooks(flavor: Flavor, handle: Callable[[BaseException], None]) -> None:
+    """For good: `handle` sees the error of a Trainer call before any `on_exception` does."""
+    calls = flavor.get("trainer.call")
+    stock = calls._interrupt
+
+    def interrupt(trainer: pl.Trainer, exception: BaseException) -> None:
+        handle(exception)
+        stock(trainer, exception)
+
+    calls._interrupt = interrupt
 
 
 def mute_callbacks(callbacks: Callbacks, overrides: Overrides) -> None:
@@ -73,9 +137,8 @@ def mute_callbacks(callbacks: Callbacks, overrides: Overrides) -> None:
         bar.disable()  # type: ignore[attr-defined]
 
 
-def shorten(trainer: pl.Trainer, flavor: Flavor, overrides: Overrides) -> None:
+def shorten(trainer: pl.Trainer, overrides: Overrides) -> None:
     """A `fit` runs no validation, whose hooks are where scripts save."""
-    trainer.profiler = flavor.get("profilers:PassThroughProfiler")()
     if trainer.state.fn == "fit":
         trainer.num_sanity_val_steps = 0
         overrides.patch(trainer.fit_loop.epoch_loop.val_loop, "run", list)

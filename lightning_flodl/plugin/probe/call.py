@@ -34,6 +34,8 @@ from .timing import FAILURE, Timing
 _T = TypeVar("_T")
 # A model that takes longer to cross the links stays with its rank, and its reduce is reckoned instead.
 MOST_CROSSING = 1.0
+# With its member's number, the key in the store of a rank whose device has failed before the ranks met.
+_REFUSED = "probe refused "
 _IGNORED = "_ddp_params_and_buffers_to_ignore"
 
 
@@ -71,12 +73,24 @@ class ProbedCall(Call):
             self._roster = self._cohort.exchange(Measured(self._own_rank(), Timed()))
 
         def rehearse() -> _T:
-            rehearsal.mute_loggers(self._setup.flavor, scratch)  # The script may have imported more by now.
-            rehearsal.shorten(trainer, self._setup.flavor, overrides)
+            rehearsal.shorten(trainer, overrides)
             overrides.patch(trainer.strategy, "setup_environment", setup_environment)
             return function()
 
         return super().run(rehearse)
+
+    @override
+    def _open(self) -> None:
+        try:
+            super()._open()
+        except devices.UnusableDevice as error:
+            refused = replace(
+                self._seated(self._cohort.member),
+                device=str(self._trainer.strategy.root_device),
+                failure=str(error).rstrip("."),
+            )
+            self._cohort.link.store("set", f"{_REFUSED}{self._cohort.member}", json.dumps(asdict(refused)).encode())
+            raise
 
     @override
     def set_up_model(self) -> None:
@@ -94,7 +108,7 @@ class ProbedCall(Call):
             overrides.callback(setattr, module, _IGNORED, self._ignored)
         super().set_up_model()
         if self._fitting is not None and self.data is not None and self.model is not None:
-            self._timing = Timing(self._fitting, self.data.loop, self._cohort, self._setup.state, overrides)
+            self._timing = Timing(self._fitting, self.data, self._cohort, self._setup.state, overrides)
             rehearsal.hand_to(self._timing, self._trainer, self._setup.flavor, overrides)
             if not self._averaged:
                 overrides.patch(self.model, "share_moving_averages", rehearsal.nothing)
@@ -120,13 +134,17 @@ class ProbedCall(Call):
         cohort.exchange(CallEnd(), regroup=True)
         cohort.link.send(JobDone())
 
+    def _seated(self, member: int) -> Rank:
+        """What is known of a rank before it has said anything."""
+        view = self._session.seat.view
+        rank = view.members.index(member)
+        return Rank(rank=rank, host=view.hosts[rank], device="unknown", name="not measured")
+
     def _own_rank(self) -> Rank:
-        cohort, device = self._cohort, self._trainer.strategy.root_device
-        gauge, view = gauges.read(device), self._session.seat.view
-        rank = view.members.index(cohort.member)
-        return Rank(
-            rank=rank,
-            host=view.hosts[rank],
+        device = self._trainer.strategy.root_device
+        gauge = gauges.read(device)
+        return replace(
+            self._seated(self._cohort.member),
             device=str(device),
             name=gauge.name,
             peak_bytes=gauge.peak,
@@ -139,8 +157,11 @@ class ProbedCall(Call):
             return replace(ended.rank, step_seconds=seconds, timed=ended.timed.steps)
         if ended is not None:
             return replace(ended.rank, failure="the fit is too short to give it a step")
+        if refused := self._cohort.link.store("get", f"{_REFUSED}{member}"):
+            return Rank(**json.loads(refused))
         failure = self._cohort.link.store("get", f"{FAILURE}{member}") or b"it was lost during the probe"
-        return replace(self._roster[member].rank, peak_bytes=0, failure=failure.decode())
+        known = self._roster[member].rank if member in self._roster else self._seated(member)
+        return replace(known, peak_bytes=0, failure=failure.decode())
 
     def _model_bytes(self) -> int:
         """Of what a reduce carries."""
@@ -157,12 +178,14 @@ class ProbedCall(Call):
     def _findings(self, timing: Timing, ranks: dict[int, Measured]) -> Findings:
         assert timing.clock is not None
         seconds = step_seconds({member: each.timed for member, each in ranks.items()})
+        work = timing.work(timing.clock, self._given.pacing.align_every)
+        members = self._session.seat.view.members
         batch_size = timing.shrinking.batch_size
         return Findings(
             settings=self._given,
-            ranks=tuple(self._outcome(member, ranks.get(member), seconds.get(member)) for member in self._roster),
+            ranks=tuple(self._outcome(member, ranks.get(member), seconds.get(member)) for member in members),
             links=self._links,
-            work=timing.work(timing.clock, self._given.pacing.align_every),
+            work=timing.reading.add_to(work, members),
             overheads=timing.trial.overheads(averaged=self._averaged),
             model_bytes=self._model_bytes(),
             step_samples=batch_size and batch_size * timing.clock.progress.accumulate,

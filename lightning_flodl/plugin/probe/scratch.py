@@ -17,4 +17,5 @@ def scratch() -> str:
 
 
 def remove() -> None:
-    _folder().cleanup()
+    if _folder.cache_info().currsize:
+        _folder().cleanup()

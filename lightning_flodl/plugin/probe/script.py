@@ -1,58 +1,82 @@
-"""The script's process under `probe`: it writes no log or checkpoint, and ends with its first `fit`."""
+"""The script's Trainers under `probe`: none writes a log or a checkpoint, and the first `fit` is the script's end.
 
-import os
+These changes to Lightning's classes are never undone. They are made only in a process that `probe` has started.
+"""
+
+import functools
 import sys
-import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import NoReturn
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
-from ...core.errors import RunAborted
-from ...sidecar.config import PROBE
 from ..lifecycle.session import Session
 from ..lightning import rehearsal
 from ..lightning.flavor import Flavor
-from . import scratch
+from ..lightning.tuner import only_tunes
+from ..lightning.types import Trainer
+from . import process
+from .process import is_probed as is_probed
+from .scratch import scratch
+
+# The Trainer calls that are running, the script's own first. A hook may make more, whose errors are its own to handle.
+_calls: list[str] = []
 
 
-def is_probed() -> bool:
-    return PROBE in os.environ
+def take_over(package: str) -> None:
+    """As soon as Lightning is imported, since a script may log before it builds its Trainer."""
+    flavor = Flavor(package)
+    rehearsal.mute_loggers(flavor, scratch)
+    rehearsal.move_checkpoints(flavor, scratch)
+    rehearsal.before_exception_hooks(flavor, _fail_unless_nested)
+    trainer_class = flavor.get(":Trainer")
+    for name in ("fit", "validate", "test", "predict"):
+        setattr(trainer_class, name, _probed(getattr(trainer_class, name), name, flavor))
 
 
-def mute_logs(package: str) -> None:
-    """Of the logger classes that exist by now."""
-    rehearsal.mute_loggers(Flavor(package), scratch.scratch)
+def _fail_unless_nested(error: BaseException) -> None:
+    if len(_calls) <= 1:
+        process.fail(error)
+
+
+def _probed(stock: Callable[..., object], name: str, flavor: Flavor) -> Callable[..., object]:
+    @functools.wraps(stock)
+    def call(self: Trainer, *args: object, **kwargs: object) -> object:
+        is_last = name == "fit" and not _calls and not only_tunes(self)
+        if not _calls:
+            process.take_signals()
+        _calls.append(name)
+        try:
+            rehearsal.mute_trainer(self, flavor, scratch, fits=name == "fit")
+            result = stock(self, *args, **kwargs)
+        except BaseException as error:
+            _fail_unless_nested(error)
+            raise
+        finally:
+            _calls.pop()
+        if is_last:
+            process.end(0)
+        return result
+
+    return call
 
 
 def mute(flavor: Flavor, strategy: object) -> None:
-    mute_logs(flavor.package)
-    rehearsal.mute_checkpoints(type(strategy))
-
-
-def _exit(session: Session, code: int) -> NoReturn:
-    """Not by an exception: a `finally`, an `on_exception` or an exit handler might save or upload the model."""
-    with suppress(Exception):
-        session.close()
-        scratch.remove()
-        sys.stdout.flush()
-        sys.stderr.flush()
-    os._exit(code)
+    """A Trainer with this strategy has been built. The script may have defined more loggers by now."""
+    rehearsal.mute_loggers(flavor, scratch)
+    rehearsal.mute_checkpoints(type(strategy), flavor)
 
 
 @contextmanager
 def ending(session: Session, flavor: Flavor) -> Iterator[None]:
-    """Around a Trainer call. Only one that comes before `fit`, and goes well, returns to the script."""
+    """Around a Trainer call in the cohort. Only one that comes before `fit`, and goes well, returns to the script."""
+    process.closers.append(session.close)
     if session.cohort.joining:
         print("flodl: the probe has begun without this rank. Have it wait, with --min-ranks.", file=sys.stderr)
-        _exit(session, 0)
+        process.end(0)
     try:
         yield
     except flavor.tuner_exit:
         if not (session.local or session.slot):
             print("flodl: this host has been measured. The answer is on the launcher's.", file=sys.stderr)
-        _exit(session, 0)
-    except RunAborted:  # The launcher says why.
-        _exit(session, 1)
-    except BaseException:
-        traceback.print_exc()
-        _exit(session, 1)
+        process.end(0)
+    except BaseException as error:
+        process.fail(error)

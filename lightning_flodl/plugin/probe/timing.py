@@ -15,7 +15,8 @@ from ..clock.progress import FitState
 from ..fit.fitting import Fitting
 from ..lifecycle.halting import is_out_of_memory
 from ..lightning.overrides import Overrides
-from ..lightning.train_loop import TrainLoop
+from ..loaders.data import TrainingData
+from .reading import Reading
 from .shrinking import Shrinking
 
 # With its member's number, the key in the store of why a rank has given up.
@@ -32,7 +33,10 @@ class EpochTried(Record):
 class Timing:
     """The driver of `lightning.rehearsal`. `clock` is set once the `trial` has a window."""
 
-    def __init__(self, fitting: Fitting, loop: TrainLoop, cohort: Cohort, state: FitState, parts: Overrides) -> None:
+    def __init__(self, fitting: Fitting, data: TrainingData, cohort: Cohort, state: FitState, parts: Overrides) -> None:
+        loop = data.loop
+        self.reading = Reading(data)
+        self._state = state
         self.trial, self.shrinking = Trial(cohort.member), Shrinking(loop, state, parts)
         self.clock: Clock | None = None
         self._loop, self._trainer, self._cohort = loop, loop.trainer, cohort
@@ -82,6 +86,8 @@ class Timing:
 
     def repeats_epoch(self) -> bool:
         trainer, loop = self._trainer, self._loop
+        if self._state.progress is not None:
+            self.reading.note_epoch(self._state.progress)
         if trainer.lightning_module.automatic_optimization:  # A scheduler may refuse to go beyond the fit's end.
             loop.epochs.max_steps = int(min(trainer.estimated_stepping_batches, 2**62))
         own, self._stepped = EpochTried(self.shrinking.wanted is not None, self._stepped), False
@@ -112,5 +118,4 @@ class Timing:
             ),
             validation=max(1, interval // clock.progress.accumulate) if isinstance(interval, int) else float(interval),
             periods=tuple(math.ceil(each / rate) for each in periods),
-            even=clock.has_own_batches and extent.steps < math.inf,
         )
