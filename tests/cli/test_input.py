@@ -1,15 +1,18 @@
 """The cluster file as people save it, and bad input to the commands."""
 
+import logging
+import multiprocessing
 import re
+import sys
 
 import pytest
 import yaml
 
 from lightning_flodl.cli import cluster, parsing, script, ssh
 from lightning_flodl.cli.cluster import Cluster, RemoteHost
-from lightning_flodl.cli.main import parse
+from lightning_flodl.cli.main import main, parse
 from lightning_flodl.core.errors import UsageError
-from lightning_flodl.wire import secret
+from lightning_flodl.wire import output, secret
 from rig.processes import ROOT, SECRET, free_port
 
 TEXT = "version: 1\nhosts:\n  - address: me@no\n    devices: 2\n    env: {SEED: 007}\n    tunnel: yes\n"
@@ -238,19 +241,44 @@ def test_a_bad_address_is_refused(text):
         parsing.host_and_port(text)
 
 
-def test_bad_commands_end_quickly_with_the_fix(processes):
-    (processes.folder / "train.py").write_text("print('no Trainer here')")
-    nobody, here = f"127.0.0.1:{free_port()}", ["--bind", "127.0.0.1", "--port", 0]
-    for arguments, text in (
-        (["launch", "missing.py"], "The script missing.py does not exist"),
-        (["launch", "--devices", "gpu0", "train.py"], "a list such as cuda:0,cuda:2,cpu"),
-        (["launch", "--start", "manual", "--target-ranks", 2, "train.py"], "use --start hybrid"),
-        (["launch", *here, "--devices", 0, "--join-timeout", 0.2, "train.py"], "Only 0 of at least 1 rank(s) joined"),
-        (["launch", *here, "--devices", 1, "train.py"], "must call fit on a Trainer with strategy=ElCheStrategy"),
-        (["join", nobody, "train.py"], "Pass --secret-file, or set FLODL_SECRET"),
-        (["join", nobody, "--secret-file", "train.py", "--join-timeout", 0.2, "train.py"], "did not answer"),
-        (["status", nobody], "No coordinator answers"),
-        (["report", "."], "has no windows.jsonl"),
-    ):
-        assert "Traceback" not in processes.cli(*arguments).fails(text)
-    processes.cli("stop", nobody, env={"FLODL_SECRET": SECRET[:5]}).fails("needs at least 16")
+HERE = "--bind 127.0.0.1 --port 0"
+
+
+@pytest.mark.parametrize(
+    ("typed", "text"),
+    [
+        ("launch --devices 1 missing.py", "The script missing.py does not exist"),
+        ("launch --devices 1 \x1b[2Jmissing", r"\x1b[2Jmissing does not"),
+        ("launch --devices gpu0 train.py", "a list such as cuda:0,cuda:2,cpu"),
+        ("launch --devices 1 --start manual --target-ranks 2 train.py", "use --start hybrid"),
+        (f"launch {HERE} --devices 0 --join-timeout 0.2 train.py", "Only 0 of at least 1 rank(s) joined"),
+        ("join NOBODY --devices 1 train.py", "Pass --secret-file, or set FLODL_SECRET"),
+        ("join NOBODY --devices 1 --secret-file train.py --join-timeout 0.2 train.py", "did not answer"),
+        ("status NOBODY", "No coordinator answers"),
+        ("stop NOBODY --secret-file short", "needs at least 16"),
+        ("report .", "has no windows.jsonl"),
+    ],
+)
+def test_a_bad_command_ends_with_the_fix(typed, text, tmp_path, monkeypatch, capfd):
+    """The command runs in a fork, which spares it its imports."""
+
+    def command():
+        logging.root.handlers.clear()
+        output.outlet.cache_clear()
+        try:
+            main()
+        finally:
+            output.outlet(output.STDERR).drain()
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("FLODL_SECRET", raising=False)
+    monkeypatch.setattr(sys, "argv", ["flodl-lightning", *typed.replace("NOBODY", f"127.0.0.1:{free_port()}").split()])
+    (tmp_path / "train.py").write_text("print('no Trainer here')")
+    (tmp_path / "short").write_text(SECRET[:5])
+    process = multiprocessing.get_context("fork").Process(target=command)
+    process.start()
+    process.join(60)
+    process.kill()
+    said = capfd.readouterr().err
+    assert process.exitcode in (1, 2) and text in said
+    assert "Traceback" not in said and "\x1b" not in said

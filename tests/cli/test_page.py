@@ -16,8 +16,19 @@ from tests.faults.test_going_on import kill
 MARKUP = "<img src=x>&\"'"
 
 
+# The tests share one browser, so they run in one worker.
+pytestmark = pytest.mark.xdist_group("browser")
+
+
 @pytest.fixture
-def browser(tmp_path):
+def browser(chromium):
+    yield chromium
+    chromium.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+    chromium.get("about:blank")
+
+
+@pytest.fixture(scope="module")
+def chromium(tmp_path_factory):
     chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
     if not (chromium and driver):
         pytest.skip("needs chromium and chromedriver on PATH")
@@ -26,7 +37,12 @@ def browser(tmp_path):
     options = webdriver.ChromeOptions()
     options.binary_location = chromium
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
-    for flag in (*flags.split(), "disable-sync", "no-proxy-server", f"user-data-dir={tmp_path / 'profile'}"):
+    for flag in (
+        *flags.split(),
+        "disable-sync",
+        "no-proxy-server",
+        f"user-data-dir={tmp_path_factory.mktemp('profile')}",
+    ):
         options.add_argument(f"--{flag}")
     if os.geteuid() == 0:
         options.add_argument("--no-sandbox")

@@ -1,4 +1,4 @@
-"""What a script meets under `launch`: the start of plain `python`, a terminal, and a check of its first `fit`."""
+"""What a script meets under `launch`: the start of plain `python`, and a terminal."""
 
 import fcntl
 import os
@@ -11,6 +11,7 @@ from contextlib import suppress
 
 import pytest
 
+from lightning_flodl.sidecar.config import TRAINS_ALONE
 from rig.processes import CLI, ROOT, SECRET, free_port, wait_until
 
 HERE = ("--bind", "127.0.0.1", "--port", 0, "--devices", 1)
@@ -22,13 +23,10 @@ print("ALONE", sys._getframe().f_back is None, "torch" in sys.modules)
 """
 MODEL = """
 import os, time
-from {package} import Trainer
-from {package}.demos.boring_classes import BoringModel
-from {package}.tuner import Tuner
+from lightning.pytorch import Trainer
+from lightning.pytorch.demos.boring_classes import BoringModel
 
 class Model(BoringModel):
-    lr = 0.1
-
     def on_train_batch_end(self, *_):
         while self.global_step == 7 and not os.path.exists("go on"):
             time.sleep(0.05)
@@ -48,20 +46,11 @@ def test_a_script_starts_as_under_python(processes, words, own):
     (site / "sitecustomize.py").write_text("OWN = 1")
     env = {"PYTHONPATH": os.pathsep.join(map(str, [site] * own + [ROOT]))}
     plain = processes.python(*words, env=env).succeeds().splitlines()
-    launched = processes.cli("launch", *HERE, *words, env=env).fails("must call fit")
+    launched = processes.cli("launch", *HERE, *words, env=env).fails(
+        "must call fit on a Trainer with strategy=ElCheStrategy"
+    )
     assert plain[0].endswith("1" if own else "None")
     assert re.findall(r"(?m)^\[.*?:0\] (.*)", launched) == plain
-
-
-def test_a_first_fit_without_the_strategy_is_refused_on_a_host_that_joins(processes):
-    script = "Tuner(trainer()).lr_find(Model(), num_training=3)\nprint('TUNED')\ntrainer(max_steps=1).fit(Model())"
-    (processes.folder / "train.py").write_text(MODEL.format(package="pytorch_lightning") + script)
-    processes.env["FLODL_SECRET"], port = SECRET, free_port()
-    launcher = processes.cli("launch", "--bind", "127.0.0.1", "--port", port, "--devices", 0, "train.py")
-    joined = processes.cli("join", f"http://127.0.0.1:{port}/", "--devices", 1, "train.py")
-    said = joined.fails("TUNED", "has SingleDeviceStrategy", "ElCheStrategy(...) from lightning_flodl.pytorch_light")
-    assert "TRAINED" not in said.partition("TUNED")[2]
-    launcher.fails('Its first fit lacks strategy="elche"')
 
 
 class Screen:
@@ -96,7 +85,7 @@ class Screen:
 
 def test_a_script_that_only_names_the_strategy_has_a_moving_bar(processes):
     script = "trainer(strategy='elche', limit_train_batches=9).fit(Model())\ntrainer(max_steps=1).fit(Model())"
-    (processes.folder / "train.py").write_text(MODEL.format(package="lightning.pytorch") + script)
+    (processes.folder / "train.py").write_text(MODEL + script)
     screen = Screen(processes, *CLI, "launch", *HERE, "train.py")
     bar = re.compile(r"\[.*?:0\] Epoch 0.*━.* [67]/9")
     wait_until(lambda: any(map(bar.match, screen.lines)) or screen.process.poll() is not None, "a bar in mid-epoch")
@@ -125,13 +114,12 @@ def test_a_listed_host_is_told_of_the_launchers_terminal(processes):
     assert any(line.endswith("SIZE 40 True") for line in screen.lines), screen.lines
 
 
-def test_our_own_lines_carry_no_escapes(processes):
-    """A rank's own output stays as it is."""
-    (processes.folder / "\x1b[2J.py").write_text(r"print('\x1b[1mbold')")
+def test_our_own_lines_carry_no_escapes_and_tell_why_a_joined_host_failed(processes):
+    """A rank's own output stays as it is. This one ends with the words of a refused first fit."""
+    (processes.folder / "\x1b[2J.py").write_text(rf"print('\x1b[1mbold'); exit({TRAINS_ALONE!r})")
     processes.env["FLODL_SECRET"], port = SECRET, free_port()
     launcher = processes.cli("launch", "--bind", "127.0.0.1", "--port", port, "--devices", 0, "\x1b[2J.py")
     renamed = r"import socket; socket.gethostname = lambda: 'a\x1b]0;b\a\nc'; import lightning_flodl.__main__"
-    joined = processes.python("-c", renamed, "join", f"127.0.0.1:{port}", "--devices", 1, "\x1b[2J.py")
+    joined = processes.python("-c", renamed, "join", f"http://127.0.0.1:{port}/", "--devices", 1, "\x1b[2J.py")
     assert joined.fails("[a?]0;b??c:0] \x1b[1mbold").count("\x1b") == 1
-    assert "\x1b" not in launcher.fails("a?]0;b??c joined", r"\x1b[2J.py")
-    assert "\x1b" not in processes.cli("launch", "--devices", 1, "\x1b[2Jmissing").fails(r"\x1b[2Jmissing does not")
+    assert "\x1b" not in launcher.fails("a?]0;b??c joined", r"\x1b[2J.py", 'Its first fit lacks strategy="elche"')
