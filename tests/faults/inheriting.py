@@ -9,7 +9,7 @@ import lightning as L
 import torch
 from lightning.pytorch.callbacks import ThroughputMonitor
 from lightning.pytorch.loggers import CSVLogger
-from torchmetrics import CatMetric, MeanMetric
+from torchmetrics import CatMetric, MeanMetric, SumMetric
 
 from lightning_flodl import ElCheStrategy
 from tests.compat.kit import Counting, loader, scheduled
@@ -27,6 +27,19 @@ def die(module, where, when):
         Path(where).touch()
         note(fault=where)
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+class CountsSamples(L.Callback):
+    """Its metric is never reset."""
+
+    def __init__(self):
+        self.plain = {"samples": SumMetric()}
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        self.plain["samples"].update(len(batch[2]))
+
+    def on_train_epoch_end(self, trainer, module):
+        note(counted=int(self.plain["samples"].compute()), epoch=trainer.current_epoch)
 
 
 class Swapping(L.Callback):
@@ -73,7 +86,7 @@ class Model(Counting):
 
 
 if __name__ == "__main__":
-    callbacks = [Swapping(), ThroughputMonitor(lambda batch: len(batch[2]))]
+    callbacks = [Swapping(), CountsSamples(), ThroughputMonitor(lambda batch: len(batch[2]))]
     options = {"accelerator": "cpu", "max_epochs": 4, "num_sanity_val_steps": 0, "log_every_n_steps": 5}
     strategy = ElCheStrategy(pacing={"window": 2})
     trainer = L.Trainer(strategy=strategy, callbacks=callbacks, logger=CSVLogger(".", "logs"), **options)

@@ -26,4 +26,5 @@ def test_the_survivors_take_over(processes):
         assert max(int(row["step"]) for row in csv.DictReader(file) if row["train/samples"]) > 60
     for note in epochs:
         assert note["trained"] == list(range(SAMPLES)) and note["logged"] == pytest.approx([SAMPLES, (SAMPLES - 1) / 2])
+    assert {(note["epoch"], note["counted"]) for note in run.notes("counted")} == {(0, 400), (1, 800), (2, 1200)}
     run.assert_saved("collective")  # With the trained weights, although others were swapped in.

@@ -326,12 +326,16 @@ class Standing(Message, kw_only=True):
     calls_collectives: bool = False
 
 
-class Bequest(Message):
-    """What a rank has logged in the epoch: its `latest` sums, and the `pieces` of its lists, which only grow."""
+class Bequest(Message, kw_only=True):
+    """What a rank has logged and measured: its `latest` sums, and the `pieces` of its lists.
+
+    The pieces add to its earlier ones, unless they start `anew`.
+    """
 
     epoch: int
     latest: bytes
     pieces: tuple[bytes, ...]
+    anew: bool = False
 
 
 class Report(Message, kw_only=True):

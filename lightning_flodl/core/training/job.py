@@ -273,9 +273,9 @@ class Job:
         stepped = {member for member, report in segment.reports.items() if report.standing.steps}
         self._rejected_members = (self._rejected_members - stepped) | segment.rejected
         for member, report in segment.reports.items():
-            if (bequest := report.bequest) and member not in segment.rejected:
+            if bequest := report.bequest:
                 before = self._bequests.get(member)
-                pieces = before.pieces if before and before.epoch == bequest.epoch else ()
+                pieces = before.pieces if before and not bequest.anew else ()
                 self._bequests[member] = replace(bequest, pieces=pieces + bequest.pieces)
         begin, ledger = segment.begin, outcome.ledger
         self._progress = begin.progress | {

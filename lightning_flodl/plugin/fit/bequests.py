@@ -1,10 +1,15 @@
-"""What a rank has logged in the epoch goes up with each report, so that it outlives the rank as its batches do."""
+"""What a rank has logged and measured goes up with each report, so that it outlives the rank as its batches do.
+
+If the rank is lost, its logged values count in that epoch, and its metrics' states in each sync until they are reset.
+"""
 
 import io
 import logging
+import math
 import pickle
+from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
+from typing import NamedTuple
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -12,34 +17,61 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from ...core.protocol.messages import Bequest
-from ...rank.cohort import Record
+from ...rank.cohort import Cohort, Record
 from ..lightning import metrics
 from ..lightning.train_loop import TrainLoop
+from .metric_copies import Copier, Copy, Piece, rebuild
+from .metric_lives import MetricLives
 
-# It travels with every window.
-MOST_BYTES = 2**20
+_TOO_LARGE = "the batches of a lost rank: only a state of tensors, of up to 1 MiB, is kept"
+_ONE_BEHIND = "the last batch of a lost rank, whose step was averaged before `on_train_batch_end` updated the metric"
+_NOT_FOUND = "the batches of a lost rank, if it had any. Make the metric an attribute of the module or of a callback"
+_NOT_ADDED = "the batches of a lost rank from now on, because the fit is over. Compute it in a hook"
 log = logging.getLogger(__name__)
 
 
 class Latest(Record):
-    """`states` has each metric's tensors, and None for one that is too large."""
+    """What a `member` had at the end of a `window`. A metric that is too large has None for its copy.
 
+    The metrics that are `behind` lack the window's last batch.
+    """
+
+    member: int
+    window: int
     values: metrics.EpochValues
+    copies: dict[str, Copy | None]
+    behind: set[str]
+
+
+class Taken(NamedTuple):
+    """A bequest whose tensors are still on the device."""
+
+    latest: Latest
+    piece: Piece
+    anew: bool
+
+    def pack(self, epoch: int) -> Bequest:
+        pieces = (_pack(self.piece),) if self.piece.items else ()
+        return Bequest(epoch=epoch, latest=_pack(self.latest), pieces=pieces, anew=self.anew)
+
+
+class _Lost(NamedTuple):
+    latest: Latest
     states: dict[str, metrics.State | None]
 
 
-class Piece(Record):
-    """For a metric's name and one of its lists: where the new items begin, and those."""
-
-    items: dict[tuple[str, str], tuple[int, list[Tensor]]]
-
-
 class _Packer(pickle.Pickler):
-    def reducer_override(self, value: object) -> tuple[Callable[..., Tensor], tuple[object]]:
-        """torch takes ten times as long over a small tensor."""
-        if isinstance(value, Tensor) and value.dtype != torch.bfloat16 and not value.is_sparse:
-            return torch.from_numpy, (value.numpy(force=True).copy(),)
-        return NotImplemented  # type: ignore[no-any-return]
+    def reducer_override(self, value: object) -> tuple[Callable[..., Tensor], tuple[object, ...]]:
+        """torch takes ten times as long over a small tensor, and pickles all of the storage behind a view."""
+        if not isinstance(value, Tensor) or value.is_sparse:
+            return NotImplemented  # type: ignore[no-any-return]
+        if value.dtype == torch.bfloat16:
+            return _as_bfloat16, (value.float(),)
+        return torch.from_numpy, (value.numpy(force=True).copy(),)
+
+
+def _as_bfloat16(tensor: Tensor) -> Tensor:
+    return tensor.bfloat16()
 
 
 def _pack(record: Record) -> bytes:
@@ -48,51 +80,128 @@ def _pack(record: Record) -> bytes:
 
 
 class Bequests:
-    """One epoch's."""
+    """One fit's: what this rank leaves, and what lost ranks have left."""
 
-    def __init__(self, loop: TrainLoop, epoch: int) -> None:
-        self._results, self._epoch, module = loop.results, epoch, loop.trainer.lightning_module
-        self._metrics = {name: each for name, each in module.named_modules() if isinstance(each, Metric)}
-        self._updates: dict[str, int] = {}
+    def __init__(self, loop: TrainLoop, cohort: Cohort) -> None:
+        self._loop = loop
+        self._cohort = cohort
+        self._lives = MetricLives(self._roots, loop.callbacks.overrides)
+        self._copier = Copier()
+        self._first_window = math.inf
+        self._counts: dict[str, tuple[int, int]] = {}
         self._trained: set[str] = set()
-        self._sent: dict[tuple[str, str], int] = {}
+        self._behind: set[str] = set()
+        self._lost: list[_Lost] = []
+        self._warned: set[tuple[int, str, str]] = set()
+
+    @classmethod
+    def of_fit(cls, loop: TrainLoop, cohort: Cohort) -> "Bequests":
+        """The first epoch makes the object, and the others get the same."""
+        if not isinstance(bequests := metrics.HEIR.get(), cls):
+            bequests = cls(loop, cohort)
+            loop.callbacks.overrides.callback(metrics.HEIR.reset, metrics.HEIR.set(bequests))
+            loop.callbacks.overrides.callback(bequests._close)
+        return bequests
 
     def begin_segment(self) -> None:
-        """A validation has updated its own metrics since the last one."""
-        self._updates = {name: metric.update_count for name, metric in self._metrics.items()}
+        """A validation has updated its own metrics since the last one, and those are not kept."""
+        self._counts = self._count_updates()
 
-    def take(self) -> tuple[Latest, Piece] | None:
-        """Copies that stay on the device, where a snapshot must not wait."""
-        self._trained |= {name for name, count in self._updates.items() if self._metrics[name].update_count != count}
-        latest, piece = Latest(metrics.epoch_values(self._results, torch.clone), {}), Piece({})
-        for name in self._trained:
-            state = metrics.state_of(self._metrics[name])
-            tensors = {key: each for key, each in (state or {}).items() if isinstance(each, Tensor)}
-            fits = state is not None and sum(each.nbytes for each in tensors.values()) <= MOST_BYTES
-            latest.states[name] = {key: each.clone() for key, each in tensors.items()} if fits else None
-            for key, items in (state or {}).items():
-                if isinstance(items, list):
-                    start = sent if (sent := self._sent.get((name, key), 0)) <= len(items) else 0
-                    piece.items[name, key], self._sent[name, key] = (start, items[start:]), len(items)
-        return (latest, piece) if latest.values.logged or latest.states else None
+    def take(self, window: int, *, stepped: bool) -> Taken | None:
+        """At every window's end. The copies stay on the device, where a snapshot must not wait."""
+        self._trained |= self._newly_updated()
+        self._lives.window = window
+        self._first_window = min(self._first_window, window)
+        if not stepped or self._cohort.size == 1:
+            return None
+        anew = self._copier.begin()
+        copies = {
+            name: self._copier.copy(name, metric.metric_state, self._lives.of(metric).generation)
+            for name, metric in self._lives.named().items()
+            if name in self._trained and metric.update_count
+        }
+        values = metrics.epoch_values(self._loop.results, torch.clone)
+        latest = Latest(self._cohort.member, window, values, copies, set(self._behind))
+        return Taken(latest, self._copier.piece, anew)
 
-    def pack(self, latest: Latest, piece: Piece) -> Bequest:
-        return Bequest(self._epoch, _pack(latest), (_pack(piece),) if piece.items else ())
+    def note_late_updates(self) -> None:
+        """After a batch whose last hook ran only when the window had been handed in."""
+        late = self._newly_updated()
+        self._behind |= late
+        self._trained |= late
 
-    def inherit(self, bequests: list[Bequest], until: ExitStack) -> list[metrics.EpochValues]:
-        """Returns the lost ranks' logged values. Their metrics' states join ours in each sync, `until` that closes."""
-        values = []
-        for bequest in (each for each in bequests if each.epoch == self._epoch):
-            latest: Latest = pickle.loads(bequest.latest)
-            values.append(apply_to_collection(latest.values, Tensor, Tensor.cpu))
-            for piece in map(pickle.loads, bequest.pieces):
-                for (name, key), (start, items) in piece.items.items():
-                    if (state := latest.states[name]) is not None:
-                        state[key] = [*state.get(key, [])[:start], *items]
-            for name, state in latest.states.items():
-                if state is None:
-                    log.warning("flodl: this epoch's %s lacks the lost rank's batches: its state is too large.", name)
+    def inherit(self, epoch: int) -> list[metrics.EpochValues]:
+        """The values that lost ranks had logged in this epoch."""
+        for metric in self._pooled_metrics():
+            self.left_in(metric)  # This warns of what is lacking, even if the script computes it only much later.
+        ranks = zip(self._cohort.link.bequests, self._lost_ranks(), strict=True)
+        logged = [lost.latest.values for bequest, lost in ranks if bequest.epoch == epoch and self._saw(lost)]
+        return [apply_to_collection(values, Tensor, Tensor.cpu) for values in logged]
+
+    def left_in(self, metric: Metric) -> dict[int, metrics.State]:
+        """For each lost member, its state of this metric, unless the metric has been reset since."""
+        states = {}
+        for lost in filter(self._saw, self._lost_ranks()):
+            latest = lost.latest
+            life = self._lives.with_name(metric)
+            if life.foreign or latest.window <= life.reset_at:
+                continue
+            if life.name in lost.states:
+                if (state := lost.states[life.name]) is None:
+                    self._warn(latest.member, metric, _TOO_LARGE)
                     continue
-                vars(self._metrics[name]).setdefault(metrics.INHERITED, []).append(state)
-                until.callback(vars(self._metrics[name]).pop, metrics.INHERITED, None)
-        return values
+                states[latest.member] = state
+                if life.name in latest.behind:
+                    self._warn(latest.member, metric, _ONE_BEHIND)
+            elif life.made_at < latest.window <= life.named_at:
+                self._warn(latest.member, metric, _NOT_FOUND)
+        return states
+
+    def _close(self) -> None:
+        """After the fit torchmetrics syncs in its own way, so rank 0 adds what is left to its own states."""
+        for metric in self._pooled_metrics() if self._cohort.leads else ():
+            for member, state in self.left_in(metric).items():
+                if not metrics.add_state(metric, state):
+                    self._warn(member, metric, _NOT_ADDED)
+        self._cohort.link.bequests.clear()
+
+    def _pooled_metrics(self) -> list[Metric]:
+        return list(filter(metrics.is_pooled, self._lives.named().values()))
+
+    def _lost_ranks(self) -> list[_Lost]:
+        for bequest in self._cohort.link.bequests[len(self._lost) :]:
+            latest: Latest = pickle.loads(bequest.latest)  # From an authenticated rank of the same run.
+            pieces = [pickle.loads(piece) for piece in bequest.pieces]
+            self._lost.append(_Lost(latest, rebuild(latest.copies, pieces)))
+        return self._lost
+
+    def _saw(self, lost: _Lost) -> bool:
+        """Whether this rank was in the fit at that rank's last report. If not, it may have missed a reset."""
+        return lost.latest.window >= self._first_window
+
+    def _count_updates(self) -> dict[str, tuple[int, int]]:
+        named = self._lives.named()
+        return {name: (self._lives.of(metric).generation, metric.update_count) for name, metric in named.items()}
+
+    def _newly_updated(self) -> set[str]:
+        before = self._counts
+        self._counts = self._count_updates()
+        changed = self._counts.items() - before.items()
+        return {name for name, (_, updates) in changed if updates}
+
+    def _roots(self) -> dict[str, object]:
+        """A callback is named by its class, because some are on one rank only."""
+        trainer = self._loop.trainer
+        roots = {"": trainer.lightning_module, "datamodule": getattr(trainer, "datamodule", None)}
+        earlier = Counter[str]()
+        for callback in trainer.callbacks:
+            kind = type(callback).__name__
+            roots[f"{kind}[{earlier[kind]}]" if earlier[kind] else kind] = callback
+            earlier[kind] += 1
+        return roots
+
+    def _warn(self, member: int, metric: Metric, what: str) -> None:
+        name = f"{self._lives.of(metric).name or 'without a name'} ({type(metric).__name__})"
+        if self._cohort.leads and (member, name, what) not in self._warned:
+            self._warned.add((member, name, what))
+            log.warning("flodl: the metric %s lacks %s.", name, what)

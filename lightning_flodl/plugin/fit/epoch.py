@@ -254,9 +254,10 @@ class Epoch:
         self.clock.present(closing=True)
         loop.global_step = None
         self._callbacks.batch, cohort = None, self._cohort
+        size = cohort.size
         ranks = cohort.exchange(EpochEnd(metrics.epoch_values(loop.results), len(cohort.link.bequests)), regroup=True)
-        values, bequests, cohort.link.bequests = [each.values for each in ranks.values()], cohort.link.bequests, []
-        if any(each.bequests for each in ranks.values()):  # Rank 0 has been in the cohort longest, and has them all.
-            inherited = self._windows.bequests.inherit(bequests if cohort.leads else [], loop.after_epoch)
+        values = [each.values for each in ranks.values()]
+        if len(ranks) < size or any(each.bequests for each in ranks.values()):
+            inherited = self._windows.bequests.inherit(self.progress.epoch)  # Rank 0 is the oldest, and has them all.
             values += cohort.share(Inherited, lambda: Inherited(inherited)).values
         metrics.settle(loop.flavor, self._trainer, loop.results, values, pool_means=False)

@@ -13,7 +13,7 @@ from ...core.training.phase import Phase
 from ...rank.timer import WindowTimer
 from ..clock.clock import Clock
 from ..sync.model import CohortModel
-from .bequests import Bequests, Latest, Piece
+from .bequests import Bequests, Taken
 from .reporting import Reporting
 from .stepper import Stepper
 
@@ -22,12 +22,12 @@ class Windows:
     """`window` is set while the model may differ from the average, by the steps at the positions `uncommitted`."""
 
     _outcome: Outcome
-    _taken: tuple[WindowTimer, tuple[int, ...], Tensor | None, tuple[Latest, Piece] | None]
+    _taken: tuple[WindowTimer, tuple[int, ...], Tensor | None, Taken | None]
 
     def __init__(self, model: CohortModel, clock: Clock, stepper: Stepper, reporting: Reporting) -> None:
         self.window: w.Window | None = None
         self.uncommitted: list[int] = []
-        self.bequests = Bequests(clock.loop, clock.progress.epoch)
+        self.bequests = Bequests.of_fit(clock.loop, model.reducer.cohort)
         self.averaged_early = self._strayed = False
         self._model, self._clock, self._stepper, self._reporting = model, clock, stepper, reporting
         self._reducer, self._cohort, self._link = model.reducer, model.reducer.cohort, model.reducer.cohort.link
@@ -92,13 +92,15 @@ class Windows:
                     self._timer.step_begins()
                     self._stepper.step(step, self._stop)
                     self._timer.step_ended()
+                    if window.state is w.State.AVERAGED:
+                        self.bequests.note_late_updates()
                 case w.Show(tick):
                     self._clock.advance(tick)
                 case w.Lease() as lease:
                     self._cohort.phase = window.phase
                     self._stepper.source.lease(lease)
                 case w.Snapshot(steps):
-                    self._snapshot(steps)
+                    self._snapshot(window.plan.terms.window, steps)
                 case Standing() as standing:
                     self._unsent = standing
                 case w.Adopt(commit, how, outcome):
@@ -112,10 +114,10 @@ class Windows:
             self._cohort.phase, self._stepper.logs_due = window.phase, False
             self._strayed = self._behind and not self._model.go_ahead()
 
-    def _snapshot(self, steps: int) -> None:
+    def _snapshot(self, window: int, steps: int) -> None:
         timer, hand = self._timer, self._clock.hand
         timer.suspend()
-        logged = self.bequests.take() if steps and self._cohort.size > 1 else None
+        logged = self.bequests.take(window, stepped=steps > 0)
         self._taken = (timer, hand.hand_in() if hand else (), self._stepper.loss() if steps else None, logged)
         self._handed_in, self._reading = steps, self._stepper.source.hand_in()
         started = time.perf_counter()
@@ -137,7 +139,7 @@ class Windows:
                 loss=None if loss is None else float(loss),
                 finite=self._reducer.finite or not standing.steps,
                 marks=self._clock.dial.marks_ahead(),
-                bequest=logged and self.bequests.pack(*logged),
+                bequest=None if logged is None else logged.pack(self._clock.progress.epoch),
                 ranges=self._reducer.ranges() if standing.steps else (),
                 strayed=self._strayed,
                 reading=None if self._clock.extent.dealt else self._reading,

@@ -2,16 +2,17 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import fields
 from functools import partial
-from itertools import chain, zip_longest
-from typing import Any, cast
+from itertools import zip_longest
+from typing import Any, Protocol, cast
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torchmetrics import Metric
-from torchmetrics.utilities.data import dim_zero_cat
+from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from ...rank.cohort import LISTENER, Record, listening
@@ -19,10 +20,28 @@ from ...rank.group import portable
 from . import types as pl
 from .callers import LogSync
 from .flavor import Flavor
+from .other_trainers import another_is_running
 from .overrides import Overrides
 
 State = dict[str, Tensor | list[Tensor]]
-INHERITED = "states_of_lost_ranks"
+
+
+class Heir(Protocol):
+    def left_in(self, metric: Metric) -> dict[int, State]:
+        """For each lost member, its state of this metric."""
+
+
+class MetricPart(Record):
+    """A rank's part in a sync: its `own` state, and those that it has `inherited` from lost members."""
+
+    own: State | None
+    inherited: dict[int, State]
+
+
+# In a fit, what knows the states of lost ranks.
+HEIR: ContextVar[Heir | None] = ContextVar("heir", default=None)
+# Where no metric may sync, what raises the error. It is given the call's name.
+REFUSE_SYNC: ContextVar[Callable[[str], None] | None] = ContextVar("refuse_sync", default=None)
 
 
 class Logged(Record):
@@ -107,23 +126,59 @@ def state_of(metric: Metric) -> State | None:
     return state if all(isinstance(each, Tensor) for each in tensors) else None
 
 
-def sync_metrics_with(overrides: Overrides, collect: Callable[[list[State | None]], list[list[State | None]]]) -> None:
+def add_state(metric: Metric, state: State) -> bool:
+    """Add another rank's state to the metric's own, if a later sync then gives what it would have given with both."""
+    exact = (dim_zero_sum, dim_zero_max, dim_zero_min)
+    if not all(isinstance(state[name], list) or how in exact for name, how in metric._reductions.items()):
+        return False
+    for name, how in metric._reductions.items():
+        own = getattr(metric, name)
+        theirs = apply_to_collection(state[name], Tensor, lambda tensor: tensor.to(metric.device))
+        if isinstance(own, list):
+            setattr(metric, name, own + theirs)
+        elif callable(how):
+            setattr(metric, name, how(torch.stack([own, theirs])))
+    metric._computed = None
+    return True
+
+
+def _for_sending(metric: Metric, state: State) -> State:
+    """On the CPU, and with one tensor for a list that the sync concatenates anyway."""
+    joined = {
+        name: [dim_zero_cat(value)]
+        for name, value in state.items()
+        if metric._reductions[name] is dim_zero_cat and isinstance(value, list) and value
+    }
+    return cast(State, apply_to_collection(state | joined, Tensor, portable))
+
+
+def _inherited(metric: Metric) -> dict[int, State]:
+    states = heir.left_in(metric) if (heir := HEIR.get()) else {}
+    return {member: _for_sending(metric, state) for member, state in states.items()}
+
+
+def sync_metrics_with(overrides: Overrides, collect: Callable[[MetricPart], list[MetricPart]]) -> None:
     """Have torchmetrics trade a metric's whole state at once, along with the states that lost ranks left.
 
     Its own way takes a collective per tensor, and so needs lists of one length on all ranks, and all ranks alive.
+    A script may make a metric anywhere, so this changes the class. Another Trainer's calls pass straight through.
     """
 
     def sync_dist(
         metric: Metric, dist_sync_fn: Callable[..., object] = gather_all_tensors, process_group: object = None
     ) -> None:
+        if another_is_running():
+            return stock_dist(metric, dist_sync_fn, process_group)
+        if refuse := REFUSE_SYNC.get():
+            refuse("a torchmetrics sync")
         if dist_sync_fn is not gather_all_tensors or (process_group or metric.process_group) is not None:
             return stock_dist(metric, dist_sync_fn, process_group)
-        own = [state_of(metric), *vars(metric).get(INHERITED, ())]
-        for state in filter(None, own):
-            for name, value in state.items():
-                if metric._reductions[name] is dim_zero_cat and isinstance(value, list) and value:
-                    state[name] = [dim_zero_cat(value)]
-        states = list(chain.from_iterable(collect(apply_to_collection(own, Tensor, portable))))
+        own = state_of(metric)
+        ranks = collect(MetricPart(own and _for_sending(metric, own), _inherited(metric)))
+        inherited = _inherited(metric)  # A rank may have been lost in this very sync.
+        for rank in ranks:  # One that has joined since a loss does not know of it.
+            inherited |= rank.inherited
+        states = [*(rank.own for rank in ranks), *(inherited[member] for member in sorted(inherited))]
         if None in states:
             return stock_dist(metric, dist_sync_fn, process_group)
         moved: list[State] = apply_to_collection(states, Tensor, lambda tensor: tensor.to(metric.device))

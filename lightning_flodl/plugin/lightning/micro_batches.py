@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from torch.utils.data import DataLoader
-from torchmetrics import Metric
 
 from ...data.joining import Join
 from ...data.pieces import Pieces
@@ -19,6 +18,8 @@ from ...rank.cohort import listening
 from ...rank.torch_internals import marks_of
 from . import loaders, types as pl
 from .flavor import Flavor
+from .metrics import REFUSE_SYNC
+from .other_trainers import another_is_running
 from .overrides import Overrides
 from .piece_logs import PieceLogs
 from .piece_metrics import PieceMetrics
@@ -79,16 +80,21 @@ class MicroBatches:
         return "_".join(("on", self.stage, "batch", when))
 
     def splitting(self, stock: Callable[[pl.Fetcher], object]) -> Callable[[pl.Fetcher], object]:
-        """An iterator keeps the `collate_fn` that it began with, so the user's own passes over a loader stay whole."""
+        """An iterator keeps the `collate_fn` that it began with, so the user's own passes over a loader stay whole.
+
+        Lightning makes a fetcher and starts it in one go, so this goes on the class. Another Trainer's passes through.
+        """
         trainer = self.trainer
         fit = trainer.fit_loop
         loops = (fit, fit.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop)
 
         @wraps(stock)
         def fetch(fetcher: pl.Fetcher) -> object:
+            is_ours = any(fetcher.combined_loader is loop._combined_loader for loop in loops)
+            if another_is_running() or not is_ours:
+                return stock(fetcher)
             with Overrides() as overrides:
-                is_ours = any(fetcher.combined_loader is loop._combined_loader for loop in loops)
-                for loader in set(fetcher.combined_loader.flattened) if is_ours else ():
+                for loader in set(fetcher.combined_loader.flattened):
                     overrides.patch(loader, "collate_fn", loaders.collate_of(loader, self.size))
                     if loader.persistent_workers and not hasattr(loader, "load_state_dict"):
                         overrides.patch(loader, "_iterator", self.workers.get(loader))
@@ -150,7 +156,7 @@ class MicroBatches:
             self.refuse(f"an `{self.hook('start')}` that changes the batch", fix)
         results, logs, outputs = self.trainer._results, PieceLogs(self.metrics), []
         with Overrides() as overrides, listening(self.refuse_collective):
-            overrides.patch(Metric, "_sync_dist", lambda *_, **__: self.refuse_collective("a torchmetrics sync"))
+            overrides.callback(REFUSE_SYNC.reset, REFUSE_SYNC.set(self.refuse_collective))
             if results is not None:
                 overrides.patch(results, "log", torch.compiler.disable(logs.log))
             self.metrics.begin_batch(overrides)

@@ -1,11 +1,13 @@
 """A module's torchmetrics while a batch goes in pieces. They add samples up themselves, but know nothing of batches."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from torchmetrics import MeanMetric, Metric
 
 from .overrides import Overrides
@@ -14,6 +16,13 @@ from .overrides import Overrides
 def is_plain_mean(metric: Metric) -> bool:
     """A subclass's own `update` may take anything."""
     return type(metric).update is MeanMetric.update
+
+
+def copy_without_graph(metric: Metric) -> Metric:
+    """A metric that serves as the loss holds its last result, graph and all, which `clone` refuses to copy."""
+    held = tree_leaves([vars(each) for each in metric.modules()])
+    in_graph = [each for each in held if isinstance(each, Tensor) and not each.is_leaf]
+    return deepcopy(metric, {id(each): each.detach().clone() for each in in_graph})
 
 
 class PieceMetrics:
@@ -52,7 +61,7 @@ class PieceMetrics:
         if (call := self.calls.pop(id(metric), None)) is None:
             return
         if id(metric) not in self.twins:
-            self.twins[id(metric)] = metric.clone()
+            self.twins[id(metric)] = copy_without_graph(metric)
         twin, (args, kwargs) = self.twins[id(metric)], call
         if id(metric) not in self.fed:
             self.fed[id(metric)] = metric

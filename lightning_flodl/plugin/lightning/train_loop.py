@@ -61,7 +61,6 @@ class TrainLoop:
         self.accumulating: Callable[[], bool] = bool
         self.after_step: Callable[[], None] = lambda: None
         self.outputs: pl.Outputs = None
-        self.after_epoch = callbacks.overrides.enter_context(Overrides())
 
     def hand_to(self, driver: Driver, overrides: Overrides) -> None:
         overrides.mix_in(self.fit, DrivenFit, driver=driver, steering=self)
@@ -222,7 +221,6 @@ class DrivenFit(Given, pl.FitLoop):
 
     def on_advance_end(self) -> None:
         super().on_advance_end()
-        self.steering.after_epoch.close()
         self.driver.agree_on_stopping()
 
 

@@ -1,0 +1,120 @@
+"""Finds a script's torchmetrics objects, and names each by the way that leads to it.
+
+A lost rank's metric has to be matched with a survivor's. Where the script holds it is the same on every rank, while
+the order in which metrics are made or first updated may depend on the rank and on its batches. The search only reads.
+A metric that it misses gets a warning if a rank is lost, so a miss is never silent.
+"""
+
+import sys
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from enum import Enum
+from functools import partial
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import cast
+
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+from torchmetrics import Metric, MetricCollection
+
+# A longer container holds data, and is not searched.
+MOST_ITEMS = 2000
+MOST_OBJECTS = 200_000
+_LIGHTNING = {"lightning", "pytorch_lightning", "lightning_fabric", "lightning_flodl", "logging"}
+# Their functions and classes hold no metric of the script's.
+_LIBRARIES = {*_LIGHTNING, *sys.stdlib_module_names, "torch", "torchmetrics", "numpy"} - {"__main__"}
+_PLAIN = (type(None), int, float, str, bytes, Tensor, DataLoader, Dataset)
+_TORCH_OWN = set(vars(nn.Module()))
+# Each metric has its own wrappers of these methods, which only lead back to it.
+_METRIC_OWN = {"update", "compute"}
+
+Parts = Iterator[tuple[str, object]]
+
+
+def _package(module_name: object) -> str:
+    return str(module_name).partition(".")[0]
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+
+
+def _variables_of(function: FunctionType) -> Parts:
+    """What it can reach by name: its closure, and the globals that it uses, also those of a module that it imports."""
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # The variable is not set yet.
+            yield f".{name}", cell.cell_contents
+    if _package(function.__globals__.get("__name__")) in _LIBRARIES:
+        return
+    yield ".defaults", function.__defaults__
+    used = dict.fromkeys(_names_in(function.__code__))
+    for name in (name for name in used if name in function.__globals__):
+        value = function.__globals__[name]
+        if not issubclass(type(value), ModuleType):
+            yield f".{name}", value
+        elif _package(vars(value).get("__name__")) not in _LIBRARIES:
+            yield from ((f".{name}.{each}", vars(value)[each]) for each in used if each in vars(value))
+
+
+def _attributes_of(value: object) -> Parts:
+    """Read without running any of the object's own code."""
+    kind = type(value)
+    attributes = {}
+    with suppress(AttributeError, TypeError):
+        attributes = dict(object.__getattribute__(value, "__dict__"))
+    if issubclass(kind, nn.Module):
+        children = attributes.get("_modules", {})
+        passed_by = _TORCH_OWN | _METRIC_OWN if issubclass(kind, Metric) else _TORCH_OWN
+        attributes = children | {name: each for name, each in attributes.items() if name not in passed_by}
+    for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
+        if isinstance(slot, MemberDescriptorType):
+            with suppress(AttributeError):
+                attributes[name] = slot.__get__(value)
+    yield from ((f".{name}", each) for name, each in attributes.items())
+    yield "", kind
+
+
+def _parts(value: object) -> Parts:
+    """What a value holds, each with the text that adds to the value's name."""
+    kind = type(value)
+    if kind is FunctionType:
+        yield from _variables_of(cast(FunctionType, value))
+    elif kind in (MethodType, staticmethod, classmethod, property, partial):
+        for name in ("__self__", "__func__", "fget", "func", "args", "keywords"):
+            yield f".{name}", getattr(value, name, None)
+    elif issubclass(kind, type):
+        for base in cast(type, value).__mro__:
+            if _package(base.__module__) not in _LIBRARIES:
+                yield from ((f".{name}", each) for name, each in vars(base).items())
+    elif issubclass(kind, dict):
+        items = dict.items(cast(dict[object, object], value))
+        for key, each in items if len(items) <= MOST_ITEMS else ():
+            if isinstance(key, str | int | Enum | tuple):  # Another key may be spelled with its address.
+                yield f"[{key!r}]", each
+    elif kind in (list, deque) or issubclass(kind, tuple):
+        entries = cast(list[object], value)
+        yield from ((f"[{place}]", each) for place, each in enumerate(entries if len(entries) <= MOST_ITEMS else ()))
+    elif not issubclass(kind, ModuleType):
+        yield from _attributes_of(value)
+
+
+def find_metrics(roots: Mapping[str, object]) -> Iterator[tuple[str, Metric | MetricCollection]]:
+    """Each metric and collection that the roots lead to, by its shortest name first. Lightning's are passed by."""
+    waiting = deque(roots.items())
+    seen = {id(root): root for root in roots.values()}
+    while waiting and len(seen) < MOST_OBJECTS:
+        name, value = waiting.popleft()
+        for step, part in list(_parts(value)):
+            kind = type(part)
+            if issubclass(kind, _PLAIN) or _package(kind.__module__) in _LIGHTNING:
+                continue
+            path = (name + step).removeprefix(".")
+            if issubclass(kind, Metric | MetricCollection):
+                yield path, cast(Metric | MetricCollection, part)
+            if id(part) not in seen:
+                seen[id(part)] = part
+                waiting.append((path, part))
