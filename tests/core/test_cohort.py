@@ -89,6 +89,21 @@ def test_only_a_plain_script_on_one_rank_may_sit_in_a_debugger(activity, supervi
     assert run.evicts(0, activity, 1e6) == supervised
 
 
+@pytest.mark.parametrize("admitted", [False, True])
+def test_the_run_goes_on_without_a_stuck_joiner(admitted):
+    run = Run(1)
+    run.send(CONFIGURE, 0)
+    run.send(m.Describe({}), 0)
+    run.from_host(m.Hello(name="late", devices=("cpu",)), host=1)
+    run.from_host(m.FromRanks(((1, m.Describe({})), (1, m.Prepared()))), host=1)
+    if admitted:
+        run.send(m.Gather(tag="regroup", site="", regroup=True, admit=True), 0)
+    assert (1 in run.core.roster.active) == admitted
+    commands = run.from_host(m.Beat(pulses={1: (m.WAITING, STALL + 1)}), host=1)
+    assert "on late, which is alive and made no progress" in repr(commands)
+    assert list(run.core.roster.members) == [0] and not run.core.stopping
+
+
 def test_after_a_save_a_script_takes_its_time_until_another_rank_waits_for_it():
     run = Run(3)
     run.send(CONFIGURE, 0, 1, 2)

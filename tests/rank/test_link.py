@@ -6,10 +6,12 @@ from collections import deque
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from lightning_flodl.core.protocol import messages as m, states
 from lightning_flodl.rank import link as links
 from lightning_flodl.rank.link import Halt, Link
+from lightning_flodl.rank.peer_group import PeerGroup
 from lightning_flodl.wire.endpoint import Closed, Opened
 
 SEAT = m.Seat(member=0, slot=3, view=m.View((0,), ("box",), (0,)))
@@ -104,6 +106,15 @@ def test_a_waiting_rank_beats_at_every_slice(agent, link):
     agent.events += [*[None] * 9, m.Answer()]
     link.wait(states.ASKING)
     assert len(set(beats)) == 10
+
+
+def test_a_rank_in_a_collective_beats_while_it_waits_and_no_longer_says_so_afterwards(agent, link):
+    group = PeerGroup(SimpleNamespace(link=link), torch.device("cpu"), "", (20.0, 20.0))
+    pulses = []
+    agent.meanwhile = lambda: pulses.append(link.pulse.read()[:2])
+    group._await(lambda: len(pulses) == 10, 20.0, "all_reduce")
+    assert len(set(pulses)) == 10 and {activity for _, activity in pulses} == {m.WAITING}
+    assert link.pulse.read()[1] == m.PATIENT
 
 
 def test_an_abort_passes_through_the_users_except(agent, link):
