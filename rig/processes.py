@@ -18,10 +18,13 @@ SECRET = "a secret for tests, long enough"
 
 def wait_until(condition, what, seconds=120):
     deadline = time.monotonic() + seconds
-    while not (result := condition()):
+    while True:
+        spent_before = time.thread_time()
+        if result := condition():
+            return result
         assert time.monotonic() < deadline, f"waited {seconds} s for {what() if callable(what) else what}"
-        time.sleep(0.02)
-    return result
+        # A costly condition is asked less often, which leaves the cores to the processes that it waits for.
+        time.sleep(min(0.2, 0.02 + 30 * (time.thread_time() - spent_before)))
 
 
 def free_port():

@@ -1,6 +1,7 @@
-"""Keeps the garbage collector off what Lightning imports, which saves a quarter of a short process's time."""
+"""Shortens the start of the processes that tests and benchmarks run, which is mostly imports."""
 
 import gc
+import os
 
 from wrapt import register_post_import_hook
 
@@ -8,10 +9,16 @@ _USUAL = gc.get_threshold()
 
 
 def _imported(_):
+    """Nothing that a library imports is garbage, so no collection needs to look at it."""
     gc.freeze()
     gc.set_threshold(*_USUAL)
 
 
-gc.set_threshold(500_000)
+gc.set_threshold(2_000_000)
 for name in ("lightning", "pytorch_lightning"):
     register_post_import_hook(_imported, name)
+
+if os.environ.get("FLODL_TEST_DEFER_COMPILER"):
+    import deferred_compiler
+
+    deferred_compiler.install()
