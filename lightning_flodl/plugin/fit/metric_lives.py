@@ -16,7 +16,7 @@ from torchmetrics import Metric, MetricCollection
 
 from ..lightning.other_trainers import another_is_running
 from ..lightning.overrides import Overrides
-from .metric_search import find_metrics
+from .metric_search import find_metrics, is_lightnings
 
 BEFORE_THE_FIT = -1
 
@@ -101,7 +101,7 @@ class MetricLives:
         life.foreign = another_is_running()
         if not metric.update_count:  # A copy of a metric is as old as the batches in it.
             life.made_at = self.window
-        if not life.foreign:
+        if not life.foreign and not is_lightnings(type(metric)):
             self._unsought.append(life)
 
     def _was_reset(self, metric: Metric) -> None:

@@ -36,6 +36,11 @@ def _package(module_name: object) -> str:
     return str(module_name).partition(".")[0]
 
 
+def is_lightnings(kind: type) -> bool:
+    """Also true of the metrics in which Lightning sums what is logged."""
+    return _package(kind.__module__) in _LIGHTNING
+
+
 def _names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
@@ -48,8 +53,9 @@ def _variables_of(function: FunctionType) -> Parts:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # The variable is not set yet.
             yield f".{name}", cell.cell_contents
-    if _package(function.__globals__.get("__name__")) in _LIBRARIES:
-        return
+    is_installed = any(folder in function.__code__.co_filename for folder in ("site-packages", "dist-packages"))
+    if is_installed or _package(function.__globals__.get("__name__")) in _LIBRARIES:
+        return  # A large library's globals lead on to all of it.
     yield ".defaults", function.__defaults__
     used = dict.fromkeys(_names_in(function.__code__))
     for name in (name for name in used if name in function.__globals__):
@@ -110,7 +116,7 @@ def find_metrics(roots: Mapping[str, object]) -> Iterator[tuple[str, Metric | Me
         name, value = waiting.popleft()
         for step, part in list(_parts(value)):
             kind = type(part)
-            if issubclass(kind, _PLAIN) or _package(kind.__module__) in _LIGHTNING:
+            if issubclass(kind, _PLAIN) or is_lightnings(kind):
                 continue
             path = (name + step).removeprefix(".")
             if issubclass(kind, Metric | MetricCollection):
