@@ -142,7 +142,7 @@ def add_state(metric: Metric, state: State) -> bool:
     return True
 
 
-def _for_sending(metric: Metric, state: State) -> State:
+def for_sending(metric: Metric, state: State) -> State:
     """On the CPU, and with one tensor for a list that the sync concatenates anyway."""
     joined = {
         name: [dim_zero_cat(value)]
@@ -152,9 +152,9 @@ def _for_sending(metric: Metric, state: State) -> State:
     return cast(State, apply_to_collection(state | joined, Tensor, portable))
 
 
-def _inherited(metric: Metric) -> dict[int, State]:
+def inherited_by(metric: Metric) -> dict[int, State]:
     states = heir.left_in(metric) if (heir := HEIR.get()) else {}
-    return {member: _for_sending(metric, state) for member, state in states.items()}
+    return {member: for_sending(metric, state) for member, state in states.items()}
 
 
 def sync_metrics_with(overrides: Overrides, collect: Callable[[MetricPart], list[MetricPart]]) -> None:
@@ -174,8 +174,8 @@ def sync_metrics_with(overrides: Overrides, collect: Callable[[MetricPart], list
         if dist_sync_fn is not gather_all_tensors or (process_group or metric.process_group) is not None:
             return stock_dist(metric, dist_sync_fn, process_group)
         own = state_of(metric)
-        ranks = collect(MetricPart(own and _for_sending(metric, own), _inherited(metric)))
-        inherited = _inherited(metric)  # A rank may have been lost in this very sync.
+        ranks = collect(MetricPart(own and for_sending(metric, own), inherited_by(metric)))
+        inherited = inherited_by(metric)  # A rank may have been lost in this very sync.
         for rank in ranks:  # One that has joined since a loss does not know of it.
             inherited |= rank.inherited
         states = [*(rank.own for rank in ranks), *(inherited[member] for member in sorted(inherited))]
