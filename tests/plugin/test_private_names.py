@@ -67,6 +67,7 @@ def test_every_mixin_overrides_what_the_stock_class_has(tree):
         "Driven": classes["PredictionLoop"],
         "KeepsOutputs": classes["AutomaticOptimization"],
         "KeepsItsTuning": private_names.look_up(tree, "callbacks:BaseFinetuning"),
+        "TellsItsHook": private_names.look_up(tree, "trainer.connectors.data_connector:_DataLoaderSource"),
         "_Counted": torch.optim.lr_scheduler.LRScheduler,
         "_LookedAt": torch.utils.data.Sampler,
     }
