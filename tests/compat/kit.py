@@ -118,6 +118,17 @@ class Trace(L.Callback):
         self.reports.append(report)
 
 
+class StopWhen(L.Callback):
+    """Ends a fit once it has shown what a case waits for, however fast or slow the machine is."""
+
+    def __init__(self, condition):
+        self._condition = condition
+
+    def on_train_batch_end(self, trainer, *_):
+        if self._condition():
+            trainer.should_stop = True
+
+
 def everyone(value):
     values = [None] * torch.distributed.get_world_size()
     torch.distributed.all_gather_object(values, value)

@@ -1,4 +1,7 @@
-"""Runs cases one after the other on one cohort: `python -m tests.compat.runner SYSTEM RANKS FOLDER [CASE ...]`."""
+"""Runs cases one after the other on one cohort: `python -m tests.compat.runner SYSTEM RANKS FOLDER [CASE ...]`.
+
+The cases share their processes only to save the imports. Each finds the same state, whatever has run before it.
+"""
 
 import json
 import logging
@@ -11,18 +14,31 @@ from pathlib import Path
 
 import lightning as L
 
+from lightning_flodl.plugin.sync import model
 from tests.compat import cases
 from tests.compat.kit import Kit
+
+
+def start_ranks(kit):
+    """A script's first Trainer call starts its other ranks. So that no case is that call, this one comes first."""
+    kit.fit(max_steps=1, val=None)
+
+
+def forget_earlier_cases():
+    # A script's later fit treats a tensor differently if an earlier fit has trained one of its shape.
+    model._TRAINED_SHAPES.clear()
+    L.seed_everything(0, verbose=False)
 
 
 def main(system, ranks, folder, *names):
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
+    start_ranks(Kit(system, int(ranks), Path(folder) / "start"))
     for name in names or cases.CASES:
         function = cases.CASES[name]
         if system == "ddp" and not function.ddp:
             continue
-        L.seed_everything(0, verbose=False)
+        forget_earlier_cases()
         started = time.monotonic()
         try:
             result = {"value": function(Kit(system, int(ranks), Path(folder) / name))}

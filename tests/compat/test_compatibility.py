@@ -1,6 +1,10 @@
-"""Every case in every mode, against DDP. The selected cases of a mode share one cohort."""
+"""Every case in every mode, against DDP. The selected cases of a mode share one cohort.
+
+No case may depend on another, so each cohort takes them in an order of its own. FLODL_TEST_ORDER=WORD gives others.
+"""
 
 import fcntl
+import hashlib
 import json
 import os
 import re
@@ -10,7 +14,7 @@ import pytest
 import torch
 
 from lightning_flodl.core.options import MODES
-from rig.processes import ROOT, Processes
+from rig.processes import ROOT, Processes, wait_until
 from tests.compat.cases import CASES
 
 ON_GPU = os.environ.get("FLODL_TEST_DEVICE") == "cuda"
@@ -30,6 +34,9 @@ ON_THE_GPU = [
 # the long tier.
 ONE_OF_EACH_PACE = ("cpu_cadence", "cpu_async", "nccl_sync")
 NAMES = {2: ON_THE_GPU if ON_GPU else list(CASES), 3: [] if ON_GPU else WITH_THREE}
+# A cohort's first test waits for all of its cases. The limit that finds a hang is the one for a single case.
+pytestmark = pytest.mark.timeout(1800)
+CASE_SECONDS = 180
 
 
 def run(mode, ranks, name):
@@ -43,7 +50,18 @@ def selected(session, system, ranks):
     """The cases that the selected tests need from a cohort. Every worker sees the whole selection."""
     runs = [item.callspec.params for item in session.items if "cohorts" in getattr(item, "fixturenames", ())]
     names = {each["name"] for each in runs if each["ranks"] == ranks and system in ("ddp", each["mode"])}
-    return [name for name in NAMES[ranks] if name in names]
+    names = [name for name in names if system != "ddp" or CASES[name].ddp]
+    order = f"{os.environ.get('FLODL_TEST_ORDER', '')} {system} {ranks}"
+    return sorted(names, key=lambda name: hashlib.sha256(f"{order} {name}".encode()).digest())
+
+
+def run_cohort(system, ranks, folder, names):
+    with closing(Processes(folder)) as processes:
+        started = processes.python("-m", "tests.compat.runner", system, ranks, folder, *names)
+        for name in names:
+            result = folder / f"{name}.0.json"
+            wait_until(lambda: result.exists() or started.process.poll() is not None, name, CASE_SECONDS)  # noqa: B023
+        started.succeeds()
 
 
 @pytest.fixture(scope="module")
@@ -59,9 +77,7 @@ def cohorts(request, tmp_path_factory):
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not folder.exists():
                 folder.mkdir()
-                names = selected(request.session, system, ranks)
-                with closing(Processes(folder)) as processes:
-                    processes.python("-m", "tests.compat.runner", system, ranks, folder, *names).succeeds(500)
+                run_cohort(system, ranks, folder, selected(request.session, system, ranks))
         files = [folder / f"{name}.{rank}.json" for rank in range(ranks)]
         assert all(file.exists() for file in files), (folder / "output-0.log").read_text(errors="replace")[-4000:]
         outcomes = [json.loads(file.read_text()) for file in files]

@@ -16,7 +16,7 @@ from torch.optim import lr_scheduler
 from torch.optim.swa_utils import get_ema_avg_fn
 
 from lightning_flodl import RunAborted
-from tests.compat.kit import Counting, Net, case, everyone, loader, scheduled
+from tests.compat.kit import Counting, Net, StopWhen, case, everyone, loader, scheduled
 
 
 class Scripted(Net):
@@ -52,7 +52,8 @@ def checkpoint_by_steps(kit):
 @case(ddp=False)
 def checkpoint_by_time(kit):
     saver = c.ModelCheckpoint(train_time_interval=timedelta(seconds=0.05), save_top_k=-1)
-    kit.fit(Net(), saver, train=loader(1600), max_epochs=1)
+    enough = StopWhen(lambda: len(list(kit.folder.rglob("*.ckpt"))) > 2)
+    kit.fit(Net(), saver, enough, train=loader(4000), max_epochs=1)
     assert len(kit.checkpoints()) > 1
 
 

@@ -13,7 +13,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DistributedSampler
 
 from tests.compat.cases.optimization import Gan
-from tests.compat.kit import Counting, Net, case, loader, scheduled
+from tests.compat.kit import Counting, Net, StopWhen, case, loader, scheduled
 
 
 class StopAt(L.Callback):
@@ -88,7 +88,8 @@ def val_check_interval(kit):
 
 @case(ddp=False)
 def val_check_by_time(kit):
-    trace = kit.fit(train=loader(1600), val_check_interval=timedelta(seconds=0.05), max_epochs=1)
+    enough = StopWhen(lambda: len(kit.trace.events) > 2)
+    trace = kit.fit(Net(), enough, train=loader(4000), val_check_interval=timedelta(seconds=0.05), max_epochs=1)
     steps = [event[2] for event in trace if event[0] == "validation"]
     assert len(steps) > 1 and steps == sorted(steps)
 

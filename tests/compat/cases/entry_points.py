@@ -18,7 +18,6 @@ def decaying(interval):
 
 @case
 def validate_uses_rank_zeros_weights(kit):
-    kit.fit(max_epochs=1)
     torch.manual_seed(torch.distributed.get_rank())
     result = kit.trainer().validate(Net(), loader(24), verbose=False)
     return round(result[0]["val"], 4)

@@ -36,7 +36,7 @@ class Scoring(Net):
 @case(ddp=False)
 def later_validations_go_by_speed(kit):
     callbacks = ModelCheckpoint(monitor="index"), EarlyStopping("index", patience=9)
-    model = Scoring(lambda module, batch: time.sleep(0.04 * (module.global_rank == 0)))
+    model = Scoring(lambda module, batch: time.sleep(0.1 * (kit.windowed and module.global_rank == 0)))
     kit.fit(model, *callbacks, train=loader(8), val=loader(61), num_sanity_val_steps=1, max_epochs=2)
     (_, padded), (batches, samples) = kit.model.validations[1:]
     assert padded == sorted([*range(61), *range(-61 % kit.ranks)])

@@ -1,4 +1,4 @@
-"""Tensors that nobody changes, and those that only seem so. Each case has widths that no other trains."""
+"""Tensors that nobody changes, and those that only seem so."""
 
 import copy
 import gc

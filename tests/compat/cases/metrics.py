@@ -78,26 +78,31 @@ def torchmetrics_equal_one_process(kit):
         assert kit.last.callback_metrics["auroc"].item() == binary_auroc(x[:, 0].sigmoid(), (y[:, 0] > 0).long()).item()
 
 
+# For a batch on rank 0, where a case needs it to be the slower one even if the machine holds the other rank up.
+MUCH_SLOWER = 0.2
+
+
 class Evaluating(Net):
-    def __init__(self):
+    def __init__(self, rank_0_seconds=0.02):
         super().__init__()
+        self.rank_0_seconds = rank_0_seconds
         self.seen = []
 
     def test_step(self, batch, batch_idx=0, dataloader_idx=0):
-        time.sleep(0.02 if self.global_rank == 0 else 0.001)
+        time.sleep(self.rank_0_seconds if self.global_rank == 0 else 0.001)
         self.seen += batch[2].tolist()
         self.log("index", batch[2].float().mean(), batch_size=len(batch[2]))
 
     validation_step = test_step
 
     def predict_step(self, batch):
-        time.sleep(0.02 if self.global_rank == 0 else 0.001)
+        time.sleep(self.rank_0_seconds if self.global_rank == 0 else 0.001)
         return batch[2]
 
 
 @case(ddp=False)
 def evaluation_is_shared_by_speed(kit):
-    model = Evaluating()
+    model = Evaluating(MUCH_SLOWER)
     results = kit.trainer(elche=ALWAYS).test(model, [loader(203), loader(12)], verbose=False)
     seen = everyone(model.seen)
     assert sorted(index for each in seen for index in each) == sorted([*range(203), *range(12)])
@@ -132,7 +137,7 @@ def predict(kit):
             ]
 
     writer = Writer("epoch")
-    kit.trainer(writer, elche=ALWAYS).predict(Evaluating(), loader(203))
+    kit.trainer(writer, elche=ALWAYS).predict(Evaluating(MUCH_SLOWER if kit.windowed else 0), loader(203))
     pairs = everyone(writer.pairs)
     assert sorted(pair for each in pairs for pair in each) == [(index, index) for index in range(203)]
     assert not kit.windowed or len(pairs[0]) < len(pairs[1]) / 2

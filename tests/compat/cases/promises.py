@@ -79,7 +79,6 @@ def window_reports(kit):
 
 @case(ddp=False)
 def differences_are_named(kit):
-    kit.fit(max_epochs=1)
     wider = Net()
     wider.net[2] = nn.Linear(8, 1 + rank())
     for options, text in (
@@ -94,7 +93,6 @@ def differences_are_named(kit):
 
 @case(ddp=False)
 def different_splits_are_refused(kit):
-    kit.fit(max_epochs=1)
     own = range(rank(), rank() + 40)
     for train in (
         DataLoader(Subset(dataset(), own), 4),
@@ -218,6 +216,7 @@ def what_each_mode_adds(kit):
         log.setLevel(logging.DEBUG)
         kit.fit(max_epochs=1)
         log.removeHandler(handler)
+        log.setLevel(logging.NOTSET)
         lines = [record.getMessage() for record in handler.buffer if "float32" in record.getMessage()]
         assert [line.split()[:3] for line in lines] == [
             ["rank", str(rank()), verb] for verb in ("enters", "leaves")
