@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import bulk
+from . import bulk, unpickling
 from .link import Link
 
 # A key's values move from memory to a file above this size.
@@ -130,7 +130,7 @@ class Replay:
                 raise NotKept("the cohort made fewer such calls there")
             stream.seek(self._last_start[key])
         self._last_start[key] = stream.tell()
-        return pickle.load(stream)  # From an authenticated rank of the same run.
+        return unpickling.Unpickler(stream).load()  # From an authenticated rank of the same run.
 
 
 def pack(link: Link, name: str, contents: Contents) -> bytes:

@@ -11,6 +11,7 @@ from typing import TypeVar, cast
 from ..core.protocol import states
 from ..core.protocol.messages import Gather, Gathered, Seat, Struct, View
 from ..core.training.phase import ALLOWED, Caller, Phase, Verdict
+from . import unpickling
 from .broadcasts import Broadcasts, NotKept, Replay
 from .link import Link
 
@@ -200,7 +201,7 @@ class Cohort:
         if self.alone:
             return {self.member: value}
         self.link.send(Gather(tag=tag, site=site, data=pickle.dumps(value), regroup=regroup, admit=admit))
-        return {member: cast(_T, pickle.loads(data)) for member, data in self._await_others().parts.items()}
+        return {member: cast(_T, unpickling.loads(data)) for member, data in self._await_others().parts.items()}
 
     def _await_others(self) -> Gathered:
         gathered = self.link.wait(states.MEETING)

@@ -1,4 +1,7 @@
-"""Unpickles what other ranks send. A tensor from a GPU that this rank does not have comes to the rank's own device."""
+"""Unpickles what other ranks send. A tensor from a GPU that this rank does not have comes to the rank's own device.
+
+The senders are authenticated ranks of the same run.
+"""
 
 import io
 import pickle

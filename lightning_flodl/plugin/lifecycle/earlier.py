@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...core.cohort.meetings import CALL
 from ...core.protocol.messages import Discard
-from ...rank import bulk
+from ...rank import bulk, unpickling
 from ...rank.cohort import Cohort, Record
 from ..checkpoint.spreading import KeptFiles, Spreading
 from ..lightning import connectors
@@ -60,7 +60,7 @@ class Earlier:
     def pass_over(self, overrides: Overrides) -> None:
         """The call's set-up and teardown run as ever, since later calls may need what they build."""
         data = self._cohort.link.store("get", f"{CALL}{self._call}")
-        outcome: Outcome | None = pickle.loads(data) if data else None  # From an authenticated rank of the same run.
+        outcome: Outcome | None = unpickling.loads(data) if data else None
         if outcome is None or outcome.kind != self._kind:
             raise ValueError(
                 f"This rank cannot join in a later Trainer call: the cohort has no result for the script's call "
