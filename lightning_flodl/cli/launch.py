@@ -2,7 +2,6 @@
 
 import logging
 import os
-import shlex
 import signal
 import socket
 import subprocess
@@ -17,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from ..core.cohort import exit_codes
 from ..core.cohort.membership import OWN_HOST, Admission
 from ..core.errors import UsageError
 from ..core.protocol.messages import Stop
@@ -24,7 +24,9 @@ from ..sidecar import config
 from ..sidecar.folders import Folders
 from ..sidecar.server import Server
 from ..wire import linux, secret as secrets
+from ..wire.states import RUNS
 from . import cluster as clusters, parsing, resume, ssh, sync
+from .script import script_command, shell_line
 
 # A listed host is started by us, so it has no reason to wait long for the coordinator.
 LISTED_JOIN_TIMEOUT = "--join-timeout=20"
@@ -126,7 +128,7 @@ class Hosts:
     def __init__(self, options: Namespace) -> None:
         self.options, self.devices = options, parsing.devices(options.devices)
         self.cluster = clusters.read(options.cluster) if options.cluster else clusters.Cluster()
-        self._command = parsing.script_command(options.script) if self.devices else []
+        self._command = script_command(options.script) if self.devices else []
         parsing.micro_batches(options.micro_batch, len(self.devices))
         expected = (*([OWN_HOST] if self.devices else []), *(host.name for host in self.cluster.hosts))
         window = (options.min_ranks, options.target_ranks, options.join_timeout, options.start)
@@ -147,8 +149,8 @@ class Hosts:
             needed = "a copy of the secret file" if secret.file else secrets.VARIABLE
             how = ["--secret-file", str(secret.file)] if secret.file else []
             log.info("to add a host, give it %s and run there:", needed)
-            log.info("  " + shlex.join(["flodl-lightning", "join", public, *how, *options.script]))
-            for number in linux.stop_signals():
+            log.info("  " + shell_line(["join", public, *how, *options.script]))
+            for number in linux.command_stop_signals():
                 signal.signal(number, agents.on_signal)
             if signal.getsignal(signal.SIGTSTP) is signal.SIG_DFL:
                 signal.signal(signal.SIGTSTP, agents.on_suspend)
@@ -173,25 +175,31 @@ class Hosts:
 def run(options: Namespace) -> int:
     hosts, name, resumes = Hosts(options), config.new_run_name(), options.resume is not None
     folder = resume.folder_of(options.resume, options.run_dir, options.script) if resumes else options.run_dir
-    folder, folders = (folder or resume.RUNS / name).absolute(), Folders(name)
+    folder, folders = (folder or RUNS / name).absolute(), Folders(name)
     folders.open_own(folder, options.script, fixed=options.run_dir is not None, resume=resumes)
     secret = secret_of(options.secret_file, folder, keep=resumes)
-    server = Server(secret.text, hosts.admission, name, folders)
+    name = folders.states.run
+    server = Server(secret.text, hosts.admission, name, folders, options.resume_timeout)
 
     def greet(public: str) -> None:
         log.info("run %s, recorded in %s, live at http://%s%s", name, folder, public, server.status.link)
-        if resumes:
-            state = folders.resume
-            log.info(
-                f"resuming at step {state.step} from {state.path}" if state else "nothing to resume: starting afresh"
-            )
 
-    finished = hosts.serve(server, secret, greet, "saving and stopping. Ctrl-C again gives up on the save.")
-    log.info("the run is done" if finished else f"the run failed: {server.core.verdict}")
-    if finished and folders.resume:
-        log.warning(
-            "%s was not used: it is of fit %d, which the script did not reach", folders.resume.path, folders.resume.fit
-        )
-    if not finished and folders.states.newest():
-        log.info("to resume, run:\n  %s", resume.line(sys.argv[1:], options.script, folder))
-    return 0 if finished else 1
+    hosts.serve(server, secret, greet, "saving and stopping. Ctrl-C again gives up on the save.")
+    code = server.core.exit_code
+    log.info(_outcome(code, server.core.verdict))
+    if code == exit_codes.FINISHED and folders.resume:
+        log.warning("%s was not used: the script did not come to the fit that saved it", folders.resume.path)
+    # After a fault with nothing new saved, the same command would only be refused again.
+    is_refusal = code == exit_codes.FAULT and not server.has_saved
+    if code != exit_codes.FINISHED and not is_refusal and folders.states.newest():
+        when = "once that is mended, resume with" if code == exit_codes.FAULT else "to resume, run"
+        log.info("%s:\n  %s", when, resume.line(sys.argv[1:], options.script, folder))
+    return code
+
+
+def _outcome(code: int, verdict: str) -> str:
+    if code == exit_codes.FINISHED:
+        return "the run is done"
+    if code == exit_codes.FAULT:
+        return f"the run failed: {verdict}"
+    return f"the run was cut short: {verdict}" if code == exit_codes.CUT_SHORT else verdict

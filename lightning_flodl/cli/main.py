@@ -136,6 +136,12 @@ ARGUMENTS = {
         type=_resumed,
         metavar="RUN_DIR",
     ),
+    "--resume-timeout": _option(
+        "how long `--resume` waits for the hosts that the run had, since one of them may hold a newer state",
+        Number(0, MOST_SECONDS),
+        default=120,
+        metavar="SECONDS",
+    ),
     "--secret-file": _option(
         "the run's secret, as UTF-8 text; `launch` creates the file if it is missing "
         "(default: FLODL_SECRET, or else `launch` makes one)",
@@ -169,7 +175,7 @@ COMMANDS = {
         "launch:run",
         "run the coordinator, and a script on this host and on those that join; --devices 0 only coordinates",
         "--devices --micro-batch --bind --port --min-ranks --target-ranks --join-timeout --start --run-dir --resume "
-        "--secret-file --cluster --max-restarts --set script",
+        "--resume-timeout --secret-file --cluster --max-restarts --set script",
     ),
     "probe": (
         "probe:run",

@@ -16,7 +16,6 @@ from ..core.options import MICRO_BATCH, MOST_RANKS_PER_HOST
 from ..core.overrides import check
 from ..core.values import items
 from ..sidecar.config import DEFAULT_PORT, AgentConfig
-from .script import script_command as script_command
 
 MOST_NAME = 253
 MOST_DEVICE_INDEX = 127  # torch keeps it in a signed byte.

@@ -1,17 +1,16 @@
 """`launch --resume`: which run it means, and the line that resumes a run."""
 
 import os
-import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from ..core.errors import UsageError
 from ..wire import files
-from ..wire.states import NAME, States
+from ..wire.states import NAME, RUNS, States
+from .script import shell_line
 
 OPTION = "--resume"
-RUNS = Path("elche")
 
 
 def folder_of(given: str, run_dir: Path | None, script: Sequence[str]) -> Path | None:
@@ -40,4 +39,4 @@ def line(words: Sequence[str], script: Sequence[str], folder: Path) -> str:
             kept += [after for after in [next(options, "")] if after.startswith("-")]
         elif not word.startswith(f"{OPTION}="):
             kept.append(word)
-    return shlex.join(["flodl-lightning", kept[0], OPTION, str(folder), *kept[1:], *script])
+    return shell_line([kept[0], OPTION, str(folder), *kept[1:], *script])

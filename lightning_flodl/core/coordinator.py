@@ -1,11 +1,12 @@
 """The coordinator's state machine: it forms the cohort, routes its messages and holds its meetings."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import cast
 
-from .cohort import commands as c, handshake, meetings
+from .cohort import commands as c, exit_codes, handshake, meetings
 from .cohort.membership import OWN_HOST, Admission, Roster
 from .cohort.survival import Survival
 from .errors import CannotGoOn
@@ -13,7 +14,7 @@ from .options import Settings, heartbeat_interval
 from .protocol import messages as m, states
 from .training.job import Job
 
-# How long a stop waits for the ranks to hand in their window.
+# How long a stop waits for the ranks to hand in their window and finish their boundary. A save is waited for besides.
 HAND_IN_SECONDS = 10.0
 # The key, in the store and in a recovery file, of an epoch's list that no rank could draw again.
 LIST = "the epoch's list"
@@ -40,7 +41,10 @@ class Coordinator:
     def __init__(self, admission: Admission, run: str, now: float, *, supervised: bool = True) -> None:
         self.admission, self.run = admission, run
         self.phase, self.verdict = "waiting", ""
+        self.exit_code = exit_codes.FINISHED
         self.start_asked = False
+        # Says whether the cohort must not form yet, though it has its ranks.
+        self.is_held_back: Callable[[], bool] = bool
         self.settings = Settings()
         self.roster = Roster()
         self.outbox = c.Outbox(self.roster)
@@ -51,6 +55,10 @@ class Coordinator:
         self._store = meetings.Store()
         self._description: m.Describe | None = None
         self._stopping: tuple[m.Stop, float] | None = None
+        self._is_training = False
+        self._saving: int | None = None
+        self._saved_at = now
+        self._fault_is_lasting = False
 
     @property
     def over(self) -> bool:
@@ -164,7 +172,7 @@ class Coordinator:
                 roster.requests[member] = item
             case m.StoreOp():
                 self.outbox.tell([member], m.Answer(self._store.apply(item)))
-            case m.Wrote() | m.Dropped() | m.Discard():
+            case m.Wrote() | m.Dropped() | m.Discard() | m.Restart() | m.Logging():
                 self.outbox.put(c.FileWork(roster.members[member], item))
             case m.Describe() if member not in roster.joining:
                 self._description = item
@@ -183,10 +191,14 @@ class Coordinator:
             case m.JobDone():
                 roster.busy.discard(member)
                 if not roster.busy:
+                    self._is_training = False
                     self.outbox.put(c.CloseRoot())
             case m.Account():
                 self.outbox.put(item)
-            case m.Device() | m.Doing() | m.Evaluated() | m.SumUp():
+            case m.Doing(activity):
+                self._saving = member if activity == "checkpoint" else None
+                self.outbox.put(c.RecordWork(member, item))
+            case m.Device() | m.Evaluated() | m.SumUp():
                 self.outbox.put(c.RecordWork(member, item))
             case m.Stop():
                 self._on_event(item)
@@ -195,6 +207,7 @@ class Coordinator:
             case m.Leave():
                 roster.leaving.add(member)
             case m.Fail():
+                self._fault_is_lasting |= item.lasting and not item.machine
                 self.survival.on_failure(member, item, stopping=self.stopping)
             case m.Halted(can_save) if shutdown:
                 shutdown.can_save[member] = can_save
@@ -212,27 +225,38 @@ class Coordinator:
             return
         if segment and (self._stopping or roster.asking or roster.ready or roster.leaving):
             segment.pause()
-        if self._stopping:
-            stop, since = self._stopping
-            if not segment or self._now - since > HAND_IN_SECONDS:
-                raise CannotGoOn(stop.reason, stop.text)
-        if roster.requests and (requests := meetings.complete(roster, segment.reports if segment else ())):
+        if self._saving in roster.active:
+            self._saved_at = self._now
+        requests = meetings.complete(roster, segment.reports if segment else ()) if roster.requests else {}
+        if self._stopping and self._stop_is_due(self._stopping[1], requests):
+            raise CannotGoOn(self._stopping[0].reason, self._stopping[0].text)
+        if requests:
             self._meet(requests)
         if self.job:
             self.job.advance(self._now)
             if self._description:
                 self._seat_late_hosts(self._description)
 
+    def _stop_is_due(self, asked_at: float, requests: dict[int, m.Request]) -> bool:
+        """A stop that cannot wait for a stopping point costs the boundary, which a resume then runs again."""
+        if not self._is_training or any(map(meetings.is_stopping_point, requests.values())):
+            return True
+        return self._now - max(asked_at, self._saved_at) > HAND_IN_SECONDS
+
     def _form(self) -> None:
         roster, admission, ranks = self.roster, self.admission, self.roster.slots
         hosts = sorted(roster.hosts.values(), key=lambda host: (not host.hello.local, host.hello.order))
         names = (OWN_HOST if host.hello.local else host.hello.name for host in hosts)
         self.phase = admission.phase(ranks, names, self._now - self._opened, self.start_asked)
+        if self.phase == "forming" and self.is_held_back():
+            self.phase = "waiting"
         if self._stopping:
-            self._end(False, f"{self._stopping[0].text} Training had not begun.")
+            stop = self._stopping[0]
+            self._end(exit_codes.of_reason(stop.reason), f"{stop.text} Training had not begun.")
         elif self.phase == "failed":
             text = f"Only {ranks} of at least {admission.min_ranks} rank(s) joined within {admission.timeout:g} s."
-            self._end(False, f"{text} Check that the other hosts reach this port, or raise --join-timeout.")
+            fix = "Check that the other hosts reach this port, or raise --join-timeout."
+            self._end(exit_codes.CUT_SHORT, f"{text} {fix}")
         elif self.phase == "forming":
             for host in hosts:
                 while host.vacant:
@@ -257,6 +281,8 @@ class Coordinator:
             case m.Gather():
                 self._gather(cast(dict[int, m.Gather], requests), first)
             case m.Configure(settings):
+                self._is_training = self._fault_is_lasting = False
+                self._saving = None
                 self.survival.open_job(settings, fits=first.fit > 0)
                 self.settings, self.phase = settings, "training"
                 self.job = Job(settings, roster, self.outbox, self._numbers, self._now)
@@ -268,6 +294,7 @@ class Coordinator:
                 begins = cast(dict[int, m.Begin], requests)
                 if drawn := self._store.apply(m.StoreOp("get", LIST)):
                     begins[roster.active[0]] = replace(first, progress=first.progress | {LIST: drawn.decode()})
+                self._is_training = True
                 self.job.begin(begins, self._now)
 
     def _gather(self, gathers: dict[int, m.Gather], first: m.Gather) -> None:
@@ -291,9 +318,23 @@ class Coordinator:
         if shutdown := self.survival.shutdown:
             shutdown.advance(self._now)
         if not self.over and not self.gathering and not self.roster.active:
-            text = shutdown.text if shutdown else self.survival.unfinished
-            self._end(not text, text)
+            self._end(self._exit_code(), shutdown.text if shutdown else self.survival.unfinished)
 
-    def _end(self, ok: bool, text: str) -> None:
-        self.phase, self.verdict = "done" if ok else "failed", text
-        self.outbox.put(*[c.Send(host, m.Finish(ok, text)) for host in self.roster.hosts])
+    def _exit_code(self) -> int:
+        survival = self.survival
+        if survival.shutdown is None:
+            if not survival.unfinished:
+                return exit_codes.FINISHED
+            return exit_codes.FAULT if survival.script_failed else exit_codes.CUT_SHORT
+        reason = survival.shutdown.reason
+        is_refusal = reason == "min_ranks" and survival.was_refused
+        if is_refusal or (self._fault_is_lasting and reason not in exit_codes.ASKED):
+            return exit_codes.FAULT
+        return exit_codes.of_reason(reason)
+
+    def _end(self, code: int, text: str) -> None:
+        ok = code == exit_codes.FINISHED
+        self.phase = "done" if ok else "failed"
+        self.verdict = text
+        self.exit_code = code
+        self.outbox.put(*[c.Send(host, m.Finish(ok, text, code)) for host in self.roster.hosts])

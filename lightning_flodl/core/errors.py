@@ -41,6 +41,10 @@ class RunAborted(RuntimeError):
         self.reason, self.checkpoint = reason, checkpoint
 
 
+class RunStopped(RunAborted, SystemExit):
+    """The RunAborted of a stop that was asked for. If the script does not catch it, it exits with no traceback."""
+
+
 class CannotGoOn(Exception):
     """Tells the coordinator to shut the run down. `reason` becomes RunAborted's."""
 

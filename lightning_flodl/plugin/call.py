@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,15 +13,17 @@ import torch
 from lightning_utilities.core.rank_zero import rank_zero_info
 from torch.utils.data import DistributedSampler
 
-from ..core.errors import RunAborted
+from ..core.cohort import exit_codes
+from ..core.cohort.fits import Fit
 from ..core.options import Settings
 from ..core.protocol import states
-from ..core.protocol.messages import Configure, JobDone, RunPlace
+from ..core.protocol.messages import Configure, Identity, JobDone, Logging, RunPlace
 from ..core.training.phase import Caller, Phase
 from ..rank.cohort import Record
 from ..rank.link import Halt
 from ..wire import files
-from .checkpoint import copies, resuming, stopping
+from .checkpoint import copies, identity, resuming, stopping, top_k
+from .checkpoint.continuing import Continuing
 from .checkpoint.spreading import KeptFiles, Spreading
 from .clock.progress import Basis, FitState
 from .evaluate.evaluation import Evaluation
@@ -62,7 +64,7 @@ class Setup:
 
 
 class LoggerVersions(Record):
-    versions: list[int | str]
+    folders: list[dict[str, object]]
 
 
 class CheckpointPath(Record):
@@ -96,6 +98,9 @@ class Call:
         self._fitting: Fitting | None = None
         self._injected: CohortSampler | None = None
         self._log_dir: str | None = None
+        self.arguments: Sequence[object] = ()
+        self._identity = Identity()
+        self._logger_places: tuple[dict[str, str], ...] = ()
         self.model: CohortModel | None = None
         self.data: TrainingData | None = None
         self.loaded = resuming.Loaded()
@@ -112,7 +117,7 @@ class Call:
 
     def run(self, function: Callable[[], _T]) -> _T:
         if (ended := self._session.ended) is not None:
-            raise RunAborted(f"This rank is no longer in a cohort: {ended.text}", ended.reason)
+            raise exit_codes.error_for(f"This rank is no longer in a cohort: {ended.text}", ended.reason)
         tuner_exit = self._setup.flavor.tuner_exit
         with self._overrides, self._halting.signals():
             try:
@@ -146,6 +151,7 @@ class Call:
             described |= model.find_frozen(self.loaded.changed)
             self.loaded.check_frozen(model.module)
         signature.compare(cohort, described)
+        session.has_resumed |= self._place.is_resumed or bool(fits and trainer.ckpt_path)
         described |= devices.check(trainer, session, settings)
         self._journal.watch(trainer.strategy.root_device)
         evaluation = Evaluation(self.callbacks, self.collectives, state, settings, self._journal)
@@ -154,6 +160,7 @@ class Call:
         if state.micro_batch is not None:
             MicroBatches(trainer, self._setup.flavor, state.micro_batch).take_over(self._overrides)
         if fits:
+            self._tell_of_loggers()
             data = self.data = TrainingData(TrainLoop(self.callbacks), cohort, state, settings)
             self._fitting = Fitting(state, data, model, Handover(data, model, described, self._start_up), self._journal)
             data.loop.hand_to(self._fitting, self._overrides)
@@ -170,6 +177,10 @@ class Call:
         raise_only_in_fetches(overrides)
         metrics.sync_metrics_with(overrides, partial(self.collectives.pool, "a torchmetrics sync", Caller.METRIC))
         self._session.jobs += 1
+        setup.state.restart = None
+        setup.state.at_boundary = False
+        if trainer.state.fn == "fit":
+            self._identity = identity.of_fit(trainer, setup.settings, self.arguments)
         cohort.link.heartbeat_timeout = setup.settings.resilience.heartbeat_timeout
         if trainer.state.fn == "fit":
             self._spreading().undo_moves()
@@ -180,7 +191,7 @@ class Call:
             cohort.phase, cohort.noted = Phase.TOGETHER, set()
             fit = setup.state.number if trainer.state.fn == "fit" else 0
             folder, chosen, kind = str(self._run_dir), setup.run_dir is not None, getattr(trainer.state.fn, "value", "")
-            cohort.link.send(Configure(setup.settings, folder, run_dir_chosen=chosen, fit=fit, call=kind))
+            cohort.link.send(Configure(setup.settings, folder, chosen, fit, kind, self._identity))
             configured = cohort.link.wait(states.CONFIGURING)
             cohort.adopt(configured.view)
             if configured.line and cohort.leads:
@@ -193,8 +204,24 @@ class Call:
         self._take(cohort.agree(Placed(self._place)).place)
         seeds = torch.initial_seed() % 2**32, int(os.environ.get("PL_GLOBAL_SEED", 0))
         setup.state.basis = cohort.agree(Basis(cohort.size, *seeds))
-        versions = LoggerVersions([logger.version for logger in self.callbacks.loggers()])
-        self.callbacks.set_logger_versions(cohort.agree(versions).versions)
+        self._place_loggers()
+
+    def _place_loggers(self) -> None:
+        """All ranks' loggers get rank 0's folders. In a fit that an earlier start has begun, those are the old ones."""
+        cohort, loggers, place = self._cohort, self.callbacks.loggers, self._place
+        if place.continues:
+            self.callbacks.spare_saved_config()
+        if self._trainer.state.fn == "fit" and cohort.leads and not cohort.alone:
+            loggers.return_to(place.loggers, place.run)
+            loggers.claim(place.run)
+            if not place.loggers:
+                self._tell_of_loggers()
+        loggers.use_folders(cohort.agree(LoggerVersions(loggers.folders())).folders)
+
+    def _tell_of_loggers(self) -> None:
+        self._logger_places = self.callbacks.loggers.places()
+        if self._cohort.leads and not self._cohort.alone:
+            self._cohort.link.send(Logging(self._logger_places))
 
     @property
     def _is_passed_over(self) -> bool:
@@ -232,10 +259,12 @@ class Call:
 
     def _take(self, place: RunPlace) -> None:
         self._place, self._setup.state.run = place, place.run
+        self._setup.state.fit = place.fit or self._setup.state.fit
         self._run_dir = Path(place.folder) if self._session.local and place.folder else self._run_dir
 
     def _target(self) -> Target:
-        return Target(self._setup.settings.resilience.save_path, self._run_dir, self._place)
+        fit = Fit(self._place.fit, self._identity, self._logger_places)
+        return Target(self._setup.settings.resilience.save_path, self._run_dir, self._place, fit)
 
     def _inherit_checkpoints(self) -> None:
         session = self._session
@@ -271,7 +300,20 @@ class Call:
         name = os.fspath(path) if isinstance(path, str | os.PathLike) else None  # An open file has none.
         chosen = self._cohort.share(CheckpointPath, lambda: self._resumed() or CheckpointPath(name))
         self._resume, self._setup.state.is_own = "", chosen.own
+        if self._place.continues and not chosen.own and self._fitting is None:
+            self._start_over()
         return path if chosen.path == name else chosen.path, chosen.own
+
+    def _start_over(self) -> None:
+        """An earlier start has begun this fit, and has left no state of it."""
+        place = self._place
+        self.callbacks.leftovers = top_k.Leftovers(self.callbacks, place.run, place.fit, 0)
+        if self._cohort.leads:
+            self.callbacks.loggers.go_back_to(0, self._overrides)
+
+    def continue_from(self, checkpoint: connectors.Checkpoint, *, trusted: bool) -> None:
+        own = self._setup.state.is_own
+        Continuing(self._cohort, self.callbacks, self._place, own=own, trusted=trusted).prepare(checkpoint)
 
     def _resumed(self) -> CheckpointPath | None:
         if not (path := self._resume):

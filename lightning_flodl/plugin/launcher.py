@@ -99,12 +99,13 @@ class Launcher(StockLauncher):
             if session.vital and session.devices == 1 and strategy.num_nodes == 1:
                 session.close()  # No other process runs this script, so nothing needs to outlast the call.
 
-    def run(self, trainer: Trainer, session: Session, function: Callable[[], object]) -> object:
+    def run(self, trainer: Trainer, session: Session, function: partial[object]) -> object:
         session.open_call(self.flavor)
         if not session.jobs:
             session.began_with_one_device = self._strategy.asks_for_one_device
         probing = probed.is_probed()
         self.call = (ProbedCall if probing else Call)(self._setup, trainer, session)
+        self.call.arguments = function.args
         session.is_in_call = True
         try:
             with probed.ending(session, self.flavor) if probing else nullcontext():

@@ -20,7 +20,7 @@ from ..rank.group import Op
 from ..sidecar import config
 from ..wire import files
 from .call import Call, Setup
-from .checkpoint import copies, resuming, saving
+from .checkpoint import continuing, copies, restart, resuming, saving, top_k
 from .clock.progress import KEY, Basis
 from .environment import EnvironmentBase
 from .launcher import Launcher
@@ -286,7 +286,12 @@ class StrategyBase(Reusable):
             momentum = self.call.model.momentum() if self.call and self.call.model else state.momentum
             whole = momentum is not None and "optimizer_states" in checkpoint
             checkpoint[KEY] = state.progress.to_dict() | ({resuming.MOMENTUM: momentum} if whole else {})
-            checkpoint[KEY][resuming.RUN] = state.run
+            checkpoint[KEY] |= {resuming.RUN: state.run, continuing.FIT: state.fit}
+            if state.restart is not None and "optimizer_states" in checkpoint:
+                checkpoint[KEY][restart.KEY] = state.restart
+            if self.call is not None and self.call.callbacks.saving:
+                checkpoint[KEY][top_k.STAMP] = top_k.stamp(state.run, state.fit, checkpoint["global_step"])
+                checkpoint[KEY][continuing.AT_BOUNDARY] = state.at_boundary
         write = partial(saving.write, self.checkpoint_io, self.flavor, checkpoint, filepath, storage_options)
         if session is not None and not session.cohort.alone:
             step = checkpoint["global_step"] if self.call and self.call.resumes_from(checkpoint) else None
@@ -300,7 +305,7 @@ class StrategyBase(Reusable):
             if isinstance(self.checkpoint_io, self.flavor.get("plugins.io:AsyncCheckpointIO")):
                 finish_writing(self.checkpoint_io)  # Any other may not work again after that.
             copies.send(session.cohort.link, path)
-        copies.announce(session.cohort.link, path, *() if step is None else (self._setup.state.number, step))
+        copies.announce(session.cohort.link, path, *() if step is None else (self._setup.state.fit, step))
 
     def remove_checkpoint(self, filepath: str | Path) -> None:
         super().remove_checkpoint(filepath)
@@ -322,6 +327,9 @@ class StrategyBase(Reusable):
                 resuming.check_run(stored, self._setup.state.run, checkpoint_path)
             # Its clock and its order of samples stay, whatever the cohort is now.
             self._setup.state.basis = Basis(stored["nominal"], stored["seed"], stored["sampler_seed"])
+            self._setup.state.resumed_run = stored.get(resuming.RUN, "")
+        if trainer.state.fn == "fit":
+            self.call.continue_from(checkpoint, trusted=weights_only is False)
         return checkpoint
 
     @classmethod

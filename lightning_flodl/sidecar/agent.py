@@ -5,12 +5,14 @@ import signal
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from itertools import product
+from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import urlsplit
 
 import zmq
 
 from ..core.agent import Act, Agent, Signal, ToRank
+from ..core.cohort import exit_codes
 from ..core.errors import UsageError
 from ..core.protocol import messages as m
 from ..wire import linux
@@ -21,10 +23,11 @@ from ..wire.shared import Memory, SharedMemoryShortage
 from . import uplink
 from .carrier import Asker, Carrier
 from .config import AgentConfig
+from .held import Held
 from .ranks import Process
 from .relay import Relay
 
-LEFT = 128 + signal.SIGTERM
+_NO_MEMBER = -1
 log = logging.getLogger(__name__)
 
 
@@ -37,12 +40,22 @@ def _check_open_files(ranks: int) -> None:
 
 
 class AgentShell:
+    """After `run`, `was_cut_off` says whether the coordinator was lost, and `held` what this host has saved."""
+
+    held: Held
+
     def __init__(self, config: AgentConfig) -> None:
         self.leave_asked = self.launcher_gone = False
         self._config = config
         self._clock = AwakeClock()
         self._processes: dict[int, Process] = {}
         self._courier = Courier()
+        self.was_cut_off = False
+        self._code_of_ranks = exit_codes.CUT_SHORT
+
+    @property
+    def overrides(self) -> list[str]:
+        return self._config.overrides
 
     def run(self) -> int:
         config, context = self._config, zmq.Context()
@@ -67,13 +80,35 @@ class AgentShell:
             self._carrier = Carrier(self._data.send, self._deliver)
             self._host, now, restarts = admitted.name, self._clock.now(), config.max_restarts
             self._core = core = Agent(admitted, children, now, vital=config.vital, address=address, restarts=restarts)
+            self.held = Held(admitted.run, config.name, config.script)
+            state = self.held.newest() if config.script else None
+            self._control.send(m.Holds(state.fit, state.step) if state else m.Holds())
             while not core.over:
                 self._serve()
+        self.was_cut_off = core.lost_coordinator
         if core.verdict is not None and core.verdict.ok:
-            return 0
-        if config.supervised and not config.local and not core.leaving:
+            return exit_codes.FINISHED
+        if core.leaving:
+            return exit_codes.TERMINATED
+        if config.supervised and not config.local:
             log.error(core.verdict.text if core.verdict else "every rank on this host has ended")
-        return LEFT if core.leaving else 1
+        if core.verdict is None:
+            return self._code_of_ranks
+        return exit_codes.CUT_SHORT if core.lost_coordinator else core.verdict.code
+
+    def _upload_held(self, wanted: m.Wanted) -> None:
+        file = None
+        if state := self.held.newest():
+            with suppress(OSError):
+                file = Path(state.path).open("rb")  # noqa: SIM115
+        self._carrier.put(_NO_MEMBER, m.Put(keys=(wanted.name,), copy=True, shutdown=True), file)
+
+    def _on_rank_message(self, peer: bytes, message: m.Message) -> None:
+        if isinstance(message, m.Fail):
+            self._code_of_ranks = exit_codes.FAULT if message.lasting else exit_codes.of_reason(message.reason)
+        if isinstance(message, m.Wrote) and message.fit and self._core.lost_coordinator and self._config.script:
+            self.held.add(message)
+        self._core.from_rank(peer, message)
 
     def _hello(self) -> m.Hello:
         config, token = self._config, b""
@@ -113,13 +148,15 @@ class AgentShell:
             outputs[ready].pump()
         for peer, event in self._local.events():
             if isinstance(event, m.Message):
-                core.from_rank(peer, event)
+                self._on_rank_message(peer, event)
                 self._carry_out()
         for link in uplinks:
             for event in link.events(self._clock.now()):
                 if isinstance(event, m.Commit) and core.verdict is None:
                     event = self._relay.commit(event)
-                if isinstance(event, m.Message):
+                if isinstance(event, m.Wanted):
+                    self._upload_held(event)
+                elif isinstance(event, m.Message):
                     core.from_coordinator(event, self._clock.now())
                 elif isinstance(event, Closed):
                     core.lose_coordinator(event.cause, self._clock.now())
@@ -149,6 +186,8 @@ class AgentShell:
                             self._processes[member].courier.send(self._relay.memory(handle).fd)
                     self._local.send(commit, peer)
                 case ToRank(peer, message):
+                    if isinstance(message, m.Abort) and message.reason == "mismatch":
+                        self._code_of_ranks = exit_codes.FAULT
                     self._local.send(message, peer)
                 case m.Chunk():
                     self._relay.chunk(instruction)
@@ -187,5 +226,7 @@ class AgentShell:
                 case Act(member, Signal.INTERRUPT):
                     self._processes[member].interrupt()
                 case Act(member, m.Exited() as exited):
+                    if exited.code is not None and exited.code >= 0 and not exited.attached:
+                        self._code_of_ranks = exit_codes.FAULT
                     self._relay.forget(member)
                     self._control.send(self._processes.pop(member).reap(exited))

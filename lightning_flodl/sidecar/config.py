@@ -44,7 +44,7 @@ class AgentConfig:
 
     `owner` is the process that started the agent. With `vital` it is also the rank in slot 0.
     `micro_batches` is empty, or has a size for each device; 0 leaves batches whole. The `overrides` come from the
-    coordinator.
+    coordinator. `script` is as the user typed it, under `join`.
     """
 
     coordinator: str
@@ -64,6 +64,7 @@ class AgentConfig:
     micro_batches: list[int] = field(default_factory=list)
     overrides: list[str] = field(default_factory=list)
     connect_timeout: float = JOIN_SECONDS
+    script: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

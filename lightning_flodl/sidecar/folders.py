@@ -1,13 +1,28 @@
 """A run's folders, each of which it has to itself while it lives."""
 
+import logging
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
+from ..core.cohort import fits
+from ..core.cohort.fits import Fit
 from ..core.errors import UsageError
+from ..core.protocol.messages import Identity
 from ..wire import files
 from ..wire.states import State, States, run_of
+
+log = logging.getLogger(__name__)
+
+
+class OpenedFit(NamedTuple):
+    """A fit `continues` if an earlier start has begun it. It goes on from the file `resume`, unless that is empty."""
+
+    fit: Fit
+    continues: bool = False
+    resume: str = ""
 
 
 def is_in_place(file: BinaryIO) -> bool:
@@ -24,6 +39,8 @@ class Folders:
     def __init__(self, run: str) -> None:
         self.own: Path | None = None
         self.resume: State | None = None
+        self.is_resumed = False
+        self._last_fit = 0
         self.states = States(Path(), run)
         self._run, self._fixed = run, False
         self._claims: dict[Path, BinaryIO | None] = {}
@@ -31,12 +48,29 @@ class Folders:
     def open_own(self, folder: Path, script: Sequence[str], *, fixed: bool, resume: bool) -> None:
         self._claim(folder)
         self.own, self._fixed = folder, fixed
+        self.is_resumed = resume
+        if not resume:
+            self._warn_of_earlier_run(folder)
         self.states = States.read(folder) if resume else States(folder, self._run)
-        self.resume = self.states.newest() if resume else None
+        newest = self.states.newest() if resume else None
         self.states.script = list(script)
-        self.states.run = self.states.run or (self.resume and run_of(self.resume.path)) or self._run
-        if self.resume is not None:
-            self.states.add(self.resume.path, self.resume.fit, self.resume.step, whole=self.resume.whole)
+        self.states.run = self.states.run or (newest and run_of(newest.path)) or self._run
+        if newest is not None:
+            self.resume_from(newest)
+
+    def resume_from(self, state: State) -> None:
+        self.resume = state
+        for number in range(1, state.fit + 1):
+            self.states.fits.setdefault(number, Fit(number))
+        self.states.add(state.path, state.fit, state.step, whole=state.whole)
+
+    def _warn_of_earlier_run(self, folder: Path) -> None:
+        with suppress(UsageError):
+            if state := States.read(folder).newest():
+                log.warning(
+                    f"an earlier run in this folder saved step {state.step} in {state.path}. That file is kept, but "
+                    "without --resume this run starts afresh."
+                )
 
     def open_job(self, asked: Path, *, chosen: bool, fits: bool = True) -> Path:
         """Returns the record's folder. The script has `chosen` it, or only suggests it. Only a fit writes there."""
@@ -44,14 +78,41 @@ class Folders:
         if fits:
             self._claim(folder)
         if self.own is None and self.states.folder != folder:
+            known = self.states.fits
             self.states = States(folder, self._run)
+            self.states.fits = known
         return folder
 
-    def take_resume(self, fit: int) -> str:
-        if self.resume is None or self.resume.fit != fit:
-            return ""
-        state, self.resume = self.resume, None
-        return state.path
+    def open_fit(self, count: int, identity: Identity) -> OpenedFit:
+        """For the script's fit of that `count`. Raises UsageError if it stands in the place of the one to resume."""
+        known, state = self.states.fits, self.resume
+        fit = fits.recognize(sorted(known.values(), key=lambda each: each.number), self._last_fit, identity)
+        if fit is None and state is not None:
+            self._pass_over(state, identity)
+        is_saved = fit is not None and state is not None and fit.number == state.fit
+        continues = fit is not None and (is_saved or not fit.finished) and bool(is_saved or fit.identity.kind)
+        if fit is None:
+            number = max(count, max(known, default=0) + 1)
+            fit = known[number] = Fit(number)
+        fit.identity = identity
+        self._last_fit = fit.number
+        if not is_saved or state is None:
+            return OpenedFit(fit, continues)
+        self.resume = None
+        return OpenedFit(fit, continues, state.path)
+
+    def _pass_over(self, state: State, identity: Identity) -> None:
+        """The script has come to a fit that the run does not know, and the state has not been taken."""
+        saved = self.states.fits[state.fit]
+        difference = fits.difference(saved.identity, identity)
+        if not saved.finished:
+            raise UsageError(
+                f"Cannot resume: {state.path} is the state of another fit. {difference}\nRun the script as it was. "
+                f"To go on from that state with a change, pass it as ckpt_path and leave out --resume. For a "
+                f"hyperparameter that changes with every start, pass Resilience(may_differ=[...])."
+            )
+        log.warning(f"this fit starts afresh, since {state.path} is of another one, which has finished. {difference}")
+        self.resume = None
 
     def mark(self, fit: int) -> str:
         """A fit that runs again, before the one to be resumed, must not save over that one's state."""

@@ -15,6 +15,9 @@ from .agent import AgentShell
 from .config import JOIN_SECONDS, LOG_FORMAT, AgentConfig, CoordinatorConfig
 from .server import Server
 
+# The signals that cannot be caught, that tell of a crash, or that belong to job control and pipes.
+_UNTOUCHED = "KILL STOP SEGV BUS FPE ILL ABRT TRAP SYS CHLD CONT TSTP TTIN TTOU PIPE XFSZ WINCH".split()  # noqa: SIM905
+
 
 def _coordinate(config: CoordinatorConfig) -> int:
     server = Server(config.secret, Admission(config.ranks, timeout=JOIN_SECONDS), config.run)
@@ -32,8 +35,9 @@ def _coordinate(config: CoordinatorConfig) -> int:
 def main(role: str) -> None:
     logging.basicConfig(format=LOG_FORMAT, handlers=[output.LogHandler()])
     options = json.load(sys.stdin)
-    # A scheduler signals every process of a job. The ranks then ask for a save, and need their sidecars for it.
-    for number in (*linux.stop_signals(), signal.SIGUSR1):
+    # A scheduler signals every process of a job, with whichever signal the user chose. The ranks then ask for a save,
+    # and need their sidecars for it.
+    for number in signal.valid_signals() - {getattr(signal, f"SIG{name}") for name in _UNTOUCHED}:
         signal.signal(number, lambda *_: None)
     gc.freeze()  # A window makes many short-lived objects, and no collection need look at the imports again.
     gc.set_threshold(20_000)

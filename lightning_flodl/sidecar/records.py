@@ -53,8 +53,13 @@ class Records:
         """Since the last call began."""
         return self._clock() - self._started
 
-    def open_job(self, folder: Path, call: m.Configure, view: m.View, overrides: Sequence[str], *, ours: bool) -> None:
-        """Until a fit has made the folder `ours`, the calls before it are held back."""
+    def open_job(
+        self, folder: Path, call: m.Configure, view: m.View, overrides: Sequence[str], *, ours: bool, after: str = ""
+    ) -> str:
+        """Returns the job's name. A resumed fit goes on `after` the job that began it.
+
+        Until a fit has made the folder `ours`, the calls before it are held back.
+        """
         if folder != self.folder:
             self.close()
             self._held.clear()
@@ -64,7 +69,9 @@ class Records:
         while self._held and ours:
             self._append(CALLS, self._held.popleft())
         cohort = {"members": view.members, "hosts": view.hosts}
-        self._tell("call", call=call.call, settings=asdict(call.settings), set=list(overrides), **cohort)
+        continued = {"continues": after} if after else {}
+        self._tell("call", call=call.call, settings=asdict(call.settings), set=list(overrides), **cohort, **continued)
+        return self._job
 
     def close_job(self) -> None:
         """Every rank has finished the call."""

@@ -3,6 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -67,7 +68,9 @@ class Root:
 
     def commit(self, committed: Committed) -> None:
         commit, order, average = committed.commit, self._open, self._average
-        if commit.round:
+        if commit.round and commit.outcome is None and self._commits:  # A seed moves no clock.
+            self._commits.append(replace(committed, progress=self._commits[-1].progress))
+        elif commit.round:
             self._commits.append(committed)
         if order is not None and average is not None and self._packer and order.reduce.round == commit.round:
             with np.errstate(all="ignore"):
@@ -78,6 +81,11 @@ class Root:
             average.commit(commit.round)
             self._packer.commit(order.reduce)
             self._open = None
+
+    def move_on(self, progress: Progress) -> None:
+        """The ranks have got further with no change to the average."""
+        if self._commits and (last := self._commits[-1]).progress is not None:
+            self._commits[-1] = replace(last, progress=last.progress | progress)
 
     def forget(self) -> None:
         """The job is over, and its model is the script's to keep."""

@@ -12,9 +12,9 @@ import numpy as np
 
 from ..core.averaging.layout import Layout
 from ..core.cohort.commands import Recover
-from ..core.protocol.messages import Progress, Put, Wrote
-from ..wire import files, recovery
-from ..wire.states import States
+from ..core.protocol.messages import Progress, Put, Restart, Wrote
+from ..wire import earlier_runs, files, recovery
+from ..wire.states import RESTARTS, States
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +34,23 @@ class Saves:
     def __init__(self) -> None:
         self._files: dict[str, Path] = {}
         self._copies: set[Path] = set()
+        self._restart: Restart | None = None
+
+    def use(self, folder: Path, states: States) -> None:
+        """After a resume, the files of the run's earlier starts are served too."""
+        self.folder = folder
+        self.states = states
+        self._restart = None
+        for path, file in states.files.items():
+            self._files.setdefault(path, Path(file))
+            self._copies |= {Path(file)} if file != path else set()
+        for record in states.folder.glob(f"{RESTARTS}/*"):
+            self.offer(str(record))
+
+    def restart(self, restart: Restart, fit: int) -> None:
+        if restart.complete:
+            self.states.keep_restart(fit, restart.step, restart.record)
+        self._restart = None if restart.complete else restart
 
     def open_copy(self, put: Put) -> BinaryIO:
         (file := self._target(put)).parent.mkdir(parents=True, exist_ok=True)
@@ -47,6 +64,7 @@ class Saves:
                 raise OSError(error)
             with copy:
                 os.fsync(copy.fileno())
+            self._make_room(put, file)
             os.replace(files.partial_path(file), file)
         except OSError as failure:
             log.warning("cannot keep a copy of %s: %s", put.keys[0], failure)
@@ -57,6 +75,13 @@ class Saves:
         self._copies.add(file)
         return str(file)
 
+    def _make_room(self, put: Put, file: Path) -> None:
+        """What an earlier run left in the folder stays."""
+        if put.shutdown:
+            earlier_runs.make_room(str(file), self.states.run, 0)
+        elif file.exists() and file not in self._files.values():
+            file.rename(file.with_stem(f"{file.stem[:200]}.earlier-{file.stat().st_mtime_ns}"))
+
     def wrote(self, wrote: Wrote, *, local: bool) -> None:
         if local and wrote.file:
             if (copy := self._files.get(wrote.path)) in self._copies and copy.resolve() != Path(wrote.file).resolve():
@@ -64,11 +89,17 @@ class Saves:
                     copy.unlink()
             self._files[wrote.path] = Path(wrote.file)
         place = self._files.get(wrote.path) if wrote.file else wrote.path
-        if wrote.fit and place:
-            self.states.add(str(place), wrote.fit, wrote.step)
+        if wrote.file and place:
+            self.states.files[wrote.path] = str(place)
+        if not (wrote.fit and place):
+            return self.states.write()
+        if self._restart is not None and self._restart.step == wrote.step:
+            self.states.keep_restart(wrote.fit, wrote.step, self._restart.record)
+        self.states.add(str(place), wrote.fit, wrote.step)
 
     def drop(self, path: str, *, local: bool) -> None:
         """Rank 0's CheckpointIO has seen to the file on its own host."""
+        self.states.files.pop(path, None)
         file = self._files.pop(path, None) or self._place(path)
         if file in self._copies or not local:
             with suppress(OSError):
@@ -98,6 +129,7 @@ class Saves:
         for place in filter(None, map(files.local_path, files.places(save_path, self.folder, mark))):
             path = place if _replaceable(place) else place.with_name(f"shutdown{mark}.recovery")
             try:
+                earlier_runs.make_room(str(path), self.states.run, progress["global_step"])
                 recovery.write(path, layout, progress, average)
             except OSError as error:
                 log.error("cannot write the recovery file %s: %s", path, error)

@@ -11,6 +11,7 @@ from pathlib import Path
 import zmq
 
 from ..core.cohort import commands as c
+from ..core.cohort.fits import Fit
 from ..core.cohort.membership import Admission, Member
 from ..core.coordinator import Coordinator, Event, Lost, Received, Tick
 from ..core.errors import UsageError
@@ -23,8 +24,10 @@ from ..wire.endpoint import Closed, Endpoint, poll
 from ..wire.line import Listener
 from ..wire.output import encoded
 from ..wire.shared import SharedMemoryShortage
+from ..wire.states import State
 from .depot import Depot
-from .folders import Folders
+from .folders import Folders, OpenedFit
+from .other_hosts import OtherHosts
 from .records import Records
 from .root import Root
 from .saves import Saves
@@ -42,22 +45,34 @@ PAUSE_SECONDS = 7 * 24 * 3600.0
 log = logging.getLogger(__name__)
 
 
+def _resuming(state: State | None) -> str:
+    return f"resuming at step {state.step} from {state.path}" if state else "nothing to resume: starting afresh"
+
+
 class Server:
     """`launch` gives `folders` that it has opened. Else each job brings a folder."""
 
-    def __init__(self, secret: str, admission: Admission, run: str, folders: Folders | None = None) -> None:
+    def __init__(
+        self, secret: str, admission: Admission, run: str, folders: Folders | None = None, resume_timeout: float = 0.0
+    ) -> None:
         self._clock = AwakeClock()
         self.core = Coordinator(admission, run, self._clock.now(), supervised=folders is not None)
         self.folders = folders or Folders(run)
         self.records = Records(self.folders.own, self._clock.now, self.folders.claim_again)
-        self._saves, self._fit = Saves(), 0
+        self._saves = Saves()
+        self._fit: Fit | None = None
+        self.has_saved = False
+        if self.folders.own is not None:
+            self._saves.use(self.folders.own, self.folders.states)
+        self._other_hosts = OtherHosts(self.folders, resume_timeout, self._clock.now)
+        self.core.is_held_back = self._other_hosts.are_awaited
         self._announced: tuple[str, Path] | None = None
         self._context = zmq.Context()
         self.status = Status(self.core, self.records)
         self._listener = Listener(Endpoint(self._context, secret, self.status.respond))
         self._desk: Desk | None = None
         self._courier = Courier()
-        self._depot = Depot(self._saves, lambda host, message: self._send(self._data, host, message))
+        self._depot = Depot(self._saves, self._send_for_depot)
         self._root = Root(lambda host, chunk: self._send(self._data, host, chunk))
         self._host_numbers = itertools.count()
         self._hosts: dict[bytes, int] = {}
@@ -121,6 +136,11 @@ class Server:
         if host in peers:
             self._listener.send(message, peers[host])
 
+    def _send_for_depot(self, host: int, message: m.Message) -> None:
+        if isinstance(message, m.Uploaded):
+            self._other_hosts.on_uploaded(host, message.place)
+        self._send(self._data, host, message)
+
     def _on_message(self, peer: bytes, message: m.Message) -> None:
         if (host := self._hosts.get(peer)) is None:
             return self._on_newcomer(peer, message)
@@ -129,6 +149,10 @@ class Server:
             self.core.survival.standstill.note_progress()
         if isinstance(message, m.Chunk):
             return self._root.chunk(host, message)
+        if isinstance(message, m.Holds):
+            if self.core.gathering and (wanted := self._other_hosts.on_holds(host, message)):
+                self._send(self._data, host, wanted)
+            return self.handle(Tick())
         if isinstance(message, m.Upload | m.Download | m.Part):
             return self._depot.take(host, message)
         if isinstance(message, m.Staged) and message.handle and sender.hello.local:
@@ -141,6 +165,7 @@ class Server:
             case m.Hello() if not self.core.over:
                 host = self._hosts[peer] = next(self._host_numbers)
                 self._control[host] = peer
+                self._other_hosts.on_hello(host, message)
                 self._courier = self._desk.claim(message.courier) if message.local and self._desk else self._courier
                 self.handle(Received(host, message))
             case m.DataHello(host) if host in self._control:
@@ -181,12 +206,18 @@ class Server:
                 self._root.forget()
                 self._depot.clear()
                 self.records.close_job()
+                self._close_fit()
             case c.Committed(commit):
                 self._root.commit(command)
                 if commit.outcome is not None:
                     self.records.window(commit.outcome.report, command.causes)
+                    self._note_hosts(self._remote_hosts())
             case c.Note():
                 self.records.note(command)
+                if command.kind == "saved":
+                    self._note_hosts([])
+                if command.kind == "start" and self.folders.is_resumed:
+                    log.info(_resuming(self.folders.resume))
                 log.log(_LEVELS.get(command.kind, logging.WARNING), command.text)
             case m.Account():
                 self.records.epoch(command)
@@ -196,6 +227,7 @@ class Server:
                         del self._hosts[peer]
                         self._listener.hang_up(peer)
                 self._depot.lose(host)
+                self._other_hosts.on_lost(host)
             case m.Configure() as configure:
                 self._open_job(configure)
             case c.FileWork(member, request):
@@ -215,20 +247,52 @@ class Server:
             folder = folders.open_job(Path(configure.run_dir), chosen=chosen, fits=configure.fit > 0)
         except UsageError as error:
             return self.handle(m.Stop("run_dir", str(error)))
+        try:
+            opened = folders.open_fit(configure.fit, configure.identity) if configure.fit else OpenedFit(Fit(0))
+        except UsageError as error:
+            return self.handle(m.Stop("resume", str(error)))
+        fit, continues, resume = opened
         view, overrides = roster.view(), self.core.admission.overrides
-        self.records.open_job(folder, configure, view, overrides, ours=folders.holds(folder))
-        self._fit, states = configure.fit, folders.states
-        self._saves.folder, self._saves.states = folder, states
-        target = files.local_path(configure.settings.resilience.save_path)
+        earlier_job = fit.job if continues else ""
+        job = self.records.open_job(folder, configure, view, overrides, ours=folders.holds(folder), after=earlier_job)
+        states = folders.states
+        self._saves.use(folder, states)
+        self._fit = fit if configure.fit else None
         if configure.fit:
+            fit.job = earlier_job or job
+            fit.finished = fit.finished and not continues
+            target = files.local_path(configure.settings.resilience.save_path)
             states.look_in(folder, *[target.parent] if target else [])
-        if resume := folders.take_resume(configure.fit):
+        if resume:
             self._saves.offer(resume)
         place = m.RunPlace(
-            run=states.run, folder=str(folder), states_dir=str(states.folder), mark=folders.mark(self._fit)
+            run=states.run,
+            folder=str(folder),
+            states_dir=str(states.folder),
+            mark=folders.mark(fit.number),
+            fit=fit.number,
+            is_resumed=folders.is_resumed,
+            continues=continues,
+            loggers=tuple(fit.loggers) if continues else (),
         )
         line = self._announce(configure.settings.mode, view, folder)
         self.core.outbox.tell(roster.active, m.Configured(view=view, place=place, resume=resume, line=line))
+
+    def _close_fit(self) -> None:
+        if self._fit is not None:
+            self._fit.finished = True
+            self.folders.states.hosts = []
+            self.folders.states.write()
+
+    def _remote_hosts(self) -> list[str]:
+        return [host.hello.name for host in self.core.roster.hosts.values() if not host.hello.local]
+
+    def _note_hosts(self, names: list[str]) -> None:
+        """Those that would save on their own if this machine were lost."""
+        states = self.folders.states
+        if names != states.hosts:
+            states.hosts = names
+            states.write()
 
     def _announce(self, mode: str, view: m.View, folder: Path) -> str:
         """The start-up line for rank 0 to print, unless it was said before. `launch` prints it itself."""
@@ -246,17 +310,26 @@ class Server:
         local = member.host in roster.hosts and roster.hosts[member.host].hello.local
         match request:
             case m.Wrote():
+                self.has_saved |= request.fit > 0
                 self._saves.wrote(request, local=local)
+            case m.Restart() if self._fit is not None:
+                self._saves.restart(request, self._fit.number)
+                self._root.move_on(request.progress)
+            case m.Logging(places) if self._fit is not None:
+                self._fit.loggers = places
+                self.folders.states.write()
             case m.Dropped(path):
                 self._saves.drop(path, local=local)
             case m.Discard(key):
                 self._depot.discard(key)
 
     def _recover(self, order: c.Recover) -> str | None:
-        if (last := self._root.last_average()) is None:
+        if (last := self._root.last_average()) is None or self._fit is None:
             return None
-        mark = self.folders.mark(self._fit)
-        if path := self._saves.recover(self.core.settings.resilience.save_path, *last, order, self._fit, mark):
+        number = self._fit.number
+        save_path = self.core.settings.resilience.save_path
+        if path := self._saves.recover(save_path, *last, order, number, self.folders.mark(number)):
+            self.has_saved = True
             words = f"no rank could save; the last average is in {path}. Pass it as ckpt_path."
             self._carry_out(c.Note("recovered", words))
         return path

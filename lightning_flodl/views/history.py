@@ -36,6 +36,22 @@ class Member:
     capacity: int = 0
 
 
+@dataclass(frozen=True)
+class Resumed:
+    """A job that continues a call counts from nothing. This is what the call had got to."""
+
+    time: float
+    window: int
+    member: int
+
+    def shifted(self, row: Row) -> Row:
+        shifts = {"time": self.time, "deadline": self.time, "window": self.window, "member": self.member}
+        moved = {key: row[key] + shift for key, shift in shifts.items() if row.get(key) is not None}
+        if "members" in row:
+            moved["members"] = [member + self.member for member in row["members"]]
+        return row | moved
+
+
 class Call:
     """One Trainer call. Its `slices` cover the time up to `end` without a gap, and `recent` has the last pieces of it.
 
@@ -98,6 +114,17 @@ class Call:
                 self.finished = True
             case _:
                 self._on_event(row)
+
+    def resume(self, row: Row) -> "Resumed":
+        """`row` opens a job that goes on with this call. The time between the two is left out."""
+        self.finished = False
+        self.error = self.doing = ""
+        self._is_settled = False
+        self.last = self.last and self.last | {"ends": "segment"}
+        seats = zip(row["members"], row["hosts"], strict=True)
+        is_same_cohort = all(member in self.members and self.members[member].host == host for member, host in seats)
+        first_member = 0 if is_same_cohort else max(self.members, default=-1) + 1
+        return Resumed(self.end, self.last.get("window", 0), first_member)
 
     def shrink(self) -> None:
         """Keep no more than a line about the call needs."""
@@ -162,14 +189,26 @@ class History:
     def __init__(self) -> None:
         self.calls: deque[Call] = deque()
         self._by_job: dict[str, Call] = {}
+        self._resumed: dict[str, tuple[Call, Resumed]] = {}
 
     def add(self, row: Row) -> None:
+        job = row["job"]
+        if earlier := self._by_job.get(row.get("continues", "")):
+            self._resumed[job] = (earlier, earlier.resume(row))
+            self.calls.remove(earlier)
+            self.calls.append(earlier)
+        if job in self._resumed:
+            call, resumed = self._resumed[job]
+            call.add(resumed.shifted(row))
+        else:
+            (self._by_job.get(job) or self._open(job)).add(row)
+
+    def _open(self, job: str) -> Call:
         calls = self.calls
-        if (call := self._by_job.get(row["job"])) is None:
-            call = self._by_job[row["job"]] = Call(row["job"], calls[-1].number + 1 if calls else 1)
-            calls.append(call)
-            if len(calls) > WHOLE_CALLS:
-                calls[-1 - WHOLE_CALLS].shrink()
-            if len(calls) > LISTED_CALLS:
-                del self._by_job[calls.popleft().job]
-        call.add(row)
+        call = self._by_job[job] = Call(job, max((each.number for each in calls), default=0) + 1)
+        calls.append(call)
+        if len(calls) > WHOLE_CALLS:
+            calls[-1 - WHOLE_CALLS].shrink()
+        if len(calls) > LISTED_CALLS:
+            del self._by_job[calls.popleft().job]
+        return call

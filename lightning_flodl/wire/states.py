@@ -7,12 +7,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
+from ..core.cohort.fits import Fit
 from ..core.errors import UsageError
+from ..core.protocol.messages import Identity
 from ..core.version import STATES_FORMAT, check_format
 from . import files, recovery
 
 NAME = "states.json"
+# Where runs have their folders unless they are told otherwise.
+RUNS = Path("elche")
+# The folder for the restart records of the checkpoints that ModelCheckpoints write.
+RESTARTS = ".restarts"
 MOST = 16
 log = logging.getLogger(__name__)
 
@@ -46,16 +53,28 @@ def run_of(path: str) -> str:
     return ""
 
 
+def restart_path(folder: str | Path, fit: int, step: int) -> Path:
+    return Path(folder, RESTARTS, f"fit{fit}-step{step}")
+
+
+def _fit_of(stored: dict[str, Any]) -> Fit:
+    return Fit(stored["number"], Identity(**stored["identity"]), stored["loggers"], stored["job"], stored["finished"])
+
+
 class States:
     """A stop's checkpoints are also looked for in `places`, since ranks write those when the coordinator is gone.
 
-    Their metadata name the `run`, which keeps its first name through every resume.
+    Their metadata name the `run`, which keeps its first name through every resume. The other `hosts` may hold a newer
+    state than any here. `files` says where this host has each checkpoint, by the path that the ranks know it by.
     """
 
     def __init__(self, folder: Path, run: str, script: Sequence[str] = ()) -> None:
         self.folder, self.run, self.script = folder, run, list(script)
         self._places = [str(folder)]
         self._saved: list[State] = []
+        self.fits: dict[int, Fit] = {}
+        self.hosts: list[str] = []
+        self.files: dict[str, str] = {}
 
     @classmethod
     def read(cls, folder: Path) -> "States":
@@ -69,6 +88,9 @@ class States:
             states.script, states.run = stored["script"], stored["run"]
             states._places = [str(folder / place) for place in stored["places"]]
             states._saved = [State(**each | {"path": states._found(each["path"])}) for each in stored["saved"]]
+            states.fits = {each["number"]: _fit_of(each) for each in stored.get("fits", ())}
+            states.hosts = list(stored.get("hosts", ()))
+            states.files = {path: states._found(file) for path, file in stored.get("files", {}).items()}
         except UsageError:
             raise
         except (OSError, ValueError, AttributeError, LookupError, TypeError) as error:
@@ -77,12 +99,24 @@ class States:
 
     def look_in(self, *places: Path) -> None:
         self._places = list(dict.fromkeys([*self._places, *map(str, places)]))
-        self._write()
+        self.write()
 
     def add(self, path: str, fit: int, step: int, *, whole: bool = True) -> None:
         others = [state for state in self._saved if state.path != path]
         self._saved = [*sorted(others)[-MOST:], State(fit, step, whole, path)]
-        self._write()
+        self.write()
+
+    def keep_restart(self, fit: int, step: int, record: str) -> None:
+        """Write the record that goes with the checkpoints of a step, and delete those that no state needs."""
+        path = restart_path(self.folder, fit, step)
+        needed = {path, *(restart_path(self.folder, state.fit, state.step) for state in self._saved)}
+        try:
+            with files.atomic(path) as file:
+                file.write(record.encode())
+            for other in set(path.parent.iterdir()) - needed:
+                other.unlink()
+        except OSError as error:
+            log.warning("cannot write %s: %s", path, error)
 
     def newest(self) -> State | None:
         found: dict[str, State | None] = {state.path: state for state in self._saved}
@@ -95,7 +129,10 @@ class States:
             with suppress(OSError, ValueError, LookupError, TypeError):
                 facts, path = json.loads(record.read_bytes()), str(record).removesuffix(files.METADATA)
                 state = State(facts.get("fit", 1), int(facts["step"]), facts["kind"] == "checkpoint", path)
-                yield path, state if self._is_ours(facts.get("run"), path) else None
+                is_ours = self._is_ours(facts.get("run"), path)
+                if is_ours and "about_fit" in facts:  # On another host than the launcher's, nothing else tells of it.
+                    self.fits.setdefault(state.fit, _fit_of(facts["about_fit"]))
+                yield path, state if is_ours else None
 
     def _is_ours(self, run: str | None, path: str) -> bool:
         """Release 0.2.0 named no run, so its stop counts once a resume has taken it up."""
@@ -108,11 +145,20 @@ class States:
         """What lies in the folder moves with it."""
         return str(Path(path).relative_to(self.folder)) if Path(path).is_relative_to(self.folder) else path
 
-    def _write(self) -> None:
+    def write(self) -> None:
         saved = [asdict(state) | {"path": self._stored(state.path)} for state in self._saved]
-        content = {"version": STATES_FORMAT, "script": self.script, "run": self.run, "saved": saved}
+        content = {
+            "version": STATES_FORMAT,
+            "script": self.script,
+            "run": self.run,
+            "saved": saved,
+            "places": list(map(self._stored, self._places)),
+            "fits": list(map(asdict, self.fits.values())),
+            "hosts": self.hosts,
+            "files": {path: self._stored(file) for path, file in self.files.items()},
+        }
         try:
             with files.atomic(self.folder / NAME) as file:
-                file.write(json.dumps(content | {"places": list(map(self._stored, self._places))}, indent=2).encode())
+                file.write(json.dumps(content, indent=2).encode())
         except OSError as error:
             log.debug("cannot write %s: %s", self.folder / NAME, error)  # The record's own warning tells of that.

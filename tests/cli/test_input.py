@@ -280,5 +280,6 @@ def test_a_bad_command_ends_with_the_fix(typed, text, tmp_path, monkeypatch, cap
     process.join(60)
     process.kill()
     said = capfd.readouterr().err
-    assert process.exitcode in (1, 2) and text in said
+    may_pass_next_time = "--join-timeout" in typed
+    assert process.exitcode in ((75,) if may_pass_next_time else (1, 2)) and text in said
     assert "Traceback" not in said and "\x1b" not in said

@@ -3,7 +3,7 @@
 import pytest
 
 from lightning_flodl.core.cohort.membership import Admission
-from lightning_flodl.core.coordinator import Coordinator, Received, Tick
+from lightning_flodl.core.coordinator import HAND_IN_SECONDS, Coordinator, Received, Tick
 from lightning_flodl.core.options import Resilience, Settings
 from lightning_flodl.core.protocol import messages as m
 
@@ -152,3 +152,52 @@ def test_what_is_no_standstill(beat):
     run.send(CONFIGURE, 0, 1)
     run.wait(1, m.Beat(pulses=LISTENING))
     assert not run.wait(200, beat)
+
+
+def stopped_in_a_boundary():
+    run = Run(2)
+    run.send(CONFIGURE, 0, 1)
+    run.core._is_training = True
+    run.core.handle(m.Stop("sigterm", "The run was stopped by SIGTERM."), run.now)
+    return run
+
+
+def test_a_stop_waits_for_the_end_of_the_boundary():
+    run = stopped_in_a_boundary()
+    run.send(m.Gather(tag="CheckpointWritten", site=""), 0, 1)
+    assert run.core.survival.shutdown is None
+    run.send(m.Gather(tag="EpochOver", site="", regroup=True), 0, 1)
+    assert run.core.survival.shutdown.reason == "sigterm"
+
+
+@pytest.mark.parametrize("saving_seconds", [0, 60])
+def test_a_stop_waits_for_a_save_and_then_a_bounded_time(saving_seconds):
+    run = stopped_in_a_boundary()
+    run.send(m.Doing("checkpoint"), 0)
+    run.wait(saving_seconds, None)
+    run.send(m.Doing(""), 0)
+    run.wait(int(HAND_IN_SECONDS), None)
+    assert run.core.survival.shutdown is None
+    run.wait(1, None)
+    assert run.core.survival.shutdown.reason == "sigterm"
+
+
+@pytest.mark.parametrize(
+    ("event", "code"),
+    [
+        (m.Stop("stop", ""), 3),
+        (m.Stop("sigint", ""), 130),
+        (m.Stop("sigterm", ""), 143),
+        (m.Stop("sigusr1", ""), 143),
+        (m.Fail(text="a bug"), 1),
+        (m.Fail(text="a device failed", reason="failure"), 75),
+        (m.Fail(text="out of memory", reason="failure", lasting=True), 1),
+        (m.JobDone(), 0),
+    ],
+)
+def test_the_exit_code_tells_a_loop_what_to_do(event, code):
+    run = Run(1)
+    run.send(CONFIGURE, 0)
+    run.send(event, 0)
+    run.from_host(m.Exited(member=0, cause="exited", code=int(code != 0)))
+    assert run.core.over and run.core.exit_code == code

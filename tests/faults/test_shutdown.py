@@ -60,7 +60,8 @@ def test_sigterm_to_the_launcher_and_a_resume_on_more_ranks(processes):
     launcher = run.launch(2)
     run.trains(launcher, step=5)
     launcher.process.send_signal(signal.SIGTERM)
-    launcher.fails("stopped by SIGTERM")
+    assert launcher.wait() == 143 and "stopped by SIGTERM" in launcher.output
+    assert "Traceback" not in launcher.output and "failed" not in launcher.output
     run.assert_saved("sigterm")
     run.resume(devices=3, nominal=2)
 
@@ -71,8 +72,9 @@ def test_stop_and_a_resume_without_a_shared_file(processes):
     worker = run.join("worker", 2)
     run.trains(launcher, step=5)
     processes.cli("stop", run.address).succeeds()
-    launcher.fails("asked the run to end")
-    worker.fails("RunAborted")
+    for started in (launcher, worker):
+        assert started.wait() == 3 and "asked the run to end" in started.output
+        assert "Traceback" not in started.output and "failed" not in started.output
     run.assert_saved("stop")
     run.spec |= {"resume": "run/shutdown.ckpt", "hold": False}  # Relative, so that only the launcher's host has it.
     launcher = run.launch(1, "--min-ranks", 2)
@@ -110,7 +112,7 @@ def test_losing_every_rank_leaves_a_recovery_file(processes, where):
     agent = None if local else psutil.Process(run.join("worker", 2).process.pid)
     run.trains(launcher, step=5)
     (agent or launcher.sidecar("flodl-agent")).kill()
-    launcher.fails("the last average is in")
+    assert launcher.wait() == 75 and "the last average is in" in launcher.output
     metadata = json.loads((run.folder / "run" / "shutdown.ckpt.meta.json").read_text())
     assert (metadata["kind"], metadata["reason"]) == ("recovery", "all_lost") and metadata["step"] > 0
     assert (run.folder / "run" / "shutdown.ckpt").stat().st_size < 2**20, "it holds the frozen backbone"
@@ -137,9 +139,12 @@ def test_torchrun_saves_when_a_worker_dies(processes):
     run.assert_saved("sigterm")
 
 
-def test_slurm_requeues_and_resumes(processes):
+@pytest.mark.parametrize(
+    "name", ["SIGHUP", pytest.param("SIGUSR1", marks=pytest.mark.long), pytest.param("SIGTERM", marks=pytest.mark.long)]
+)
+def test_slurm_requeues_and_resumes(processes, name):
     """SLURM is emulated: its variables, its signal, and an `scontrol` that notes its arguments."""
-    run = Run(processes, hold=True, strategy={"run_dir": "run"}, trainer={"devices": 2})
+    run = Run(processes, hold=True, strategy={"run_dir": "run"}, trainer={"devices": 2}, requeue_signal=name)
     scontrol = run.folder / "scontrol"
     scontrol.write_text(f'#!/bin/sh\necho "$@" > {run.folder}/requeued\n')
     scontrol.chmod(0o755)
@@ -152,7 +157,7 @@ def test_slurm_requeues_and_resumes(processes):
     tasks = srun()
     run.trains(tasks[0], step=5)
     for task in tasks:
-        task.process.send_signal(signal.SIGUSR1)
+        task.process.send_signal(signal.Signals[name])
     for task in tasks:
         task.fails("SLURM asked the run to requeue")
     run.assert_saved("requeue")

@@ -17,6 +17,7 @@ import lightning as L
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 from torchmetrics import CatMetric
 
 from lightning_flodl import ElCheStrategy
@@ -173,6 +174,8 @@ def main():
     strategy = ElCheStrategy(SPEC.get("mode", "cpu_cadence"), **SPEC.get("strategy", {}))
     saver = ModelCheckpoint(Path("checkpoints").absolute(), "{step}", every_n_train_steps=25, save_top_k=-1)
     options = {"accelerator": "cpu", "max_epochs": EPOCHS, "val_check_interval": 40, "log_every_n_steps": 5}
+    if "requeue_signal" in SPEC:
+        options["plugins"] = [SLURMEnvironment(requeue_signal=signal.Signals[SPEC["requeue_signal"]])]
     trainer = L.Trainer(
         strategy=strategy, callbacks=[saver], logger=CSVLogger(".", "logs"), **options | SPEC.get("trainer", {})
     )

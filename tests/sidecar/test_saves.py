@@ -17,7 +17,7 @@ from lightning_flodl.wire.states import States
 @pytest.fixture
 def saves(tmp_path):
     saves = Saves()
-    saves.folder, saves.states = tmp_path, States(tmp_path, "run")
+    saves.use(tmp_path, States(tmp_path, "run"))
     return saves
 
 
@@ -59,13 +59,12 @@ def test_a_local_ranks_own_file_is_never_taken_for_a_copy(saves, tmp_path):
     assert path.exists()
 
 
-def test_a_fit_that_runs_again_saves_beside_the_state_to_resume(tmp_path):
-    (tmp_path / "shutdown.ckpt").write_bytes(b"state")
-    States(tmp_path, "run").add(str(tmp_path / "shutdown.ckpt"), 2, 5)
-    with closing(Folders("again")) as folders:
-        folders.open_own(tmp_path, [], fixed=True, resume=True)
-        assert (folders.take_resume(1), folders.mark(1), folders.states.run) == ("", ".fit1", "run")
-        assert (folders.take_resume(2), folders.mark(2)) == (str(tmp_path / "shutdown.ckpt"), "")
+def test_an_earlier_runs_copy_is_not_written_over(saves, tmp_path):
+    (tmp_path / "checkpoints").mkdir()
+    (tmp_path / "checkpoints" / "last.ckpt").write_bytes(b"earlier")
+    send(saves, "/far/last.ckpt", b"first")
+    send(saves, "/far/last.ckpt", b"second")
+    assert {path.read_bytes() for path in (tmp_path / "checkpoints").iterdir()} == {b"earlier", b"second"}
 
 
 def test_a_recovery_file_replaces_only_its_like(saves, tmp_path):

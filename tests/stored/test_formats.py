@@ -1,7 +1,8 @@
 """What releases stored still opens: never remake it.
 
 `v1` holds the output of 0.1.0 for tests/faults/train.py. `release-0.2.0` holds that of 0.2.0, with 480 samples and
-outer="nesterov"; the paths in its death record were shortened.
+outer="nesterov"; the paths in its death record were shortened. `release-0.3.0` holds two run folders of that
+release's `launch`, with 480 samples on two ranks.
 """
 
 import json
@@ -21,6 +22,7 @@ from tests.faults.runs import Run
 
 V1 = Path(__file__).parent / "v1"
 V020 = Path(__file__).parent / "release-0.2.0"
+V030 = Path(__file__).parent / "release-0.3.0"
 EACH_RELEASE = pytest.mark.parametrize("release", [V1, V020], ids=["0.1.0", "0.2.0"])
 
 
@@ -32,6 +34,15 @@ def test_a_saved_run_resumes(processes, kind):
     run.assert_finished(ranks=2, nominal=3)
     saved_at = json.loads((V1 / kind / "shutdown.ckpt.meta.json").read_text())["step"]
     assert min(note["step"] for note in run.notes("ranks")) == saved_at
+
+
+@pytest.mark.parametrize(("kind", "step"), [("checkpoint", 34), ("recovery", 25)])
+def test_a_run_folder_resumes(processes, kind, step):
+    shutil.copytree(V030 / kind, processes.folder / "run")
+    run = Run(processes, samples=480)
+    assert f"resuming at step {step} from" in run.launch(1, "--resume", "run").succeeds()
+    run.assert_finished(ranks=1, nominal=2)
+    assert min(note["step"] for note in run.notes("ranks")) == step
 
 
 def momentum_of_visits(path):

@@ -47,9 +47,10 @@ class Teller:
     def call(self):
         return self.records.history.calls[-1]
 
-    def open(self, settings=None, call="fit", *, ours=True):
+    def open(self, settings=None, call="fit", *, ours=True, after=""):
         self._windows = 0
-        self.records.open_job(self.folder, m.Configure(settings or Settings(), "", call=call), self.view, (), ours=ours)
+        configure = m.Configure(settings or Settings(), "", call=call)
+        self.job = self.records.open_job(self.folder, configure, self.view, (), ours=ours, after=after)
         for member, host in enumerate(self.view.hosts):
             device = m.Device(device=f"cuda:{member}", name=f"Card {member}", peak=2**30, capacity=2**33)
             self.records.told(device, member, member, host)

@@ -205,3 +205,18 @@ def test_the_page_stays_small_with_many_calls_ranks_and_events(tmp_path):
             teller.records.note(Note("abort", "'" * 9999))
     html = page.render("run", teller.records.history)
     assert len(html.encode()) < 5_000_000 and "2 earlier calls are left out" in html
+
+
+@pytest.mark.parametrize("hosts", [("box", "box"), ("other", "other")])
+def test_a_resumed_fit_is_one_call(tmp_path, hosts):
+    with closing((first := Teller(tmp_path)).records):
+        first.open().window()
+        first.window()
+    with closing((second := Teller(tmp_path, hosts=hosts)).records):
+        second.open(after=first.job).window()
+        second.records.close_job()
+    (call,) = read(tmp_path).calls
+    assert_accounted(call)
+    assert call.finished and call.last["window"] == 3
+    assert sum(rank["steps"] for rank in figures(call)["ranks"]) == 3 * (100 + 40)
+    assert len(call.members) == (2 if hosts[0] == "box" else 4)

@@ -3,11 +3,22 @@
 from collections.abc import Collection
 
 from ..errors import CannotGoOn
-from ..protocol.messages import Configure, Gather, Request, StoreOp
+from ..protocol.messages import Begin, Configure, Gather, Request, StoreOp
 from .membership import Roster
 
 # With its number, the key in the store of what a finished Trainer call has left for ranks that join later.
 CALL = "call "
+
+
+# The meetings at which no boundary is half done, besides the one that admits ranks. They are named by their records.
+_BETWEEN_BOUNDARIES = ("EpochOver", "CallEnd")
+
+
+def is_stopping_point(request: Request) -> bool:
+    """Whether the ranks can stop here with nothing to repeat."""
+    if isinstance(request, Gather):
+        return request.admit or request.tag in _BETWEEN_BOUNDARIES
+    return isinstance(request, Begin)
 
 
 def _doing(request: Request | None) -> str:

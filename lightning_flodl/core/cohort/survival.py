@@ -20,6 +20,7 @@ class Survival:
     def __init__(self, roster: Roster, outbox: Outbox, on_loss: Callable[[int, int], None], supervised: bool) -> None:
         self.shutdown: Shutdown | None = None
         self.standstill = Standstill(roster)
+        self.was_refused = False
         self._roster, self._outbox, self._on_loss, self._supervised = roster, outbox, on_loss, supervised
         self._settings, self._failures = Settings(), 0
         self._any_finished = self._script_ended = False
@@ -30,6 +31,11 @@ class Survival:
         """Why the script has not run to its end on every rank that the run did not do without."""
         return self._failed or self._killed
 
+    @property
+    def script_failed(self) -> bool:
+        """Whether a script has exited with an error of its own, as opposed to being killed."""
+        return bool(self._failed)
+
     def open_job(self, settings: Settings, *, fits: bool) -> None:
         if self._script_ended:
             raise CannotGoOn("script", "The script's own process has ended, and the other ranks cannot go on.")
@@ -37,6 +43,7 @@ class Survival:
             self.dismiss(member, "late", f"the cohort finished its `fit` before {self._roster.name(member)} was ready")
         self._settings, self._failures, self.shutdown, self._killed = settings, 0, None, ""
         if fits and (ranks := len(self._roster.active)) < (least := settings.resilience.min_ranks):
+            self.was_refused = True
             raise CannotGoOn(
                 "min_ranks",
                 f"The run has {ranks} rank(s), fewer than Resilience(min_ranks={least}). Give it more devices, have "

@@ -99,6 +99,19 @@ class Admitted(Message):
     overrides: tuple[str, ...] = ()
 
 
+class Holds(Message):
+    """The newest state of this run that a host has saved without the coordinator. `fit` is 0 if it has none."""
+
+    fit: int = 0
+    step: int = 0
+
+
+class Wanted(Message):
+    """Asks a host to upload the state that it holds, as a copy with this name."""
+
+    name: str
+
+
 class DataHello(Message):
     """Opens a host's second connection, which carries chunks and bulk."""
 
@@ -160,8 +173,11 @@ class Evict(Message):
 
 
 class Finish(Message):
+    """At a run's end, `code` is what `launch` and `join` exit with."""
+
     ok: bool
     text: str = ""
+    code: int = 0
 
 
 # Between a rank and its agent.
@@ -198,6 +214,18 @@ class Share(Message):
 # From a rank to the coordinator. The first four are meetings: each ends when every living rank has sent it.
 
 
+class Identity(Message):
+    """What a `fit` is, in words, so that a resume can tell it from the script's other fits.
+
+    Another `kind` is another fit. The `traits` tell fits of one kind apart. So may the `hints`, but a user may also
+    change those between two starts.
+    """
+
+    kind: dict[str, str] = field(default_factory=dict)
+    traits: dict[str, str] = field(default_factory=dict)
+    hints: dict[str, str] = field(default_factory=dict)
+
+
 class Configure(Message):
     """Opens a job: one call of `fit`, `validate`, `test` or `predict`. `fit` numbers the script's fits from 1."""
 
@@ -206,6 +234,7 @@ class Configure(Message):
     run_dir_chosen: bool = False
     fit: int = 0
     call: str = "fit"
+    identity: Identity = field(default_factory=Identity)
 
 
 class Gather(Message, kw_only=True):
@@ -377,12 +406,16 @@ class Leave(Message):
 
 
 class Fail(Message, kw_only=True):
-    """With `machine`, only this rank is lost. Otherwise the run ends, for `reason`."""
+    """With `machine`, only this rank is lost. Otherwise the run ends, for `reason`.
+
+    It is `lasting` if a restart would meet it again, though the reason is usually that of a machine.
+    """
 
     text: str
     machine: bool = False
     reason: str = "exception"
     position: int = -1
+    lasting: bool = False
 
 
 class Halted(Message):
@@ -465,7 +498,26 @@ class Discard(Message):
     key: str
 
 
-OnFile = Wrote | Dropped | Discard
+class Restart(Message, kw_only=True):
+    """Rank 0's `record` of what a resume needs beside the model, at a boundary between two segments.
+
+    It goes with the checkpoints that are written at this `step`, and with `progress` into a recovery file. Once the
+    boundary is `complete`, it only replaces the record of those checkpoints.
+    """
+
+    step: int
+    record: str
+    progress: Progress = field(default_factory=dict)
+    complete: bool = False
+
+
+class Logging(Message):
+    """Where the fit's loggers write."""
+
+    places: tuple[dict[str, str], ...]
+
+
+OnFile = Wrote | Dropped | Discard | Restart | Logging
 
 
 # Bulk. A rank hands a file to its agent, or asks it for one.
@@ -531,13 +583,19 @@ class Uploaded(Message):
 class RunPlace(Message, kw_only=True):
     """`run` is the name that it had before any resume, and `states_dir` what `--resume` takes for it.
 
-    The record is in `folder`. A stop's file has `mark` in its name.
+    The record is in `folder`. A stop's file has `mark` in its name. `fit` is the run's number for the running fit,
+    which stays the same if a later start skips earlier fits. The fit `continues` if an earlier start has begun it,
+    and its loggers then wrote to `loggers`.
     """
 
     run: str = ""
     folder: str = ""
     states_dir: str = ""
     mark: str = ""
+    fit: int = 0
+    is_resumed: bool = False
+    continues: bool = False
+    loggers: tuple[dict[str, str], ...] = ()
 
 
 class Configured(Message, kw_only=True):

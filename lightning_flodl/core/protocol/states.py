@@ -48,10 +48,10 @@ UNSEATED_RANK = State("an agent, from a rank without a seat,", m.Attach, late=(m
 
 # The coordinator, by the state of the sender.
 _HOST, _ROUND = (m.FromRanks, m.Beat, m.Exited, m.Fail, m.Leave), (m.Staged, m.Spoiled, m.Vacancy)
-_LOST_HOST = (*_HOST, *_ROUND, m.Chunk, m.Part, m.Upload, m.Download, m.Hello, m.DataHello)
+_LOST_HOST = (*_HOST, *_ROUND, m.Chunk, m.Part, m.Upload, m.Download, m.Hello, m.DataHello, m.Holds)
 _JOINER = (m.StoreOp, m.Wrote, m.Dropped, m.Discard, m.Describe, m.Fail, m.Leave)
 _MEMBER, _JOB = (
-    (*_JOINER, m.Stop, m.JobDone, m.Account, m.Device, m.Doing, m.Evaluated),
+    (*_JOINER, m.Stop, m.JobDone, m.Account, m.Device, m.Doing, m.Evaluated, m.Restart, m.Logging),
     (m.Report, m.Staged, m.Broken, m.Gather, m.Seed, m.Begin, m.Configure, m.SumUp),
 )
 NEWCOMER = State[m.Message]("the coordinator, from no host,", m.Hello, m.DataHello, m.Control, late=_LOST_HOST)

@@ -26,9 +26,12 @@ from ..lightning.connectors import Checkpoint, blank_checkpoint, stock_position
 from ..lightning.flavor import Flavor
 from ..lightning.types import Trainer
 from ..sync import held
+from . import restart
 from .schedule import Schedule
 
 MOMENTUM, REPLAY, RUN, FROZEN, RESTORED = "momentum", "replay", "run", "frozen", "restored"
+# In a recovery file: the boundary that its segment leads to.
+BOUNDARY = "boundary"
 
 
 @dataclass(frozen=True)
@@ -164,6 +167,7 @@ def _from_recovery(trainer: Trainer, flavor: Flavor, path: str | Path) -> Checkp
     progress.drawn = recovered_list(stored)
     state = progress.to_dict() | {MOMENTUM: flat[layout.model_bytes :].clone(), REPLAY: schedule}
     state |= {RESTORED: restored, FROZEN: frozen}
+    state |= {name: stored[name] for name in (restart.KEY, BOUNDARY) if name in stored}
     facts = {"epoch": progress.epoch, "global_step": stored["global_step"], KEY: state}
     return blank_checkpoint(trainer, flavor) | facts
 

@@ -22,6 +22,13 @@ def is_stock(plugin: CheckpointIO, flavor: Flavor) -> bool:
     return type(plugin) is flavor.get("plugins.io:TorchCheckpointIO")
 
 
+def writes_files(plugin: CheckpointIO, flavor: Flavor) -> bool:
+    """Whether a checkpoint's path is known to name its file. A plugin of the user's own may keep it anywhere."""
+    if type(plugin) is flavor.get("plugins.io:AsyncCheckpointIO"):
+        plugin = vars(plugin)["_checkpoint_io"]
+    return is_stock(plugin, flavor)
+
+
 def write(plugin: CheckpointIO, flavor: Flavor, checkpoint: Checkpoint, path: FilePath, options: object) -> None:
     if not is_stock(plugin, flavor) or (local := files.local_path(path)) is None or options is not None:
         plugin.save_checkpoint(checkpoint, cast(str, path), storage_options=options)

@@ -1,48 +1,32 @@
-"""The learning rates of a recovery file, which is written when the optimizers and schedulers have died."""
+"""The learning rates and the schedulers' states, for a resume that has no optimizer to take them from."""
 
 import base64
 import io
 import warnings
-from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from ..clock.clock import Clock
 from ..clock.progress import Progress
 from ..lightning.types import Trainer
+from .values import plain
 
 KEY = "schedule"
 _MOST_BYTES = 2**20
-_LEFT_OUT = object()
-
-
-def _plain(value: object) -> object:
-    """In types that `torch.load(weights_only=True)` takes. Of a dict, it leaves out the values that have none."""
-    if isinstance(value, np.generic | np.ndarray):
-        return value.tolist()
-    if isinstance(value, dict):
-        items = {_plain(key): _plain(each) for key, each in value.items()}
-        kept = {key: each for key, each in items.items() if _LEFT_OUT is not key and _LEFT_OUT is not each}
-        return Counter(kept) if isinstance(value, Counter) else kept
-    if isinstance(value, list | tuple):
-        parts = [_plain(each) for each in value]
-        return (
-            _LEFT_OUT if any(each is _LEFT_OUT for each in parts) else parts if isinstance(value, list) else (*parts,)
-        )
-    return value if type(value) in (int, float, bool, str, type(None), torch.Tensor) else _LEFT_OUT
+# Of a group's options, its parameters and the choice of kernels, which belongs to the device.
+_NOT_SCHEDULED = {"params", "param_names", "fused", "foreach", "capturable"}
 
 
 def encode(trainer: Trainer) -> str:
     """The optimizers' options and the schedulers' states, as text for the coordinator."""
     groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-    options = [{name: each[name] for name in each.keys() - {"params", "param_names"}} for each in groups]
+    options = [{name: each[name] for name in each.keys() - _NOT_SCHEDULED} for each in groups]
     buffer = io.BytesIO()
     with suppress(Exception):  # A scheduler that has no state to give must not end a run that saves nothing.
-        torch.save(_plain((options, [each.scheduler.state_dict() for each in trainer.lr_scheduler_configs])), buffer)
+        torch.save(plain((options, [each.scheduler.state_dict() for each in trainer.lr_scheduler_configs])), buffer)
         return base64.b64encode(buffer.getvalue()).decode() if buffer.tell() < _MOST_BYTES else ""
     return ""
 
@@ -64,7 +48,7 @@ class Schedule:
         trainer, progress = clock.loop.trainer, clock.progress
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-            if not self._load(trainer):
+            if not load(trainer, self.text):
                 _replay(trainer, progress)
             elif clock.hand is None:
                 for tick in range(self.tick + 1, progress.tick + 1):
@@ -74,21 +58,22 @@ class Schedule:
                 progress.counts = (*(progress.counts or (0,)), *calls)
                 clock.advance(progress.tick)
 
-    def _load(self, trainer: Trainer) -> bool:
-        """A file of release 0.2.0 has no state, and a callback that added groups of parameters starts afresh."""
-        if not self.text:
-            return False
-        stored = torch.load(io.BytesIO(base64.b64decode(self.text)), "cpu", weights_only=True)
-        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-        if [len(groups), len(trainer.lr_scheduler_configs)] != list(map(len, stored)):
-            return False
-        for group, options in zip(groups, stored[0], strict=True):
-            for name, value in options.items():
-                held = group.get(name)
-                group[name] = held.copy_(value) if isinstance(held, torch.Tensor) else value
-        for config, state in zip(trainer.lr_scheduler_configs, stored[1], strict=True):
-            config.scheduler.load_state_dict(config.scheduler.state_dict() | state)
-        return True
+
+def load(trainer: Trainer, text: str) -> bool:
+    """A file of release 0.2.0 has no state, and one from other groups of parameters does not fit."""
+    if not text:
+        return False
+    stored = torch.load(io.BytesIO(base64.b64decode(text)), "cpu", weights_only=True)
+    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+    if [len(groups), len(trainer.lr_scheduler_configs)] != list(map(len, stored)):
+        return False
+    for group, options in zip(groups, stored[0], strict=True):
+        for name, value in options.items():
+            held = group.get(name)
+            group[name] = held.copy_(value) if isinstance(held, torch.Tensor) else value
+    for config, state in zip(trainer.lr_scheduler_configs, stored[1], strict=True):
+        config.scheduler.load_state_dict(config.scheduler.state_dict() | state)
+    return True
 
 
 def _replay(trainer: Trainer, progress: Progress) -> None:

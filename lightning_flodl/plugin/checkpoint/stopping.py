@@ -7,7 +7,8 @@ from contextlib import suppress
 
 import fsspec
 
-from ...wire import files
+from ...wire import earlier_runs, files
+from ..clock.progress import FitState
 from ..lightning import connectors
 from ..lightning.flavor import Flavor
 from ..lightning.types import Trainer
@@ -33,10 +34,13 @@ def check_writable(trainer: Trainer, flavor: Flavor, save_path: str) -> None:
         ) from error
 
 
-def save(trainer: Trainer, places: Iterator[str], facts: Mapping[str, object], failures: list[str]) -> str | None:
+def save(
+    trainer: Trainer, places: Iterator[str], facts: Mapping[str, object], state: FitState, failures: list[str]
+) -> str | None:
     """Returns the first of the places that holds the checkpoint, and adds to `failures` for the others."""
     for path in places:
         try:
+            earlier_runs.make_room(path, state.run, trainer.global_step, [state.resumed_run])
             connectors.save(trainer, connectors.SaveRequest(path, weights_only=False))
             connectors.finish_writing(trainer.strategy.checkpoint_io)
         except Exception as error:

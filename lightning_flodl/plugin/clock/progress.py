@@ -125,13 +125,20 @@ class FitState:
     basis: Basis = field(default_factory=Basis)
     # Which of the script's fits it is, from 1; of which run; and whether `--resume` chose its checkpoint.
     number: int = 0
+    # Which fit of the run it is. That differs from its number if a resumed script has skipped some.
+    fit: int = 0
     run: str = ""
     is_own: bool = False
+    # The run that wrote the checkpoint which it began with.
+    resumed_run: str = ""
     # This rank's, in the running call.
     micro_batch: int | None = None
     progress: Progress | None = None
     momentum: Tensor | None = None
     # While a validation runs: the count of DDP's batches at which it falls.
     validating: int | None = None
+    at_boundary: bool = False
+    # Once it has been stopped: the restart record that its checkpoints get.
+    restart: dict[str, Any] | None = None
     # While it runs: returns to the last committed average, in order to save it.
     fall_back: Callable[[], None] | None = None

@@ -10,26 +10,35 @@ def _next_multiple(value: int, period: int) -> int:
 
 
 class Stops:
+    """`first_with_hooks` is the next stop at which hooks run. None run for a plateau scheduler or `align_every`."""
+
     def __init__(self, clock: Clock, align: int | None) -> None:
         self._clock, self._trainer, self._align = clock, clock.loop.trainer, align
+        self.first_with_hooks = math.inf
 
     def next_tick(self) -> float:
         clock, trainer, progress = self._clock, self._trainer, self._clock.progress
         ticks = [clock.extent.ticks]
         if (batch := self._next_validation()) < math.inf:
             ticks.append(batch // progress.accumulate if batch < clock.extent.batches else clock.extent.ticks)
+        limits = [limit for limit in (trainer.max_steps, trainer.min_steps) if limit and limit > clock.global_step]
+        steps = [*limits, *(_next_multiple(clock.global_step, period) for period in clock.callbacks.step_periods())]
+        self.first_with_hooks = min(*ticks, self._tick_of(min(steps, default=math.inf)))
         for config in trainer.lr_scheduler_configs if clock.hand is None else ():
             if config.reduce_on_plateau and config.interval == "step":
                 period = math.lcm(config.frequency, progress.accumulate) // progress.accumulate
                 ticks.append(_next_multiple(progress.tick, period))
-        step = clock.global_step
-        periods = [*clock.callbacks.step_periods(), *([self._align] if self._align else [])]
-        limits = [limit for limit in (trainer.max_steps, trainer.min_steps) if limit and limit > step]
-        clock.step_ceiling = min([*limits, *(_next_multiple(step, period) for period in periods)], default=math.inf)
-        if clock.step_ceiling < math.inf:
-            rate = clock.steps_per_tick()
-            ticks.append(progress.tick + (math.ceil((clock.step_ceiling - step) / rate) if rate else 1))
-        return max(progress.tick + 1, min(ticks))
+        if self._align:
+            steps.append(_next_multiple(clock.global_step, self._align))
+        clock.step_ceiling = min(steps, default=math.inf)
+        return max(progress.tick + 1, min(*ticks, self._tick_of(clock.step_ceiling)))
+
+    def _tick_of(self, step: float) -> float:
+        clock = self._clock
+        if step == math.inf:
+            return math.inf
+        rate = clock.steps_per_tick()
+        return clock.progress.tick + (math.ceil((step - clock.global_step) / rate) if rate else 1)
 
     def validation_due(self, *, stopping: bool) -> int | None:
         """The count of DDP's batches at which the next validation falls, if the clock has got there."""

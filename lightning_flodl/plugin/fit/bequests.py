@@ -103,6 +103,10 @@ class Bequests:
             loop.callbacks.overrides.callback(bequests._close)
         return bequests
 
+    def named_metrics(self) -> dict[str, Metric]:
+        """By names that are the same in every process of the script."""
+        return self._lives.named()
+
     def begin_segment(self) -> None:
         """A validation has updated its own metrics since the last one, and those are not kept."""
         self._counts = self._count_updates()

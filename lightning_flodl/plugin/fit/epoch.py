@@ -11,9 +11,9 @@ from ...core.protocol.messages import Begin, Needs, Outcome, Pace, Stretch
 from ...core.training.phase import Phase
 from ...core.training.window import State
 from ...rank.cohort import Cohort, Record
-from ..checkpoint import copies, resuming, schedule
-from ..clock.clock import Clock
-from ..clock.progress import ANCHORS, Anchor, FitState, encode
+from ..checkpoint import copies
+from ..checkpoint.restart import Boundary
+from ..clock.progress import Anchor, FitState
 from ..clock.stops import Stops
 from ..lightning import connectors, metrics
 from ..lightning.overrides import Overrides
@@ -24,7 +24,9 @@ from ..loaders.sources import Source
 from ..loaders.streams import Stream
 from ..sync.model import CohortModel
 from ..sync.optimizers import is_foreign
+from .epoch_so_far import Part
 from .reporting import Reporting
+from .restarts import Restarts
 from .stepper import Stepper
 from .windows import Windows
 
@@ -34,7 +36,10 @@ class StopVote(Record):
 
 
 class SegmentEnd(Record):
-    """What a rank wants done, now that all stand still. `anchor` has the state of its stream's loaders."""
+    """What a rank wants done, now that all stand still. `anchor` has the state of its stream's loaders.
+
+    It tells what it has gathered in the epoch `so_far` if it expects hooks to run now.
+    """
 
     skip_epoch: bool
     should_stop: bool
@@ -44,10 +49,11 @@ class SegmentEnd(Record):
     step_values: dict[str, float]
     anchor: Anchor | None
     model_changed: bool
+    so_far: Part | None
 
 
 class EpochEnd(Record):
-    values: metrics.EpochValues
+    values: list[metrics.EpochValues]
     bequests: int
 
 
@@ -61,7 +67,11 @@ def agree_on_stopping(trainer: Trainer, cohort: Cohort) -> None:
 
 
 class Epoch:
-    def __init__(self, state: FitState, clock: Clock, source: Source, model: CohortModel, reporting: Reporting) -> None:
+    def __init__(
+        self, state: FitState, source: Source, model: CohortModel, reporting: Reporting, restarts: Restarts
+    ) -> None:
+        clock = restarts.clock
+        self._restarts = restarts
         self.clock, self.progress, self._source, self._model = clock, clock.progress, source, model
         self._loop, self._callbacks, self._trainer = clock.loop, clock.callbacks, clock.loop.trainer
         self._cohort, self._state = model.reducer.cohort, state
@@ -77,13 +87,30 @@ class Epoch:
         if not admitted:
             self._finish_if_complete(drained=False)
             self.clock.present()
-            self._validate(forced=False)
+            self._pass_owed_boundary()
         while admitted or not self._over():
             if not admitted:
-                admit()
+                self._restarts.leave_boundary()
+                with self._restarts.standing_still():
+                    admit()
             admitted = False
             self._after_segment(self._segment())
+        if not self._state.at_boundary:
+            self._restarts.enter_boundary(Boundary())
         self._close()
+
+    def _pass_owed_boundary(self) -> None:
+        """A resume may find a boundary yet to be passed. With no restart record, only a validation shows."""
+        owed = self._restarts.boundary
+        if owed is not None and (owed.reached or self.progress.tick >= owed.stop):
+            self._stop = owed.stop
+            self._restarts.is_replaying = True
+            with self._loop.as_batch_end():
+                agreed = metrics.step_values(self._trainer)
+            self._pass(owed if owed.reached else replace(owed, reached=True, due=True), agreed, has_hooks=True)
+        elif self._stops.validation_due(stopping=self._at_max_steps()) is not None:
+            self._restarts.enter_boundary(Boundary())
+            self._validate(forced=False)
 
     def takes(self, request: connectors.SaveRequest) -> bool:
         """Inside a window a rank saves its own model, unless every rank asks for it with the average."""
@@ -110,10 +137,10 @@ class Epoch:
         return True
 
     def fall_back(self) -> None:
+        """For a stop with no hooks to undo."""
         progress = self.progress
-        if self._windows.window is not None or self._state.validating is not None:  # A hook may have swapped weights.
-            self._model.reducer.load()
         if self._windows.window is not None:
+            self._model.reducer.load()
             if progress.ledger.done < self._limit:
                 progress.tick = int(min(progress.tick, self._stop - 1))
             self._windows.window = None
@@ -135,6 +162,7 @@ class Epoch:
     def _segment(self) -> Outcome | None:
         progress, clock, extent, settings = self.progress, self.clock, self.clock.extent, self._model.settings
         stop = self._stop = self._stops.next_tick()
+        self._restarts.boundary = Boundary(stop)
         lockstep, size = settings.sync or self._callbacks.need_lockstep, self._cohort.size
         # A step for each rank is kept for the epoch's last segment, so that each can tell its last batch.
         most = extent.steps - (size if extent.dealt and not lockstep else 0)
@@ -167,7 +195,7 @@ class Epoch:
                 steady=self._callbacks.ask_for_last,
             ),
             pace=Pace(window=progress.window, costs=progress.costs, span=span, seconds=self._seconds_left()),
-            progress=self._for_recovery(),
+            progress=self._restarts.for_segment(),
         )
         due_at = min(self._callbacks.due_at(), self._loop.validation_due_at)
         with Overrides() as overrides:
@@ -181,15 +209,9 @@ class Epoch:
         left = [cast(Timer, timer).time_remaining() for timer in self._callbacks.of("Timer")]
         return min((each for each in left if each is not None), default=None)
 
-    def _for_recovery(self) -> dict[str, object]:
-        """The coordinator holds no average in the nccl modes."""
-        if self._model.settings.nccl:
-            return {}
-        beside = {schedule.KEY: schedule.encode(self._trainer), resuming.FROZEN: self._model.frozen.prints}
-        anchors = encode(self.progress.anchors).decode() if self.progress.anchors else ()
-        return replace(self.progress, ledger=LedgerState(), anchors=()).to_dict() | beside | {ANCHORS: anchors}
-
     def _meet(self) -> list[SegmentEnd]:
+        is_early = self.progress.tick < self._stop or self._trainer.should_stop
+        expects_hooks = is_early or self._stop >= self._stops.first_with_hooks
         with self._loop.as_batch_end():
             own = SegmentEnd(
                 skip_epoch=self._stepper.skip,
@@ -200,6 +222,7 @@ class Epoch:
                 step_values=metrics.step_values(self._trainer),
                 anchor=self._source.anchor() if isinstance(self._source, Stream) else None,
                 model_changed=self._windows.averaged_early or self._model.is_outgrown_after(self._stepper.steps),
+                so_far=self._restarts.own.take() if expects_hooks else None,
             )
         self._stepper.skip = False
         ranks = self._cohort.exchange(own, regroup=True)
@@ -207,7 +230,7 @@ class Epoch:
         return list(ranks.values())
 
     def _after_segment(self, outcome: Outcome | None) -> None:
-        trainer, loop, clock, ranks = self._trainer, self._loop, self.clock, self._meet()
+        trainer, clock, ranks = self._trainer, self.clock, self._meet()
         trainer.should_stop, skipped = any(each.should_stop for each in ranks), any(each.skip_epoch for each in ranks)
         if counts := [each.counts for each in ranks if each.counts]:
             clock.raise_counts([max(column) for column in zip(*counts, strict=False)])
@@ -216,19 +239,38 @@ class Epoch:
         self._model.share_moving_averages(self._callbacks.averaged_models())
         self._finish_if_complete(drained=bool(outcome and outcome.drained), skipped=skipped)
         agreed = {name: value for each in reversed(ranks) for name, value in each.step_values.items()}
+        is_called_for = any(each.callback_due for each in ranks)
+        boundary = Boundary(
+            stop=self._stop,
+            reached=True,
+            due=bool(outcome) and (self.progress.tick >= self._stop or is_called_for),
+            skipped=skipped,
+            forced=any(each.validation_due for each in ranks),
+        )
+        parts = [each.so_far for each in ranks if each.so_far is not None]
+        if len(parts) == len(ranks):
+            self._restarts.epoch_so_far = parts
+        has_hooks = bool(parts) or is_called_for or boundary.forced or trainer.should_stop or self.progress.finished
+        self._pass(boundary, agreed, has_hooks=has_hooks)
+
+    def _pass(self, boundary: Boundary, agreed: dict[str, float], *, has_hooks: bool) -> None:
+        """`agreed` has the step's logged values, as all ranks are to see them."""
+        loop, clock = self._loop, self.clock
         clock.present(in_batch_end=True)
-        with loop.as_batch_end(), metrics.agreed_step_values(trainer, agreed):
-            due = bool(outcome) and (self.progress.tick >= self._stop or any(each.callback_due for each in ranks))
-            self._callbacks.end_segment(loop.outputs, due=due)
+        with loop.as_batch_end(), metrics.agreed_step_values(self._trainer, agreed):
+            if has_hooks:
+                self._restarts.enter_boundary(boundary)
+            self._callbacks.end_segment(loop.outputs, due=boundary.due)
         clock.present()
         while self._written:  # Inside a window the link carries the average.
             if (path := self._written.pop()) and self._cohort.leads and self._model.is_remote:
                 copies.send(self._cohort.link, path)
-        if not skipped:
-            self._validate(forced=any(r.validation_due for r in ranks) or (loop.stopping and loop.validates_this_epoch))
+        if not boundary.skipped:
+            self._validate(forced=boundary.forced or (loop.stopping and loop.validates_this_epoch))
         if self.progress.tick >= self._stop:
             with loop.as_batch_end():
                 loop.step_schedulers("step", clock.batches(), plateau=True)
+        self._restarts.boundary = None
 
     def _finish_if_complete(self, *, drained: bool, skipped: bool = False) -> None:
         progress, clock = self.progress, self.clock
@@ -255,9 +297,13 @@ class Epoch:
         loop.global_step = None
         self._callbacks.batch, cohort = None, self._cohort
         size = cohort.size
-        ranks = cohort.exchange(EpochEnd(metrics.epoch_values(loop.results), len(cohort.link.bequests)), regroup=True)
-        values = [each.values for each in ranks.values()]
+        own = self._restarts.own
+        logged = [metrics.epoch_values(loop.results), *own.earlier]
+        own.earlier = []
+        ranks = cohort.exchange(EpochEnd(logged, len(cohort.link.bequests)), regroup=True)
+        values = [part for each in ranks.values() for part in each.values]
+        is_resumed = len(values) > len(ranks)
         if len(ranks) < size or any(each.bequests for each in ranks.values()):
             inherited = self._windows.bequests.inherit(self.progress.epoch)  # Rank 0 is the oldest, and has them all.
             values += cohort.share(Inherited, lambda: Inherited(inherited)).values
-        metrics.settle(loop.flavor, self._trainer, loop.results, values, pool_means=False)
+        metrics.settle(loop.flavor, self._trainer, loop.results, values, pool_means=is_resumed)

@@ -7,7 +7,8 @@ from functools import partial
 from torch import Tensor
 
 from ...rank.cohort import Record
-from ..checkpoint import resuming
+from ..checkpoint import restart, resuming
+from ..checkpoint.restart import Restart
 from ..checkpoint.schedule import Schedule
 from ..clock.clock import Clock
 from ..clock.dial import Dial
@@ -20,11 +21,22 @@ from ..loaders.data import TrainingData
 from ..sync import signature
 from ..sync.model import CohortModel
 from .epoch import Epoch, agree_on_stopping
+from .epoch_so_far import Part
 from .reporting import Reporting
+from .restarts import Restarts
 
 
 class MonitoredValue(Record):
     value: float | None
+
+
+class EpochHooksRun(Record):
+    should_stop: bool
+    so_far: Part
+
+
+class EpochOver(Record):
+    """A stop that was asked for during the epoch's last boundary takes effect here."""
 
 
 class Fitting:
@@ -34,12 +46,15 @@ class Fitting:
         self, state: FitState, data: TrainingData, model: CohortModel, handover: Handover, journal: Journal
     ) -> None:
         self.epoch: Epoch | None = None
-        self.reporting = Reporting(data.loop, model.reducer.cohort, journal)
+        self._restarts = Restarts(state, model, data.loop)
+        self.reporting = Reporting(data.loop, model.reducer.cohort, journal, self._restarts.averaged)
         self._state, self._data, self._model, self.handover = state, data, model, handover
         self._loop, self._trainer, self._cohort = data.loop, data.loop.trainer, model.reducer.cohort
         self._resume: Progress | None = None
         self._earlier: Progress | None = None
         self._replay: Schedule | None = None
+        self._record: Restart | None = None
+        self._is_entering = False
         self._dial = Dial()
         self.data_loaded = data.loaded
         self.agree_on_stopping = partial(agree_on_stopping, self._trainer, self._cohort)
@@ -49,6 +64,15 @@ class Fitting:
         epoch, self._resume = resuming.position(checkpoint, Progress(**vars(self._state.basis)))
         self._earlier = Progress.from_dict(stored) if stored else None
         self._replay = stored.get(resuming.REPLAY)
+        self._record = stored.get(restart.KEY)
+        if self._record is not None and self._earlier is not None:
+            self._resume = None if self._is_over(self._record, self._earlier, checkpoint) else self._earlier
+            epoch = self._earlier.epoch + (self._resume is None)
+            self._is_entering = True
+            # The run has had its sanity check, and the callbacks have counted it.
+            loop.callbacks.overrides.patch(self._trainer, "num_sanity_val_steps", 0)
+        if self._state.is_own and self._earlier is not None and self._cohort.leads:
+            loop.callbacks.loggers.go_back_to(self._earlier.first_logged + self._earlier.tick, loop.callbacks.overrides)
         self._state.progress = self._resume if stored and self._resume else self._earlier
         self._model.loaded_momentum = stored.get(resuming.MOMENTUM)
         loop.set_epoch(epoch, within=self._resume is not None)
@@ -59,6 +83,45 @@ class Fitting:
             loop.set_steps(0, checkpoint["global_step"])
         elif self._resume is None and self._earlier:
             loop.logged = max(loop.logged, self._earlier.first_logged + self._earlier.tick)
+
+    def _is_over(self, record: Restart, progress: Progress, checkpoint: Checkpoint) -> bool:
+        """An epoch that a limit has ended goes on if the limit has been raised."""
+        at_max_steps = 0 <= self._trainer.max_steps <= checkpoint["global_step"]
+        return record.closed and bool(progress.finished or at_max_steps or record.verdicts[0].get("should_stop"))
+
+    def has_hooks_left(self) -> bool:
+        """A resumed fit may be at its limit already, and still owe its last boundary and `on_train_end`."""
+        most = self._trainer.max_epochs
+        is_past_last_epoch = most is not None and 0 <= most <= self._trainer.current_epoch
+        return self._is_entering and (self._record is not None or not is_past_last_epoch)
+
+    def train_started(self) -> None:
+        """The hooks that start a fit have run a second time, and must not count."""
+        record, self._record = self._record, None
+        if record is not None:
+            record.apply(self._loop.callbacks)
+            self._restarts.own.give_back(record.epoch_so_far)
+            self._restarts.boundary = record.boundary
+            self._is_entering = self._resume is not None
+        self.agree_on_stopping()
+
+    def epoch_ended(self) -> None:
+        """After its last hook."""
+        restarts = self._restarts
+        ranks = self._cohort.exchange(EpochHooksRun(self._trainer.should_stop, restarts.own.take()), regroup=True)
+        self._trainer.should_stop = any(each.should_stop for each in ranks.values())
+        restarts.epoch_so_far = [each.so_far for each in ranks.values()]
+        restarts.leave_boundary(closes_epoch=True)
+        with restarts.standing_still():
+            self._cohort.exchange(EpochOver(), regroup=True)
+
+    def fall_back(self) -> None:
+        """Bring the Trainer to the state that a stop saves."""
+        if self._restarts.roll_back():
+            return
+        if self.epoch is not None:
+            self.epoch.fall_back()
+        self._restarts.keep_as_it_is()
 
     def resumes_in_epoch(self) -> bool:
         """If so, Lightning skips `on_train_epoch_start`. A joining rank runs it once it knows the epoch."""
@@ -87,19 +150,27 @@ class Fitting:
                 self.handover.describe()
                 account.announce(self._data, self._cohort, self._model.settings)
             self._cohort.remembering = False
-            self._model.unify_trained()
         assert self._data.source is not None
         clock = Clock(self._loop, progress, extent, self._dial)
-        epoch = Epoch(self._state, clock, self._data.source, self._model, self.reporting)
-        self._state.progress, self._state.fall_back, self.epoch = progress, epoch.fall_back, epoch
         if self._replay:
             self._replay.restore(clock)
             self._replay = None
+        self._restarts.begin_epoch(clock)
+        epoch = self.epoch = Epoch(self._state, self._data.source, self._model, self.reporting, self._restarts)
+        self._state.progress = progress
+        self._state.fall_back = self.fall_back
+        was_entering, self._is_entering = self._is_entering, False
+        if not joining:
+            with self._restarts.standing_still():
+                if was_entering:
+                    self._restarts.share_epoch_so_far()
+                self._model.unify_trained()
         count = account.counter(self._data, progress, self._cohort)
         epoch.run(partial(self.handover.admit, progress, extent), admitted=joining)
         if self._cohort.leads:
             self._cohort.link.send(count())
-        self._earlier, self._state.fall_back, self.epoch = progress, lambda: None, None
+        self._earlier = progress
+        self.epoch = None
 
     def _fresh(self) -> Progress:
         trainer, earlier = self._trainer, self._earlier
@@ -120,7 +191,7 @@ class Fitting:
         if changes and self._state.is_own and not self._data.reloads:
             raise ValueError(
                 f"The state that `--resume` found was trained on another dataset: {'; '.join(changes)}. If the script "
-                "now skips earlier fits, or the change is meant, pass that file as ckpt_path instead."
+                "now skips earlier fits, or the change is meant, pass that file as ckpt_path, and leave out --resume."
             )
         if changes and self._cohort.leads and not self._data.reloads:
             warnings.warn(

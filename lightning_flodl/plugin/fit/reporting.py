@@ -1,5 +1,7 @@
 """Tells hooks and loggers what the windows did."""
 
+from collections.abc import Callable
+
 from ...core.report import WindowReport
 from ...rank.cohort import Cohort
 from ..lifecycle.journal import Journal
@@ -23,8 +25,9 @@ def _figures(report: WindowReport) -> dict[str, float]:
 
 
 class Reporting:
-    def __init__(self, loop: TrainLoop, cohort: Cohort, journal: Journal) -> None:
+    def __init__(self, loop: TrainLoop, cohort: Cohort, journal: Journal, averaged: Callable[[], None]) -> None:
         self._loop, self._cohort, self._journal = loop, cohort, journal
+        self._averaged = averaged
 
     def has_hooks(self) -> bool:
         trainer = self._loop.trainer
@@ -32,6 +35,8 @@ class Reporting:
 
     def window_ended(self, report: WindowReport, log: bool) -> None:
         cohort, trainer, module = self._cohort, self._loop.trainer, self._loop.trainer.lightning_module
+        if any(report.steps):
+            self._averaged()
         # If the agent dies, so do the ranks that it started. Of the others, a host's first saves.
         cohort.link.saves_if_orphaned = cohort.view.nodes.index(cohort.view.nodes[cohort.rank]) == cohort.rank
         self._journal.update(at_once=report.window <= _FIRST_WINDOWS)

@@ -78,10 +78,11 @@ def micro_batch(sizes: tuple[int | None, ...], session: Session) -> int | None:
         return int(given) or None
     if len(sizes) == 1:
         return sizes[0]
-    if seat.joining:  # Nothing says which of those ranks it is like.
-        return min(filter(None, sizes), default=None)
     rank, nodes = seat.view.members.index(seat.member), seat.view.nodes
-    if len(sizes) not in (len(nodes), nodes.count(nodes[rank])):
+    has_one_each = len(sizes) in (len(nodes), nodes.count(nodes[rank]))
+    if seat.joining or (session.has_resumed and not has_one_each):  # Nothing says which of those ranks it is like.
+        return min(filter(None, sizes), default=None)
+    if not has_one_each:
         raise ValueError(f"micro_batch={list(sizes)} has {len(sizes)} sizes for {len(nodes)} ranks. Give one per rank.")
     return sizes[rank if len(sizes) == len(nodes) else seat.slot]
 
@@ -113,7 +114,8 @@ def check(trainer: Trainer, session: Session, settings: Settings) -> dict[str, s
     cohort, device = session.cohort, trainer.strategy.root_device
     ratios = settings.pacing.ratios
     seated = len(session.seat.view.members)
-    if ratios is not None and len(ratios) != seated and not cohort.joining and session.jobs == 1:
+    is_first_cohort = not (cohort.joining or session.has_resumed)
+    if ratios is not None and len(ratios) != seated and is_first_cohort and session.jobs == 1:
         raise ValueError(
             f"Pacing(ratios={list(ratios)}) has {len(ratios)} shares for {seated} ranks. Give one per rank."
         )

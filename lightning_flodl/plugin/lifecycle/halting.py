@@ -12,13 +12,16 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from dataclasses import asdict
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple, cast
 
 import torch
 
-from ...core.errors import RunAborted
+from ...core.cohort import exit_codes
+from ...core.cohort.fits import Fit
+from ...core.errors import RunAborted, RunStopped
 from ...core.protocol import states
 from ...core.protocol.messages import Abort, Fail, Halted, Leave, RunPlace, Save, Saved, Stop
 from ...core.training.phase import Phase
@@ -64,6 +67,7 @@ class Target(NamedTuple):
     save_path: connectors.FilePath | None
     folder: Path
     place: RunPlace
+    fit: Fit
 
     def places(self, rank: int) -> Iterator[str]:
         """Hosts that have lost each other may all save, perhaps to one file system, so each names its `rank`."""
@@ -81,7 +85,9 @@ class Halting:
 
     @contextmanager
     def signals(self) -> Iterator[None]:
-        numbers = linux.stop_signals() if threading.current_thread() is threading.main_thread() else ()
+        numbers = linux.command_stop_signals() if self._session.can_be_joined else linux.stop_signals()
+        if threading.current_thread() is not threading.main_thread():
+            numbers = []
         before = {number: signal.signal(number, self._on_signal) for number in numbers}
         self._earlier = before
         try:
@@ -96,6 +102,8 @@ class Halting:
         if self._link.pulse.evicted:
             text = "This rank made no progress, and the run has ended without it."
             raise Halt(Abort(reason="stall", text=text, alone=True))
+        if number == self._requeue_signal:  # Lightning leaves a signal alone if it has a handler.
+            return self.on_requeue()
         name = signal.Signals(number).name
         if number == signal.SIGINT:
             self._interrupts += 1
@@ -106,6 +114,13 @@ class Halting:
         # The script's own handler may raise, which must not cut a save short.
         if number != signal.SIGINT and not self._halted and callable(earlier := self._earlier[signal.Signals(number)]):
             earlier(number, frame)
+
+    @property
+    def _requeue_signal(self) -> int | None:
+        """The user's choice, where SLURM has started this process and Lightning is to requeue the job."""
+        environment = cast(DDPStrategy, self._trainer.strategy).cluster_environment
+        requeues = getattr(environment, "auto_requeue", False) and not self._session.replaceable
+        return getattr(environment, "requeue_signal", None) if requeues else None
 
     def on_requeue(self) -> None:
         if os.getpid() == self._session.pid:
@@ -126,7 +141,8 @@ class Halting:
             spared = not self._session.vital and cohort.size > 1
             cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
             hint = self._advise_on_memory(error)
-            fail = Fail(text=(cause if spared else text) + hint, machine=spared, reason="failure", position=position)
+            words = (cause if spared else text) + hint
+            fail = Fail(text=words, machine=spared, reason="failure", position=position, lasting=bool(hint))
         else:
             fail = Fail(text=text, machine=cohort.member in cohort.fresh)
         self._link.send(fail)
@@ -151,11 +167,20 @@ class Halting:
             sys.stderr.write(held.getvalue())
         for failure in self._failures:
             log.error(failure)
-        outcome = (
-            f"\nThe last committed model is in {path}. Pass it as ckpt_path to resume{self._hint()}" if path else ""
-        )
         self._session.last_abort = (abort.reason, path)
-        return RunAborted(abort.text + outcome, abort.reason, path)
+        error = exit_codes.error_for(abort.text + self._outcome(abort, path), abort.reason, path)
+        # It ends the script in silence. A launcher, or the rank that started this one, says it all.
+        if isinstance(error, RunStopped) and not self._session.replaceable:
+            with suppress(OSError, ValueError):
+                print(f"flodl: {error}", file=sys.stderr)
+        return error
+
+    def _outcome(self, abort: Abort, path: str | None) -> str:
+        if not path:
+            return ""
+        if abort.reason == "coordinator" and self._session.can_be_joined:  # The run may go on without this host.
+            return f"\nThis host's last committed model is in {path}."
+        return f"\nThe last committed model is in {path}. Pass it as ckpt_path to resume{self._hint()}"
 
     def _halt(self, abort: Abort) -> tuple[Abort, str | None]:
         cohort, link, fall_back = self._cohort, self._link, self._state.fall_back
@@ -180,6 +205,8 @@ class Halting:
             self._session.ended = abort
             if abort.save and fall_back:
                 path = self._save(abort, rank, ranks)
+            if path and abort.reason == "coordinator":  # The agent offers it when the run is resumed.
+                copies.announce(link, path, self._state.fit, self._trainer.global_step)
         return abort, path
 
     def _save(self, abort: Abort, rank: int, ranks: int) -> str | None:
@@ -187,8 +214,8 @@ class Halting:
         facts = {"reason": abort.reason, "text": abort.text, "epoch": progress.epoch, "step": trainer.global_step}
         with suppress(Exception):  # A logger or a progress bar may be past taking over.
             self._cohort.isolate(leading=True)
-        facts |= {"ranks": ranks, "fit": self._state.number, "run": target.place.run}
-        path = stopping.save(trainer, target.places(rank), facts, self._failures)
+        facts |= {"ranks": ranks, "fit": self._state.fit, "run": target.place.run, "about_fit": asdict(target.fit)}
+        path = stopping.save(trainer, target.places(rank), facts, self._state, self._failures)
         if path is None:
             self._cohort.isolate(leading=False)
         elif abort.reason == "requeue":
@@ -202,7 +229,7 @@ class Halting:
         copy = None if self._session.local else copies.send(self._link, path, shutdown=True)
         if copy:
             copies.send(self._link, path + files.METADATA, shutdown=True)
-        copies.announce(self._link, path, self._state.number, self._trainer.global_step)
+        copies.announce(self._link, path, self._state.fit, self._trainer.global_step)
         return copy or path
 
     def _advise_on_memory(self, error: BaseException) -> str:

@@ -9,7 +9,7 @@ from contextlib import suppress
 import torch
 from lightning_utilities.core.rank_zero import rank_zero_only
 
-from ...core.errors import RunAborted
+from ...core.cohort import exit_codes
 from ...core.protocol.messages import Abort, Bye, Fail
 from ...rank.link import Halt, Link
 from ...rank.threads import OneThreadCohort
@@ -44,6 +44,8 @@ class Session:
         # Whether the first Trainer asked for just one device, and whether a Trainer call is running.
         self.began_with_one_device = False
         self.is_in_call = False
+        # Whether a fit has gone on from a saved state, so that the ranks may not be those that the script expects.
+        self.has_resumed = False
         self.device: torch.device | None = None
         self.slot, self.devices, self.replaceable = access.slot, access.devices, access.started_by_agent
         self._sidecars, self._patience = sidecars, patience
@@ -55,7 +57,7 @@ class Session:
             if sidecars is not None:
                 sidecars.stop(0.0)
             if isinstance(error, Halt):
-                raise RunAborted(error.abort.text, error.abort.reason) from None
+                raise exit_codes.error_for(error.abort.text, error.abort.reason) from None
             raise
         self.run, self.local, self.vital, self.far_address = welcome.run, welcome.local, welcome.vital, welcome.address
         self.seat, self.cohort = welcome.seat, OneThreadCohort(link, welcome.seat)

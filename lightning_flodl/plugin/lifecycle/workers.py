@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 from torchmetrics import Metric
 
+from ...core.cohort import exit_codes
 from ...core.errors import RunAborted
 
 
@@ -44,9 +45,11 @@ class Outcomes:
         while self._reader.poll():
             slot, told, path = self._reader.recv()
             reason, checkpoint = told if slot == error.error_index else reason, checkpoint or path
+        if reason in exit_codes.ASKED:  # The worker has said so, and has exited.
+            text = f"The run was stopped ({reason})."
         if checkpoint and checkpoint not in text:
             text += f"\nThe last committed model is in {checkpoint}. Pass it as ckpt_path to resume."
-        return RunAborted(text, reason, checkpoint)
+        return exit_codes.error_for(text, reason, checkpoint)
 
     def close(self) -> None:
         self._reader.close()

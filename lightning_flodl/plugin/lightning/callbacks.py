@@ -1,27 +1,34 @@
 """Lightning's own callbacks and loggers, where they assume that ranks move in step or that rank 0 stays."""
 
-import csv
 import math
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, wraps
 from inspect import isfunction, unwrap
-from typing import Any, cast
+from pathlib import Path
+from typing import Any, Protocol, cast
 
-from torch import nn
+from torch import Tensor, nn
 
 from ...core.training.phase import Caller
 from . import types as pl
 from .callers import called_as, calling_as
 from .flavor import Flavor
 from .late_starts import LateStarts
+from .loggers import Loggers
 from .other_trainers import another_is_running
 from .overrides import Overrides
 
 # What the Trainer, its loops and ModelCheckpoint decide by, and leave out of a checkpoint.
 UNSAVED: tuple[str, ...] = ("should_stop", "val_check_batch", "_last_train_dl_reload_epoch", "_batches_that_stepped")
 UNSAVED += ("_has_run", "_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation")
+# Of those, the ones that a fit's boundaries have decided, and so a resume needs. Lightning saves the last but drops it.
+VERDICTS = (
+    *("should_stop", "_has_run", "_last_global_step_saved", "_last_checkpoint_saved"),
+    *("_defer_save_until_validation", "current_score"),
+)
 # The methods in which they make collective calls.
 STOCK = {
     "ModelCheckpoint": ("setup", "file_exists", "check_monitor_top_k", "_link_checkpoint"),
@@ -29,6 +36,11 @@ STOCK = {
     "Timer": ("_check_time_remaining",),
     "SpikeDetection": ("on_train_batch_end",),
 }
+
+
+class Leftovers(Protocol):
+    def __contains__(self, path: str) -> bool: ...
+    def remove_replaced(self) -> None: ...
 
 
 class HeldBack(pl.Callback):
@@ -63,6 +75,20 @@ class Saving(pl.ModelCheckpoint):
             super()._save_checkpoint(trainer, filepath)
         finally:
             self.cohort.saving = False
+        self.cohort.saved.add(filepath)
+        self.cohort.saves += 1
+
+    def file_exists(self, filepath: str | Path, trainer: pl.StockTrainer) -> bool:
+        is_leftover = trainer.is_global_zero and os.fspath(filepath) in (self.cohort.leftovers or ())
+        # The other ranks wait for rank 0's answer, so it asks about a name that no file has.
+        return super().file_exists(f"{filepath}.leftover" if is_leftover else filepath, trainer)
+
+    def _should_remove_checkpoint(self, trainer: pl.StockTrainer, previous: str, current: str) -> bool:
+        """Lightning spares the file that the user resumed from. One that `--resume` chose goes like any other."""
+        with Overrides() as overrides:
+            if not self.cohort.keeps_resumed_file:
+                overrides.patch(trainer._checkpoint_connector, "_ckpt_path", None)
+            return super()._should_remove_checkpoint(trainer, previous, current)
 
 
 class OnCohortTime(pl.Callback):
@@ -75,7 +101,8 @@ class OnCohortTime(pl.Callback):
 class Callbacks:
     """`batches` gives the cohort's count of this epoch's batches. `at_stop` says if a batch ends its segment.
 
-    While a ModelCheckpoint writes, it is `saving`.
+    While a ModelCheckpoint writes, it is `saving`, and the path is then among those `saved`. The `leftovers` were
+    written after the state that the fit has resumed from, and may be written over.
     """
 
     def __init__(self, trainer: pl.Trainer, flavor: Flavor, overrides: Overrides) -> None:
@@ -90,6 +117,11 @@ class Callbacks:
         self.adopted: dict[int, pl.Callback] = {}
         self.stock_bars: list[pl.Callback] = []
         self.tried = 0.0
+        self.loggers = Loggers(trainer, flavor)
+        self.saved: set[str] = set()
+        self.saves = 0
+        self.leftovers: Leftovers | None = None
+        self.keeps_resumed_file = True
 
     @contextmanager
     def without_stock_batch_end(self, callback: pl.Callback) -> Iterator[None]:
@@ -135,7 +167,7 @@ class Callbacks:
                 if self.is_a(callback, kind):
                     self.overrides.mix_in(callback, called_as(Caller.STOCK, *names))
 
-    def is_a(self, callback: pl.Callback, *names: str) -> bool:
+    def is_a(self, callback: object, *names: str) -> bool:
         return isinstance(callback, tuple(self.flavor.get(f"callbacks:{name}") for name in names))
 
     def of(self, *names: str) -> list[pl.Callback]:
@@ -241,33 +273,31 @@ class Callbacks:
         for owner, values in zip(self.deciders(), state, strict=False):
             vars(owner).update(values)
 
-    def loggers(self, *names: str) -> list[pl.CSVLogger]:
-        kinds = tuple(self.flavor.get(f"loggers:{name}") for name in names or ("CSVLogger", "TensorBoardLogger"))
-        return [cast(pl.CSVLogger, logger) for logger in self.trainer.loggers if isinstance(logger, kinds)]
+    def verdicts(self) -> list[dict[str, object]]:
+        """What the Trainer and its ModelCheckpoints have decided so far, and leave out of a checkpoint."""
+        owners = self.deciders()
+        verdicts = [{name: vars(each)[name] for name in VERDICTS if name in vars(each)} for each in owners]
+        times_left = (timer.time_remaining() for timer in cast("list[pl.Timer]", self.of("Timer")))
+        if any(left is not None and left <= 0 for left in times_left):  # A Timer decides anew, and may have more time.
+            verdicts[0]["should_stop"] = False
+        return verdicts
 
-    def set_logger_versions(self, versions: Sequence[int | str]) -> None:
-        for logger, version in zip(self.loggers(), versions, strict=False):
-            logger._version = version
+    def shown_metrics(self) -> dict[str, Tensor]:
+        """`callback_metrics` as they stand. Reading that property would compute some."""
+        return self.trainer._logger_connector._callback_metrics
+
+    def spare_saved_config(self) -> None:
+        """LightningCLI refuses a log folder that holds a config already, as that of a resumed run does."""
+        for callback in self.trainer.callbacks:
+            if any(kind.__name__ == "SaveConfigCallback" for kind in type(callback).__mro__):
+                vars(callback)["already_saved"] = True
 
     def take_over(self, *, in_epoch: bool) -> None:
         """This rank has become rank 0: go on with the logs and the progress bar, and start what only rank 0 starts."""
         trainer = self.trainer
-        for logger in self.loggers("CSVLogger"):
-            if logger._experiment is None:
-                self.continue_csv(logger)
+        self.loggers.take_over()
         for bar in cast("list[pl.ProgressBar]", self.of("ProgressBar")) if in_epoch else ():
             bar.enable()
             bar.on_train_start(trainer, trainer.lightning_module)
             bar.on_train_epoch_start(trainer, trainer.lightning_module)
         self.late.catch_up()
-
-    def continue_csv(self, logger: pl.CSVLogger) -> None:
-        with Overrides() as overrides:  # A new writer would delete the file that the old rank 0 wrote.
-            kind = self.flavor.get("loggers.csv_logs:ExperimentWriter")
-            overrides.patch(kind, "_check_log_dir_exists", lambda _: None)
-            writer = logger.experiment
-        if module := self.trainer.lightning_module:
-            writer.log_hparams(dict(module.hparams_initial))
-        if writer._fs.isfile(writer.metrics_file_path):
-            with writer._fs.open(writer.metrics_file_path, "r", newline="") as file:
-                writer.metrics_keys = next(csv.reader(file), [])

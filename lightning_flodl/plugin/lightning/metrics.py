@@ -142,6 +142,18 @@ def add_state(metric: Metric, state: State) -> bool:
     return True
 
 
+def restore_states(metric: Metric, stored: Sequence[tuple[State, int]]) -> bool:
+    """Give a metric the states that ranks had, each with its count of updates. Returns whether all could be added."""
+    if not stored:
+        return True
+    for name, value in stored[0][0].items():
+        setattr(metric, name, apply_to_collection(value, Tensor, lambda tensor: tensor.to(metric.device)))
+    metric._update_count = sum(updates for _, updates in stored)
+    metric._computed = None
+    added = [add_state(metric, state) for state, _ in stored[1:]]
+    return all(added)
+
+
 def for_sending(metric: Metric, state: State) -> State:
     """On the CPU, and with one tensor for a list that the sync concatenates anyway."""
     joined = {

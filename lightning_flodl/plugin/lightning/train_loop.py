@@ -32,7 +32,9 @@ class Driver(Protocol):
     def run_epoch(self) -> None: ...
     def data_loaded(self) -> None: ...
     def epoch_begins(self) -> None: ...
-    def agree_on_stopping(self) -> None: ...
+    def has_hooks_left(self) -> bool: ...
+    def train_started(self) -> None: ...
+    def epoch_ended(self) -> None: ...
     def agree_on_monitor(self, value: Tensor | None) -> Tensor | float | None: ...
     def resumes_in_epoch(self) -> bool: ...
 
@@ -196,6 +198,10 @@ class Given:
 
 
 class DrivenFit(Given, pl.FitLoop):
+    @property
+    def done(self) -> bool:
+        return not self.driver.has_hooks_left() and super().done
+
     def setup_data(self) -> None:
         before = self._combined_loader
         super().setup_data()
@@ -213,7 +219,7 @@ class DrivenFit(Given, pl.FitLoop):
 
     def on_run_start(self) -> None:
         super().on_run_start()
-        self.driver.agree_on_stopping()
+        self.driver.train_started()
 
     def on_advance_start(self) -> None:
         self.driver.epoch_begins()
@@ -221,7 +227,7 @@ class DrivenFit(Given, pl.FitLoop):
 
     def on_advance_end(self) -> None:
         super().on_advance_end()
-        self.driver.agree_on_stopping()
+        self.driver.epoch_ended()
 
 
 class DrivenEpochs(Given, pl.EpochLoop):

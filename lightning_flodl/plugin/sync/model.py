@@ -73,6 +73,7 @@ class CohortModel:
         self.frozen = Frozen(self.module, ())
         self._local: set[str] = set()
         self._moving: set[int] = set()
+        self.seeds = 0  # How often one rank's model has been made the average.
         self.optimizer_check, self.is_remote = OptimizerCheck(cohort), bool(far_address)
 
     def momentum(self) -> Tensor | None:
@@ -133,6 +134,7 @@ class CohortModel:
         tensors = Tensors(self.module, layouts[source].layout, reducer.device)
         reducer.seed(tensors, source, momentum, keeps_start=not any(each.retrained for each in states.values()))
         self.loaded_momentum = None
+        self.seeds += 1
 
     def unify_trained(self) -> None:
         self.unify({id(parameter) for group in self._groups() for parameter in group["params"]})

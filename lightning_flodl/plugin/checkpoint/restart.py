@@ -1,0 +1,147 @@
+"""The restart record: what a resume needs, besides the model, to end as an unbroken run does."""
+
+import base64
+import io
+import logging
+import math
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.version import CHECKPOINT_FORMAT, check_format
+from ..lightning.callbacks import Callbacks
+from . import schedule, values
+
+KEY = "restart"
+# The most that a callback's state may take in a record that goes to the coordinator.
+MOST_BYTES = 2**20
+DATAMODULE = "the datamodule"
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """What Lightning does between two segments: checkpoints by steps, a validation, plateau schedulers.
+
+    The segment runs until the tick `stop`, or has been ended earlier and so `reached` its boundary. Callbacks that wait
+    for a step are `due` there. The rest of the epoch may be `skipped`, and a validation `forced`.
+    """
+
+    stop: float = math.inf
+    reached: bool = False
+    due: bool = False
+    skipped: bool = False
+    forced: bool = False
+
+
+@dataclass
+class Restart:
+    """The fit has yet to pass the `boundary`, if there is one. Its epoch is `closed` once the last hook of it has run.
+
+    `states` has each callback's `state_dict`, but for those that were `too_large`. `epoch_so_far` has each rank's part.
+    """
+
+    boundary: Boundary | None
+    closed: bool
+    verdicts: list[dict[str, object]]
+    metrics: dict[str, Tensor]
+    frozen: list[str]
+    epoch_so_far: list[dict[str, Any]]
+    states: dict[str, Any] = field(default_factory=dict)
+    schedule: str = ""
+    progress: dict[str, Any] = field(default_factory=dict)
+    too_large: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, callbacks: Callbacks, boundary: Boundary | None, epoch_so_far: list[dict[str, Any]]) -> "Restart":
+        """Its `states` are the live ones, and no copies."""
+        parameters = callbacks.trainer.lightning_module.named_parameters()
+        return cls(
+            boundary=boundary,
+            closed=False,
+            verdicts=values.copied(callbacks.verdicts()),
+            metrics=values.copied(callbacks.shown_metrics()),
+            frozen=[name for name, parameter in parameters if not parameter.requires_grad],
+            epoch_so_far=epoch_so_far,
+            states={name: state for name, owner in owners(callbacks).items() if (state := owner.state_dict())},
+            schedule=schedule.encode(callbacks.trainer),
+        )
+
+    def apply(self, callbacks: Callbacks) -> None:
+        """Bring the Trainer back to this record. A callback that has its state already does not get it again."""
+        trainer = callbacks.trainer
+        for name, owner in owners(callbacks).items():
+            if name not in self.states or callbacks.is_a(owner, "Timer"):  # A Timer's time has gone by all the same.
+                continue
+            if not values.are_same(owner.state_dict(), self.states[name]):
+                owner.load_state_dict(values.copied(self.states[name]))
+        callbacks.load_unsaved_state(self.verdicts)
+        device = trainer.strategy.root_device
+        callbacks.shown_metrics().update({name: value.to(device) for name, value in self.metrics.items()})
+        schedule.load(trainer, self.schedule)
+        frozen = set(self.frozen)
+        for name, parameter in trainer.lightning_module.named_parameters():
+            if parameter.requires_grad == (name in frozen):
+                parameter.requires_grad_(name not in frozen)
+
+    def for_checkpoint(self) -> dict[str, Any]:
+        """Less what Lightning's own keys hold. It has plain types only."""
+        stored = {name: getattr(self, name) for name in ("closed", "verdicts", "metrics", "frozen", "epoch_so_far")}
+        return stored | {"boundary": self.boundary and asdict(self.boundary)}
+
+    def as_text(self) -> str:
+        """For the coordinator. A callback's state that is large, or cannot be pickled, is only named."""
+        states = {name: _pickled(state) for name, state in self.states.items()}
+        stored = self.for_checkpoint() | {
+            "version": CHECKPOINT_FORMAT,
+            "schedule": self.schedule,
+            "progress": self.progress,
+            "states": {name: text for name, text in states.items() if text},
+            "too_large": [name for name, text in states.items() if not text],
+        }
+        return _encode(stored)
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Restart":
+        known = {each.name: stored[each.name] for each in fields(cls) if each.name in stored}
+        known["boundary"] = stored["boundary"] and Boundary(**stored["boundary"])
+        return cls(**known)
+
+    @classmethod
+    def from_text(cls, text: str, *, trusted: bool) -> "Restart":
+        """Unless the text is `trusted`, callbacks' states are read as `weights_only=True` reads a checkpoint."""
+        stored = _decode(text, trusted=False)
+        check_format(stored.get("version"), CHECKPOINT_FORMAT, "The restart record of this state")
+        restart = cls.from_dict(stored)
+        restart.states = {name: _decode(each, trusted=trusted) for name, each in restart.states.items()}
+        return restart
+
+
+def owners(callbacks: Callbacks) -> dict[str, Any]:
+    """All that has a small `state_dict`, by the key that it has in a record."""
+    found: dict[str, Any] = {callback.state_key: callback for callback in callbacks.trainer.callbacks}
+    datamodule = getattr(callbacks.trainer, "datamodule", None)
+    return found if datamodule is None else found | {DATAMODULE: datamodule}
+
+
+def _pickled(state: object) -> str:
+    if values.size_of(state) > MOST_BYTES:
+        return ""
+    try:
+        text = _encode(values.copied(state))
+    except Exception as error:  # A run that saves no checkpoint does not need states that can be pickled.
+        log.debug("flodl: a callback's state cannot be pickled: %s", error)
+        return ""
+    return text if len(text) < 2 * MOST_BYTES else ""
+
+
+def _encode(value: object) -> str:
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    return base64.b64encode(buffer.getvalue()).decode()
+
+
+def _decode(text: str, *, trusted: bool) -> Any:
+    return torch.load(io.BytesIO(base64.b64decode(text)), "cpu", weights_only=not trusted)

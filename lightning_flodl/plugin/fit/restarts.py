@@ -1,0 +1,152 @@
+"""The rule for where a stop may fall: a saved state is the last average, with all else as it was at that average.
+
+The hooks that have run since then, in a boundary and at the next epoch's start, are undone. A resume runs them again.
+Only where all ranks stand still between two boundaries is the state saved as it is.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+
+from ...core.protocol import messages as m
+from ...rank.cohort import Record
+from ..checkpoint import restart as records, resuming, schedule
+from ..checkpoint.restart import Boundary, Restart
+from ..clock.clock import Clock
+from ..clock.progress import ANCHORS, FitState, encode
+from ..lightning.train_loop import TrainLoop
+from ..sync.model import CohortModel
+from .epoch_so_far import EpochSoFar, Part
+from .rollback import Rollback
+
+
+class GivenBack(Record):
+    part: Part
+
+
+class Restarts:
+    """One fit's. `boundary` is the one that the running segment leads to, or that is being passed.
+
+    `epoch_so_far` has each rank's part as of the last boundary, and `own` gives this rank's as it is now.
+    """
+
+    clock: Clock
+
+    def __init__(self, state: FitState, model: CohortModel, loop: TrainLoop) -> None:
+        self.own = EpochSoFar(loop, model.reducer.cohort)
+        self.boundary: Boundary | None = None
+        self.epoch_so_far: list[Part] = []
+        self.is_replaying = False
+        self._state = state
+        self._model = model
+        self._callbacks = loop.callbacks
+        self._cohort = model.reducer.cohort
+        self._kept: Rollback | None = None
+        self._seeds = 0
+        self._is_standing = False
+        self._is_closed = False
+        self._saves_before = 0
+        self._segment_record = ""
+
+    @property
+    def _rollback(self) -> Rollback | None:
+        """Once the model has been made the average, that holds whatever the hooks have done to the weights."""
+        return self._kept if self._seeds == self._model.seeds else None
+
+    def begin_epoch(self, clock: Clock) -> None:
+        self.clock = clock
+        self._is_closed = False
+        self._segment_record = ""
+        self.epoch_so_far = [self.own.take()]
+
+    def share_epoch_so_far(self) -> None:
+        """After a resume, each rank has some of what the epoch had gathered."""
+        self.epoch_so_far = [each.part for each in self._cohort.exchange(GivenBack(self.own.take())).values()]
+
+    def for_segment(self) -> m.Progress:
+        """Returns what a recovery file needs beside the averages of this segment."""
+        if self._model.settings.nccl:  # The coordinator holds no average there.
+            return {}
+        # A boundary that had no hooks to run leaves the record as it was.
+        self._segment_record = self._segment_record or replace(self._record(), boundary=None).as_text()
+        return self._for_recovery(self._segment_record)
+
+    def averaged(self) -> None:
+        """A window with steps in it has been committed."""
+        self._kept = None
+
+    def enter_boundary(self, boundary: Boundary) -> None:
+        """Before its first hook."""
+        self.boundary = boundary
+        self._segment_record = ""
+        self._saves_before = self._callbacks.saves
+        self._state.at_boundary = True
+        record = self._record()
+        is_at_average = self._rollback is None
+        if is_at_average:
+            self._kept = Rollback(self.clock, record)
+            self._seeds = self._model.seeds
+        self._tell(record, recoverable=is_at_average)
+
+    def leave_boundary(self, *, closes_epoch: bool = False) -> None:
+        """After its last hook. A resume from a checkpoint that it has written need not run it again."""
+        callbacks = self._callbacks
+        self.boundary = None
+        self._is_closed = closes_epoch
+        if self._state.at_boundary and callbacks.saves > self._saves_before:
+            self._tell(self._record(), complete=True)
+        if self.is_replaying and callbacks.leftovers is not None and self._cohort.leads:
+            callbacks.leftovers.remove_replaced()
+        self.is_replaying = self._state.at_boundary = False
+
+    @contextmanager
+    def standing_still(self) -> Iterator[None]:
+        """No hook is half done in this block. It may make the model the average, with what the hooks did to it."""
+        seeds = self._model.seeds
+        self._is_standing = True
+        yield  # If a stop ends the block, the fit is still standing.
+        self._is_standing = False
+        if self._model.seeds != seeds:
+            self._tell(self._record(), recoverable=True)
+
+    def roll_back(self) -> bool:
+        """Returns whether there were hooks to undo."""
+        if self._rollback is None or self._is_standing:
+            return False
+        self._rollback.carry_out(self._state, self._model)
+        return True
+
+    def keep_as_it_is(self) -> None:
+        """For a stop with no hooks to undo."""
+        record = self._record()
+        own = self.own.take()
+        record.epoch_so_far = [own, *(part for part in record.epoch_so_far if part["member"] != own["member"])]
+        self._state.restart = record.for_checkpoint()
+
+    def _record(self) -> Restart:
+        record = Restart.of(self._callbacks, self.boundary, self.epoch_so_far)
+        record.closed = self._is_closed
+        return record
+
+    def _tell(self, record: Restart, *, recoverable: bool = False, complete: bool = False) -> None:
+        if not self._cohort.leads:
+            return
+        step = self.clock.global_step
+        place = replace(self.clock.progress).to_dict()
+        del place["drawn"]  # The checkpoint has the epoch's list.
+        text = replace(record, progress=place).as_text()
+        progress = {}
+        if recoverable and not self._model.settings.nccl:
+            progress = self._for_recovery(text) | {"global_step": step}
+        self._cohort.link.send(m.Restart(step=step, record=text, progress=progress, complete=complete))
+
+    def _for_recovery(self, record: str) -> m.Progress:
+        progress = self.clock.progress
+        anchors = encode(progress.anchors).decode() if progress.anchors else ()
+        return replace(progress, anchors=()).to_dict() | {
+            ANCHORS: anchors,
+            schedule.KEY: schedule.encode(self._callbacks.trainer),
+            resuming.FROZEN: self._model.frozen.prints,
+            resuming.BOUNDARY: self.boundary and asdict(replace(self.boundary, stop=min(self.boundary.stop, 2**62))),
+            records.KEY: record,
+        }
