@@ -31,10 +31,10 @@ class Stop:
     how: str
 
 
-def launch(processes, **spec):
+def launch(processes, devices=2, **spec):
     processes.env["FLODL_TEST_DEFER_COMPILER"] = "1"
     shutil.rmtree(processes.folder / "pids", ignore_errors=True)
-    options = ("--bind", "127.0.0.1", "--port", 0, "--devices", 2, "--resume", "run")
+    options = ("--bind", "127.0.0.1", "--port", 0, "--devices", devices, "--resume", "run")
     launcher = processes.cli("launch", *options, "-m", "tests.faults.hooked", json.dumps(spec))
     (processes.folder / "launcher").write_text(str(launcher.process.pid))
     return launcher
@@ -44,9 +44,9 @@ def read(processes, name):
     return json.loads((processes.folder / f"{name}.json").read_text())
 
 
-def unbroken(processes, mode="cpu_cadence"):
+def unbroken(processes, **options):
     """Returns how the run ended, and how often rank 0 called each hook."""
-    launch(processes, mode=mode).succeeds()
+    launch(processes, **options).succeeds()
     return read(processes, "ending"), read(processes, "calls")
 
 
@@ -60,8 +60,8 @@ def stops(calls, hows, seed):
             yield Stop(owner, hook, draw.randint(1, most), how)
 
 
-def carry_out(stop, expected, processes, mode="cpu_cadence"):
-    first = launch(processes, stop=asdict(stop), mode=mode)
+def carry_out(stop, expected, processes, **options):
+    first = launch(processes, stop=asdict(stop), **options)
     code = first.wait()
     processes.none_left()
     assert (processes.folder / "fired").exists(), first.output
@@ -69,7 +69,7 @@ def carry_out(stop, expected, processes, mode="cpu_cadence"):
     if stop.how == "sigterm":
         assert "Traceback" not in first.output and "failed" not in first.output, first.output
     if code:
-        launch(processes, mode=mode).succeeds()
+        launch(processes, **options).succeeds()
     ending = read(processes, "ending")
     differences = {key: (ending[key], value) for key, value in expected.items() if ending[key] != value}
     assert not differences, differences
@@ -79,7 +79,7 @@ def holds(stop, expected, mode):
     folder = Path(tempfile.mkdtemp(prefix="every-hook-"))
     try:
         with closing(Processes(folder)) as processes:
-            carry_out(stop, expected, processes, mode)
+            carry_out(stop, expected, processes, mode=mode)
     except Exception:
         print(f"{stop} fails, see {folder}:\n{traceback.format_exc(limit=0)[-1500:]}", flush=True)
         return False
@@ -97,7 +97,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=2)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, closing(Processes(Path(folder))) as processes:
-        expected, calls = unbroken(processes, options.mode)
+        expected, calls = unbroken(processes, mode=options.mode)
     every = stops(calls, options.how, options.seed)
     chosen = [stop for stop in every if any(part in f"{stop.owner}.{stop.hook}" for part in options.only)]
     with ThreadPoolExecutor(options.jobs) as pool:

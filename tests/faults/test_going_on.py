@@ -111,3 +111,22 @@ def test_a_joiner_that_differs_is_turned_away(processes):
     run.let_go()
     launcher.succeeds()
     run.assert_finished(ranks=1, nominal=1)
+
+
+OLD_CARD = """
+from lightning_flodl.plugin.lifecycle import devices
+from tests.faults import train
+
+devices.problem_with = lambda device: "This card needs another build." if train.FIRST_RANK == 0 else ""
+train.main()
+"""
+
+
+def test_a_card_that_torch_cannot_drive_does_not_end_the_run(processes):
+    run = Run(processes, samples=160)
+    (run.folder / "old_card.py").write_text(OLD_CARD)
+    options = ("--bind", "127.0.0.1", "--port", 0, "--devices", 2, "--max-restarts", 3)
+    output = processes.cli("launch", *options, "old_card.py", run.script[1]).succeeds()
+    assert "This card needs another build." in output
+    assert len(run.notes("arguments")) == 2, "it was started again"
+    assert [end["counts"] for end in run.notes("end")] == [[1] * 160]

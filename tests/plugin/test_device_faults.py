@@ -3,8 +3,11 @@
 from multiprocessing.resource_sharer import DupFd
 
 import pytest
+import torch
 
+from lightning_flodl.plugin.lifecycle import devices
 from lightning_flodl.plugin.lifecycle.halting import is_machine_fault
+from lightning_flodl.sidecar.config import UNUSABLE
 
 
 @pytest.mark.parametrize(
@@ -28,3 +31,11 @@ def test_a_worker_that_dies_while_it_hands_a_batch_over_is_a_machine_fault(tmp_p
     with pytest.raises(FileNotFoundError) as caught:
         handed.detach()
     assert is_machine_fault(caught.value) and not is_machine_fault(FileNotFoundError("a wrong path"))
+
+
+@pytest.mark.parametrize(("old", "taken"), [((), (0, 1, 2)), ((0, 1), (2,)), ((0, 1, 2), (0, 1, 2))])
+def test_a_plain_scripts_own_process_takes_the_first_card_that_works(monkeypatch, old, taken):
+    monkeypatch.setenv(UNUSABLE, "")
+    monkeypatch.setattr(devices, "problem_with", lambda device: "It is too old." if device.index in old else "")
+    cards = [torch.device("cuda", index) for index in range(3)]
+    assert devices.from_first_usable(cards) == devices.assigned(cards) == [cards[index] for index in taken]
