@@ -1,6 +1,8 @@
 """Times a window's steps: on the host's clock, or with a few CUDA events and no synchronize of its own."""
 
 import time
+import weakref
+from collections import defaultdict
 from typing import cast
 
 import torch
@@ -8,6 +10,8 @@ import torch
 from ..core.pacing.speed import Timing
 
 _Mark = float | torch.cuda.Event
+# Events are used again, and never destroyed. A forked DataLoader worker that collected one as garbage would abort.
+_spare_events: defaultdict[torch.device, list[torch.cuda.Event]] = defaultdict(list)
 
 
 class WindowTimer:
@@ -21,6 +25,9 @@ class WindowTimer:
         self._first: tuple[_Mark, _Mark] | None = None
         self._start: _Mark | None = None
         self._host_start = self._host_busy = 0.0
+        self._events: list[torch.cuda.Event] = []
+        if self._cuda:
+            weakref.finalize(self, _spare_events[device].extend, self._events)
 
     def step_begins(self) -> None:
         if self._start is None:
@@ -50,7 +57,9 @@ class WindowTimer:
     def _mark(self) -> _Mark:
         if not self._cuda:
             return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True)
+        spare = _spare_events[self._device]
+        event = spare.pop() if spare else torch.cuda.Event(enable_timing=True)
+        self._events.append(event)
         event.record(torch.cuda.current_stream(self._device))
         return event
 

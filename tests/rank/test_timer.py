@@ -1,5 +1,8 @@
 """The timing of a window, on a clock that the test turns."""
 
+import gc
+import multiprocessing
+from collections import defaultdict
 from types import SimpleNamespace
 
 import pytest
@@ -73,9 +76,27 @@ def test_a_gpu_is_timed_by_its_own_events_and_only_three_of_them(clock, monkeypa
             return end.milliseconds - self.milliseconds
 
     monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(timers, "_spare_events", defaultdict(list))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
     timer = timers.WindowTimer(torch.device("cuda", 0))
     for _ in range(10):
         step(timer, clock, 1)
     timer.suspend()
     assert (timer.elapsed(), timer.read(), len(recorded)) == (10, Timing(30, 3, 0, 0, 0), 3)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_a_forked_worker_may_collect_a_timer_as_garbage():
+    gc.disable()
+    try:
+        cycle = [timers.WindowTimer(torch.device("cuda", 0))]
+        cycle[0].step_begins()
+        cycle.append(cycle)
+        del cycle
+        worker = multiprocessing.get_context("fork").Process(target=gc.collect)
+        worker.start()
+    finally:
+        gc.enable()
+    worker.join(60)
+    assert worker.exitcode == 0
