@@ -1,6 +1,7 @@
 """Has Lightning's loggers go on where another process left off: an earlier rank 0, or the run before its resume."""
 
 import csv
+import json
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,6 +9,7 @@ from typing import Any
 
 import fsspec
 
+from ...wire import files
 from . import types as pl
 from .flavor import Flavor
 from .overrides import Overrides
@@ -58,8 +60,8 @@ class Loggers:
         """On rank 0. Another host may have a folder of the same name, so a resume looks for this mark."""
         for logger in self.with_folders:
             _ = logger.experiment  # It would take the mark for an earlier run's logs.
-            with suppress(OSError), fsspec.open(os.path.join(logger.log_dir, OWNER), "w") as file:
-                file.write(run)
+            with suppress(OSError), fsspec.open(os.path.join(logger.log_dir, OWNER), "wb") as file:
+                file.write(files.record(run=run))
 
     def places(self) -> tuple[Place, ...]:
         """A service's logger has one only on rank 0, once the Trainer has set it up."""
@@ -144,8 +146,8 @@ class Loggers:
 
 
 def owner_of(folder: str) -> str:
-    with suppress(OSError), fsspec.open(os.path.join(folder, OWNER), "r") as file:
-        return str(file.read())
+    with suppress(OSError, ValueError, LookupError), fsspec.open(os.path.join(folder, OWNER), "rb") as file:
+        return str(json.load(file)["run"])
     return ""
 
 
