@@ -139,13 +139,15 @@ class Resilience:
 
     Args:
         heartbeat_timeout: For how many seconds a host may be silent, or a process frozen.
-        stall_timeout: How many seconds a step may take: by default ten heartbeat timeouts, and at least 300. A rank's
-            first three steps, and anything outside the batches, get ten times this.
+        stall_timeout: How many seconds a step may take, or a waiting rank may fail to run: by default ten heartbeat
+            timeouts, and at least 300. A rank's first three steps, and its other work outside the batches, get ten
+            times this.
         min_ranks: Refuse to start, or save and end, below this.
         max_failures: Save and end above this many deaths in one `fit`.
         save_path: Where a run that cannot go on is saved: by default `shutdown.ckpt` in the run folder. The save goes
             through your `CheckpointIO`, and is announced once that has finished.
-        may_differ: That in which ranks [may differ](hosts.md#what-must-be-alike).
+        may_differ: That in which ranks [may differ](hosts.md#what-must-be-alike), and a fit from the one that it
+            resumes.
         allow_data_loss: Go on although the samples of
             [a rank's own stream](streams.md#streams-that-stay-with-their-ranks) are skipped or repeated.
     """
