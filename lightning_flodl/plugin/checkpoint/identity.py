@@ -8,7 +8,8 @@ from types import SimpleNamespace
 from typing import cast
 from weakref import WeakSet
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, Subset
 
 from ...core.options import Settings
@@ -21,6 +22,7 @@ from ..sync.signature import of_hyperparameters, short_hash
 # A user may resume a fit in order to make it longer.
 _LENGTH = re.compile(r"epochs$|(max|total|train|training|num)_(steps|iters|iterations)$|max_time$")
 _LIMITS = ("max_epochs", "max_steps", "limit_train_batches", "accumulate_grad_batches", "default_root_dir")
+_COUNTERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _MOST_VALUES = 64
 _fitted: WeakSet[nn.Module] = WeakSet()
 
@@ -69,7 +71,8 @@ def _of_new_module(module: nn.Module, settings: Settings) -> Mapping[str, str]:
     public = {name: value for name, value in vars(module).items() if not name.startswith("_")}
     numbers: dict[str, object] = {name: value for name, value in public.items() if isinstance(value, Real)}
     for name, buffer in module.named_buffers(recurse=False):
-        if not (buffer.is_floating_point() or buffer.is_complex() or buffer.is_meta) and buffer.numel() <= _MOST_VALUES:
+        is_plain = type(buffer) is Tensor and buffer.layout == torch.strided and not buffer.is_meta
+        if is_plain and buffer.dtype in _COUNTERS and buffer.numel() <= _MOST_VALUES:
             numbers[name] = buffer.tolist()
     numbers.pop("training", None)
     words = _in_words(SimpleNamespace(hparams=numbers), None, settings)

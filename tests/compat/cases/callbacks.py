@@ -69,7 +69,8 @@ def checkpoint_on_exception(kit):
         kit.fit(Buggy(), *savers)
     kit.fit(max_epochs=1)  # The ranks meet again, so the files are written.
     names = kit.checkpoints()
-    assert "on_exception.ckpt" in names and any(name.startswith("epoch=1") for name in names), names
+    # Epoch 1 has had no average, so the state is that of epoch 0's last one, and the file is named for that.
+    assert names == ["epoch=0-step=11.ckpt", "on_exception.ckpt", "shutdown.ckpt"], names
 
 
 @case
