@@ -260,6 +260,7 @@ class Call:
     def _take(self, place: RunPlace) -> None:
         self._place, self._setup.state.run = place, place.run
         self._setup.state.fit = place.fit or self._setup.state.fit
+        self._setup.state.runs_again = bool(place.mark)
         self._run_dir = Path(place.folder) if self._session.local and place.folder else self._run_dir
 
     def _target(self) -> Target:

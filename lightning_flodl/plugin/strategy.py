@@ -18,9 +18,9 @@ from ..core.options import MOST_RANKS_PER_HOST, Averaging, Pacing, Resilience, m
 from ..core.values import is_none, items
 from ..rank.group import Op
 from ..sidecar import config
-from ..wire import files
+from ..wire import files, stamps
 from .call import Call, Setup
-from .checkpoint import continuing, copies, restart, resuming, saving, top_k
+from .checkpoint import continuing, copies, restart, resuming, saving
 from .clock.progress import KEY, Basis
 from .environment import EnvironmentBase
 from .launcher import Launcher
@@ -289,10 +289,17 @@ class StrategyBase(Reusable):
             checkpoint[KEY] |= {resuming.RUN: state.run, continuing.FIT: state.fit}
             if state.restart is not None and "optimizer_states" in checkpoint:
                 checkpoint[KEY][restart.KEY] = state.restart
+            stamp = stamps.Stamp(state.fit)
             if self.call is not None and self.call.callbacks.saving:
-                checkpoint[KEY][top_k.STAMP] = top_k.stamp(state.run, state.fit, checkpoint["global_step"])
+                stamp = stamps.Stamp(state.fit, checkpoint["global_step"])
                 checkpoint[KEY][continuing.AT_BOUNDARY] = state.at_boundary
-        write = partial(saving.write, self.checkpoint_io, self.flavor, checkpoint, filepath, storage_options)
+            checkpoint[KEY][stamps.KEY] = stamp.text(state.run)
+
+        def write() -> None:
+            if state.runs_again and isinstance(filepath, str | os.PathLike):
+                stamps.set_aside(os.fspath(filepath), state.run, state.fit)
+            saving.write(self.checkpoint_io, self.flavor, checkpoint, filepath, storage_options)
+
         if session is not None and not session.cohort.alone:
             step = checkpoint["global_step"] if self.call and self.call.resumes_from(checkpoint) else None
             saving.write_once(session.cohort, write, partial(self._tell, session, filepath, step))

@@ -52,6 +52,7 @@ class Folders:
         if not resume:
             self._warn_of_earlier_run(folder)
         self.states = States.read(folder) if resume else States(folder, self._run)
+        self.states.put_back()
         newest = self.states.newest() if resume else None
         self.states.script = list(script)
         self.states.run = self.states.run or (newest and run_of(newest.path)) or self._run
@@ -99,6 +100,7 @@ class Folders:
         if not is_saved or state is None:
             return OpenedFit(fit, continues)
         self.resume = None
+        self.states.put_back()
         return OpenedFit(fit, continues, state.path)
 
     def _pass_over(self, state: State, identity: Identity) -> None:

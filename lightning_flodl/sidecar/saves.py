@@ -13,7 +13,7 @@ import numpy as np
 from ..core.averaging.layout import Layout
 from ..core.cohort.commands import Recover
 from ..core.protocol.messages import Progress, Put, Restart, Wrote
-from ..wire import earlier_runs, files, recovery
+from ..wire import earlier_runs, files, recovery, stamps
 from ..wire.states import RESTARTS, States
 
 log = logging.getLogger(__name__)
@@ -35,11 +35,13 @@ class Saves:
         self._files: dict[str, Path] = {}
         self._copies: set[Path] = set()
         self._restart: Restart | None = None
+        self._fit = 0
 
-    def use(self, folder: Path, states: States) -> None:
+    def use(self, folder: Path, states: States, fit: int = 0) -> None:
         """After a resume, the files of the run's earlier starts are served too."""
         self.folder = folder
         self.states = states
+        self._fit = fit
         self._restart = None
         for path, file in states.files.items():
             self._files.setdefault(path, Path(file))
@@ -81,6 +83,8 @@ class Saves:
             earlier_runs.make_room(str(file), self.states.run, 0)
         elif file.exists() and file not in self._files.values():
             file.rename(file.with_stem(f"{file.stem[:200]}.earlier-{file.stat().st_mtime_ns}"))
+        elif 0 < self._fit < max(self.states.fits, default=0):
+            stamps.set_aside(str(file), self.states.run, self._fit)
 
     def wrote(self, wrote: Wrote, *, local: bool) -> None:
         if local and wrote.file:

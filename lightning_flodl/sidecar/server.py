@@ -256,7 +256,7 @@ class Server:
         earlier_job = fit.job if continues else ""
         job = self.records.open_job(folder, configure, view, overrides, ours=folders.holds(folder), after=earlier_job)
         states = folders.states
-        self._saves.use(folder, states)
+        self._saves.use(folder, states, fit.number)
         self._fit = fit if configure.fit else None
         if configure.fit:
             fit.job = earlier_job or job

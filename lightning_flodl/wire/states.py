@@ -13,7 +13,7 @@ from ..core.cohort.fits import Fit
 from ..core.errors import UsageError
 from ..core.protocol.messages import Identity
 from ..core.version import STATES_FORMAT, check_format
-from . import files, recovery
+from . import files, recovery, stamps
 
 NAME = "states.json"
 # Where runs have their folders unless they are told otherwise.
@@ -102,9 +102,17 @@ class States:
         self.write()
 
     def add(self, path: str, fit: int, step: int, *, whole: bool = True) -> None:
+        if any(each.path == path and each.fit > fit and stamps.is_set_aside(path, each.fit) for each in self._saved):
+            return self.write()
         others = [state for state in self._saved if state.path != path]
         self._saved = [*sorted(others)[-MOST:], State(fit, step, whole, path)]
         self.write()
+
+    def put_back(self) -> None:
+        """The last saved fit gets the files that earlier ones have set aside while they ran again."""
+        last = max((state.fit for state in self._saved), default=0)
+        for path in {*self.files.values(), *(state.path for state in self._saved)} if last > 1 else ():
+            stamps.put_back(path, last)
 
     def keep_restart(self, fit: int, step: int, record: str) -> None:
         """Write the record that goes with the checkpoints of a step, and delete those that no state needs."""

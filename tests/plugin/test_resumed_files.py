@@ -2,6 +2,7 @@
 
 import csv
 import os
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,8 +10,12 @@ import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger
 
+from lightning_flodl.core.protocol.messages import Identity
 from lightning_flodl.plugin.checkpoint import top_k
 from lightning_flodl.plugin.lightning.loggers import cut_csv
+from lightning_flodl.sidecar.folders import Folders
+from lightning_flodl.wire import stamps
+from lightning_flodl.wire.states import States
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +25,7 @@ def project(tmp_path, monkeypatch):
 
 def write(path, run="run", fit=1, step=8):
     Path(path).parent.mkdir(exist_ok=True)
-    torch.save({"elche": {top_k.STAMP: top_k.stamp(run, fit, step)}}, path)
+    torch.save({"elche": {stamps.KEY: stamps.Stamp(fit, step).text(run)}}, path)
     return path
 
 
@@ -32,6 +37,7 @@ def test_only_the_files_that_a_replayed_boundary_has_replaced_are_removed(folder
     write("saved/other-run.ckpt", run="other")
     write("saved/other-fit.ckpt", fit=2)
     write("saved/earlier.ckpt", step=4)
+    write("saved/by-the-script.ckpt", step=None)
     Path("saved/notes.txt").write_text("the user's own")
     callbacks = SimpleNamespace(
         saved={write(f"{folder}/new-score.ckpt")},
@@ -75,3 +81,21 @@ def test_the_log_is_cut_at_the_resumed_step_and_loses_a_half_written_row(step, k
     path.write_text(path.read_text() + "0,1.")
     cut_csv(logger.experiment, step)
     assert [row["step"] for row in csv.DictReader(path.read_text().splitlines())] == kept
+
+
+@pytest.mark.parametrize("stops", [0, 1])
+def test_a_fit_that_runs_again_does_not_cost_a_later_one_its_files(tmp_path, stops):
+    """Both write to one name. The run may be stopped again in the earlier fit."""
+    path = str(tmp_path / write("best.ckpt", fit=2))
+    States(tmp_path, "run").add(path, 2, 8)
+    for start in range(stops + 1):
+        with closing(Folders("again")) as folders:
+            folders.open_own(tmp_path, [], fixed=True, resume=True)
+            folders.open_fit(1, Identity())
+            for step in (4, 12):
+                stamps.set_aside(path, "run", 1)
+                folders.states.add(write(path, fit=1, step=step), 1, step)
+            assert stamps.read(path, "run") == (1, 12)
+            if start == stops:
+                assert folders.open_fit(2, Identity()).resume == path
+    assert stamps.read(path, "run") == (2, 8) and not list(tmp_path.glob("*.fit*"))

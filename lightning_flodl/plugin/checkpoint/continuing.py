@@ -117,6 +117,7 @@ class Continuing:
             if not state or "best_model_path" not in state:
                 continue
             if self.own:
+                top_k.put_back(state, self.place.fit)
                 state = top_k.in_folder(state, str(saver.dirpath), run)
             if saving.writes_files(trainer.strategy.checkpoint_io, self.callbacks.flavor):
                 state = top_k.without_missing(state, saver.mode, self._fetch_copy)

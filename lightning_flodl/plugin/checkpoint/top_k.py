@@ -6,33 +6,17 @@ others that the resumed fit will write again.
 
 import logging
 import os
-import re
-import zipfile
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import fsspec
 
-from ...wire import files
+from ...wire import files, stamps
 from ..lightning.callbacks import Callbacks
 
-STAMP = "stamp"
 _PATHS = ("best_model_path", "kth_best_model_path", "last_model_path")
 log = logging.getLogger(__name__)
-
-
-def stamp(run: str, fit: int, step: int) -> str:
-    """A ModelCheckpoint's file carries this, so that it can be recognized without being unpickled."""
-    return f"<elche {run} fit {fit} step {step}>"
-
-
-def _pickle_in(path: str) -> bytes:
-    with suppress(OSError, zipfile.BadZipFile, StopIteration), fsspec.open(path, "rb") as file:
-        archive = zipfile.ZipFile(file)
-        return archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl")))
-    return b""
 
 
 def _exists(path: str) -> bool:
@@ -59,9 +43,10 @@ class Leftovers:
         """None unless the file is one of them."""
         if _place(path) in map(_place, {*self.callbacks.saved, *self.callbacks.kept_checkpoints()}):
             return None
-        pattern = re.escape(stamp(self.run, self.fit, 0).removesuffix("0>")) + r"(\d+)>"
-        found = re.search(pattern.encode(), _pickle_in(path))
-        return int(found[1]) if found and int(found[1]) >= self.first_step else None
+        stamp = stamps.read(path, self.run)
+        if stamp is None or stamp.fit != self.fit or stamp.step is None or stamp.step < self.first_step:
+            return None
+        return stamp.step
 
     def __contains__(self, path: str) -> bool:
         return self.step_of(path) is not None
@@ -81,7 +66,7 @@ def _named(state: dict[str, Any]) -> list[str]:
 
 
 def _holds_any(paths: Iterable[str], run: str) -> bool:
-    return any(run.encode() in _pickle_in(path) for path in paths)
+    return any(stamps.read(path, run) for path in paths)
 
 
 def moved(path: str, old: str, new: str) -> str:
@@ -99,6 +84,11 @@ def in_folder(state: dict[str, Any], folder: str, run: str) -> dict[str, Any]:
     paths = {name: moved(state[name], old, folder) for name in _PATHS if name in state}
     best = {moved(path, old, folder): score for path, score in state.get("best_k_models", {}).items()}
     return state | paths | {"dirpath": folder, "best_k_models": best}
+
+
+def put_back(state: dict[str, Any], fit: int) -> None:
+    for path in _named(state):
+        stamps.put_back(path, fit)
 
 
 def without_missing(state: dict[str, Any], mode: str, fetch: Callable[[str], bool]) -> dict[str, Any]:

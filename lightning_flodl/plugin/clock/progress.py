@@ -129,6 +129,8 @@ class FitState:
     fit: int = 0
     run: str = ""
     is_own: bool = False
+    # Whether a later fit of the script has a state that waits for it.
+    runs_again: bool = False
     # The run that wrote the checkpoint which it began with.
     resumed_run: str = ""
     # This rank's, in the running call.

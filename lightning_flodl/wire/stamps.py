@@ -1,0 +1,62 @@
+"""A checkpoint carries a stamp, by which the fit that wrote it is known without unpickling the file.
+
+A resumed script may run its earlier fits again. They may write to the names of the files of the fit that is to go on.
+Such a file is set aside until that fit is reached.
+"""
+
+import re
+import zipfile
+from contextlib import suppress
+from typing import NamedTuple
+
+KEY = "stamp"
+
+
+class Stamp(NamedTuple):
+    """Only a ModelCheckpoint's file has the `step`."""
+
+    fit: int
+    step: int | None = None
+
+    def text(self, run: str) -> str:
+        return f"<elche {run} fit {self.fit}" + ("" if self.step is None else f" step {self.step}") + ">"
+
+
+def read(path: str, run: str) -> Stamp | None:
+    """None unless that run has written the file."""
+    import fsspec  # Not above, where it would slow the start of every sidecar.
+
+    with suppress(OSError, ValueError, zipfile.BadZipFile, StopIteration), fsspec.open(path, "rb") as file:
+        archive = zipfile.ZipFile(file)
+        pickle = archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl")))
+        if found := re.search(rf"<elche {re.escape(run)} fit (\d+)(?: step (\d+))?>".encode(), pickle):
+            return Stamp(int(found[1]), int(found[2]) if found[2] else None)
+    return None
+
+
+def is_set_aside(path: str, fit: int) -> bool:
+    import fsspec
+
+    with suppress(Exception):  # Each file system has its own errors, and a CheckpointIO may have URLs of its own.
+        system, name = fsspec.url_to_fs(path)
+        return bool(system.exists(f"{name}.fit{fit}"))
+    return False
+
+
+def set_aside(path: str, run: str, writer: int) -> None:
+    """The fit numbered `writer` is about to write to this path."""
+    stamp = read(path, run)
+    if stamp is not None and stamp.fit > writer:
+        _move(path, f"{path}.fit{stamp.fit}")
+
+
+def put_back(path: str, fit: int) -> None:
+    if is_set_aside(path, fit):
+        _move(f"{path}.fit{fit}", path)
+
+
+def _move(source: str, target: str) -> None:
+    import fsspec
+
+    system, name = fsspec.url_to_fs(source)
+    system.mv(name, fsspec.url_to_fs(target)[1])
