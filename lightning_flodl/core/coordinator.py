@@ -62,7 +62,7 @@ class Coordinator:
 
     @property
     def over(self) -> bool:
-        return self.phase in ("done", "failed")
+        return self.phase in ("done", "stopped", "failed")
 
     @property
     def stopping(self) -> bool:
@@ -334,7 +334,8 @@ class Coordinator:
 
     def _end(self, code: int, text: str) -> None:
         ok = code == exit_codes.FINISHED
-        self.phase = "done" if ok else "failed"
+        was_asked = code in exit_codes.ASKED.values()
+        self.phase = "done" if ok else "stopped" if was_asked else "failed"
         self.verdict = text
         self.exit_code = code
         self.outbox.put(*[c.Send(host, m.Finish(ok, text, code)) for host in self.roster.hosts])

@@ -201,3 +201,4 @@ def test_the_exit_code_tells_a_loop_what_to_do(event, code):
     run.send(event, 0)
     run.from_host(m.Exited(member=0, cause="exited", code=int(code != 0)))
     assert run.core.over and run.core.exit_code == code
+    assert (run.core.phase == "failed") == (code in (1, 75))

@@ -68,7 +68,7 @@ def test_a_run_can_be_looked_at_in_any_state(tmp_path, seed):
     simulated(
         Scenario.with_shards(seed) if seed % 2 else Scenario.drawn(seed, max_ranks=8), tmp_path / "run", seed, look
     )
-    assert phases & {"done", "failed"}
+    assert phases & {"done", "stopped", "failed"}
 
 
 def test_each_activity_has_its_seconds(teller):
