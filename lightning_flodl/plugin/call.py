@@ -212,8 +212,8 @@ class Call:
         if place.continues:
             self.callbacks.spare_saved_config()
         if self._trainer.state.fn == "fit" and cohort.leads and not cohort.alone:
-            loggers.return_to(place.loggers, place.run)
-            loggers.claim(place.run)
+            loggers.return_to(place.loggers, place.run, place.fit)
+            loggers.claim(place.run, place.fit)
             if not place.loggers:
                 self._tell_of_loggers()
         loggers.use_folders(cohort.agree(LoggerVersions(loggers.folders())).folders)

@@ -35,24 +35,33 @@ def read(path: str, run: str) -> Stamp | None:
 
 
 def is_set_aside(path: str, fit: int) -> bool:
-    import fsspec
-
-    with suppress(Exception):  # Each file system has its own errors, and a CheckpointIO may have URLs of its own.
-        system, name = fsspec.url_to_fs(path)
-        return bool(system.exists(f"{name}.fit{fit}"))
-    return False
+    return _exists(f"{path}.fit{fit}")
 
 
 def set_aside(path: str, run: str, writer: int) -> None:
-    """The fit numbered `writer` is about to write to this path."""
+    """The fit numbered `writer` is about to write a checkpoint to this path."""
     stamp = read(path, run)
     if stamp is not None and stamp.fit > writer:
-        _move(path, f"{path}.fit{stamp.fit}")
+        set_aside_for(path, stamp.fit)
+
+
+def set_aside_for(path: str, fit: int) -> None:
+    if _exists(path):
+        _move(path, f"{path}.fit{fit}")
 
 
 def put_back(path: str, fit: int) -> None:
     if is_set_aside(path, fit):
         _move(f"{path}.fit{fit}", path)
+
+
+def _exists(path: str) -> bool:
+    import fsspec
+
+    with suppress(Exception):  # Each file system has its own errors, and a CheckpointIO may have URLs of its own.
+        system, name = fsspec.url_to_fs(path)
+        return bool(system.exists(name))
+    return False
 
 
 def _move(source: str, target: str) -> None:

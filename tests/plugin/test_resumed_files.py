@@ -12,7 +12,9 @@ from lightning.pytorch.loggers import CSVLogger
 
 from lightning_flodl.core.protocol.messages import Identity
 from lightning_flodl.plugin.checkpoint import top_k
-from lightning_flodl.plugin.lightning.loggers import cut_csv
+from lightning_flodl.plugin.lightning.flavor import Flavor
+from lightning_flodl.plugin.lightning.loggers import Loggers, cut_csv
+from lightning_flodl.plugin.lightning.overrides import Overrides
 from lightning_flodl.sidecar.folders import Folders
 from lightning_flodl.wire import stamps
 from lightning_flodl.wire.states import States
@@ -79,7 +81,7 @@ def test_the_log_is_cut_at_the_resumed_step_and_loses_a_half_written_row(step, k
     logger.save()
     path = Path(logger.experiment.metrics_file_path)
     path.write_text(path.read_text() + "0,1.")
-    cut_csv(logger.experiment, step)
+    cut_csv(logger.experiment, step, 0)
     assert [row["step"] for row in csv.DictReader(path.read_text().splitlines())] == kept
 
 
@@ -99,3 +101,32 @@ def test_a_fit_that_runs_again_does_not_cost_a_later_one_its_files(tmp_path, sto
             if start == stops:
                 assert folders.open_fit(2, Identity()).resume == path
     assert stamps.read(path, "run") == (2, 8) and not list(tmp_path.glob("*.fit*"))
+
+
+@pytest.mark.parametrize("version", ["fixed", None])
+def test_two_stages_that_share_a_logger_keep_their_rows(version):
+    """Each counts its steps from 0. The resumed script runs the first again, and the second from step 2."""
+
+    def stage(logger, fit, steps, places=()):
+        loggers = Loggers(SimpleNamespace(loggers=[logger], lightning_module=None), Flavor("lightning.pytorch"))
+        loggers.return_to(places, "run", fit)
+        loggers.claim("run", fit)
+        found = loggers.places()
+        with Overrides() as overrides:
+            if places:
+                loggers.go_back_to(steps[0], overrides)
+            for step in steps:
+                logger.log_metrics({"epoch": 0, "stage": fit}, step)
+        logger.save()
+        return found
+
+    first = CSVLogger(".", version=version)
+    stage(first, 1, range(5))
+    places = stage(first, 2, range(4))
+    again = CSVLogger(".", version=version)
+    stage(again, 1, range(5))
+    stage(again, 2, range(2, 6), places)
+    rows = csv.DictReader(Path(first.log_dir, "metrics.csv").read_text().splitlines())
+    assert [(row["stage"], int(row["step"])) for row in rows] == [("1", n) for n in range(5)] + [
+        ("2", n) for n in range(6)
+    ]

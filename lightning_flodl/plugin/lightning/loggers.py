@@ -9,13 +9,14 @@ from typing import Any
 
 import fsspec
 
-from ...wire import files
+from ...wire import files, stamps
 from . import types as pl
 from .flavor import Flavor
 from .overrides import Overrides
 
 # A file in a log folder that names the run which writes there.
 OWNER = ".elche-run"
+ROWS = "metrics.csv"
 FOLDER_ATTRIBUTES = ("_root_dir", "_save_dir", "_name")
 Place = dict[str, str]
 
@@ -39,6 +40,7 @@ class Loggers:
     def __init__(self, trainer: pl.Trainer, flavor: Flavor) -> None:
         self.trainer = trainer
         self.flavor = flavor
+        self.rows_before: dict[int, int] = {}
 
     def of(self, *names: str) -> list[Any]:
         kinds = tuple(self.flavor.get(f"loggers:{name}") for name in names)
@@ -56,12 +58,18 @@ class Loggers:
         for logger, attributes in zip(self.with_folders, folders, strict=False):
             vars(logger).update(attributes)
 
-    def claim(self, run: str) -> None:
-        """On rank 0. Another host may have a folder of the same name, so a resume looks for this mark."""
+    def claim(self, run: str, fit: int) -> None:
+        """On rank 0. Another host may have a folder of the same name, so a resume looks for this mark.
+
+        A fit that runs again would delete the rows of a later one that shares its folder, so those are set aside.
+        """
         for logger in self.with_folders:
+            owner, last_fit = owner_of(logger.log_dir)
+            if owner == run and last_fit > fit:
+                stamps.set_aside_for(os.path.join(logger.log_dir, ROWS), last_fit)
             _ = logger.experiment  # It would take the mark for an earlier run's logs.
             with suppress(OSError), fsspec.open(os.path.join(logger.log_dir, OWNER), "wb") as file:
-                file.write(files.record(run=run))
+                file.write(files.record(run=run, fit=fit))
 
     def places(self) -> tuple[Place, ...]:
         """A service's logger has one only on rank 0, once the Trainer has set it up."""
@@ -71,6 +79,8 @@ class Loggers:
             if logger in self.with_folders:
                 place |= {name: os.fspath(vars(logger)[name]) for name in FOLDER_ATTRIBUTES if name in vars(logger)}
                 place["number" if isinstance(logger.version, int) else "version"] = str(logger.version)
+                if logger in self.of("CSVLogger"):
+                    place["earlier rows"] = str(self.earlier_rows(logger))
             elif logger in self.of("WandbLogger") and logger.version:
                 place["id"] = str(logger.version)
             elif logger in self.of("MLFlowLogger") and vars(logger)["_run_id"]:
@@ -78,24 +88,31 @@ class Loggers:
             places.append(place)
         return tuple(places)
 
-    def return_to(self, places: Sequence[Place], run: str) -> None:
+    def earlier_rows(self, logger: Any) -> int:
+        """How many the file had when this fit first began. They are those of the script's earlier Trainer calls."""
+        if id(logger) not in self.rows_before:
+            writer = logger._experiment
+            self.rows_before[id(logger)] = len(read_csv(writer)) + len(writer.metrics) if writer else 0
+        return self.rows_before[id(logger)]
+
+    def return_to(self, places: Sequence[Place], run: str, fit: int) -> None:
         """On rank 0, before the Trainer sets the loggers up."""
         for logger, place in zip(self.trainer.loggers, places, strict=False):
             if type(logger).__name__ != place["class"]:
                 continue
             if logger in self.with_folders:
-                self.return_to_folder(logger, place, run)
+                self.return_to_folder(logger, place, run, fit)
             elif "id" in place:
                 self.return_to_service(logger, place["id"])
 
-    def return_to_folder(self, logger: Any, place: Place, run: str) -> None:
+    def return_to_folder(self, logger: Any, place: Place, run: str, fit: int) -> None:
         """The run's folder is under the script's root if the project has moved, and else where it was."""
         own = {name: vars(logger)[name] for name in (*FOLDER_ATTRIBUTES, "_version") if name in vars(logger)}
         version = {"_version": int(place["number"]) if "number" in place else place["version"]}
         earlier = {name: place[name] for name in FOLDER_ATTRIBUTES if name in place}
         for attributes in (own | version, earlier | version):
             vars(logger).update(attributes)
-            if owner_of(logger.log_dir) == run:
+            if owner_of(logger.log_dir)[0] == run:
                 break
         else:
             vars(logger).update(own)
@@ -104,6 +121,8 @@ class Loggers:
             logger.finalize("success")
             logger._experiment = None
         if logger in self.of("CSVLogger"):
+            stamps.put_back(os.path.join(logger.log_dir, ROWS), fit)
+            self.rows_before[id(logger)] = int(place.get("earlier rows", 0))
             self.continue_csv(logger)
 
     def return_to_service(self, logger: Any, run_id: str) -> None:
@@ -139,35 +158,41 @@ class Loggers:
             _ = logger.experiment
             del logger._kwargs["purge_step"]
         for logger in self.of("CSVLogger"):
-            kept = cut_csv(logger.experiment, step)
+            kept = cut_csv(logger.experiment, step, self.earlier_rows(logger))
             last = (row for row in kept if row["step"] == str(step - 1) and row.get("epoch"))
             written = {(step - 1, frozenset(name for name in row if row[name] and name != "step")) for row in last}
             overrides.mix_in(logger, SkipsRepeatedRows, written=written)
 
 
-def owner_of(folder: str) -> str:
+def owner_of(folder: str) -> tuple[str, int]:
+    """The run that writes there, and the last of its fits that did."""
     with suppress(OSError, ValueError, LookupError), fsspec.open(os.path.join(folder, OWNER), "rb") as file:
-        return str(json.load(file)["run"])
-    return ""
+        mark = json.load(file)
+        return str(mark["run"]), int(mark["fit"])
+    return "", 0
 
 
-def cut_csv(writer: Any, step: int) -> list[dict[str, str]]:
-    """Returns the rows that stay. One with no epoch counts steps of its own, as those of validation batches do."""
-    system, path = writer._fs, writer.metrics_file_path
-    if not system.isfile(path):
+def read_csv(writer: Any) -> list[dict[str, str]]:
+    if not writer._fs.isfile(writer.metrics_file_path):
         return []
-    with system.open(path, "r", newline="") as file:
-        rows = list(csv.DictReader(file))
+    with writer._fs.open(writer.metrics_file_path, "r", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def cut_csv(writer: Any, step: int, earlier_rows: int) -> list[dict[str, str]]:
+    """Returns this fit's rows that stay. One with no epoch counts steps of its own, as validation batches do."""
+    system, path = writer._fs, writer.metrics_file_path
+    rows = read_csv(writer)
 
     def is_later(row: dict[str, str]) -> bool:
         is_cut_short = None in row.values() or not row["step"]
         return is_cut_short or (bool(row.get("epoch")) and float(row["step"]) >= step)
 
-    count = next((at for at, row in enumerate(rows) if is_later(row)), len(rows))
+    count = next((at for at, row in enumerate(rows) if at >= earlier_rows and is_later(row)), len(rows))
     if count < len(rows):
         with system.open(f"{path}.new", "w", newline="") as file:
             table = csv.DictWriter(file, writer.metrics_keys)
             table.writeheader()
             table.writerows(rows[:count])
         system.mv(f"{path}.new", path)
-    return rows[:count]
+    return rows[earlier_rows:count]
