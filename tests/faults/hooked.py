@@ -115,7 +115,8 @@ def wanted(names):
 class Model(Counting):
     def __init__(self):
         super().__init__(SAMPLES, EPOCHS)
-        self.outputs, self.rows, self.epochs_ended = [], SumMetric(), 0
+        self.outputs, self.rows = [], SumMetric()
+        self.register_buffer("begun", torch.zeros((), dtype=torch.long))
 
     def train_dataloader(self):
         return loader(SAMPLES, shuffle=True)
@@ -123,7 +124,14 @@ class Model(Counting):
     def val_dataloader(self):
         return loader(16)
 
+    def on_train_epoch_start(self):
+        """It sets what no checkpoint holds, and changes what one does hold."""
+        self.annealed = self.current_epoch
+        self.begun += 1
+        self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.95
+
     def training_step(self, batch, batch_idx):
+        assert self.annealed == self.current_epoch
         self.outputs.append(torch.ones(1))
         self.rows.update(len(batch[2]))
         self.log("trained", 1.0, on_step=False, on_epoch=True, sync_dist=True)
@@ -219,6 +227,7 @@ def main():
             "folders": sorted(path.name for path in Path("lightning_logs").iterdir()),
             "plateau": [model.plateau.last_epoch, model.plateau.best, model.plateau.num_bad_epochs],
             "epochs scheduled": model.by_epoch.last_epoch,
+            "epochs begun": int(model.begun),
             "rate": round(trainer.optimizers[0].param_groups[0]["lr"], 12),
             "logged scores": scores,
         }

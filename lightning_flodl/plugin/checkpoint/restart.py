@@ -70,13 +70,9 @@ class Restart:
         )
 
     def apply(self, callbacks: Callbacks) -> None:
-        """Bring the Trainer back to this record. A callback that has its state already does not get it again."""
+        """Bring the Trainer back to this record."""
         trainer = callbacks.trainer
-        for name, owner in owners(callbacks).items():
-            if name not in self.states or callbacks.is_a(owner, "Timer"):  # A Timer's time has gone by all the same.
-                continue
-            if not values.are_same(owner.state_dict(), self.states[name]):
-                owner.load_state_dict(values.copied(self.states[name]))
+        load_states(callbacks, self.states)
         callbacks.load_unsaved_state(self.verdicts)
         device = trainer.strategy.root_device
         callbacks.shown_metrics().update({name: value.to(device) for name, value in self.metrics.items()})
@@ -124,6 +120,15 @@ def owners(callbacks: Callbacks) -> dict[str, Any]:
     found: dict[str, Any] = {callback.state_key: callback for callback in callbacks.trainer.callbacks}
     datamodule = getattr(callbacks.trainer, "datamodule", None)
     return found if datamodule is None else found | {DATAMODULE: datamodule}
+
+
+def load_states(callbacks: Callbacks, states: dict[str, Any]) -> None:
+    """An owner that has its state already does not get it again."""
+    for name, owner in owners(callbacks).items():
+        if name not in states or callbacks.is_a(owner, "Timer"):  # A Timer's time has gone by all the same.
+            continue
+        if not values.are_same(owner.state_dict(), states[name]):
+            owner.load_state_dict(values.copied(states[name]))
 
 
 def _pickled(state: object) -> str:

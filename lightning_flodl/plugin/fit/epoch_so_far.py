@@ -77,8 +77,14 @@ class EpochSoFar:
             "lists": lists,
         }
 
-    def give_back(self, parts: Sequence[Part]) -> None:
-        """Share out the parts of a restart record among the ranks that there are now."""
+    def filled_lists(self) -> set[str]:
+        return {name for name, items in _lists(self._loop) if items}
+
+    def give_back(self, parts: Sequence[Part], filled: set[str]) -> None:
+        """Share out the parts of a restart record among the ranks that there are now.
+
+        A list that the script had `filled` before the epoch's start is no list of outputs, and is left alone.
+        """
         own = parts[self._cohort.rank :: self._cohort.size]
         self.earlier = [
             metrics.EpochValues({key: metrics.Logged(**each) for key, each in logged.items()})
@@ -87,7 +93,7 @@ class EpochSoFar:
             if logged
         ]
         # No rank may be left with an empty list, which the hooks at the epoch's end would fail on.
-        lacking = self._give_metrics(own) | self._give_lists(own or parts[:1])
+        lacking = self._give_metrics(own) | self._give_lists(own or parts[:1], filled)
         if lacking:
             log.warning("flodl: %s lack some of this epoch's batches from before the stop.", sorted(lacking))
 
@@ -100,12 +106,13 @@ class EpochSoFar:
                 lacking.add(name)
         return lacking
 
-    def _give_lists(self, parts: Sequence[Part]) -> set[str]:
-        """A list that the script has filled in this process is no list of outputs."""
+    def _give_lists(self, parts: Sequence[Part], filled: set[str]) -> set[str]:
         device = self._loop.trainer.strategy.root_device
         lacking = set()
         for name, items in _lists(self._loop):
-            stored = [] if items else [part["lists"][name] for part in parts if name in part["lists"]]
+            stored = [] if name in filled else [part["lists"][name] for part in parts if name in part["lists"]]
+            if stored:
+                items.clear()
             for each in stored:
                 items += apply_to_collection(each["items"], Tensor, Tensor.to, device if each["on_device"] else "cpu")
                 if not each["is_whole"]:

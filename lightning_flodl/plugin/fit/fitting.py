@@ -3,6 +3,7 @@
 import warnings
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
@@ -22,6 +23,7 @@ from ..sync import signature
 from ..sync.model import CohortModel
 from .epoch import Epoch, agree_on_stopping
 from .epoch_so_far import Part
+from .epoch_start import EpochStart
 from .reporting import Reporting
 from .restarts import Restarts
 
@@ -55,6 +57,9 @@ class Fitting:
         self._replay: Schedule | None = None
         self._record: Restart | None = None
         self._is_entering = False
+        self._loaded_states: dict[str, Any] = {}
+        self._epoch_start = EpochStart(data.loop)
+        self.loading_model = self._epoch_start.loading_model
         self._dial = Dial()
         self.data_loaded = data.loaded
         self.agree_on_stopping = partial(agree_on_stopping, self._trainer, self._cohort)
@@ -65,6 +70,7 @@ class Fitting:
         self._earlier = Progress.from_dict(stored) if stored else None
         self._replay = stored.get(resuming.REPLAY)
         self._record = stored.get(restart.KEY)
+        self._loaded_states = checkpoint.get("callbacks", {})
         if self._record is not None and self._earlier is not None:
             self._resume = None if self._is_over(self._record, self._earlier, checkpoint) else self._earlier
             epoch = self._earlier.epoch + (self._resume is None)
@@ -96,14 +102,36 @@ class Fitting:
         return self._is_entering and (self._record is not None or not is_past_last_epoch)
 
     def train_started(self) -> None:
-        """The hooks that start a fit have run a second time, and must not count."""
+        """The hooks that start a fit and its epoch run a second time, and must not count."""
         record, self._record = self._record, None
+        states, self._loaded_states = self._loaded_states, {}
+        callbacks, own = self._loop.callbacks, self._restarts.own
+        filled = own.filled_lists()
         if record is not None:
-            record.apply(self._loop.callbacks)
-            self._restarts.own.give_back(record.epoch_so_far)
+            record.apply(callbacks)
             self._restarts.boundary = record.boundary
             self._is_entering = self._resume is not None
+        if (record is not None or self._state.is_own) and self._start_epoch_again():
+            if record is not None:
+                record.apply(callbacks)
+            else:
+                restart.load_states(callbacks, states)
+        if record is not None:
+            own.give_back(record.epoch_so_far, filled)
         self.agree_on_stopping()
+
+    def _start_epoch_again(self) -> bool:
+        """Also if no epoch is left, since `on_train_end` may need what the last one's start has set. Says if it did."""
+        if self._resume is not None:
+            self._epoch_start.run_again()
+            return True
+        if self._earlier is None or not self._loop.fit.done:
+            return False
+        next_epoch = self._trainer.current_epoch
+        self._loop.set_epoch(self._earlier.epoch, within=True)
+        self._epoch_start.run_again()
+        self._loop.set_epoch(next_epoch, within=False)
+        return True
 
     def epoch_ended(self) -> None:
         """After its last hook."""
@@ -124,7 +152,7 @@ class Fitting:
         self._restarts.keep_as_it_is()
 
     def resumes_in_epoch(self) -> bool:
-        """If so, Lightning skips `on_train_epoch_start`. A joining rank runs it once it knows the epoch."""
+        """If so, Lightning skips `on_train_epoch_start`, and we run it. A joining rank must first learn the epoch."""
         return self._resume is not None or self._cohort.joining
 
     def epoch_begins(self) -> None:

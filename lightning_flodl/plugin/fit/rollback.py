@@ -17,7 +17,7 @@ _CONTAINERS = (list, dict, set, deque)
 _TORCH_OWN = set(vars(nn.Module()))
 
 
-def _plain_attributes(owner: object) -> dict[str, object]:
+def plain_attributes(owner: object) -> dict[str, object]:
     """Its `on_save_checkpoint` may save any of them."""
     attributes = {name: value for name, value in vars(owner).items() if name not in _TORCH_OWN}
     containers = {name: copy.copy(value) for name, value in attributes.items() if type(value) in _CONTAINERS}
@@ -35,7 +35,7 @@ class Rollback:
         self._restart = replace(restart, states=values.copied(restart.states))
         self._logged = clock.loop.logged
         owners = [owner for owner in callbacks.users_objects()[0] if owner is not None]
-        self._attributes = [(owner, _plain_attributes(owner)) for owner in owners]
+        self._attributes = [(owner, plain_attributes(owner)) for owner in owners]
         self._moving_averages = [(each, values.copied(each.state_dict())) for each in callbacks.averaged_models()]
         self._groups = [(optimizer, list(optimizer.param_groups)) for optimizer in trainer.optimizers]
         self._schedulers = list(trainer.lr_scheduler_configs)

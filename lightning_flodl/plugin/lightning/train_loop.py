@@ -29,6 +29,7 @@ class OptimizerCheck(Protocol):
 
 class Driver(Protocol):
     def restored(self, checkpoint: dict[str, Any]) -> None: ...
+    def loading_model(self) -> AbstractContextManager[None]: ...
     def run_epoch(self) -> None: ...
     def data_loaded(self) -> None: ...
     def epoch_begins(self) -> None: ...
@@ -70,7 +71,8 @@ class TrainLoop:
         overrides.mix_in(self.epochs.automatic_optimization, DrivenAutomatic, steering=self)
         for optimization in (self.epochs.automatic_optimization, self.epochs.manual_optimization):
             overrides.mix_in(optimization, KeepsOutputs, steering=self)
-        overrides.mix_in(self.trainer._checkpoint_connector, Restores, restored=driver.restored)
+        connector = self.trainer._checkpoint_connector
+        overrides.mix_in(connector, Restores, restored=driver.restored, loading_model=driver.loading_model)
         overrides.mix_in(self.trainer._logger_connector, DrivenLogging, steering=self)
 
     @property
@@ -307,6 +309,12 @@ class CheckedSteps(pl.Precision):
 
 class Restores(pl.CheckpointConnector):
     restored: Callable[[dict[str, Any]], None]
+    loading_model: Callable[[], AbstractContextManager[None]]
+
+    def restore_model(self) -> None:
+        if self._loaded_checkpoint:
+            with self.loading_model():
+                super().restore_model()
 
     def restore_loops(self) -> None:
         super().restore_loops()
