@@ -52,6 +52,7 @@ class AgentShell:
         self._courier = Courier()
         self.was_cut_off = False
         self._code_of_ranks = exit_codes.CUT_SHORT
+        self._last_words = "every rank on this host has ended"
 
     @property
     def overrides(self) -> list[str]:
@@ -91,7 +92,7 @@ class AgentShell:
         if core.leaving:
             return exit_codes.TERMINATED
         if config.supervised and not config.local:
-            log.error(core.verdict.text if core.verdict else "every rank on this host has ended")
+            log.error(core.verdict.text if core.verdict else self._last_words)
         if core.verdict is None:
             return self._code_of_ranks
         return exit_codes.CUT_SHORT if core.lost_coordinator else core.verdict.code
@@ -109,6 +110,15 @@ class AgentShell:
         if isinstance(message, m.Wrote) and message.fit and self._core.lost_coordinator and self._config.script:
             self.held.add(message)
         self._core.from_rank(peer, message)
+
+    def _on_abort(self, abort: m.Abort) -> None:
+        """This host's ranks may end before the run's verdict has come."""
+        if abort.reason == "mismatch":
+            self._code_of_ranks = exit_codes.FAULT
+        elif not abort.alone and self._code_of_ranks != exit_codes.FAULT:
+            self._code_of_ranks = exit_codes.of_reason(abort.reason)
+        if not abort.alone and abort.reason in exit_codes.ASKED:
+            self._last_words = abort.text
 
     def _hello(self) -> m.Hello:
         config, token = self._config, b""
@@ -186,8 +196,8 @@ class AgentShell:
                             self._processes[member].courier.send(self._relay.memory(handle).fd)
                     self._local.send(commit, peer)
                 case ToRank(peer, message):
-                    if isinstance(message, m.Abort) and message.reason == "mismatch":
-                        self._code_of_ranks = exit_codes.FAULT
+                    if isinstance(message, m.Abort):
+                        self._on_abort(message)
                     self._local.send(message, peer)
                 case m.Chunk():
                     self._relay.chunk(instruction)

@@ -38,7 +38,8 @@ def main(role: str) -> None:
     # A scheduler signals every process of a job, with whichever signal the user chose. The ranks then ask for a save,
     # and need their sidecars for it.
     for number in signal.valid_signals() - {getattr(signal, f"SIG{name}") for name in _UNTOUCHED}:
-        signal.signal(number, lambda *_: None)
+        if signal.getsignal(number) is not signal.SIG_IGN:  # The ranks inherit that, as under `nohup`.
+            signal.signal(number, lambda *_: None)
     gc.freeze()  # A window makes many short-lived objects, and no collection need look at the imports again.
     gc.set_threshold(20_000)
     try:

@@ -99,7 +99,7 @@ def test_a_rank_that_is_killed_leaves_the_terminal_in_order(processes):
     script = r"import os; os.write(1, b'\x1b[?25l\r\x1b[2K%d columns' % os.get_terminal_size(1).columns)"
     (processes.folder / "train.py").write_text(f"{script}; os.kill(os.getpid(), 9)")
     screen = Screen(processes, *CLI, "launch", *HERE, "train.py", columns=200)
-    assert screen.end() == 1
+    assert screen.end() == 75
     prefix, columns = re.search(rb"\x1b\[2K\r\x1b\[K(\[.*?:0\] )(\d+) columns\r\n\x1b\[\?25h", screen.raw).groups()
     assert len(prefix) + int(columns) == 200
 

@@ -35,6 +35,6 @@ def test_best_and_last_resolve_after_their_host_is_lost(processes):
         (folder := processes.folder / name).mkdir()
         hosts.append(processes.cli("join", address, "--devices", 1, "--name", name, *script, cwd=folder))
     assert "is lost" in launcher.succeeds()
-    assert sorted((host.wait(), "both resolve" in host.output) for host in hosts) == [(0, True), (1, False)]
+    assert sorted((host.wait(), "both resolve" in host.output) for host in hosts) == [(0, True), (75, False)]
     copies = {path.name for path in (processes.folder / "run" / "checkpoints").iterdir()}
     assert copies == {"epoch=1.ckpt", "epoch=3.ckpt", "third.ckpt", "last.ckpt"}
