@@ -127,6 +127,5 @@ def test_two_stages_that_share_a_logger_keep_their_rows(version):
     stage(again, 1, range(5))
     stage(again, 2, range(2, 6), places)
     rows = csv.DictReader(Path(first.log_dir, "metrics.csv").read_text().splitlines())
-    assert [(row["stage"], int(row["step"])) for row in rows] == [("1", n) for n in range(5)] + [
-        ("2", n) for n in range(6)
-    ]
+    expected = [("1", step) for step in range(5)] + [("2", step) for step in range(6)]
+    assert [(row["stage"], int(row["step"])) for row in rows] == expected
