@@ -49,9 +49,13 @@ def of_fit(trainer: Trainer, settings: Settings, arguments: Sequence[object]) ->
     hints["checkpoints"] = str([getattr(each, "dirpath", None) for each in trainer.checkpoint_callbacks])
     hints["ckpt_path"] = str([each for each in arguments if isinstance(each, str | os.PathLike)])
     first = next(module.parameters(), None)
-    if first is not None and not nn.parameter.is_lazy(first) and not first.is_meta:
+    if first is not None and not nn.parameter.is_lazy(first) and _is_dense(first):
         hints["the first weights"] = fingerprint(first.detach())
     return Identity(kind, traits, hints)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_meta
 
 
 def _in_words(module: object, datamodule: object, settings: Settings) -> dict[str, str]:
@@ -62,7 +66,8 @@ def _in_words(module: object, datamodule: object, settings: Settings) -> dict[st
 def _data_in_words(dataset: object) -> str:
     words = f"{type(dataset).__name__} of {sized_len(dataset)}"
     if isinstance(dataset, Subset):
-        words += f", indices with hash {short_hash(repr(list(map(int, dataset.indices))).encode())}"
+        indices = dataset.indices.tolist() if hasattr(dataset.indices, "tolist") else list(dataset.indices)
+        words += f", indices with hash {short_hash(repr(indices).encode())}"
     return words
 
 
@@ -71,7 +76,7 @@ def _of_new_module(module: nn.Module, settings: Settings) -> Mapping[str, str]:
     public = {name: value for name, value in vars(module).items() if not name.startswith("_")}
     numbers: dict[str, object] = {name: value for name, value in public.items() if isinstance(value, Real)}
     for name, buffer in module.named_buffers(recurse=False):
-        is_plain = type(buffer) is Tensor and buffer.layout == torch.strided and not buffer.is_meta
+        is_plain = type(buffer) is Tensor and _is_dense(buffer)
         if is_plain and buffer.dtype in _COUNTERS and buffer.numel() <= _MOST_VALUES:
             numbers[name] = buffer.tolist()
     numbers.pop("training", None)
