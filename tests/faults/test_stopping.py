@@ -103,7 +103,7 @@ def test_a_resume_takes_the_newest_checkpoint_after_a_kill_of_everything(process
     launcher.until(lambda: run.notes("fault"), "its moment")
     assert "starting afresh" in launcher.output
     processes.kill()
-    launcher = run.launch(0, "--resume", "--min-ranks", 2)
+    launcher = run.launch(0, "--resume", "--resume-timeout", 1, "--min-ranks", 2)
     run.join("second", 2).succeeds()
-    assert "resuming at step 50" in launcher.succeeds()
+    assert "resuming at step 50" in launcher.succeeds() and "going on without first" in launcher.output
     run.assert_finished(ranks=2, nominal=2)
