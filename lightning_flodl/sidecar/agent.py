@@ -19,6 +19,7 @@ from ..wire import linux
 from ..wire.clock import TICK_SECONDS, AwakeClock
 from ..wire.courier import Courier, Desk
 from ..wire.endpoint import Closed, Endpoint, poll
+from ..wire.line import LateEnd
 from ..wire.shared import Memory, SharedMemoryShortage
 from . import uplink
 from .carrier import Asker, Carrier
@@ -50,6 +51,7 @@ class AgentShell:
         self._clock = AwakeClock()
         self._processes: dict[int, Process] = {}
         self._courier = Courier()
+        self._ended_data: LateEnd | None = None
         self.was_cut_off = False
         self._code_of_ranks = exit_codes.CUT_SHORT
         self._last_words = "every rank on this host has ended"
@@ -168,6 +170,8 @@ class AgentShell:
                     self._upload_held(event)
                 elif isinstance(event, m.Message):
                     core.from_coordinator(event, self._clock.now())
+                elif isinstance(event, Closed) and link is self._data:
+                    self._ended_data = LateEnd(event.cause, self._clock.now())
                 elif isinstance(event, Closed):
                     core.lose_coordinator(event.cause, self._clock.now())
                 self._carry_out()
@@ -175,6 +179,8 @@ class AgentShell:
         if self._clock.tick_is_due():
             for link in uplinks:
                 link.tick(self._clock.now(), core.timeout)
+            if self._ended_data is not None and self._ended_data.counts(self._clock.now()):
+                core.lose_coordinator(self._ended_data.cause, self._clock.now())
             core.hear(self._control.line.heard)
             sightings = {member: process.sight() for member, process in processes.items()}
             core.tick(sightings, self._clock.now(), leave=self.leave_asked, abandoned=self._abandoned())

@@ -21,7 +21,7 @@ from ..wire import endpoint, files
 from ..wire.clock import TICK_SECONDS, AwakeClock
 from ..wire.courier import Courier, Desk
 from ..wire.endpoint import Closed, Endpoint, poll
-from ..wire.line import Listener
+from ..wire.line import LateEnd, Listener
 from ..wire.output import encoded
 from ..wire.shared import SharedMemoryShortage
 from ..wire.states import State
@@ -78,6 +78,7 @@ class Server:
         self._hosts: dict[bytes, int] = {}
         self._control: dict[int, bytes] = {}
         self._data: dict[int, bytes] = {}
+        self._ended_data: dict[int, LateEnd] = {}
 
     def listen(self, address: str) -> str:
         try:
@@ -96,6 +97,7 @@ class Server:
             self._depot.pump(lambda host: self._listener.lines.get(self._data.get(host, b"")))
             if self._clock.tick_is_due():
                 self._on_events(self._listener.tick(self._clock.now(), self.core.settings.resilience.heartbeat_timeout))
+                self._lose_hosts_without_data()
                 for host in self.core.roster.hosts.values():  # Part of a message is a sign of life too.
                     if line := self._listener.lines.get(self._control[host.id]):
                         host.heard = max(host.heard, line.heard)
@@ -130,7 +132,17 @@ class Server:
             if isinstance(event, m.Message):
                 self._on_message(peer, event)
             elif isinstance(event, Closed) and peer in self._hosts:
-                self.handle(Lost(self._hosts[peer], f"the link to its host ended ({event.cause})"))
+                host, cause = self._hosts[peer], f"the link to its host ended ({event.cause})"
+                if peer == self._control[host]:
+                    self.handle(Lost(host, cause))
+                else:
+                    self._ended_data[host] = LateEnd(cause, self._clock.now())
+
+    def _lose_hosts_without_data(self) -> None:
+        for host, end in list(self._ended_data.items()):
+            if end.counts(self._clock.now()):
+                del self._ended_data[host]
+                self.handle(Lost(host, end.cause))
 
     def _send(self, peers: dict[int, bytes], host: int, message: m.Message) -> None:
         if host in peers:

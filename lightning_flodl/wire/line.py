@@ -152,6 +152,20 @@ class Listener:
             self.endpoint.hang_up(peer)
 
 
+class LateEnd:
+    """The end of a data line, which counts only after a grace.
+
+    A side that exits ends both of its lines, and that of the data line may overtake its last control messages.
+    """
+
+    def __init__(self, cause: str, now: float) -> None:
+        self.cause = cause
+        self._counts_at = now + GRACE_SECONDS
+
+    def counts(self, now: float) -> bool:
+        return now >= self._counts_at
+
+
 def addresses_of(address: str) -> list[str]:
     """ZeroMQ would try only a name's first, in one family. A name that does not resolve yet is left to it."""
     parts = urlsplit(address)

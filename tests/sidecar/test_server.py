@@ -82,6 +82,15 @@ def test_a_host_whose_link_ends_is_forgotten(served):
     wait_until(lambda: served.hosts() == ["staying"], "the host's loss", 20)
 
 
+def test_a_hosts_last_words_count_though_its_data_line_ends_first(served):
+    control, data, _ = served.join("box")
+    data.close()
+    wait_until(lambda: served.server._ended_data, "the end of the data line", 20)
+    control.send(m.Fail(text="its last words"))
+    shutdown = wait_until(lambda: served.server.core.survival.shutdown, "the last words", 20)
+    assert "its last words" in shutdown.text
+
+
 def test_stop_ends_a_run_that_has_not_begun(served):
     assert served.ask("stop").ok
     served.thread.join(20)
