@@ -9,7 +9,7 @@ from typing import cast
 from .cohort import commands as c, exit_codes, handshake, meetings
 from .cohort.membership import OWN_HOST, Admission, Roster
 from .cohort.survival import Survival
-from .errors import CannotGoOn
+from .errors import CannotGoOn, takes_no_joiner
 from .options import Settings, heartbeat_interval
 from .protocol import messages as m, states
 from .training.job import Job
@@ -223,6 +223,9 @@ class Coordinator:
         roster, segment = self.roster, self.job.segment if self.job else None
         if not roster.active:
             return
+        if self.job and self.job.sign:
+            for member in list(roster.joining):
+                self.survival.dismiss(member, "mismatch", takes_no_joiner(self.job.sign, roster.name(member)))
         if segment and (self._stopping or roster.asking or roster.ready or roster.leaving):
             segment.pause()
         if self._saving in roster.active:

@@ -28,6 +28,22 @@ def quoted(value: object) -> str:
     return harmless(shortened(_BRIEF.repr(value)))
 
 
+def needs_its_ranks(sign: str, needed: int, found: int) -> str:
+    """For a run whose script has shown, by this `sign`, that each of DDP's ranks must take its own steps."""
+    return (
+        f"The run began with {needed} rank(s) and has {found}. No rank can take over another's steps, because {sign}. "
+        f'Resume on {needed}. To train on any number, use Pacing(deal="samples"), or Pacing(deal="equal") if it does '
+        "no harm that the ranks then count their steps differently."
+    )
+
+
+def takes_no_joiner(sign: str, joiner: str) -> str:
+    return (
+        f"{joiner} cannot join, since the run has no steps to give it: each rank takes those that DDP gives it, "
+        f'because {sign}. Pacing(deal="samples") lets ranks join.'
+    )
+
+
 class RunAborted(RuntimeError):
     """The run could not go on, or was asked to stop.
 

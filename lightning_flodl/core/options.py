@@ -10,6 +10,7 @@ from .errors import MOST_QUOTED, quoted
 from .values import Choice, FileName, Kind, Listed, Name, Number, Switch, Whole, is_none
 
 MODES = ("cpu_sync", "cpu_cadence", "cpu_async", "nccl_sync", "nccl_cadence")
+DEALS = ("auto", "batches", "samples", "equal")
 OUTER_RULES = ("auto", "extrapolate", "mean", "restore", "nesterov", "slowmo")
 MOST_COUNT, MOST_SECONDS, MOST_RANKS, MOST_RANKS_PER_HOST = 10**9, 10**6, 2**16, 256
 _MOMENTUM_DEFAULTS = {"nesterov": (0.7, 0.9), "slowmo": (1.0, 0.4)}
@@ -27,6 +28,7 @@ KINDS: dict[str, Kind] = {
     "max_overshoot": _FROM_ZERO,
     "align_every": _FROM_ONE,
     "share_evaluation": Switch(),
+    "deal": Choice(DEALS),
     "gamma": Number(-8, 8),
     "wire_dtype": Choice(("float32", "bfloat16", "int8", "int4")),
     "outer": Choice(OUTER_RULES),
@@ -78,13 +80,17 @@ class Pacing:
         max_window: The most that `window` may be.
         overhead_target: The share of time that averaging may cost. The tuner aims at 0.4 of it when a fit starts, and
             at 0.16 when it ends.
-        ratios: Fixed shares, in place of measured ones. With `window` too, a cadence run is repeatable. Not for the
-            sync modes.
+        ratios: Fixed shares, in place of measured ones. With `window` too, a cadence run is repeatable. In the sync
+            modes they need `deal="samples"`.
         max_batch_diff: The most steps by which one rank may lead another in a window. Speeds count up to 64:1.
         max_overshoot: In `cpu_async`, the most steps that a rank takes ahead of the average. By default it is measured.
         align_every: End a window at each multiple of this `global_step`.
         share_evaluation: `True` always [shares an evaluation out](guide.md#evaluation) by speed, and `False` never. By
             default that is done where it cannot be noticed.
+        deal: How the work is [dealt](guide.md#three-ways-to-deal). `"batches"` gives a faster rank more steps.
+            `"samples"` gives it a larger part of each step. `"equal"` gives every rank DDP's batches. `"auto"` is
+            `"equal"` in the sync modes. In the others it is `"batches"`, until the script shows that it needs
+            `"equal"`.
     """
 
     window: int | None = None
@@ -96,6 +102,7 @@ class Pacing:
     max_overshoot: int | None = None
     align_every: int | None = None
     share_evaluation: bool | None = None
+    deal: str = "auto"
 
     def __post_init__(self) -> None:
         _read(self)
@@ -242,7 +249,8 @@ class Settings:
             (not self.asynchronous and pacing.max_overshoot is not None, pacing, "max_overshoot", "cpu_async"),
             (not self.asynchronous and averaging.easgd_alpha is not None, averaging, "easgd_alpha", "cpu_async"),
             (self.sync and pacing.window not in (None, 1), pacing, "window", "cpu_cadence"),
-            (self.sync and pacing.ratios is not None, pacing, "ratios", "cpu_cadence"),
+            (self.sync and pacing.ratios is not None and not self.slices, pacing, "ratios", "cpu_cadence"),
+            (self.sync and pacing.deal == "batches", pacing, "deal", "cpu_cadence"),
             (self.nccl and averaging.wire_dtype != "float32", averaging, "wire_dtype", "cpu_cadence"),
         )
         for wrong, group, name, fitting in misplaced:
@@ -254,6 +262,11 @@ class Settings:
     @property
     def sync(self) -> bool:
         return self.mode.endswith("_sync")
+
+    @property
+    def slices(self) -> bool:
+        """Whether each rank steps on a slice of DDP's global batch."""
+        return self.pacing.deal == "samples"
 
     @property
     def nccl(self) -> bool:

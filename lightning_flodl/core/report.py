@@ -51,6 +51,8 @@ class WindowReport:
     """The share of the average's move by which "extrapolate" starts the next window ahead of it."""
     backed_off: float = 0.0
     """The share of that momentum which its guard withheld."""
+    batch_sizes: tuple[float, ...] = ()
+    """Under `deal="samples"`, the mean size of each rank's batches, where the script's own is 1. Otherwise empty."""
 
 
 @dataclass(frozen=True, slots=True)

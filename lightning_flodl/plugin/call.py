@@ -28,6 +28,7 @@ from .checkpoint.spreading import KeptFiles, Spreading
 from .clock.progress import Basis, FitState
 from .evaluate.evaluation import Evaluation
 from .fit.fitting import Fitting
+from .fit.slicing import Slicing
 from .lifecycle import devices
 from .lifecycle.earlier import Earlier
 from .lifecycle.halting import Halting, Target
@@ -164,6 +165,8 @@ class Call:
             data = self.data = TrainingData(TrainLoop(self.callbacks), cohort, state, settings)
             self._fitting = Fitting(state, data, model, Handover(data, model, described, self._start_up), self._journal)
             data.loop.hand_to(self._fitting, self._overrides)
+            if settings.slices:
+                Slicing(data).take_over(self.collectives, self._overrides)
             connectors.load_within(data.loading, data.requesting, trainer, self._overrides)
         if not cohort.joining and (fits or cohort.size > 1):
             model.unify(None if fits else ())

@@ -47,7 +47,8 @@ class Link:
     def __init__(self, address: str, key: str) -> None:
         self.pulse = Pulse()
         self.heartbeat_timeout = 30.0
-        self.closed_window, self.waited = 0, 0.0
+        self.closed: Close | None = None
+        self.waited = 0.0
         self.bequests: list[Bequest] = []
         self.saves_if_orphaned = False
         self.courier, self._address = Courier(), address
@@ -104,7 +105,7 @@ class Link:
             finally:
                 self._in_use = False
             if isinstance(message, Close):
-                self.closed_window = message.window
+                self.closed = message
                 continue
             if isinstance(message, Bequest):
                 self.bequests.append(message)

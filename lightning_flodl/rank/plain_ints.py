@@ -4,6 +4,7 @@
 import functools
 from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 import torch
 import yaml
@@ -41,14 +42,20 @@ def _plain(value: object, kind: type[int]) -> object:
 
 @functools.cache
 def register(*kinds: type[int]) -> None:
-    """The first is the others' base. This lasts beyond the Trainer call, as such a number may be stored anywhere."""
+    """The first is the others' base. This lasts beyond the Trainer call, as such a number may be stored anywhere.
+
+    A number's `compiled` method is called when the compiler takes it.
+    """
 
     def teach_compiler(builder: ModuleType) -> None:
-        # It would compile anew for each value. `real` is the plain number, in its guards too.
+        def as_plain(of: Any, number: Any) -> object:
+            """It would compile anew for each value. `real` is the plain number, in its guards too."""
+            number.compiled()
+            return type(of)(of.tx, builder.AttrSource(of.source, "real"))(number.real)
+
         for kind in kinds:
             for numpy in (True, False):
-                table = builder.VariableBuilder._type_dispatch_impl(numpy)
-                table[kind] = lambda of, value: type(of)(of.tx, builder.AttrSource(of.source, "real"))(value.real)
+                builder.VariableBuilder._type_dispatch_impl(numpy)[kind] = as_plain
 
     register_post_import_hook(teach_compiler, "torch._dynamo.variables.builder")
     # They pickle as a call of `int`, which `torch.load(weights_only=True)` refuses.

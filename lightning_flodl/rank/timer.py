@@ -15,10 +15,10 @@ _spare_events: defaultdict[torch.device, list[torch.cuda.Event]] = defaultdict(l
 
 
 class WindowTimer:
-    """`fetch`, `copy` and `blocked` are added to from outside."""
+    """`fetch`, `copy`, `blocked` and `collectives` are added to from outside."""
 
     def __init__(self, device: torch.device) -> None:
-        self.fetch = self.copy = self.blocked = 0.0
+        self.fetch = self.copy = self.blocked = self.collectives = 0.0
         self._device = device
         self._cuda = device.type == "cuda"
         self._spans: list[tuple[_Mark, _Mark]] = []
@@ -52,7 +52,7 @@ class WindowTimer:
         """The device must have finished the window's work."""
         busy = sum((self._between(*span) for span in self._spans), 0.0)
         first = self._between(*self._first) if self._first else 0.0
-        return Timing(busy, first, min(self.fetch, busy), self.copy, self.blocked)
+        return Timing(busy, first, min(self.fetch, busy), self.copy, self.blocked, min(self.collectives, busy))
 
     def _mark(self) -> _Mark:
         if not self._cuda:

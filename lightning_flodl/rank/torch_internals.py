@@ -124,3 +124,8 @@ def tables_of(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[s
 
 def transient(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
+
+
+def inner_schedulers(scheduler: object) -> list[object]:
+    """Those that a SequentialLR or a ChainedScheduler steps."""
+    return list(getattr(scheduler, "_schedulers", ()))

@@ -96,7 +96,7 @@ def test_a_wait_notes_a_close_and_logs_what_it_does_not_expect(agent, link, capl
     agent.meanwhile = lambda: activities.add(link.pulse.read()[1])
     agent.events += [m.Close(7), m.Save(), None, m.Answer(b"value")]
     assert link.wait(states.ASKING) == m.Answer(b"value")
-    assert link.closed_window == 7 and "did not expect Save" in caplog.text
+    assert link.closed.window == 7 and "did not expect Save" in caplog.text
     assert activities == {m.WAITING} and link.pulse.read()[1] == m.PATIENT
 
 
@@ -163,4 +163,4 @@ def test_short_steps_do_not_each_look_at_the_socket(agent, link):
     for _ in range(1000):
         link.glance()
         agent.now += 1e-4
-    assert link.closed_window == 4 and agent.polls <= 4
+    assert link.closed.window == 4 and agent.polls <= 4

@@ -15,6 +15,7 @@ from lightning_flodl.core.pacing.ledger import LedgerState, Reading
 from lightning_flodl.core.pacing.speed import Timing
 from lightning_flodl.core.protocol import messages as m
 from lightning_flodl.core.training import marks, window as w
+from lightning_flodl.core.training.round_steps import GRAINS, Scale
 
 if TYPE_CHECKING:
     from tests.simulator.host import Host
@@ -52,7 +53,8 @@ class Rank:
         self.place = Place()
         self.taken: list[int] = []
         self.snapshot: list[int] = []
-        self._busy, self._closed, self._stepping = 0.0, 0, False
+        self._busy, self._closed, self._stepping = 0.0, None, False
+        self._grain = GRAINS[0]
         self._epoch, self._shown, self.shown = -1, 0, []
         self._window: w.Window | None = None
         self._prepared, self._blocked, self._free_at = False, 0.0, 0.0
@@ -150,8 +152,8 @@ class Rank:
                 self._begin()
             case m.Plan():
                 self._window = w.Window(self._begun, item, self.member, sized=self.sized)
-            case m.Close(window):
-                self._closed = window
+            case m.Close():
+                self._closed = item
             case m.Reduce():
                 world.contribute(item, [self.member])
                 if not world.springs("unfinished_round", self.traps):
@@ -188,13 +190,13 @@ class Rank:
         stop = min(ticks, (place.tick // every + 1) * every) if every else ticks
         aligned, limit = scenario.settings.pacing.align_every is not None, min(steps, stop * nominal)
         self._stop, self._shown = stop, self._shown if place.epoch == self._epoch else place.tick
-        self._epoch, self._shown = place.epoch, marks.after_average(self._shown, self._marks(), place.tick)
+        self._epoch, self._shown = place.epoch, marks.after_average(self._shown, self._marks(place.tick), place.tick)
         needs = {"lockstep": scenario.settings.sync, "aligned": aligned, "ends_epoch": stop == ticks}
         needs |= {"last_step": aligned or stop == ticks, "extrapolates": scenario.settings.extrapolates(adaptive=False)}
         self._begun = m.Begin(
             stretch=m.Stretch(epoch=place.epoch, total=scenario.steps, ledger=place.ledger, limit=limit),
-            ticks=m.Ticks(nominal=nominal, tick=place.tick, stop=stop),
-            needs=m.Needs(prefetch=scenario.depth, marks=self._marks_ahead(), **needs),
+            ticks=m.Ticks(nominal=nominal, tick=place.tick, stop=stop, global_step=place.tick),
+            needs=m.Needs(prefetch=scenario.depth, counting=self._counting(), **needs),
             pace=m.Pace(),
         )
         self._begun = self._announce(self._begun)
@@ -232,6 +234,7 @@ class Rank:
         for instruction in self._window.handle(event):
             match instruction:
                 case w.Lease() as lease:
+                    self._grain = lease.grain
                     self._take_lease(lease)
                 case w.Step() as step:
                     self._step(step)
@@ -245,23 +248,25 @@ class Rank:
                 case m.Standing() as standing:
                     finite = not (self.poisoned and standing.steps and self.world.scenario.settings.nccl)
                     report = m.Report(standing=standing, timing=self._timing, finite=finite, reading=self._reading)
-                    self._send(replace(report, marks=self._marks_ahead()))
+                    self._send(replace(report, counting=self._counting()))
                     if self._following:
                         self._on(self._following)
                 case w.Adopt(_, how, outcome):
                     self.place.ledger = outcome.ledger
-                    self._shown = marks.after_average(self._shown, self._marks(), outcome.tick)
+                    self._shown = marks.after_average(self._shown, self._marks(outcome.tick), outcome.tick)
                     if how is w.How.RESTART:
                         self.taken, self._busy, self.poisoned = [], 0.0, False
                         self._restart()
                 case m.Outcome() as outcome:
                     self._end_segment(outcome)
 
-    def _marks(self) -> list[int]:
-        return marks.upcoming(self.world.scenario.marks, self._shown, self._stop)
+    def _marks(self, until: int) -> list[int]:
+        noted = marks.upcoming(self.world.scenario.marks, self._shown, self._stop)
+        return marks.with_round_steps(noted, Scale(), self._grain, self._shown, max(until, self._shown) + 2, self._stop)
 
-    def _marks_ahead(self) -> tuple[int, ...]:
-        return tuple(mark for mark in self._marks() if mark > self._shown)
+    def _counting(self) -> m.Counting:
+        noted = marks.upcoming(self.world.scenario.marks, self._shown, self._stop)
+        return m.Counting(shown=self._shown, marks=tuple(mark for mark in noted if mark > self._shown))
 
     def _step(self, step: w.Step) -> None:
         world = self.world
@@ -273,7 +278,8 @@ class Rank:
         def done() -> None:
             self.taken.append(self._take())
             self._busy, self._stepping, self._free_at = self._busy + seconds, False, world.now
-            before, self._shown = self._shown, marks.after_step(self._shown, self._marks(), step, self._stop)
+            to_show = self._marks(max(step.tick, step.end))
+            before, self._shown = self._shown, marks.after_step(self._shown, to_show, step, self._stop)
             self.shown.append((before, self._shown, step.tick))
             self._drive(w.Stepped(self.exhausted))
             self._read()

@@ -93,8 +93,7 @@ class Cadence:
         # A last window in which the slowest rank must step is as long as that step, so the others need work for it.
         reserve = 0 if owed is None else sum([min(max(costs.values()) / cost, MAX_RATIO) for cost in costs.values()])
         if remaining <= total * stretch or remaining - total < reserve:
-            least = self._least(members, int(remaining), ahead, owed or ())
-            steps = finish_together(int(remaining), costs, least)
+            steps = self.plan_rest(members, int(remaining), ahead, owed or ())
         if self._pacing.max_batch_diff is not None:
             most = max(1, min(steps.values()) + self._pacing.max_batch_diff)
             steps = {member: max(min(count, most), ahead.get(member, 0)) for member, count in steps.items()}
@@ -110,6 +109,24 @@ class Cadence:
                 self._last_total = round(sum(fitting.values()))
                 return spared, seconds
         return steps, DEADLINE * expected if timed else 0.0
+
+    def plan_rest(
+        self, members: Sequence[int], remaining: int, ahead: Mapping[int, int], owed: Collection[int]
+    ) -> dict[int, int]:
+        """Share out all the steps that remain, in one window."""
+        least = self._least(members, remaining, ahead, owed)
+        return finish_together(remaining, self.expected_costs(members), least)
+
+    def equal_steps(self, ranks: int, remaining: float) -> int:
+        """The length of the next window, if all ranks take the same steps, of which so many remain."""
+        self._alone = ranks == 1
+        window = self.tuner.alone if self._alone else self.tuner.window
+        if self._pacing.window is None and not self._alone and self._last_total:
+            window = min(window, max(self._covering, self._pacing.min_window, 2 * self._last_total // ranks))
+        self._last_total = window * ranks
+        self._full = remaining >= window
+        stretch = STRETCH if self._pacing.window is None else 1.0
+        return int(remaining) if remaining <= window * stretch else window
 
     def look_ahead(self, member: int, steps: int) -> int:
         """Steps that a rank may take while its snapshot is being averaged."""
@@ -131,10 +148,12 @@ class Cadence:
         overlapped: bool,
         done: float,
         least_steps: float = 0.0,
+        is_equal: bool = False,
     ) -> None:
         """Learn from a window that took `seconds`, and after which the share `done` of the fit is over.
 
-        It is `overlapped` if ranks went on during its reduce. The outer rule wants `least_steps` of the fastest rank.
+        It is `overlapped` if ranks went on during its reduce. The outer rule wants `least_steps` of the fastest rank,
+        which takes no more than the others if the dealing `is_equal`.
         """
         samples, full, self._full = cost_samples(steps, timings), self._full, False
         for member, sample in samples.items():
@@ -161,7 +180,7 @@ class Cadence:
             if len(self._reduces) == self._reduces.maxlen:  # The first windows wait because nothing is known yet.
                 self._stalled = 0.8 * self._stalled + 0.2 * overhead
             overhead = self._stalled + min(reduce_seconds, SIDECAR_SECONDS)
-        least = math.ceil(least_steps * min(costs.values()) / anchor)
+        least = math.ceil(least_steps * (1.0 if is_equal else min(costs.values()) / anchor))
         if overlapped:  # A window that is shorter than its reduce ends no sooner for that.
             self._reduces.append(reduce_seconds)
             self._covering = int(COVER * median_low(self._reduces) / anchor)

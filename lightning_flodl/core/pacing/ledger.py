@@ -26,6 +26,7 @@ class LedgerState:
     """Every position below `cursor` is committed, except those in `open`. `done` counts the steps.
 
     Where data are read front to back, a position is a source or a stream, and `offsets` has those that are begun.
+    Where batches are cut into slices, the samples that are `owed` lie below the cursor and are not committed.
     """
 
     done: int = 0
@@ -33,6 +34,11 @@ class LedgerState:
     open: tuple[int, ...] = ()
     offsets: tuple[tuple[int, int], ...] = ()
     samples: int = 0
+    owed: tuple[tuple[int, int], ...] = ()
+
+    def steps_in_column(self, column: int, columns: int) -> int:
+        """How many of the steps that DDP gives to this rank are committed."""
+        return len(range(column, self.cursor, columns)) - sum(position % columns == column for position in self.open)
 
     def including(self, positions: Sequence[int]) -> "LedgerState":
         """With these steps committed too."""
@@ -79,6 +85,27 @@ class Ledger:
             short = [lease for lease, need in leases if len(lease) < need + level]
             for lease, position in zip(short, self._take(len(short)), strict=False):
                 lease.append(position)
+
+    def deal_by_column(self, needs: Mapping[int, int], depth: int) -> None:
+        """Lease each member the positions that DDP gives its rank, in order. `needs` has all of DDP's ranks.
+
+        Only after the epoch was begun by speed may a rank's own positions run out, and it then gets others.
+        """
+        columns = len(needs)
+        wanted = [need + depth - len(self._leases.setdefault(member, [])) for member, need in needs.items()]
+        free: list[list[int]] = [[] for _ in needs]
+        for position in sorted(self._returned):
+            free[position % columns].append(position)
+        missing = max(count - len(column) for count, column in zip(wanted, free, strict=True))
+        end = min(self.total, self._cursor + max(0, missing) * columns)
+        for position in range(self._cursor, end):
+            free[position % columns].append(position)
+        self._cursor = end
+        for member, count, column in zip(needs, wanted, free, strict=True):
+            self._leases[member] += column[: max(0, count)]
+            del column[: max(0, count)]
+        self._returned = sorted(chain.from_iterable(free))
+        self.deal(needs, 0)
 
     def commit(self, member: int, steps: int, reading: Reading | None = None) -> None:
         self.done += steps

@@ -53,9 +53,10 @@ class StreamLedger:
 class SourceLedger(StreamLedger):
     """Of `Shards`. With `steady`, sources are moved only when the last one is leased, and never one that is begun."""
 
-    def __init__(self, sources: int, state: LedgerState, *, steady: bool) -> None:
+    def __init__(self, sources: int, state: LedgerState) -> None:
         super().__init__(state)
-        self.sources, self._steady = sources, steady
+        self.sources = sources
+        self.steady = False
         self.wants: dict[int, int] = {}
         self.pinned: set[int] = set()
         self._next, self._returned = state.cursor, sorted(state.open)
@@ -102,7 +103,7 @@ class SourceLedger(StreamLedger):
                 self._next += leases[member][-1] == self._next
                 heapq.heappush(short, (count + 1, order, member))
         self.pinned = set()
-        if not self._is_any_free() and not (self._steady and self._settled):
+        if not self._is_any_free() and not (self.steady and self._settled):
             self._settled = True
             self._balance(leases, costs, held)
 
@@ -125,7 +126,7 @@ class SourceLedger(StreamLedger):
             if source is None:
                 break
             begun, size = bool(offsets.get(source)), left(source)
-            takers = [m for m in leases if not begun or (not self._steady and loads[m] <= self._lately.get(m, 0))]
+            takers = [m for m in leases if not begun or (not self.steady and loads[m] <= self._lately.get(m, 0))]
             taker = min(takers, key=lambda member: (loads[member] + size) * costs[member], default=donor)
             bound = (GAIN_IF_BEGUN if begun else GAIN) * loads[donor] * costs[donor]
             if (loads[taker] + size) * costs[taker] >= bound:

@@ -12,13 +12,14 @@ _LEAST_COST = 1e-6
 
 @dataclass(slots=True)
 class Timing:
-    """Seconds that a rank spent in one window. `busy` includes `first`, its first step, and `fetch`."""
+    """Seconds that a rank spent in one window. `busy` includes `first`, its first step, `fetch` and `collectives`."""
 
     busy: float = 0.0
     first: float = 0.0
     fetch: float = 0.0
     copy: float = 0.0
     blocked: float = 0.0
+    collectives: float = 0.0
 
 
 class Speed:

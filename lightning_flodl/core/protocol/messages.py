@@ -13,13 +13,14 @@ from ..averaging.mass import MeanProducts, Products, Weight
 from ..averaging.outer import Lead
 from ..options import Averaging, OuterRule, Pacing, Resilience, Settings
 from ..pacing.ledger import LedgerState, Reading
+from ..pacing.slices import GlobalBatches, Slice, SlicedStep
 from ..pacing.sources import Leased
 from ..pacing.speed import Timing
 from ..report import WindowReport
 
 TYPES: list[type] = [
     *(Layout, Region, TensorSpec, Lead, LedgerState, MeanProducts, Products, Weight, Timing, WindowReport),
-    *(Leased, Reading, Averaging, OuterRule, Pacing, Resilience, Settings),
+    *(GlobalBatches, Slice, Leased, Reading, Averaging, OuterRule, Pacing, Resilience, Settings),
 ]
 
 Progress = dict[str, Any]  # What a recovery file holds beside the average, as JSON.
@@ -263,6 +264,7 @@ class Stretch(Message, kw_only=True):
     """A segment's data: from `ledger` until that holds `limit` steps.
 
     They are a list of `total` steps, or so many `sources` of `Shards`, or else a stream for each of the `readers`.
+    A list is cut into slices if it has `global_batches`.
     """
 
     epoch: int
@@ -271,12 +273,14 @@ class Stretch(Message, kw_only=True):
     limit: float
     sources: int = 0
     readers: tuple[int, ...] = ()
+    global_batches: GlobalBatches | None = None
 
 
 class Ticks(Message, kw_only=True):
     """A segment's clock: it runs from `tick` to `stop`, and a tick is `nominal` of the cohort's steps.
 
-    The run's `earlier` ticks came before this epoch.
+    The run's `earlier` ticks came before this epoch. The first of the `tallies` counts the cohort's optimizer steps,
+    and where they are `counted`, it gives `global_step`.
     """
 
     nominal: int
@@ -286,14 +290,31 @@ class Ticks(Message, kw_only=True):
     global_step: int = 0
     steps_per_tick: float = 1.0
     tallies: tuple[int, ...] = ()
+    counted: bool = False
+
+
+class Counting(Message, kw_only=True):
+    """What a rank knows of how the script counts steps. Its clock has `shown` this tick, and waits for its `marks`.
+
+    The script accumulates gradients by hand over `accumulation` batches, of which this rank has `begun` so many.
+    With `asks_for_last`, it reads `is_last_batch`. A `sign` says why it needs every rank to take DDP's steps.
+    """
+
+    shown: int = 0
+    marks: tuple[int, ...] = ()
+    accumulation: int = 1
+    begun: int = 0
+    asks_for_last: bool = False
+    sign: str = ""
 
 
 class Needs(Message, kw_only=True):
     """With `last_step` the rank is not idle in the last window, and with `aligned` none leaves it unfinished either.
 
     Where that window `ends_epoch`, a rank that steps before it gets a step in it too, to tell as its last batch.
-    The rank needs a step for each of its `marks`. With `even`, its data last only for an equal share of the steps.
-    It `wants` to hold so many sources, and if `steady`, to know its last batch of them.
+    With `even`, its data last only for an equal share of the steps. It `wants` to hold so many sources.
+    If it has an `own_tick`, all ranks take every tick, and this one goes on from there. With `mixed`, the backward pass
+    of such a step mixes the ranks. If it has a `quota`, it takes just so many steps in the segment.
     """
 
     prefetch: int = 0
@@ -305,8 +326,10 @@ class Needs(Message, kw_only=True):
     exhausted: bool = False
     even: bool = False
     wants: int = 0
-    steady: bool = False
-    marks: tuple[int, ...] = ()
+    counting: Counting = field(default_factory=Counting)
+    own_tick: int | None = None
+    mixed: bool = False
+    quota: int | None = None
 
 
 class Pace(Message, kw_only=True):
@@ -378,7 +401,7 @@ class Report(Message, kw_only=True):
     tallies: tuple[int, ...] = ()
     loss: float | None = None
     finite: bool = True
-    marks: tuple[int, ...] = ()
+    counting: Counting = field(default_factory=Counting)
     bequest: Bequest | None = None
     ranges: tuple[float, ...] = ()
     strayed: bool = False
@@ -637,23 +660,34 @@ class Terms(Message, kw_only=True):
 
 
 class Plan(Message, kw_only=True):
-    """A rank's part in a window. `lease` starts with the positions to step, and goes on with those to prefetch."""
+    """A rank's part in a window. `lease` starts with the positions to step, and goes on with those to prefetch.
+
+    Where all ranks take every tick, this one begins the window at `own_tick`, and may have `slices` for its lease.
+    Elsewhere it shows the round steps of its `grain`.
+    """
 
     terms: Terms
     steps: int
     lease: tuple[int, ...]
     ahead: int = 0
     sources: Leased | None = None
+    grain: int = 0
+    own_tick: int | None = None
+    slices: tuple[SlicedStep, ...] = ()
 
 
 class Close(Message):
-    """End this window after the current step."""
+    """End this window after the current step, but not before the clock is at `tick`."""
 
     window: int
+    tick: int = 0
 
 
 class Outcome(Message, kw_only=True):
-    """What all ranks learn from a window. `tick` is the furthest that any rank's clock has gone."""
+    """What all ranks learn from a window. `tick` is the furthest that any rank's clock has gone.
+
+    Where all ranks take every tick, it is the last that all of them have taken.
+    """
 
     report: WindowReport
     ledger: LedgerState

@@ -9,10 +9,11 @@ from ..averaging.extrapolation import Extrapolation
 from ..averaging.layout import Layout
 from ..cohort.commands import Committed, Note, OpenRoot, Outbox, Send
 from ..cohort.membership import Roster
-from ..errors import STREAM_FIX, CannotGoOn
+from ..errors import STREAM_FIX, CannotGoOn, needs_its_ranks
 from ..options import OuterRule, Settings
 from ..pacing.cadence import Cadence
 from ..pacing.ledger import Ledger
+from ..pacing.slices import SliceLedger, SliceSizes
 from ..pacing.sources import SourceLedger, StreamLedger
 from ..protocol import states
 from ..protocol.messages import (
@@ -30,17 +31,24 @@ from ..protocol.messages import (
     Staged,
 )
 from ..report import WindowCauses
-from .segment import Round, Segment
+from .in_step import InStep, Sliced
+from .segment import AnyLedger, Round, Segment
 
 GROUP_TRIES = 3
 
 
 class Job:
-    """`numbers` yields the numbers of rounds and windows, which never repeat within a run."""
+    """`numbers` yields the numbers of rounds and windows, which never repeat within a run.
+
+    With a `sign`, the script needs each of DDP's ranks to take its own steps, so none may go and none may join.
+    """
 
     def __init__(self, settings: Settings, roster: Roster, outbox: Outbox, numbers: Iterator[int], now: float) -> None:
         self.segment: Segment | None = None
         self.seeds: Mapping[int, Seed] = {}
+        self.sign = ""
+        self._nominal = 0
+        self._slice_sizes = SliceSizes(settings.pacing.ratios)
         self._settings, self._roster, self._outbox, self._numbers = settings, roster, outbox, numbers
         self._started, self._windows = now, 0
         self._round: Round | None = None
@@ -59,10 +67,12 @@ class Job:
         self._deadly_batches: set[tuple[int, int]] = set()
 
     def begin(self, begins: Mapping[int, Begin], now: float) -> None:
-        roster = self._roster
-        asked, first = [each.needs for each in begins.values()], begins[roster.active[0]]
-        needs = replace(first.needs, prefetch=max(needs.prefetch for needs in asked))
-        begin, previous = replace(first, needs=needs), self._previous
+        roster, previous = self._roster, self._previous
+        begin = begins[roster.active[0]]
+        self._nominal = begin.ticks.nominal
+        for each in begins.values():
+            self._take_sign(each.needs.counting.sign)
+        self._check_ranks()
         if self._cadence is None:
             self._cadence = Cadence(self._settings.pacing, roster.active, begin.pace.window, begin.pace.costs)
         self._deadline = None if begin.pace.seconds is None else now - self._started + begin.pace.seconds
@@ -70,28 +80,46 @@ class Job:
         if isinstance(ledger, SourceLedger):
             ledger.wants = {member: each.needs.wants for member, each in begins.items()}
         self._check_readers(ledger)
-        self.segment = Segment(begin, self._settings, roster, self._outbox, self._cadence, ledger)
-        self.segment.exhausted = {member for member, each in begins.items() if each.needs.exhausted}
-        self.segment.marks = {member: each.needs.marks for member, each in begins.items()}
-        self.segment.owed = {member for member, each in begins.items() if each.needs.last_step}
-        self.segment.extrapolation = self._extrapolation if all(needs.extrapolates for needs in asked) else None
-        self.segment.even = any(needs.even for needs in asked)
-        self.segment.calls_collectives = bool(previous and previous.calls_collectives)
-        for member, plan in self.segment.plan(next(self._numbers), now).items():
+        own_ticks = {member: each.needs.own_tick for member, each in begins.items() if each.needs.own_tick is not None}
+        kind = Sliced if isinstance(ledger, SliceLedger) else InStep if own_ticks else Segment
+        segment = self.segment = kind(begins, self._settings, roster, self._outbox, self._cadence, ledger)
+        if isinstance(segment, InStep):
+            segment.own_ticks = own_ticks
+        if isinstance(segment, Sliced):
+            segment.sizes = self._slice_sizes
+        if all(each.needs.extrapolates for each in begins.values()):
+            segment.extrapolation = self._extrapolation
+        segment.calls_collectives = bool(previous and previous.calls_collectives)
+        for member, plan in segment.plan(next(self._numbers), now).items():
             self._outbox.tell([member], plan)
 
-    def _ledger_for(self, begin: Begin) -> Ledger | StreamLedger:
+    def _ledger_for(self, begin: Begin) -> AnyLedger:
+        """The last segment's is kept where it can be, since its leases match what the ranks have prefetched."""
         stretch, previous = begin.stretch, self._previous
         if not stretch.sources and stretch.total is None:
             return StreamLedger(stretch.ledger, stretch.readers)
         last = previous and (previous.ledger.total, previous.begin.stretch.sources, previous.ledger.state())
-        if previous and last == (stretch.total, stretch.sources, stretch.ledger):
-            return previous.ledger  # Its leases match what the ranks have prefetched.
+        kept = previous.ledger if previous and last == (stretch.total, stretch.sources, stretch.ledger) else None
+        if stretch.global_batches is not None:
+            members, mixed = tuple(self._roster.active), begin.needs.mixed
+            if isinstance(kept, SliceLedger) and (kept.members, kept.mixed) == (members, mixed):
+                return kept
+            return SliceLedger(stretch.global_batches, stretch.ledger, members, mixed=mixed)
         if stretch.total is None:
-            return SourceLedger(stretch.sources, stretch.ledger, steady=begin.needs.steady)
-        return Ledger(stretch.total, stretch.ledger)
+            return kept or SourceLedger(stretch.sources, stretch.ledger)
+        return kept or Ledger(stretch.total, stretch.ledger)
 
-    def _check_readers(self, ledger: Ledger | StreamLedger) -> None:
+    def _take_sign(self, sign: str) -> None:
+        """The ranks that have joined beyond DDP's number have to go."""
+        if sign and not self.sign:
+            self.sign = sign
+            self._roster.leaving.update(self._roster.active[self._nominal :])
+
+    def _check_ranks(self) -> None:
+        if self.sign and len(self._roster.active) != self._nominal:
+            raise CannotGoOn("data_loss", needs_its_ranks(self.sign, self._nominal, len(self._roster.active)))
+
+    def _check_readers(self, ledger: AnyLedger) -> None:
         lost = ledger.orphans(self._roster.active) if isinstance(ledger, StreamLedger) else ()
         if lost and not self._settings.resilience.allow_data_loss:
             raise CannotGoOn(
@@ -106,6 +134,7 @@ class Job:
         if isinstance(message, Report):
             if segment is None or message.standing.window != segment.window:
                 return states.PAST.ignore(message)
+            self._take_sign(message.counting.sign)
             segment.take(sender, message)
             if not message.finite:
                 self._reject(segment, (sender,))
@@ -127,11 +156,12 @@ class Job:
             if member not in segment.reports or not segment.reports[member].standing.steps:
                 continue
             epoch, who = segment.begin.stretch.epoch, self._roster.name(member)
-            positions = segment.ledger.lease(member)[: segment.reports[member].standing.steps]
+            positions = segment.stepped_on(member)
             again = tuple(position for position in positions if (epoch, position) in self._rejected_batches)
             if again or member in self._rejected_members:
                 shown = textwrap.shorten(", ".join(map(str, again or positions)), 120)
-                which = f"positions {shown} of epoch {epoch}" if positions else "its stream"
+                unit = "the samples" if isinstance(segment, Sliced) else "positions"
+                which = f"{unit} {shown} of epoch {epoch}" if positions else "its stream"
                 raise CannotGoOn(
                     "non_finite",
                     f"Parameters became NaN or infinite a second time, now for {who}, on the batches at {which}. "
@@ -175,8 +205,12 @@ class Job:
                 self._previous.ledger.release(member)
             return
         self.segment.drop(member)
+        if len(self._roster.active) < self._nominal:
+            self._check_ranks()
         self._check_readers(self.segment.ledger)
         epoch = self.segment.begin.stretch.epoch
+        if isinstance(self.segment, Sliced):  # All ranks step at one position there, each on samples of its own.
+            return
         if (epoch, position) in self._deadly_batches:
             raise CannotGoOn("deadly_batch", f"The batch at position {position} of epoch {epoch} killed a second rank.")
         if position >= 0:

@@ -9,6 +9,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 
 from ..protocol.messages import Ticks
+from .round_steps import Scale
 from .window import Step
 
 # A rank names this many marks ahead at most, and no window goes beyond the last of them.
@@ -19,6 +20,12 @@ def upcoming(found: Iterable[int], shown: int, stop: float) -> list[int]:
     """In order, from `shown` on. The stop is then one too, so that a step is left for the hooks that come before it."""
     marks = {tick for tick in found if shown <= tick <= stop}
     return sorted(marks | {int(stop)} if marks and stop < math.inf else marks)[: MOST + 1]
+
+
+def with_round_steps(marks: Sequence[int], scale: Scale, grain: int, shown: int, until: int, stop: float) -> list[int]:
+    """The `marks`, and the ticks of round steps from `shown` as far as `until`, in order."""
+    found = {*marks, *scale.round_ticks(grain, shown, int(min(until, stop)))}
+    return sorted(found | {int(stop)} if found and stop <= until else found)
 
 
 def crowded(marks: Sequence[int], tick: int) -> bool:

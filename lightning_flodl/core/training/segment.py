@@ -1,5 +1,6 @@
 """A segment: the windows between two points at which all ranks hold one model and stand still."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
@@ -11,12 +12,17 @@ from ..averaging.outer import Lead
 from ..cohort.commands import Note, Outbox
 from ..cohort.membership import Roster
 from ..options import Settings
+from ..pacing.accumulation import in_whole_accumulations
 from ..pacing.cadence import Cadence, Shares, finish_together
 from ..pacing.ledger import Ledger, Reading
+from ..pacing.slices import SliceLedger
 from ..pacing.sources import SourceLedger, StreamLedger
-from ..protocol.messages import Begin, Close, Outcome, Plan, Reduce, Report, Terms
+from ..protocol.messages import Begin, Close, Counting, Outcome, Plan, Reduce, Report, Terms
 from ..report import WindowReport
 from . import marks
+from .rounding import MOST_KEPT, Rounding
+
+AnyLedger = Ledger | StreamLedger | SliceLedger
 
 
 @dataclass
@@ -33,58 +39,71 @@ class Round:
 
 
 class Segment:
-    """The members in `owed` must have a step in its last window."""
+    """Deals batches by speed, or one to each rank in lockstep. `begins` has each member's word.
+
+    The members in `owed` must have a step in its last window.
+    """
 
     def __init__(
         self,
-        begin: Begin,
+        begins: Mapping[int, Begin],
         settings: Settings,
         roster: Roster,
         outbox: Outbox,
         cadence: Cadence,
-        ledger: Ledger | StreamLedger,
+        ledger: AnyLedger,
     ) -> None:
-        self.begin, self.ledger = begin, ledger
-        self._sources = ledger if isinstance(ledger, SourceLedger) else None
-        self.exhausted: set[int] = set()
-        self.owed: set[int] = set()
+        needs = {member: each.needs for member, each in begins.items()}
+        begin = self.begin = begins[roster.active[0]]
+        self.ledger = ledger
+        self.exhausted = {member for member, each in needs.items() if each.exhausted}
+        self.owed = {member for member, each in needs.items() if each.last_step}
+        self.counting: dict[int, Counting] = {member: each.counting for member, each in needs.items()}
         self.extrapolation: Extrapolation | None = None
-        self.marks: dict[int, tuple[int, ...]] = {}
-        self.calls_collectives = self.even = self._pausing = self._skipping = False
+        self.calls_collectives = False
+        self._sources = ledger if isinstance(ledger, SourceLedger) else None
+        self._prefetch = max(each.prefetch for each in needs.values())
+        self._is_even = any(each.even for each in needs.values())
+        self._quotas = {member: each.quota for member, each in needs.items() if each.quota is not None}
+        self._rounding = Rounding(begin.ticks)
+        self._pausing = self._skipping = False
         self._last_steps: dict[int, int] = {}
         self._finished: set[int] = set()
         self._roster, self._outbox, self._cadence = roster, outbox, cadence
-        self._gamma = settings.averaging.gamma
+        self._settings = settings
         self._overlapped = settings.asynchronous and not begin.needs.lockstep
         self._tick, self._tallies = begin.ticks.tick, begin.ticks.tallies
         self._view = roster.view()
         self._ahead: dict[int, int] = {}
         self._was_cut = self._is_cut = True
 
+    @property
+    def is_in_step(self) -> bool:
+        """Whether every rank takes every tick, with a clock of its own."""
+        return False
+
     def plan(self, window: int, now: float) -> dict[int, Plan]:
         members, asked = self._roster.active, self.begin.needs
         if sources := self._sources:
-            costs = dict.fromkeys(members, 1.0) if asked.lockstep else self._cadence.expected_costs(members)
+            is_equal = asked.lockstep or self.is_in_step
+            costs = dict.fromkeys(members, 1.0) if is_equal else self._cadence.expected_costs(members)
+            sources.steady = any(each.asks_for_last for each in self.counting.values())
             sources.deal(costs, [member for member, ahead in self._ahead.items() if ahead])
             self.exhausted = {member for member in members if not sources.has_work(member)}
         working = [member for member in members if member not in self.exhausted]
-        remaining = self.begin.stretch.limit - self.ledger.done
-        if asked.lockstep or not working:
-            shares, seconds = dict.fromkeys(working[: int(min(remaining, len(working)))], 1), 0.0
-        else:
-            shares, seconds = self._share_out(working, remaining)
+        remaining = self._remaining(working)
+        closing = self._is_closing()
+        shares, seconds = self._share_window(working, remaining)
         steps = self._planned = {member: shares.get(member, 0) for member in members}
         total = sum(steps.values())
         self._last_steps = shares if total >= remaining else {}
         self._was_cut, self._is_cut = self._is_cut, True
         self._ahead = self._look_ahead(shares, remaining - total)
-        needs = steps | {member: steps[member] + ahead for member, ahead in self._ahead.items()}
-        if isinstance(self.ledger, Ledger):
-            self.ledger.deal(needs, asked.prefetch)
+        self._deal(steps | {member: steps[member] + ahead for member, ahead in self._ahead.items()})
         # A rank with nothing to step repeats another's batch, with no mass, so that collectives find every rank.
         self._shadows: set[int] = set()
         repeats = asked.lockstep and self.calls_collectives and total > 0
-        if repeats and self.ledger.total is not None:
+        if repeats and isinstance(self.ledger, Ledger):
             self._shadows = {member for member in members if not steps[member]}
         elif repeats and sources:
             self._shadows = self.exhausted.intersection(members)
@@ -95,30 +114,34 @@ class Segment:
             final=total >= remaining,
             seconds=seconds,
             lockstep=asked.lockstep and total + len(self._shadows) == len(members),
-            closing=self._pausing and not asked.lockstep,
+            closing=closing,
             # Where hooks must see the stop on every rank, or no pause can come before it.
-            whole=(asked.aligned and total >= remaining) or not self._may_end(),
+            whole=(asked.aligned and total >= remaining) or self._is_past_stop() or self._is_catching_up(closing),
         )
         self.window, self._planned_at, self._closed = window, now, False
         self.reports: dict[int, Report] = {}
         self.rejected: set[int] = set()
         self.reported_at: float | None = None
-        lease, ahead = self.ledger.lease, self._ahead.get
-        plans = {m: Plan(terms=terms, steps=n, lease=lease(m), ahead=ahead(m, 0)) for m, n in steps.items()}
-        plans |= {m: Plan(terms=terms, steps=1, lease=lease(working[0])[:1]) for m in self._shadows}
+        plans = {member: self._plan_for(member, terms) for member in members}
+        plans |= {m: Plan(terms=terms, steps=1, lease=self.ledger.lease(working[0])[:1]) for m in self._shadows}
         if sources:
             return {m: replace(plan, sources=sources.leased(m, repeats=repeats)) for m, plan in plans.items()}
         return plans
 
-    def pause(self) -> None:
-        """End the segment at the next average, and bring that forward."""
+    def pause(self, tick: int = 0) -> None:
+        """End the segment at the next average, and bring that forward. A rank has asked for that at this `tick`."""
         if not self._pausing and not self.begin.needs.lockstep:
-            self._outbox.tell(self._roster.active, Close(self.window))
+            self._outbox.tell(self._roster.active, Close(self.window, tick if self.is_in_step else 0))
         self._pausing = True
+
+    def stepped_on(self, member: int) -> tuple[int, ...]:
+        """The positions of the steps that it has reported."""
+        return self.ledger.lease(member)[: self.reports[member].standing.steps]
 
     def take(self, member: int, report: Report) -> None:
         standing = report.standing
-        self.reports[member], self.marks[member] = report, report.marks
+        self.reports[member] = report
+        self.counting[member] = report.counting
         if standing.steps and standing.steps == self._last_steps.get(member):
             self._finished.add(member)
         if standing.steps and self.begin.needs.ends_epoch:
@@ -134,7 +157,7 @@ class Segment:
             self._outbox.tell(() if self.begin.needs.lockstep else self._roster.active, Close(self.window))
         self._skipping |= standing.skip
         if standing.pause:
-            self.pause()
+            self.pause(0 if standing.skip else standing.tick)
 
     def drop(self, member: int) -> None:
         self.reports.pop(member, None)
@@ -153,34 +176,31 @@ class Segment:
     ) -> tuple[Outcome, Lead | None]:
         """Commit the accepted steps. `number` counts the windows of the fit."""
         roster, reports, steps, ticks = self._roster, self.reports, self._steps(), self.begin.ticks
-        for member in self.rejected:
-            self.ledger.release(member)
-            self.exhausted.discard(member)
+        has_new_view = self._view.members != tuple(roster.active)
+        if has_new_view:
+            self._view = roster.view()
+        report = self._describe(steps, done, scale, number, fit_started, now)
+        self._commit(steps)
         for member, count in steps.items():
-            if member not in self.rejected:
-                self.ledger.commit(member, count, reports[member].reading or Reading())
             if count and (tallies := reports[member].tallies):
                 self._tallies = tuple(map(sum, zip_longest(self._tallies, tallies, fillvalue=0)))
         self._tick = max(self._tick, *[report.standing.tick for report in reports.values()])
         blocked = self.rejected | {member for member, report in reports.items() if report.standing.blocking}
         self._ahead = {member: n for member, n in self._ahead.items() if member in reports and member not in blocked}
         drained = self._sources.drained if self._sources else self.exhausted.issuperset(roster.active)
-        reached = self.ledger.done >= self.begin.stretch.limit
+        reached = self._has_reached_stop()
         if reached:
             self._tick = int(ticks.stop)
-        else:
-            self._tick = max(self._tick, int(min(self.ledger.done // ticks.nominal, ticks.stop - 1)))
+        tick = self._tick if reached else self._common_tick()
         due = reached or drained or (self._pausing and self._may_end())
         ended = due and all(report.standing.blocking for report in reports.values())
-        view = None
-        if self._view.members != tuple(roster.active):
-            view = self._view = roster.view()
-        report = self._describe(steps, done, scale, number, fit_started, now)
+        view = self._view if has_new_view else None
+        report = replace(report, global_step=self._global_step(tick))
         lead = self._lead(done, report) if done and len(steps) > 1 else None
         if lead and self.extrapolation:
             withheld = self.extrapolation.guard.backed_off
             report = replace(report, outer_scale=1 + lead.stretch, outer_momentum=lead.momentum, backed_off=withheld)
-        ledger, tallies, tick = self.ledger.state(), self._tallies, self._tick
+        ledger, tallies = self.ledger.state(), self._tallies
         return Outcome(
             report=report, ledger=ledger, tallies=tallies, tick=tick, ended=ended, drained=drained, view=view
         ), lead
@@ -199,25 +219,99 @@ class Segment:
             self._outbox.put(Note("guard", f"extrapolation backs off, since {rule.guard.cause}"))
         return lead
 
-    def _share_out(self, working: list[int], remaining: float) -> Shares:
-        """By speed, and then so that each rank has a step for each of its marks."""
+    def _remaining(self, working: list[int]) -> float:
+        """The steps that are left before the stop."""
+        return self.begin.stretch.limit - self.ledger.done
+
+    def _is_closing(self) -> bool:
+        return self._pausing and not self.begin.needs.lockstep
+
+    def _is_catching_up(self, closing: bool) -> bool:
+        """Whether the window only brings the ranks to one tick, for a pause."""
+        return False
+
+    def _share_window(self, working: list[int], remaining: float) -> Shares:
+        quotas, self._quotas = self._quotas, {}
+        if self.begin.needs.lockstep or not working:
+            return dict.fromkeys(working[: int(min(remaining, len(working)))], 1), 0.0
+        if list(quotas) == working:
+            return quotas, 0.0
+        return self._share_by_speed(working, remaining)
+
+    def _share_by_speed(self, working: list[int], remaining: float) -> Shares:
+        """And then so that each rank has a step for each of its marks, and for its round steps before the stop."""
         ticks, done, everyone = self.begin.ticks, self.ledger.done, bool(self.owed) or self.begin.needs.ends_epoch
+        self._rounding.choose_grains(self._cadence.expected_costs(working))
         # A rank that has run what it took for its last batch gets no more, while another can run them.
         working = [member for member in working if member not in self._finished] or working
-        waiting = {member: self.marks[member] for member in working if self.marks.get(member)}
+        costs = self._cadence.expected_costs(working)
+        waiting = {member: self.counting[member].marks for member in working if self.counting[member].marks}
         reach = min(remaining, max(len(working), marks.horizon(waiting.values()) * ticks.nominal - done))
-        owed, elastic = self.owed if everyone else None, not (self._overlapped or self.even)
+        owed, elastic = self.owed if everyone else None, not (self._overlapped or self._is_even)
         shares, seconds = self._cadence.plan(working, reach, self._ahead, owed, elastic=elastic)
-        if waiting:
-            by_speed, kept = shares, {member: self._ahead.get(member, 0) for member in working}
-            if self.even:
-                shares = finish_together(sum(shares.values()), dict.fromkeys(working, 1.0), kept)
-            shares = marks.honour(shares, waiting, kept, ticks, done, remaining, everyone=everyone)
-            seconds = seconds if shares == by_speed else 0.0
-        return shares, 0.0 if (waiting or everyone) and sum(shares.values()) >= remaining else seconds
+        kept = {member: self._ahead.get(member, 0) for member in working}
+        if (length := self._accumulation()) > 1 and not any(kept.values()):
+            begun = {member: self.counting[member].begun for member in working}
+            leftover = int(ticks.stop % length) if ticks.stop < math.inf else 0
+            return in_whole_accumulations(shares, costs, begun, length, remaining, leftover), 0.0
+        shown = {member: self.counting[member].shown for member in working}
+        may_stretch = reach == remaining > sum(shares.values()) and self._settings.pacing.max_batch_diff is None
+        if may_stretch and self._rounding.must_be_last(costs, shown, remaining - sum(shares.values())):
+            shares, seconds = self._cadence.plan_rest(working, int(remaining), kept, self.owed), 0.0
+        by_speed = shares
+        if waiting and self._is_even:
+            shares = finish_together(sum(shares.values()), dict.fromkeys(working, 1.0), kept)
+        is_last = sum(shares.values()) >= remaining
+        rounds = {member: self._rounding.before_stop(member, shown[member]) for member in working} if is_last else {}
+        with_rounds = {member: sorted({*waiting.get(member, ()), *own}) for member, own in rounds.items() if own}
+        # The marks that hooks are known to wait for have the last word.
+        for wanted in filter(None, (with_rounds and waiting | with_rounds, waiting)):
+            shares = marks.honour(shares, wanted, kept, ticks, done, remaining, everyone=everyone)
+        must_be_whole = (waiting or with_rounds or everyone) and sum(shares.values()) >= remaining
+        return shares, 0.0 if must_be_whole or shares != by_speed else seconds
+
+    def _accumulation(self) -> int:
+        return max(each.accumulation for each in self.counting.values())
+
+    def _deal(self, needs: Mapping[int, int]) -> None:
+        if isinstance(self.ledger, Ledger):
+            self.ledger.deal(needs, self._prefetch)
+
+    def _plan_for(self, member: int, terms: Terms) -> Plan:
+        return Plan(
+            terms=terms,
+            steps=self._planned[member],
+            lease=self.ledger.lease(member),
+            ahead=self._ahead.get(member, 0),
+            grain=self._rounding.grains.get(member, 0),
+        )
+
+    def _commit(self, steps: Mapping[int, int]) -> None:
+        assert not isinstance(self.ledger, SliceLedger)
+        for member, count in steps.items():
+            if member in self.rejected:
+                self.ledger.release(member)
+                self.exhausted.discard(member)
+            else:
+                self.ledger.commit(member, count, self.reports[member].reading or Reading())
+
+    def _has_reached_stop(self) -> bool:
+        return self.ledger.done >= self.begin.stretch.limit
+
+    def _common_tick(self) -> int:
+        """What all ranks' clocks may show after an average that is short of the stop."""
+        ticks = self.begin.ticks
+        self._tick = max(self._tick, int(min(self.ledger.done // ticks.nominal, ticks.stop - 1)))
+        return self._tick
+
+    def _global_step(self, tick: int) -> int:
+        ticks = self.begin.ticks
+        if ticks.counted:
+            return ticks.global_step + (sum(self._tallies[:1]) - sum(ticks.tallies[:1])) // len(self._view.members)
+        return ticks.global_step + int((tick - ticks.tick) * ticks.steps_per_tick)
 
     def _masses(self, steps: Mapping[int, int]) -> dict[int, float]:
-        gamma = self.extrapolation.gamma if self.extrapolation else self._gamma
+        gamma = self.extrapolation.gamma if self.extrapolation else self._settings.averaging.gamma
         return {member: mass.mass_of(count, gamma) for member, count in steps.items()}
 
     def _steps(self) -> dict[int, int]:
@@ -225,21 +319,25 @@ class Segment:
         return {m: 0 if m in left_out else self.reports[m].standing.steps for m in self._roster.active}
 
     def _may_end(self) -> bool:
-        # Once a rank's clock has shown the stop, ending short of it would turn that clock back, unless the epoch ends.
-        return self._tick < self.begin.ticks.stop or self._skipping
+        return not self._is_past_stop()
+
+    def _is_past_stop(self) -> bool:
+        """Once a rank's clock has shown the stop, ending short of it would turn that back, unless the epoch ends."""
+        return self._tick >= self.begin.ticks.stop and not self._skipping
 
     def _look_ahead(self, shares: dict[int, int], spare: float) -> dict[int, int]:
         if not self._overlapped or self._pausing or len(self._roster.active) == 1:
             return {}
         tick = self.ledger.done // self.begin.ticks.nominal
+        waiting = [each.marks for each in self.counting.values()]
         # Steps ahead would leave a rank no tick between its marks, or use up the stream that it needs for them.
-        if any(marks.crowded(each, tick) or (each and self.even) for each in self.marks.values()):
+        if any(marks.crowded(each, tick) or (each and self._is_even) for each in waiting) or self._accumulation() > 1:
             return {}
         wanted = {member: self._cadence.look_ahead(member, count) for member, count in shares.items()}
         # Another rank waits for one of their sources.
         wanted |= dict.fromkeys(wanted.keys() & self._sources.pinned if self._sources else (), 0)
-        # A step stays back for each mark, and one at least, so that the window before a stop is never an empty one.
-        room = max(0.0, spare - sum(max(1, len(self.marks.get(member, ()))) for member in wanted))
+        # A step stays back for each mark, and a few for the round steps and the stop.
+        room = max(0.0, spare - sum(max(MOST_KEPT, len(self.counting[member].marks)) for member in wanted))
         part = min(1.0, room / max(1, sum(wanted.values())))
         self._is_cut = part < 1
         return {member: int(count * part) for member, count in wanted.items()}
@@ -267,6 +365,7 @@ class Segment:
             divergence=max(divergence),
             overlapped=overlapped,
             done=begin.share_of_fit(self.ledger.done),
+            is_equal=self.is_in_step,
             least_steps=self.extrapolation.least_steps if self.extrapolation else 0.0,
         )
         ahead = [overlapped and not report.standing.blocking for report in reports]
@@ -276,7 +375,7 @@ class Segment:
         return WindowReport(
             window=number,
             epoch=begin.stretch.epoch,
-            global_step=begin.ticks.global_step + int((self._tick - begin.ticks.tick) * begin.ticks.steps_per_tick),
+            global_step=begin.ticks.global_step,
             time=now - fit_started,
             seconds=seconds,
             reduce_seconds=reduce_seconds,

@@ -9,8 +9,9 @@ lockstep, and before an aligned stop, it comes right after the step, so that `on
 
 from enum import Enum
 
+from ..pacing.slices import SlicedStep
 from ..pacing.sources import Leased
-from ..protocol.messages import Begin, Commit, Outcome, Plan, Standing, Struct
+from ..protocol.messages import Begin, Close, Commit, Outcome, Plan, Standing, Struct
 from .phase import Phase
 
 State = Enum("State", "PLANNED STEPPING SNAPPED AHEAD WAITING AVERAGED ENDED")
@@ -19,11 +20,15 @@ How = Enum("How", "LOAD MERGE KEEP RESTART")
 
 
 class Ready(Struct, kw_only=True):
-    """`busy` is the time in steps since the last snapshot, and `closed` the last window that was told to close."""
+    """`busy` is the time in steps since the last snapshot, and `closed` the last word to close a window.
+
+    The rank wants a `pause` soon. It is `stopping` if the script has asked for no further step.
+    """
 
     busy: float = 0.0
-    closed: int = 0
+    closed: Close | None = None
     pause: bool = False
+    stopping: bool = False
     skip: bool = False
     exhausted: bool = False
     calls_collectives: bool = False
@@ -36,6 +41,8 @@ class Stepped(Struct):
 class Lease(Struct):
     positions: tuple[int, ...]
     sources: Leased | None = None
+    slices: tuple[SlicedStep, ...] = ()
+    grain: int = 0
 
 
 class Step(Struct):
@@ -47,7 +54,10 @@ class Step(Struct):
 
 
 class Show(Struct):
+    """The clock goes back only if `is_exact`: for a rank that takes its rejected steps again."""
+
     tick: int
+    is_exact: bool = False
 
 
 class Snapshot(Struct):
@@ -94,7 +104,7 @@ class Window:
             case State.STEPPING | State.AHEAD, Stepped(exhausted):
                 return [self._count_step(exhausted)]
             case State.PLANNED | State.AVERAGED, Ready():
-                return [self._open(self._following)]
+                return self._open(self._following)
             case State.SNAPPED, Ready() as ready:
                 return [self._hand_in(ready)]
             case State.AHEAD, Ready() as ready:
@@ -106,29 +116,41 @@ class Window:
                 return [self._adopt(commit, outcome), self._show(outcome.tick)]
         raise RuntimeError(f"A window in the state {self.state.name} does not accept {event}.")
 
-    def _open(self, following: Plan | Outcome) -> Instruction:
+    def _open(self, following: Plan | Outcome) -> list[Instruction]:
         if isinstance(following, Outcome):
             self.state = State.ENDED
-            return following
+            return [following]
         self.state, self.plan, self._handed_in = State.STEPPING, following, 0
-        return Lease(following.lease[self.steps :], following.sources)
+        lease = Lease(following.lease[self.steps :], following.sources, following.slices[self.steps :], following.grain)
+        if following.own_tick is None:
+            return [lease]
+        self._tick = int(min(following.own_tick + self.steps, self._ticks.stop))
+        return [Show(self._tick, is_exact=True), lease]
 
     def _goes_on(self, ready: Ready) -> bool:
         terms = self.plan.terms
         if self.steps >= self.plan.steps or ready.exhausted or ready.skip:
             return False
-        if terms.whole or (terms.lockstep and ready.calls_collectives):
+        # In lockstep the others take their step, so a pause that can wait comes after this rank's too.
+        if terms.whole or (terms.lockstep and (ready.calls_collectives or not ready.stopping)):
             return True
         # It stops at the end of a step that is nearest to the window's.
-        late = self.steps and (0 < terms.seconds < ready.busy * (1 + 0.5 / self.steps) or ready.closed == terms.window)
+        late = self.steps and (0 < terms.seconds < ready.busy * (1 + 0.5 / self.steps) or self._is_closed(ready))
         return not (terms.closing or ready.pause or late)
 
+    def _is_closed(self, ready: Ready) -> bool:
+        closed = ready.closed
+        return closed is not None and closed.window == self.plan.terms.window and self._tick >= closed.tick
+
     def _held(self, ready: Ready) -> bool:
-        return ready.exhausted or ready.pause or ready.closed == self.plan.terms.window
+        return ready.exhausted or ready.pause or self._is_closed(ready)
 
     def _step(self) -> Step:
         """The clock shows where the cohort will be when this step is done, if all ranks keep their pace."""
         terms, ticks, done = self.plan.terms, self._ticks, self._handed_in + self.steps + 1
+        if self.plan.own_tick is not None:
+            self._next_tick = int(min(self.plan.own_tick + done, ticks.stop))
+            return Step(self._next_tick, 0, 0)
         # The other streams may end at any moment, and the clock could not take back what they never stepped.
         sure = self._sized or terms.lockstep
         position = terms.start + (terms.total * done // max(1, self.plan.steps) if sure else done)

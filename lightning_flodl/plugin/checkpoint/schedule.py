@@ -50,13 +50,11 @@ class Schedule:
             warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
             if not load(trainer, self.text):
                 _replay(trainer, progress)
-            elif clock.hand is None:
-                for tick in range(self.tick + 1, progress.tick + 1):
-                    clock.loop.step_schedulers("step", int(min(tick * progress.accumulate, clock.extent.batches)))
-            else:
-                calls = self.counts[1:] or (0,) * len(clock.hand.schedulers)
-                progress.counts = (*(progress.counts or (0,)), *calls)
-                clock.advance(progress.tick)
+                return
+            for tick in range(self.tick + 1, progress.tick + 1) if clock.manual is None else ():
+                clock.loop.step_schedulers("step", int(min(tick * progress.accumulate, clock.extent.batches)))
+            progress.counts = (sum(progress.counts[:1]), *self.counts[1:])
+            clock.hand.catch_up_by_tallies()
 
 
 def load(trainer: Trainer, text: str) -> bool:

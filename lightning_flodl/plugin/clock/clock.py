@@ -2,37 +2,102 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
-from ...core.protocol.messages import Ticks
+from ...core.protocol.messages import Counting, Ticks
+from ...core.training.round_steps import Scale
 from ...core.training.window import Step
+from ...rank.cohort import Record
 from ..lightning.train_loop import TrainLoop
+from .dealing import Dealing
 from .dial import Dial
-from .hand_counts import HandCounts
+from .hand_counts import OPTIMIZERS, Estimate, HandCounts
+from .manual import Habit, Manual, agreed_habit
 from .progress import Extent, Progress
+from .schedulers import Schedulers
+from .signs import Signs
+
+
+class Clockwork:
+    """The parts of the clock that last for a whole fit."""
+
+    def __init__(self, loop: TrainLoop, dealing: Dealing, schedulers: Schedulers) -> None:
+        self.loop = loop
+        self.dealing = dealing
+        self.schedulers = schedulers
+        self.dial = Dial()
+        self.hand = HandCounts()
+        self.signs = Signs(dealing, self.dial, loop.callbacks)
+        self.manual = None if loop.trainer.lightning_module.automatic_optimization else Manual(self.hand)
+
+
+class ClockReading(Record):
+    """What a rank's clock tells the others at a segment's end."""
+
+    estimate: Estimate
+    habit: Habit | None
+    shown: int
+    sign: str
 
 
 class Clock:
-    """In a segment the hooks see the `dial`, which is `watched` unless every rank takes one step in each tick."""
+    """One epoch's. In a segment it `is_exact` if this rank takes every tick. Otherwise the hooks see the `dial`.
 
-    def __init__(self, loop: TrainLoop, progress: Progress, extent: Extent, dial: Dial) -> None:
-        self.loop, self.callbacks, self.progress, self.extent = loop, loop.callbacks, progress, extent
-        self.hand = None if loop.trainer.lightning_module.automatic_optimization else HandCounts(loop.trainer)
-        self.step_ceiling, self.dial, self.watched = math.inf, dial, False
+    The next stop is for the `global_step` that is the `step_ceiling`, unless something else comes first.
+    """
+
+    def __init__(self, work: Clockwork, progress: Progress, extent: Extent) -> None:
+        loop = self.loop = work.loop
+        self.callbacks = loop.callbacks
+        self.progress = progress
+        self.extent = extent
+        self.dealing = work.dealing
+        self.dial = work.dial
+        self.hand = work.hand
+        self.manual = work.manual
+        self.step_ceiling = math.inf
+        self.is_exact = True
         # A stream that is read to its end: the rank's own place in it is DDP's.
         self.has_own_batches = not extent.dealt and (extent.batches == math.inf or not loop.is_limited)
-        self._in_segment, self._shown = False, 0
-        dial.begin_epoch(progress, extent)
-        self._averagers, loop.callbacks.batches = loop.callbacks.averagers, self.batches
+        self._signs = work.signs
+        self._stop = math.inf
+        self._in_segment = False
+        self._in_step = False
+        self._shown_step = 0
+        self._shown_before = 0
+        self._is_awaited = False
+        self._averagers = loop.callbacks.averagers
         self._logged = progress.first_logged + progress.tick
+        loop.callbacks.batches = self.batches
+        self.hand.begin_epoch(progress, work.schedulers.all())
+        self.dial.begin_epoch(progress, extent, self.global_step)
+        self._signs.begin_epoch()
+        if self.manual is not None:
+            self.manual.begin_epoch()
         self.loop.global_step = self.global_step
 
     @property
     def global_step(self) -> int:
         progress = self.progress
-        if self.hand is None:
-            return progress.first_step + progress.tick
-        return progress.first_step + (progress.counts[0] if progress.counts else 0)
+        return progress.first_step + (progress.tick if self.manual is None else sum(progress.counts[:1]))
+
+    @property
+    def shown(self) -> int:
+        """The tick that this rank's hooks see."""
+        return self.progress.tick if self.is_exact else self.dial.shown
+
+    @property
+    def is_at_ceiling(self) -> bool:
+        """Optimizers that are stepped by hand may get there before the tick that was planned for it."""
+        manual = self.manual
+        if manual is None or not (self.is_exact or manual.accumulation == 1):
+            return False
+        return (self.global_step if self.is_exact else self._shown_step) >= self.step_ceiling
+
+    @property
+    def wants_pause(self) -> bool:
+        has_new_rate = self.manual is not None and self.manual.has_changed and not self.is_exact
+        is_mistimed = self.is_at_ceiling or (has_new_rate and self.step_ceiling < math.inf)
+        return bool(self.dealing.seen) or (is_mistimed and self.shown < self._stop)
 
     def batches(self) -> int:
         """The batches that a rank has run by now under DDP."""
@@ -40,15 +105,31 @@ class Clock:
 
     def steps_per_tick(self) -> float | None:
         """None until manual optimization has shown it."""
-        progress = self.progress
-        if self.hand is None:
-            return 1.0
-        return progress.tallies[0] / progress.ledger.done if progress.tallies and progress.ledger.done else None
+        return 1.0 if self.manual is None else self.progress.rate or None
 
     def ticks(self, stop: float) -> Ticks:
-        span = Ticks(nominal=self.progress.nominal, tick=self.progress.tick, stop=stop, tallies=self.progress.tallies)
-        rate, earlier = self.steps_per_tick() or 1.0, self.progress.first_logged
-        return replace(span, global_step=self.global_step, steps_per_tick=rate, earlier=earlier)
+        progress = self.progress
+        return Ticks(
+            nominal=progress.nominal,
+            tick=progress.tick,
+            stop=stop,
+            earlier=progress.first_logged,
+            global_step=self.global_step,
+            steps_per_tick=self.steps_per_tick() or 1.0,
+            tallies=progress.tallies,
+            counted=self.is_exact and self.manual is not None,
+        )
+
+    def counting(self, own_batches: int) -> Counting:
+        accumulation = 1 if self.manual is None or self.is_exact else self.manual.accumulation
+        return Counting(
+            shown=self.shown,
+            marks=() if self.is_exact else self.dial.marks_ahead(),
+            accumulation=accumulation,
+            begun=own_batches % accumulation,
+            asks_for_last=self.loop.is_last_batch_read,
+            sign=self.dealing.sign or self.dealing.seen,
+        )
 
     def share_of_fit(self, tick: float) -> float:
         """How much of the whole `fit` is done by then, as far as `max_steps` and `max_epochs` tell."""
@@ -62,62 +143,121 @@ class Clock:
             shares.append((progress.epoch + tick / max(1, self.extent.ticks)) / trainer.max_epochs)
         return min(1.0, max(shares))
 
-    def begin_segment(self, stop: float, *, watched: bool) -> None:
-        self._in_segment, self.watched = True, watched
+    # A segment.
+
+    def begin_segment(self, stop: float, *, is_exact: bool) -> None:
+        if self.is_exact:
+            self.dial.shown = self.progress.tick
+        self._in_segment = True
+        self._stop = stop
+        self.is_exact = self.hand.is_exact = is_exact
+        self._scale_dial()
         self.dial.begin_segment(stop)
         self._show()
 
     def end_segment(self) -> None:
-        self._in_segment = False
+        self._in_segment = self._in_step = False
         self._show()
 
-    def stepped(self, step: Step) -> None:
-        if self.hand is not None:
-            self.dial.set_rate(self.hand.rate(self.progress))
-        self.dial.stepped(step)
+    def reading(self) -> ClockReading:
+        estimate = self.hand.own_estimate(finished=self.progress.tick >= self.extent.ticks)
+        habit = None if self.manual is None else self.manual.habit()
+        return ClockReading(estimate, habit, self.shown, self.dealing.seen)
+
+    def settle(self, readings: Sequence[ClockReading]) -> None:
+        """Give all ranks one count of what the script has stepped by hand."""
+        progress, is_level = self.progress, self.is_exact or self.progress.tick >= self._stop
+        most_steps = math.inf
+        if habits := [each.habit for each in readings if each.habit is not None]:
+            # An estimate must not jump over a checkpoint's step.
+            if not (self.is_exact or (is_level and progress.rate.is_integer())):
+                most_steps = self.step_ceiling - progress.first_step
+            habit = agreed_habit(habits)
+            progress.rate = float(habit.rate or progress.rate)
+            progress.hand_accumulation = habit.accumulation
+        self.hand.settle([each.estimate for each in readings], most_steps=most_steps, is_level=is_level)
+        self._show()
+
+    # A step.
+
+    def begin_step(self, step: Step) -> bool:
+        """Returns whether the step is logged: it is if it crosses a multiple of the interval."""
+        self._in_step = True
+        self._shown_before = self.shown
+        self._count_steps()
+        self.hand.begin_step(step.tick)
+        if self._looks_for_signs:
+            self._signs.begin_step()
+        loop, first, every = self.loop, self.progress.first_logged, self.loop.trainer.log_every_n_steps
+        reached = step.tick if self.is_exact or step.tick == self._stop else self.shown + 1
+        mark = (first + reached) // every * every if every else 0
+        loop.log_now = mark > self._logged
+        self._logged = max(self._logged, mark)
+        loop.logged = max(loop.logged, mark - 1 if loop.log_now else first + self.shown)
+        return loop.log_now
+
+    def stepped(self, step: Step, optimizer_steps: int, *, is_first: bool) -> None:
+        """Right after the optimizer's step. `optimizer_steps` counts those that were made by hand."""
+        is_last = step.tick >= self.extent.ticks
+        if self._looks_for_signs:
+            self._signs.stepped(is_last=is_last or is_first)
+        self._is_awaited = self.is_exact or is_first or is_last or self._is_at_awaited_tick()
+        if not self.is_exact:
+            self.dial.stepped(step)
+            self._is_awaited |= self._is_at_awaited_tick()
+        tick = step.tick if self.is_exact else self.dial.shown
+        self.hand.stepped(optimizer_steps, tick, is_awaited=self._is_awaited)
+        if self.manual is not None:
+            self.manual.stepped(optimizer_steps, self.dial.batches.cycles, is_last=is_last)
+            self._scale_dial()
+
+    def before_batch_end(self) -> None:
+        """The clock has moved for this step, and in lockstep the average has come."""
+        self._count_steps()
+        if self._looks_for_signs:
+            self._signs.clock_moved()
+
+    def end_step(self, step: Step) -> None:
+        self._in_step = False
+        if self._looks_for_signs:
+            self._signs.end_step(has_repeated=self.dial.shown == self._shown_before)
+        self.hand.end_step(step.tick if self.is_exact else self.dial.shown, is_awaited=self._is_awaited)
+        self.hand.follow(self.dial.shown)
+        if self._looks_for_signs and not self.dial.batches.cycles:
+            for number, rhythm in enumerate(self.hand.rhythms):
+                if not rhythm.is_regular:
+                    what = "its optimizers" if number == OPTIMIZERS else "a scheduler"
+                    self.dealing.notice(f"the script steps {what} on some batches only, and not by `batch_idx % n`")
 
     def averaged(self, tick: int) -> None:
-        self.dial.catch_up(tick)
+        self.hand.committed(tick)
+        if not self.is_exact:
+            self.dial.catch_up(tick)
         self._show()
 
     def advance(self, tick: int) -> None:
         """Move forward, never back, taking along all that follows the clock step by step."""
         progress = self.progress
         progress.tick = max(progress.tick, min(tick, progress.scheduled))
-        self._count_by_hand()
         while progress.tick < tick:
             progress.tick = progress.scheduled = progress.tick + 1
-            self._count_by_hand()
             self.loop.global_step = self.global_step
-            if self.hand is None:
-                self.loop.step_schedulers("step", self.batches())
+            if self.manual is None:
+                with self.hand.letting_through():
+                    self.loop.step_schedulers("step", self.batches())
             if self._averagers:
                 self.callbacks.end_batch(self._averagers, self.loop.outputs)
         self._show()
 
+    def go_back(self, tick: int) -> None:
+        """For an exact clock, whose steps after this tick will be taken again. The schedulers wait for it."""
+        self.progress.tick = min(self.progress.tick, tick)
+        self.hand.take_back(tick)
+
     def finish_epoch(self) -> None:
         self.progress.finished = True
-        self._count_by_hand()
         self.loop.global_step = self.global_step
         self.loop.step_schedulers("epoch", self.batches())
-
-    def raise_counts(self, counts: Sequence[int]) -> None:
-        assert self.hand is not None
-        before = self.progress.counts or (0,) * len(counts)
-        for number, (old, new) in enumerate(zip(before[1:], counts[1:], strict=False)):
-            self.hand.step_scheduler(number, new - old)
-        self.progress.counts = tuple(max(pair) for pair in zip(before, counts, strict=False))
-        self.loop.global_step = self.global_step
-
-    def expect(self, tick: int) -> bool:
-        """Say whether the step that leads to `tick` is logged: it is if it crosses a multiple of the interval."""
-        every = self.loop.trainer.log_every_n_steps
-        mark = (self.progress.first_logged + tick) // every * every if every else 0
-        crosses = mark > self._logged
-        if crosses:
-            self._logged, self.loop.logged = mark, max(self.loop.logged, mark - 1)
-        self.loop.log_now = crosses
-        return crosses
 
     def present(self, *, in_batch_end: bool = False, closing: bool = False) -> None:
         """Write the clock into Lightning's counters, which checkpoints store. The loggers' lags until `closing`."""
@@ -128,17 +268,40 @@ class Clock:
         self.loop.set_steps(self.global_step - progress.first_step, self.global_step)
         self.loop.logged = max(logged, self.loop.logged)
 
-    def _count_by_hand(self) -> None:
-        if self.hand is not None:
-            counts = self.hand.due(self.progress, self.progress.tick, finished=self.progress.finished)
-            if not (self.steps_per_tick() or 0.0).is_integer():  # An estimate must not jump over a checkpoint's step.
-                counts[0] = int(min(counts[0], self.step_ceiling - self.progress.first_step))
-            self.raise_counts(counts)
+    @property
+    def _looks_for_signs(self) -> bool:
+        return not self.is_exact and self.dealing.heeds_signs
+
+    def _is_at_awaited_tick(self) -> bool:
+        """Where the script also goes by `batch_idx % n`, a call may fall on a round step by chance."""
+        if len(self.hand.rhythms) == 1:
+            return False
+        return self.dial.is_at_mark or (not self.dial.batches.cycles and self.dial.is_at_round_step)
+
+    def _scale_dial(self) -> None:
+        first = self.progress.first_step
+        if self.manual is None:
+            self.dial.set_scale(Scale(first))
+        elif (rhythm := self.hand.rhythms[OPTIMIZERS]).is_regular:
+            rate = self.progress.rate or 1.0 if rhythm.usual is None else rhythm.usual
+            self.dial.set_scale(Scale(first + rhythm.at(rhythm.tick) - rhythm.tick * rate, rate))
+        else:
+            self.dial.set_scale(Scale(first, self.hand.mean_rate() or self.progress.rate))
+
+    def _count_steps(self) -> None:
+        """Lightning's own counters of optimizer steps show what `global_step` does."""
+        value = self.global_step if self.is_exact else self._shown_step
+        self.loop.set_steps(value - self.progress.first_step, value)
 
     def _show(self) -> None:
-        value, dial = self.global_step, self.dial
-        if self._in_segment:
-            if dial.shown != self.progress.tick:
-                value = self.progress.first_step + int(dial.shown * dial.rate)
-            value = self._shown = max(value, self._shown)
-        self.loop.global_step = dial.global_step(value) if self._in_segment and self.watched else value
+        loop = self.loop
+        loop.watch_total = self.dial.total_batch_idx if self._in_segment and not self.is_exact else int
+        if not self._in_segment:
+            loop.global_step = self.global_step
+        elif self.is_exact:
+            # Under manual optimization Lightning's own counter moves with each optimizer, within the step too.
+            loop.global_step = self.global_step if self.manual is None else None
+        else:
+            self.hand.follow(self.dial.shown, in_step=self._in_step)
+            self._shown_step = max(self._shown_step, self.dial.scale.step_at(self.dial.shown))
+            loop.global_step = self.dial.global_step(self._shown_step)

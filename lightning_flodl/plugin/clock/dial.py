@@ -1,65 +1,106 @@
-"""What `global_step` and `batch_idx` show to the hooks inside a window. `core.training.marks` has the rule."""
+"""What the counters show to hooks when batches are dealt by speed. `core.training.marks` has the rule."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import islice
 
 from ...core.training import marks
+from ...core.training.round_steps import GRAINS, Scale
 from ...core.training.window import Step
 from ...rank import plain_ints
 from .progress import Extent, Progress
-from .watched import BatchIndex, Waits, Watched
+from .watched import BatchIndex, Notes, Watched
 
 # With several optimizers some steps never come, under DDP either.
 _MOST_MISSES = 8
+# Round steps are worked out this many ticks beyond those that are needed.
+_ROUND_AHEAD = 2 * GRAINS[-1]
 
 
 class Dial:
-    """One `fit`'s. It has `shown` this tick of the epoch, and `global_step` moves by `rate` in a tick."""
+    """One `fit`'s. It has `shown` this tick of the epoch, and keeps the round steps of its `grain`.
+
+    The code's use of `global_step` is noted in `steps`, of `batch_idx` in `batches`, and of `total_batch_idx` in
+    `totals`. Their marks are the ticks that it is known to wait for.
+    """
 
     _progress: Progress
     _extent: Extent
 
     def __init__(self) -> None:
-        self.shown, self.rate, self._index = 0, 1.0, 0
-        self._steps, self._batches = Waits(), Waits()
-        self._marks: list[int] = []
-        self._stop = math.inf
-        self._begun = self._from_start = False
-
-    def begin_epoch(self, progress: Progress, extent: Extent) -> None:
-        self._progress, self._extent, self.shown, self._from_start = progress, extent, progress.tick, not progress.tick
+        self.shown = 0
+        self.scale = Scale()
+        self.grain = GRAINS[0]
+        self.steps = Notes()
+        self.batches = Notes()
+        self.totals = Notes()
         self._index = 0
-        first = progress.first_step + int(progress.tick * self.rate)
-        self._steps.points = {point for point in self._steps.points if point >= first}
+        self._marks: list[int] = []
+        self._with_round: list[int] = []
+        self._round_until = -1
+        self._stop = math.inf
+        self._begun = self._from_start = self._has_run_eagerly = False
+
+    def begin_epoch(self, progress: Progress, extent: Extent, global_step: int) -> None:
+        self._progress = progress
+        self._extent = extent
+        self.shown = progress.tick
+        self._from_start = not progress.tick
+        self._index = 0
+        self.steps.points = {point for point in self.steps.points if point >= global_step}
         if not self._begun:  # No hook has run yet to say what it waits for.
-            self._begun, self._steps.points = True, {first, first + 1}
+            self._begun = True
+            self.steps.points = {global_step, global_step + 1}
 
     def begin_segment(self, stop: float) -> None:
-        self._stop, self._steps.changed = stop, True
+        self._stop = stop
+        self.steps.changed = True
         self.catch_up(self._progress.tick)
 
-    def set_rate(self, rate: float) -> None:
-        self._steps.changed |= rate != self.rate
-        self.rate = rate
+    def set_scale(self, scale: Scale) -> None:
+        self.steps.changed |= scale != self.scale
+        self.scale = scale
+
+    def set_grain(self, grain: int) -> None:
+        self.steps.changed |= grain != self.grain
+        self.grain = grain
 
     def marks_ahead(self) -> tuple[int, ...]:
-        return tuple(mark for mark in self._current() if mark > self.shown)
+        return tuple(mark for mark in self._current_marks() if mark > self.shown)
+
+    @property
+    def is_at_mark(self) -> bool:
+        return self._current_marks()[:1] == [self.shown]
+
+    @property
+    def is_at_stop(self) -> bool:
+        return self.shown >= self._stop
+
+    @property
+    def is_at_round_step(self) -> bool:
+        return bool(self.scale.round_ticks(self.grain, self.shown, self.shown))
 
     @property
     def awaits_last(self) -> bool:
         """Whether a hook has tested for the epoch's last batch."""
-        return self._extent.batches - 1 in self._batches.points
+        return self._extent.batches - 1 in self.batches.points
+
+    def takes_eager_step(self) -> bool:
+        """True once, after compiled code has taken a counter: what it waits for shows only in a step that is not."""
+        is_due = not self._has_run_eagerly and any(each.is_compiled for each in (self.steps, self.batches, self.totals))
+        self._has_run_eagerly |= is_due
+        return is_due
 
     def stepped(self, step: Step) -> None:
-        self.shown = marks.after_step(self.shown, self._current(), step, self._stop)
+        self.shown = marks.after_step(self.shown, self._ticks_to_show(max(step.tick, step.end)), step, self._stop)
 
     def catch_up(self, tick: int) -> None:
-        self.shown = marks.after_average(self.shown, self._current(), tick)
+        self.shown = marks.after_average(self.shown, self._ticks_to_show(tick), tick)
 
     def global_step(self, value: int) -> int:
         plain_ints.register(Watched, BatchIndex)
-        return Watched.showing(value, self._steps)
+        return Watched.showing(value, self.steps)
 
     def batch_idx(self, steps: int, within: int, *, last: bool) -> int:
         """For batch `within` a step, after `steps` of this rank's. Only its first and its last show those indices."""
@@ -69,29 +110,51 @@ class Dial:
         return self._index
 
     def watched_batch_idx(self, value: int, own: int) -> int:
-        number = BatchIndex.showing(value, self._batches)
-        number.own, number.length = own, self._extent.batches
+        number = BatchIndex.showing(value, self.batches)
+        number.own = own
+        number.length = self._extent.batches
         return number
 
-    def _current(self) -> list[int]:
-        if self._steps.changed or self._batches.changed or (self._marks and self._marks[0] < self.shown):
-            self._steps.changed = self._batches.changed = False
-            found = {*islice(self._of_steps(), marks.MOST + 1), *self._of_batches()}
-            self._marks = marks.upcoming(found, self.shown, self._stop)
+    def total_batch_idx(self, value: int) -> int:
+        return Watched.showing(value, self.totals)
+
+    def _ticks_to_show(self, until: int) -> list[int]:
+        noted = self._current_marks()
+        if max(until, self.shown) + 2 > self._round_until:
+            self._round_until = max(until, self.shown) + _ROUND_AHEAD
+            span = (self.shown, self._round_until, self._stop)
+            self._with_round = marks.with_round_steps(noted, self.scale, self.grain, *span)
+        del self._with_round[: bisect_left(self._with_round, self.shown)]
+        return self._with_round
+
+    def _current_marks(self) -> list[int]:
+        has_news = self.steps.changed or self.batches.changed or self.totals.changed
+        if has_news or (self._marks and self._marks[0] < self.shown):
+            self.steps.changed = self.batches.changed = self.totals.changed = False
+            found = {*islice(self._of_steps(), marks.MOST + 1), *islice(self._of_totals(), marks.MOST + 1)}
+            self._marks = marks.upcoming(found | set(self._of_batches()), self.shown, self._stop)
+            self._round_until = -1
         return self._marks
 
     def _of_steps(self) -> Iterator[int]:
-        first, rate, tick, misses = self._progress.first_step, self.rate, self.shown, 0
-        while rate and tick <= self._stop and misses < _MOST_MISSES:
-            if (value := self._steps.first_from(first + int(tick * rate), rate)) == math.inf:
+        scale, tick, misses = self.scale, self.shown, 0
+        while scale.rate and tick <= self._stop and misses < _MOST_MISSES:
+            if (value := self.steps.first_from(scale.step_at(tick), scale.rate)) == math.inf:
                 return
-            tick = max(tick, math.ceil((value - first) / rate))
-            misses = 0 if first + int(tick * rate) == value else misses + 1
+            tick = max(tick, math.ceil((value - scale.origin) / scale.rate))
+            misses = 0 if scale.step_at(tick) == value else misses + 1
             if not misses:
                 yield tick
                 tick += 1
 
     def _of_batches(self) -> Iterator[int]:
         """An index shows before its step, so the tick after it is a mark too."""
-        for index in (index for index in self._batches.points if index < self._extent.batches - 1):
+        for index in (index for index in self.batches.points if index < self._extent.batches - 1):
             yield from (tick := index // self._progress.accumulate, tick + 1)
+
+    def _of_totals(self) -> Iterator[int]:
+        first, accumulate = self._progress.first_batch, self._progress.accumulate
+        tick = max(0, self.shown - 1)
+        while tick <= self._stop and (value := self.totals.first_from(first + tick * accumulate, 1)) < math.inf:
+            tick = int(value - first) // accumulate + 1
+            yield from (tick - 1, tick)

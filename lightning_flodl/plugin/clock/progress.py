@@ -56,9 +56,17 @@ class Progress:
     scheduled: int = 0
     validated: int = 0
     finished: bool = False
-    # Under manual optimization: the cohort's calls of optimizers and schedulers, and what the clock made of them.
+    # The cohort's calls by hand of optimizers and schedulers, what the clock made of them, and by how many steps each
+    # scheduler is ahead of the clock.
     tallies: tuple[int, ...] = ()
     counts: tuple[int, ...] = ()
+    ahead: tuple[int, ...] = ()
+    # Under manual optimization: the optimizers' steps in a tick, or 0 if unknown, and the batches for each of them.
+    rate: float = 0.0
+    hand_accumulation: int = 1
+    # Why the script needs equal dealing, if it has shown that, and whether the ranks are dealt DDP's batches.
+    sign: str = ""
+    in_step: bool = False
     # The data: what it is, the hash of the epoch's list, the samplers' generators, and who reads each stream.
     dataset: dict[str, str] = field(default_factory=dict)
     digest: str = ""
@@ -96,7 +104,8 @@ def _ledger_of(stored: Mapping[str, Any]) -> LedgerState:
     if consumed := stored.get("consumed"):  # Each rank's place in its stream, in releases up to 0.2.0.
         return LedgerState(ledger["done"], len(consumed), tuple(range(len(consumed))), tuple(enumerate(consumed)))
     offsets = tuple((position, offset) for position, offset in ledger.get("offsets", ()))
-    return LedgerState(ledger["done"], ledger["cursor"], tuple(ledger["open"]), offsets, ledger.get("samples", 0))
+    owed = tuple((start, stop) for start, stop in ledger.get("owed", ()))
+    return LedgerState(ledger["done"], ledger["cursor"], tuple(ledger["open"]), offsets, ledger.get("samples", 0), owed)
 
 
 def encode(value: object) -> bytes:

@@ -24,7 +24,7 @@ class Stops:
         limits = [limit for limit in (trainer.max_steps, trainer.min_steps) if limit and limit > clock.global_step]
         steps = [*limits, *(_next_multiple(clock.global_step, period) for period in clock.callbacks.step_periods())]
         self.first_with_hooks = min(*ticks, self._tick_of(min(steps, default=math.inf)))
-        for config in trainer.lr_scheduler_configs if clock.hand is None else ():
+        for config in trainer.lr_scheduler_configs if clock.manual is None else ():
             if config.reduce_on_plateau and config.interval == "step":
                 period = math.lcm(config.frequency, progress.accumulate) // progress.accumulate
                 ticks.append(_next_multiple(progress.tick, period))
@@ -37,8 +37,11 @@ class Stops:
         clock = self._clock
         if step == math.inf:
             return math.inf
-        rate = clock.steps_per_tick()
-        return clock.progress.tick + (math.ceil((step - clock.global_step) / rate) if rate else 1)
+        tick, accumulation = clock.progress.tick, clock.progress.hand_accumulation
+        if not (rate := clock.steps_per_tick()):
+            return tick + 1
+        accumulations = math.ceil((step - clock.global_step) / (rate * accumulation) - 1e-9)
+        return (tick // accumulation + accumulations) * accumulation
 
     def validation_due(self, *, stopping: bool) -> int | None:
         """The count of DDP's batches at which the next validation falls, if the clock has got there."""

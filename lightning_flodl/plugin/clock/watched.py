@@ -1,10 +1,11 @@
-"""`global_step` and `batch_idx` as a window shows them: numbers that note which values the hooks wait for."""
+"""The counters that hooks see when batches are dealt by speed: integers that note which values the code waits for.
+
+Round steps need no such note. These serve other numbers, and show when the code needs every rank to take every step.
+"""
 
 import math
-import sys
-from collections.abc import Iterator, Mapping
+from collections import deque
 from numbers import Real
-from types import CodeType, FrameType
 from typing import SupportsIndex
 
 import numpy as np
@@ -12,32 +13,35 @@ from torch import Tensor
 from typing_extensions import Self
 
 
-def _whole(value: object) -> int | None:
+def _number(value: object) -> float | None:
     if type(value) is int:
         return value
     number = value.item() if isinstance(value, Tensor | np.ndarray) and not value.shape else value
-    return int(float(number)) if isinstance(number, Real) and float(number).is_integer() else None
+    return float(number) if isinstance(number, Real) and math.isfinite(number) else None
 
 
-def _keys_in_reach(frame: FrameType) -> Iterator[int]:
-    """The numbers in the sets and dicts that a function names."""
-    owner, names = getattr(frame.f_locals.get("self"), "__dict__", {}), frame.f_code.co_names
-    scopes = [scope for scope in (frame.f_globals, owner, owner.get("_hparams")) if isinstance(scope, Mapping)]
-    named = [scope[name] for scope in scopes for name in names if name in scope]
-    for each in (*frame.f_code.co_consts, *frame.f_locals.values(), *named):
-        yield from (key for key in (each if isinstance(each, set | frozenset | Mapping) else ()) if type(key) is int)
+def _whole(value: object) -> int | None:
+    number = _number(value)
+    return int(number) if number is not None and number == int(number) else None
 
 
-class Waits:
-    """What one counter has been compared with: single `points`, and remainders by `periods`. It stands at `now`."""
+class Notes:
+    """What the code has done with one counter, which stands at `now`.
+
+    It has waited for single `points`, and for remainders by `periods`. `cycles` has each number that it has taken a
+    remainder by, whatever it did with that. `lookups` has its values in sets and dicts, in the running step.
+    """
 
     def __init__(self) -> None:
-        self.now, self.changed = 0, False
+        self.now = 0
         self.points: set[int] = set()
         self.periods: set[tuple[int, int]] = set()
-        self.searched: set[CodeType] = set()
+        self.cycles: set[int] = set()
+        self.lookups: deque[int] = deque(maxlen=100)
+        self.is_compiled = False
+        self.changed = False
 
-    def note(self, value: int, period: int = 0) -> None:
+    def wait_for(self, value: int, period: int = 0) -> None:
         # Code that compares with the last value that it saw waits for nothing.
         if period and (period, value % period) not in self.periods:
             self.periods.add((period, value % period))
@@ -53,67 +57,110 @@ class Waits:
 
 
 class Watched(int):
-    """The counter plus `offset`, or that sum's remainder by a `period`."""
+    """The counter plus `offset`, divided by `divisor` and rounded down, or the remainder of that by a `period`."""
 
-    waits: Waits
+    notes: Notes
     counter: int
-    offset = period = 0
+    offset = 0
+    divisor = 1
+    period = 0
 
     @classmethod
-    def showing(cls, counter: int, waits: Waits) -> Self:
-        waits.now, number = counter, cls(counter)
-        number.waits, number.counter = waits, counter
+    def showing(cls, counter: int, notes: Notes) -> Self:
+        notes.now = counter
+        number = cls(counter)
+        number.notes = notes
+        number.counter = counter
         return number
 
-    def derive(self, value: int, offset: int, period: int = 0) -> Self:
+    def compiled(self) -> None:
+        """Compiled code works with the plain number, and so notes nothing."""
+        self.notes.is_compiled = True
+
+    def _derive(self, value: int, **changes: int) -> Self:
         number = type(self)(value)
-        vars(number).update(vars(self), offset=offset, period=period)
+        vars(number).update(vars(self), **changes)
         return number
 
-    def note(self, other: object) -> None:
-        if self.counter == self.waits.now and (value := _whole(other)) is not None:
-            self.waits.note(value - self.offset, self.period)
+    def _wait_for(self, value: int, before: int = 0) -> None:
+        """The first step at which this number has that value, or one so many steps `before` it."""
+        if self.counter == self.notes.now:
+            self.notes.wait_for(value * self.divisor - self.offset - before, self.period * self.divisor)
+
+    def _note_equal(self, other: object) -> None:
+        if self.divisor > 1 and not self.period:  # The code waits for the quotient to change.
+            self.notes.wait_for(-self.offset, self.divisor)
+        elif (value := _whole(other)) is not None:
+            self._wait_for(value)
+
+    def _note_bound(self, other: object, *, inclusive: bool) -> None:
+        """The steps on both sides of it come once, so a warm-up reaches its last value, and what follows its first."""
+        if (bound := _number(other)) is not None:
+            first_beyond = math.floor(bound) + 1 if inclusive else math.ceil(bound)
+            self._wait_for(first_beyond, before=1)
+            self._wait_for(first_beyond)
 
     def __add__(self, other: int) -> int:
         total = super().__add__(other)
-        return total if total is NotImplemented or self.period else self.derive(total, self.offset + total - self.real)
+        if total is NotImplemented or self.period:
+            return total
+        return self._derive(total, offset=self.offset + (total - self.real) * self.divisor)
 
     __radd__ = __add__
 
     def __sub__(self, other: int) -> int:
         return self + -other.real if isinstance(other, int) else NotImplemented
 
+    def __floordiv__(self, other: int) -> int:
+        divisor = _whole(other) if isinstance(other, Real) and not isinstance(other, float) else None
+        if divisor is None or divisor < 1 or self.period:
+            return super().__floordiv__(other)
+        return self._derive(self.real // divisor, divisor=self.divisor * divisor)
+
     def __mod__(self, other: int) -> int:
         period = _whole(other)
-        if period is None or period < 1 or self.period:
+        if period is None or period < 1:
             return super().__mod__(other)
-        return self.derive(self.real % period, self.offset, period)
+        if self.counter == self.notes.now:
+            self.notes.cycles.add(period * self.divisor)
+        return self.real % period if self.period else self._derive(self.real % period, period=period)
+
+    def __divmod__(self, other: int) -> tuple[int, int]:
+        return (self // other, self % other) if isinstance(other, int) else NotImplemented
 
     def __eq__(self, other: object) -> bool:
-        self.note(other)
+        self._note_equal(other)
         if isinstance(other, Watched):
-            other.note(self)
+            other._note_equal(self)
         return super().__eq__(other)
 
     def __ne__(self, other: object) -> bool:
         equal = self.__eq__(other)
         return equal if equal is NotImplemented else not equal
 
+    def __lt__(self, other: int) -> bool:
+        self._note_bound(other, inclusive=False)
+        return super().__lt__(other)
+
+    def __ge__(self, other: int) -> bool:
+        self._note_bound(other, inclusive=False)
+        return super().__ge__(other)
+
+    def __le__(self, other: int) -> bool:
+        self._note_bound(other, inclusive=True)
+        return super().__le__(other)
+
     def __gt__(self, other: int) -> bool:
-        if self.period and _whole(other) == 0:
-            self.note(0)
+        self._note_bound(other, inclusive=True)
         return super().__gt__(other)
 
     def __bool__(self) -> bool:
         return self != 0
 
     def __hash__(self) -> int:
-        """A set or a dict compares only with a key that is equal already, so its other keys must be looked for."""
-        frame = sys._getframe(1)  # noqa: SLF001
-        if frame.f_code not in self.waits.searched:
-            self.waits.searched.add(frame.f_code)
-            for key in _keys_in_reach(frame):
-                self.note(key)
+        """A set or a dict compares only with a key that is equal already, so its other keys stay unknown."""
+        if self.counter == self.notes.now:
+            self.notes.lookups.append(self.counter)
         return super().__hash__()
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[type[int], tuple[int]]:
@@ -130,7 +177,9 @@ class BatchIndex(Watched):
         period = _whole(other)
         if period is None or period < 1:
             return int.__mod__(self, other)
-        if period < self.length:
-            return (self.own + self.offset) % period
-        self.waits.note(-self.offset % period)  # A remainder by the epoch's length asks for its first or last batch.
+        if period * self.divisor < self.length:
+            self.notes.cycles.add(period * self.divisor)
+            return (self.own + self.offset) // self.divisor % period
+        # A remainder by the epoch's length asks for its first or last batch.
+        self.notes.wait_for(-self.offset % (period * self.divisor))
         return self.real % period

@@ -13,6 +13,7 @@ from ...core.training.window import State
 from ...rank.cohort import Cohort, Record
 from ..checkpoint import copies
 from ..checkpoint.restart import Boundary
+from ..clock.clock import ClockReading
 from ..clock.progress import Anchor, FitState
 from ..clock.stops import Stops
 from ..lightning import connectors, metrics
@@ -20,13 +21,16 @@ from ..lightning.overrides import Overrides
 from ..lightning.types import Timer, Trainer
 from ..loaders.keeping import keep_anchors
 from ..loaders.leased import LeasedSources
-from ..loaders.sources import Source
+from ..loaders.sources import Dealt, Source
 from ..loaders.streams import Stream
 from ..sync.model import CohortModel
 from ..sync.optimizers import is_foreign
+from . import callback_states
 from .epoch_so_far import Part
+from .manner import Manners
 from .reporting import Reporting
 from .restarts import Restarts
+from .slicing import synchronized_layers
 from .stepper import Stepper
 from .windows import Windows
 
@@ -45,7 +49,9 @@ class SegmentEnd(Record):
     should_stop: bool
     validation_due: bool
     callback_due: bool
-    counts: tuple[int, ...]
+    clock: ClockReading
+    steps: int
+    keeps_state: bool
     step_values: dict[str, float]
     anchor: Anchor | None
     model_changed: bool
@@ -78,6 +84,7 @@ class Epoch:
         self._stepper = Stepper(clock.loop, source, clock, self._cohort.link.pulse)
         self._windows = Windows(model, clock, self._stepper, reporting)
         self._stops = Stops(clock, model.settings.pacing.align_every)
+        self._manners = Manners(clock, source, self._cohort)
         self._stop = self._limit = math.inf
         self._written: set[connectors.FilePath] = set()
 
@@ -118,7 +125,8 @@ class Epoch:
             return False
         together = window.state is State.AVERAGED and self._cohort.phase is Phase.LOCKSTEP
         progress, own = self.progress, self._windows.uncommitted
-        ledger = progress.ledger.including(own) if self.clock.extent.dealt else self._own_ledger(len(own))
+        source = self._source
+        ledger = source.with_steps(progress.ledger, own) if isinstance(source, Dealt) else self._own_ledger(len(own))
         # As after a halt, the clock stands before its stop until the ledger has got there.
         tick = int(min(progress.tick, self._stop - (ledger.done < self._limit)))
         self._state.progress = self.clock.progress = replace(progress, ledger=ledger, tick=tick)
@@ -141,6 +149,8 @@ class Epoch:
         progress = self.progress
         if self._windows.window is not None:
             self._model.reducer.load()
+            if self.clock.is_exact:
+                self.clock.go_back(self._windows.committed)
             if progress.ledger.done < self._limit:
                 progress.tick = int(min(progress.tick, self._stop - 1))
             self._windows.window = None
@@ -161,11 +171,12 @@ class Epoch:
 
     def _segment(self) -> Outcome | None:
         progress, clock, extent, settings = self.progress, self.clock, self.clock.extent, self._model.settings
-        stop = self._stop = self._stops.next_tick()
-        self._restarts.boundary = Boundary(stop)
         lockstep, size = settings.sync or self._callbacks.need_lockstep, self._cohort.size
+        manner = self._manners.choose(self._stops.next_tick(), lockstep=lockstep)
+        stop = self._stop = manner.stop
+        self._restarts.boundary = Boundary(stop)
         # A step for each rank is kept for the epoch's last segment, so that each can tell its last batch.
-        most = extent.steps - (size if extent.dealt and not lockstep else 0)
+        most = extent.steps - (size if extent.dealt and not lockstep and manner.own_tick is None else 0)
         limit = self._limit = extent.steps if stop >= extent.ticks else min(stop * progress.nominal, most)
         if progress.ledger.done >= limit:  # The list is shorter than DDP's padded one.
             clock.advance(int(stop))
@@ -173,26 +184,30 @@ class Epoch:
         self._callbacks.adopt()
         aligned, total = settings.pacing.align_every is not None, int(extent.steps) if extent.dealt else None
         span = (clock.share_of_fit(progress.tick), clock.share_of_fit(stop))
-        clock.begin_segment(stop, watched=not (size == progress.nominal and (lockstep or size == 1)))
+        clock.begin_segment(stop, is_exact=manner.is_exact)
         ends_epoch = stop >= extent.ticks
-        awaits_last = ends_epoch and (self._stepper.steps > 0 or clock.dial.awaits_last or self._callbacks.ask_for_last)
+        has_stepped = self._stepper.steps > 0
+        awaits_last = ends_epoch and (has_stepped or clock.dial.awaits_last or self._loop.is_last_batch_read)
+        awaits_first = not has_stepped and self._callbacks.expect_steps
         stretch = Stretch(epoch=progress.epoch, total=total, ledger=progress.ledger, limit=limit)
         sources = self._source.sources if isinstance(self._source, LeasedSources) else 0
         begin = Begin(
-            stretch=replace(stretch, sources=sources, readers=progress.readers),
+            stretch=replace(stretch, sources=sources, readers=progress.readers, global_batches=manner.global_batches),
             ticks=clock.ticks(stop),
             needs=Needs(
                 prefetch=self._source.depth,
                 lockstep=lockstep,
                 aligned=aligned,
-                last_step=aligned or awaits_last or bool(self._callbacks.subclassed),
+                last_step=aligned or awaits_last or awaits_first or bool(self._callbacks.subclassed),
                 ends_epoch=ends_epoch,
                 extrapolates=self._model.choose_rule(),
                 even=clock.has_own_batches and extent.steps < math.inf,
-                marks=clock.dial.marks_ahead(),
                 exhausted=self._source.exhausted,
                 wants=self._source.wants,
-                steady=self._callbacks.ask_for_last,
+                counting=clock.counting(self._stepper.batches),
+                own_tick=manner.own_tick,
+                mixed=settings.slices and settings.sync and bool(synchronized_layers(self._model.module)),
+                quota=manner.quota,
             ),
             pace=Pace(window=progress.window, costs=progress.costs, span=span, seconds=self._seconds_left()),
             progress=self._restarts.for_segment(),
@@ -218,7 +233,9 @@ class Epoch:
                 should_stop=self._trainer.should_stop,
                 validation_due=self._cohort.leads and time.monotonic() >= self._loop.validation_due_at,
                 callback_due=time.monotonic() >= self._callbacks.due_at(),
-                counts=self.progress.counts,
+                clock=self.clock.reading(),
+                steps=self._stepper.steps,
+                keeps_state=bool(callback_states.keeping_state(self._callbacks)),
                 step_values=metrics.step_values(self._trainer),
                 anchor=self._source.anchor() if isinstance(self._source, Stream) else None,
                 model_changed=self._windows.averaged_early or self._model.is_outgrown_after(self._stepper.steps),
@@ -232,14 +249,14 @@ class Epoch:
     def _after_segment(self, outcome: Outcome | None) -> None:
         trainer, clock, ranks = self._trainer, self.clock, self._meet()
         trainer.should_stop, skipped = any(each.should_stop for each in ranks), any(each.skip_epoch for each in ranks)
-        if counts := [each.counts for each in ranks if each.counts]:
-            clock.raise_counts([max(column) for column in zip(*counts, strict=False)])
+        self._settle_clock(ranks)
         if any(each.model_changed for each in ranks):
             self._model.unify_trained()
         self._model.share_moving_averages(self._callbacks.averaged_models())
         self._finish_if_complete(drained=bool(outcome and outcome.drained), skipped=skipped)
         agreed = {name: value for each in reversed(ranks) for name, value in each.step_values.items()}
-        is_called_for = any(each.callback_due for each in ranks)
+        is_at_step_early = clock.global_step >= clock.step_ceiling and self.progress.tick < self._stop
+        is_called_for = is_at_step_early or any(each.callback_due for each in ranks)
         boundary = Boundary(
             stop=self._stop,
             reached=True,
@@ -251,7 +268,17 @@ class Epoch:
         if len(parts) == len(ranks):
             self._restarts.epoch_so_far = parts
         has_hooks = bool(parts) or is_called_for or boundary.forced or trainer.should_stop or self.progress.finished
+        if has_hooks and not self._model.settings.sync and sum(each.keeps_state for each in ranks) > 1:
+            callback_states.share(self._callbacks, self._cohort)
         self._pass(boundary, agreed, has_hooks=has_hooks)
+
+    def _settle_clock(self, ranks: list[SegmentEnd]) -> None:
+        clock, readings = self.clock, [each.clock for each in ranks]
+        clock.settle(readings)
+        if clock.dealing.agree(each.sign for each in readings):
+            self.progress.sign = clock.dealing.sign
+            steps, shown = [each.steps for each in ranks], [each.shown for each in readings]
+            self._manners.sign_has_shown(self._stepper.steps, steps, shown)
 
     def _pass(self, boundary: Boundary, agreed: dict[str, float], *, has_hooks: bool) -> None:
         """`agreed` has the step's logged values, as all ranks are to see them."""

@@ -11,8 +11,7 @@ from ...rank.cohort import Record
 from ..checkpoint import restart, resuming
 from ..checkpoint.restart import Restart
 from ..checkpoint.schedule import Schedule
-from ..clock.clock import Clock
-from ..clock.dial import Dial
+from ..clock.clock import Clock, Clockwork
 from ..clock.progress import KEY, FitState, Progress
 from ..lifecycle.handover import Handover
 from ..lifecycle.journal import Journal
@@ -60,7 +59,7 @@ class Fitting:
         self._loaded_states: dict[str, Any] = {}
         self._epoch_start = EpochStart(data.loop)
         self.loading_model = self._epoch_start.loading_model
-        self._dial = Dial()
+        self._clockwork = Clockwork(data.loop, data.dealing, handover.schedulers)
         self.data_loaded = data.loaded
         self.agree_on_stopping = partial(agree_on_stopping, self._trainer, self._cohort)
 
@@ -68,6 +67,7 @@ class Fitting:
         loop, stored = self._loop, checkpoint.get(KEY, {})
         epoch, self._resume = resuming.position(checkpoint, Progress(**vars(self._state.basis)))
         self._earlier = Progress.from_dict(stored) if stored else None
+        self._data.dealing.agree([self._earlier.sign if self._earlier else ""])
         self._replay = stored.get(resuming.REPLAY)
         self._record = stored.get(restart.KEY)
         self._loaded_states = checkpoint.get("callbacks", {})
@@ -172,14 +172,17 @@ class Fitting:
             resumed, self._resume = self._resume, None
             progress = self._take_up(resumed) if resumed is not None else self._fresh()
             extent = self._data.open(progress, resumed=resumed is not None)
+            progress.sign = self._data.dealing.sign
+            self._clockwork.schedulers.search()
             if self._state.fall_back is None:
+                self._data.dealing.check_start(progress.nominal)
                 signature.compare(self._cohort, signature.of_optimizers(self._trainer, self._model.settings))
                 self._check_earlier_dataset(progress)
                 self.handover.describe()
                 account.announce(self._data, self._cohort, self._model.settings)
             self._cohort.remembering = False
         assert self._data.source is not None
-        clock = Clock(self._loop, progress, extent, self._dial)
+        clock = Clock(self._clockwork, progress, extent)
         if self._replay:
             self._replay.restore(clock)
             self._replay = None
@@ -205,7 +208,10 @@ class Fitting:
         progress = Progress(**vars(self._state.basis), epoch=trainer.current_epoch, first_step=trainer.global_step)
         progress.first_batch = vars(self._loop.epochs.batch_progress.total)["processed"]
         progress.first_logged, progress.accumulate = self._loop.logged, int(trainer.accumulate_grad_batches)
-        return replace(progress, window=earlier.window, costs=earlier.costs) if earlier else progress
+        if earlier is None:
+            return progress
+        progress = replace(progress, window=earlier.window, costs=earlier.costs)
+        return replace(progress, rate=earlier.rate, hand_accumulation=earlier.hand_accumulation)
 
     def _take_up(self, progress: Progress) -> Progress:
         self._loop.callbacks.catch_up_on_epoch()

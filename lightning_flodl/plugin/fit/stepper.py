@@ -27,41 +27,40 @@ class Stepper:
         self.batches = self.steps = self.position = 0
         self.skip = self.logs_due = False
         self._clock, self._pulse = clock, pulse
-        self._manual_steps, self._compiled = 0, loop.compiled_step()
+        self._manual_steps = 0
 
     @contextmanager
     def stepping(self, after_step: Callable[[], None]) -> Iterator[None]:
         """`after_step` runs between the optimizer's step and `on_train_batch_end`."""
-        loop, hand = self.loop, self._clock.hand
+        loop, clock = self.loop, self._clock
 
         def stepped() -> None:
+            clock.stepped(self._step, loop.manual_steps - self._manual_steps, is_first=not self.steps)
             self.steps += 1
-            if hand is not None:
-                hand.count_step(loop.manual_steps - self._manual_steps)
-            self._clock.stepped(self._step)
-            after_step()
+            with clock.hand.letting_through():
+                after_step()
+            clock.before_batch_end()
 
         loop.accumulating, loop.after_step, loop.stepping = self.source.accumulating, stepped, True
-        loop.count_locally(self.batches)
         try:
-            with hand.catching_schedulers() if hand else nullcontext():
+            with clock.hand.catching_schedulers():
                 yield
         finally:
             loop.stepping, loop.batch_idx, loop.callbacks.at_stop = False, None, bool
 
     def step(self, step: Step, stop: float) -> None:
         loop, source, clock = self.loop, self.source, self._clock
-        self.logs_due |= clock.expect(step.tick)
+        self.logs_due |= clock.begin_step(step)
         loop.log_now |= loop.trainer.should_stop
         activity = STEPPING if loop.steps_taken >= FIRST_STEPS else PATIENT
         self._step, self._manual_steps, self.position = step, loop.manual_steps, source.begin_step()
-        loop.callbacks.at_stop = lambda: step.tick == stop and not source.accumulating()
+        loop.callbacks.at_stop = lambda: (step.tick == stop or clock.is_at_ceiling) and not source.accumulating()
         self._pulse.beat(activity, self.position)
-        # Compiled code compares plain numbers, so what it waits for shows only in a step that is not compiled.
-        eager = clock.watched and not loop.steps_taken and self._compiled and "global_step" in self._compiled.co_names
+        is_eager = not clock.is_exact and clock.dial.takes_eager_step()
         try:
-            with torch.compiler.set_stance("force_eager") if eager else nullcontext():
-                self._run_batches(last=step.tick == clock.extent.ticks)
+            with torch.compiler.set_stance("force_eager") if is_eager else nullcontext():
+                self._run_batches(step, is_eager=is_eager)
+            clock.end_step(step)
         except StopIteration:
             self.skip = loop.skipped
             if not (self.skip or source.exhausted):
@@ -73,20 +72,27 @@ class Stepper:
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else None
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             return None
-        return loss * (self._clock.progress.accumulate if self._clock.hand is None else 1)
+        return loss * (self._clock.progress.accumulate if self._clock.manual is None else 1)
 
-    def _run_batches(self, *, last: bool) -> None:
+    def _run_batches(self, step: Step, *, is_eager: bool) -> None:
         loop, source, clock, first = self.loop, self.source, self._clock, self.batches
+        progress = clock.progress
         while self.batches == first or source.accumulating():
             source.begin_batch()
+            within = self.batches - first
+            by_clock = int(min(clock.shown * progress.accumulate + within, clock.extent.batches - 1))
+            loop.is_last = not clock.has_own_batches and step.tick == clock.extent.ticks and not source.accumulating()
             if clock.has_own_batches:
-                index, loop.is_last = source.consumed - 1, False
+                index = source.consumed - 1
+            elif clock.is_exact:
+                index = int(clock.extent.batches - 1) if loop.is_last else by_clock
             else:
-                loop.is_last = last and not source.accumulating()
-                index = clock.dial.batch_idx(self.steps, self.batches - first, last=loop.is_last)
-            if clock.watched and not clock.has_own_batches:
-                by_hand = self._compiled and clock.hand  # Compiled code would take remainders of the plain number.
-                index = self.batches if by_hand else clock.dial.watched_batch_idx(index, self.batches)
+                index = by_clock = clock.dial.batch_idx(self.steps, within, last=loop.is_last)
+                # Compiled code would take remainders of the plain number.
+                is_plain = clock.manual is not None and loop.is_step_compiled and not is_eager
+                clock.dial.batches.is_compiled |= is_plain
+                index = self.batches if is_plain else clock.dial.watched_batch_idx(index, self.batches)
+            loop.set_batches(int(index), progress.first_batch + by_clock, last=False, in_batch_end=False)
             loop.batch_idx = index - 1  # Lightning adds one.
             loop.epochs.advance(source.fetcher)
             self.batches += 1

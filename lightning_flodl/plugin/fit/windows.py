@@ -19,7 +19,10 @@ from .stepper import Stepper
 
 
 class Windows:
-    """`window` is set while the model may differ from the average, by the steps at the positions `uncommitted`."""
+    """`window` is set while the model may differ from the average, by the steps at the positions `uncommitted`.
+
+    All ranks' steps are in the average as far as the tick that is `committed`.
+    """
 
     _outcome: Outcome
     _taken: tuple[WindowTimer, tuple[int, ...], Tensor | None, Taken | None]
@@ -27,6 +30,8 @@ class Windows:
     def __init__(self, model: CohortModel, clock: Clock, stepper: Stepper, reporting: Reporting) -> None:
         self.window: w.Window | None = None
         self.uncommitted: list[int] = []
+        self.committed = 0
+        self._waited_before = 0.0
         self.bequests = Bequests.of_fit(clock.loop, model.reducer.cohort)
         self.averaged_early = self._strayed = False
         self._model, self._clock, self._stepper, self._reporting = model, clock, stepper, reporting
@@ -40,6 +45,7 @@ class Windows:
     def run(self, begin: Begin, due_at: float) -> Outcome:
         """One segment. `due_at` is when, on the monotonic clock, something wants it to end."""
         self._due_at, self._stop, self._steps_before = due_at, begin.ticks.stop, self._stepper.steps
+        self.committed = begin.ticks.tick
         self.bequests.begin_segment()
         # Hooks get the average. In lockstep every step is one, and the start is all ranks' model too.
         self._shows_average = self._reporting.has_hooks() and not begin.needs.lockstep
@@ -57,6 +63,7 @@ class Windows:
         self.uncommitted.append(self._stepper.position)
         self._stepper.source.stepped()
         self._timer.fetch += self._stepper.source.fetch_seconds
+        self._timer.collectives += self._link.waited - self._waited_before
         self._handle(window, w.Stepped(self._stepper.source.exhausted))
         while window.state in (w.State.SNAPPED, w.State.WAITING):
             self._handle(window, self._next_event(window.state))
@@ -76,10 +83,12 @@ class Windows:
                 return message
         stepper, outgrown = self._stepper, self._model.outgrown
         overdue = stepper.steps > self._steps_before and time.monotonic() >= self._due_at
+        stopping = stepper.loop.stopping
         return w.Ready(
             busy=self._timer.elapsed() + self._device_lag,
-            closed=self._link.closed_window,
-            pause=stepper.skip or stepper.loop.stopping or overdue or outgrown,
+            closed=self._link.closed,
+            pause=stepper.skip or stopping or overdue or outgrown or self._clock.wants_pause,
+            stopping=stopping,
             skip=stepper.skip,
             exhausted=stepper.source.exhausted,
             calls_collectives=Phase.LOCKSTEP in self._cohort.noted,
@@ -90,14 +99,18 @@ class Windows:
             match instruction:
                 case w.Step() as step:
                     self._timer.step_begins()
+                    self._waited_before = self._link.waited
                     self._stepper.step(step, self._stop)
                     self._timer.step_ended()
                     if window.state is w.State.AVERAGED:
                         self.bequests.note_late_updates()
-                case w.Show(tick):
+                case w.Show(tick, is_exact):
+                    if is_exact:
+                        self._clock.go_back(tick)
                     self._clock.advance(tick)
                 case w.Lease() as lease:
                     self._cohort.phase = window.phase
+                    self._clock.dial.set_grain(lease.grain)
                     self._stepper.source.lease(lease)
                 case w.Snapshot(steps):
                     self._snapshot(window.plan.terms.window, steps)
@@ -115,10 +128,10 @@ class Windows:
             self._strayed = self._behind and not self._model.go_ahead()
 
     def _snapshot(self, window: int, steps: int) -> None:
-        timer, hand = self._timer, self._clock.hand
+        timer = self._timer
         timer.suspend()
         logged = self.bequests.take(window, stepped=steps > 0)
-        self._taken = (timer, hand.hand_in() if hand else (), self._stepper.loss() if steps else None, logged)
+        self._taken = (timer, self._clock.hand.hand_in(), self._stepper.loss() if steps else None, logged)
         self._handed_in, self._reading = steps, self._stepper.source.hand_in()
         started = time.perf_counter()
         if steps:
@@ -138,7 +151,7 @@ class Windows:
                 tallies=tallies,
                 loss=None if loss is None else float(loss),
                 finite=self._reducer.finite or not standing.steps,
-                marks=self._clock.dial.marks_ahead(),
+                counting=self._clock.counting(self._stepper.batches),
                 bequest=None if logged is None else logged.pack(self._clock.progress.epoch),
                 ranges=self._reducer.ranges() if standing.steps else (),
                 strayed=self._strayed,
@@ -152,6 +165,7 @@ class Windows:
         started = time.perf_counter()
         reducer.accept(commit)
         progress.ledger, progress.tallies = outcome.ledger, outcome.tallies
+        self.committed = outcome.tick
         progress.window, progress.costs = outcome.report.window_size, outcome.report.step_seconds
         del self.uncommitted[: None if how is w.How.RESTART else self._handed_in]
         self._cohort.adopt(outcome.view or self._cohort.view)
@@ -164,6 +178,5 @@ class Windows:
             self._model.forget_optimizer_state()
             self._stepper.source.rewind(outcome.ledger)
             self._timer = WindowTimer(reducer.device)
-            if self._clock.hand is not None:
-                self._clock.hand.hand_in()
+            self._clock.hand.hand_in()
         self._timer.copy += time.perf_counter() - started

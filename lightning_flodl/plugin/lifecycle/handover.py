@@ -11,6 +11,7 @@ from ...rank import bulk
 from ...rank.broadcasts import Contents, Replay
 from ...rank.cohort import NO_HOOK, Record
 from ..clock.progress import Extent, Progress
+from ..clock.schedulers import Schedulers
 from ..lightning import connectors
 from ..loaders.data import TrainingData
 from ..sync import held
@@ -44,6 +45,7 @@ class JoinState(Record):
     unsaved: list[dict[str, object]]
     loaded_in: int
     broadcasts: Contents
+    schedulers: dict[str, dict[str, Any]]
 
 
 def _named(saved: dict[str, Any], groups: list[list[str | None]]) -> dict[int, str]:
@@ -61,6 +63,7 @@ class Handover:
         self._start_up = start_up
         self._data, self._model, self._callbacks, self._signature = data, model, data.loop.callbacks, signature
         self._loop, self._trainer, self._cohort = data.loop, data.loop.trainer, model.reducer.cohort
+        self.schedulers = Schedulers(self._trainer, self._cohort)
 
     def describe(self) -> None:
         """Tell the coordinator what a joining rank must match. It admits none before this."""
@@ -156,6 +159,7 @@ class Handover:
             self._callbacks.call("on_fit_start", "BaseFinetuning")
             state.tuning.apply(trainer)
         own_flags.restore()
+        self.schedulers.take_over(state.schedulers)
         self._callbacks.load_unsaved_state(state.unsaved)
         trainer.accumulate_grad_batches = progress.accumulate
         data.join(progress, state.extent)
@@ -170,7 +174,9 @@ class Handover:
             if named := _named(saved, groups):
                 saved["state"] = {at: each for at, each in saved["state"].items() if at not in named}
         unsaved, broadcasts = self._callbacks.unsaved_state(), cohort.broadcasts.contents()
-        state = JoinState(checkpoint, progress, extent, tuning, unsaved, self._data.loaded_in, broadcasts)
+        state = JoinState(
+            checkpoint, progress, extent, tuning, unsaved, self._data.loaded_in, broadcasts, self.schedulers.states()
+        )
         bulk.put(cohort.link, map(_REST.format, cohort.fresh), state)
         return Published()
 

@@ -5,8 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property, wraps
-from inspect import isfunction, unwrap
+from functools import wraps
 from pathlib import Path
 from typing import Any, Protocol, cast
 
@@ -187,13 +186,16 @@ class Callbacks:
         kind = self.flavor.get("tuner.lr_finder:_LRCallback")
         return any(isinstance(callback, kind) for callback in self.trainer.callbacks)
 
-    @cached_property
-    def ask_for_last(self) -> bool:
-        """Whether the user's own classes name `is_last_batch`."""
-        classes = {kind for each in self.users_objects()[0] for kind in type(each).__mro__}
-        own = (vars(kind) for kind in classes if not kind.__module__.startswith((self.flavor.package + ".", "torch.")))
-        functions = [unwrap(each) for names in own for each in names.values() if isfunction(each)]
-        return any(isfunction(each) and "is_last_batch" in each.__code__.co_names for each in functions)
+    def has_own(self, owner: object, hook: str) -> bool:
+        """Whether this hook is the user's code, and not Lightning's."""
+        home = getattr(getattr(owner, hook), "__module__", None) or ""
+        return not home.startswith((f"{self.flavor.package}.", "lightning_flodl.plugin."))
+
+    @property
+    def expect_steps(self) -> bool:
+        """Whether the user's code runs at an epoch's end, where it may rely on what the rank's steps have kept."""
+        owners = (self.trainer.lightning_module, *self.trainer.callbacks)
+        return any(self.has_own(owner, "on_train_epoch_end") for owner in owners)
 
     def users_objects(self) -> tuple[list[object], set[str]]:
         """The module, the datamodule and the user's own callbacks, with the attributes that Lightning sets on them."""

@@ -6,9 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from inspect import unwrap
 from math import inf
-from types import CodeType
 from typing import Any, Protocol, cast
 
 from torch import Tensor
@@ -48,7 +46,8 @@ def fill(tracker: pl.ShortTracker, count: int, lag: int = 0) -> None:
 class TrainLoop:
     """The fields steer the next batch. While `stepping`, Lightning's own decisions are switched off.
 
-    A batch was `skipped` if `on_train_batch_start` returned -1 for it.
+    A batch was `skipped` if `on_train_batch_start` returned -1 for it. `is_last_batch_read` says whether the script has
+    asked the Trainer for that in a step. `watch_total` is given each value of `total_batch_idx`.
     """
 
     def __init__(self, callbacks: Callbacks) -> None:
@@ -59,6 +58,8 @@ class TrainLoop:
         self.batch_idx: int | None = None
         self.stepping = self.log_now = self.epoch_complete = self.is_last = self.skipped = False
         self.gradient_is_spent = True
+        self.is_last_batch_read = False
+        self.watch_total: Callable[[int], int] = int
         self.steps_taken = 0
         self.inspected: tuple[object, int] = (None, 0)
         self.accumulating: Callable[[], bool] = bool
@@ -66,6 +67,7 @@ class TrainLoop:
         self.outputs: pl.Outputs = None
 
     def hand_to(self, driver: Driver, overrides: Overrides) -> None:
+        overrides.mix_in(self.trainer, NotesLastBatch, steering=self)
         overrides.mix_in(self.fit, DrivenFit, driver=driver, steering=self)
         overrides.mix_in(self.epochs, DrivenEpochs, driver=driver, steering=self)
         overrides.mix_in(self.epochs.automatic_optimization, DrivenAutomatic, steering=self)
@@ -114,10 +116,9 @@ class TrainLoop:
     def logged(self, step: int) -> None:
         self.epochs._batches_that_stepped = step
 
-    def compiled_step(self) -> CodeType | None:
-        """The code of `training_step`, if torch.compile runs it."""
-        step = self.trainer.lightning_module.training_step
-        return getattr(unwrap(step), "__code__", None) if hasattr(step, "get_compiler_config") else None
+    @property
+    def is_step_compiled(self) -> bool:
+        return hasattr(self.trainer.lightning_module.training_step, "get_compiler_config")
 
     def check_optimizers(self, check: OptimizerCheck, overrides: Overrides) -> None:
         overrides.mix_in(self.trainer.precision_plugin, CheckedSteps, check=check)
@@ -149,9 +150,6 @@ class TrainLoop:
         steps = self.epochs.manual_optimization.optim_step_progress
         overrides.callback(steps.load_state_dict, steps.state_dict())
         return overrides
-
-    def count_locally(self, batches: int) -> None:
-        fill(self.epochs.batch_progress.current, batches)
 
     def set_batches(self, in_epoch: int, total: int, *, last: bool, in_batch_end: bool) -> None:
         fill(self.epochs.batch_progress.current, in_epoch, in_batch_end)
@@ -199,6 +197,13 @@ class Given:
     steering: TrainLoop
 
 
+class NotesLastBatch(Given, pl.StockTrainer):
+    @property
+    def is_last_batch(self) -> bool:
+        self.steering.is_last_batch_read |= self.steering.stepping
+        return super().is_last_batch
+
+
 class DrivenFit(Given, pl.FitLoop):
     @property
     def done(self) -> bool:
@@ -240,6 +245,10 @@ class DrivenEpochs(Given, pl.EpochLoop):
     @property
     def batch_idx(self) -> int:
         return super().batch_idx if self.steering.batch_idx is None else self.steering.batch_idx
+
+    @property
+    def total_batch_idx(self) -> int:
+        return self.steering.watch_total(super().total_batch_idx)
 
     def run(self, data_fetcher: pl.Fetcher) -> None:
         self.steering.epoch_complete = False

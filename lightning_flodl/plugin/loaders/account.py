@@ -17,13 +17,14 @@ from .sources import Dealt
 
 
 def announce(data: TrainingData, cohort: Cohort, settings: Settings) -> None:
-    source, how = data.source, "in turn" if settings.sync else "by speed"
+    source, is_equal = data.source, data.dealing.is_equal
+    how = "in slices by speed" if settings.slices else "in turn" if is_equal else "by speed"
     if isinstance(source, Dealt):
         text = f"the training data are dealt {how}: {len(source.steps):,} steps an epoch."
     elif isinstance(source, LeasedSources):
         text = f"the training data are dealt {how}: {source.sources:,} sources."
     else:
-        idles = "" if settings.sync else "a fast rank idles once its own has ended, and "
+        idles = "" if is_equal else "a fast rank idles once its own has ended, and "
         lost = "costs its samples" if settings.resilience.allow_data_loss else "ends the run"
         text = (
             f"the training data are not dealt: each rank keeps its own stream, so {idles}a lost rank {lost}. To have "

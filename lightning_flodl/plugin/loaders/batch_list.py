@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...core.pacing import spans
 from ...core.pacing.ledger import LedgerState
 from ...data.randomness import forked_rng
 from ..clock.progress import Progress
@@ -62,7 +63,8 @@ class EpochList(Sequence[Step]):
         committed = np.arange(len(self)) < ledger.cursor
         committed[[position for position in ledger.open if position < len(self)]] = False
         rows = self.table[np.repeat(committed, np.diff(self.bounds))]
-        return sum(int(packing.sizes(each)[rows[rows[:, n] >= 0, n]].sum()) for n, each in enumerate(self.loaders))
+        samples = sum(int(packing.sizes(each)[rows[rows[:, n] >= 0, n]].sum()) for n, each in enumerate(self.loaders))
+        return samples - spans.size(ledger.owed) * len(self.loaders)
 
     @cached_property
     def digest(self) -> str:

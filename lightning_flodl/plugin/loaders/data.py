@@ -1,7 +1,7 @@
 """The training data of one `fit`: whether it can be dealt, and each epoch's source and length."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import cast
@@ -15,13 +15,14 @@ from ...core.protocol.messages import PATIENT
 from ...data.randomness import borrowed_rng, rng_states
 from ...data.shards import Shards
 from ...rank.cohort import Cohort, Record
+from ..clock.dealing import Dealing
 from ..clock.progress import Extent, FitState, Progress
 from ..lightning import loaders
 from ..lightning.other_trainers import another_is_running
 from ..lightning.overrides import Overrides
 from ..lightning.train_loop import TrainLoop
 from ..sync import signature
-from . import description, following, own_sampler
+from . import description, following, own_sampler, sliced
 from .batch_list import EpochList
 from .dealer import Dealer, agree_on_list
 from .keeping import Keeping
@@ -30,6 +31,12 @@ from .pooling import Endless, ShardLost
 from .sampler import CohortSampler, sampler_of
 from .sources import Dealt, Source
 from .streams import Stream
+
+_IN_ORDER = "the script shards its samples without shuffling, so a rank may need its batches in order"
+
+
+class LoaderSigns(Record):
+    sign: str
 
 
 class StreamLength(Record):
@@ -61,7 +68,9 @@ class TrainingData:
         self.rng_before_iter: torch.Tensor | None = None
         self.loop, self._trainer, self._cohort, self._state = loop, loop.trainer, cohort, state
         self.loaded_in, self.reloads = 0, bool(loop.trainer.reload_dataloaders_every_n_epochs)
-        self._padded, self._exempt = settings.sync, settings.resilience.may_differ
+        self.dealing = Dealing(settings, cohort)
+        self._is_lockstep = settings.sync
+        self._exempt = settings.resilience.may_differ
         self._made: list[tuple[loaders.Loader, CohortSampler | None]] = []
         self._muting = Overrides()
         self._dealable: dict[int, bool] = {}
@@ -70,6 +79,10 @@ class TrainingData:
         self._samples: dict[str, str] = {}
         self._randomness = self._owed_randomness = ""
         self._stated, self._resharded = 0.0, False
+
+    @property
+    def _padded(self) -> bool:
+        return self.dealing.pads
 
     def load_as_for(self, progress: Progress) -> None:
         """The next loaders are for an epoch that has begun, so they get the random numbers that its own had."""
@@ -112,6 +125,8 @@ class TrainingData:
             if number not in self._dealable:  # Later ones may have been made for ranks that are gone.
                 self._dealable[number] = own_sampler.is_dealable(loader, self._cohort, basis)
             if self._dealable[number]:
+                if own_sampler.keeps_order(loader):
+                    self.dealing.notice(_IN_ORDER)
                 loader, sampler = own_sampler.take_over(loader, basis)
                 self.shard(sampler, loader)
         self._made.append((loader, sampler))
@@ -138,17 +153,25 @@ class TrainingData:
         datasets = [loader.dataset for loader, _ in pairs]
         prints = {} if "samples" in self._exempt else description.fingerprint(combined.flattened, samplers)
         self._samples = description.compare_samples(cohort, prints, datasets, with_start=not self.reloads)
-        if len(pairs) == len(samplers) and not loaders.fetches_itself(fetcher):
+        is_dealt = len(pairs) == len(samplers) and not loaders.fetches_itself(fetcher)
+        if self.dealing.slices:
+            self._check_cuttable(combined.flattened, is_dealt=is_dealt)
+        if self._dealable:
+            signs = cohort.exchange(LoaderSigns(self.dealing.seen if is_dealt else "")).values()
+            self.dealing.seen = ""
+            self.dealing.agree(each.sign for each in signs)
+        if is_dealt:
             if self.rng_before_iter is not None:
                 torch.set_rng_state(self.rng_before_iter)  # Our first iterator draws the seed that DDP's would.
-            self.source = Dealt(combined, trainer.profiler, self._state.micro_batch)
+            kind = sliced.Sliced if self.dealing.slices else Dealt
+            self.source = kind(combined, trainer.profiler, self._state.micro_batch)
             self._dealer = Dealer(self.loop, cohort, pairs, self._state.basis.nominal)
             if self._dealer.pools:
                 self._stated = cohort.agree(StatedLength(self._steadied(self._dealer.length))).batches
                 self._set_length(self._stated)
             return self._restore_interval()
         if leased:
-            self.source = LeasedSources(combined, self._state.micro_batch, self._beat, lockstep=self._padded)
+            self.source = LeasedSources(combined, self._state.micro_batch, self._beat, lockstep=self._is_lockstep)
             return self._restore_interval()
         ours = {id(loader) for loader, sampler in pairs if not isinstance(sampler, own_sampler.OwnShards)}
         self.keeping.check_follows([each for each in combined.flattened if id(each) not in ours])
@@ -183,6 +206,8 @@ class TrainingData:
                 self.loop.drop_data()
                 self._trainer.fit_loop.setup_data()
             except Endless:
+                if self.dealing.slices:
+                    sliced.refuse("a sampler that has no end")
                 self.source = self._own_stream(started=False)
         if isinstance(self.source, LeasedSources):
             return self._lease(self.source, progress, foreign=progress.ledger.done > 0 and not had_sources)
@@ -207,6 +232,16 @@ class TrainingData:
     def close(self) -> None:
         if self.source is not None:
             self.source.close()
+
+    def _check_cuttable(self, given: Sequence[loaders.Loader], *, is_dealt: bool) -> None:
+        if loaders.fetches_itself(self.loop.fetcher):
+            sliced.refuse("a `training_step` that takes `dataloader_iter`", "Let it take a batch")
+        if not is_dealt:
+            sliced.refuse("a stream, or of a loader that keeps its own state or sharding")
+        if any(loader.batch_sampler is None for loader in given):
+            sliced.refuse("a loader whose dataset gives whole batches")
+        if any(map(loaders.has_own_batch_sampler, given)):
+            sliced.refuse("a batch sampler of your own, which chooses the samples that go together")
 
     def _seed_shards(self) -> None:
         seed = self._state.basis.seed + self._trainer.current_epoch
@@ -248,6 +283,10 @@ class TrainingData:
     def _deal(self, source: Dealt, progress: Progress, *, resumed: bool) -> Extent:
         strict = "samples" not in self._exempt
         steps = source.steps = self._dealer.begin(progress, padded=self._padded, resumed=resumed, strict=strict)
+        if 0 < len(steps) < progress.nominal and not (self._padded or resumed) and self.loop.callbacks.expect_steps:
+            steps = source.steps = self._dealer.begin(progress, padded=True, resumed=False, strict=strict)
+        if self._dealer.is_in_order(steps, progress.nominal):
+            self.dealing.agree([_IN_ORDER])
         if offsets := progress.ledger.offsets:  # In releases up to 0.2.0, each rank kept the shard of its own sampler.
             if progress.readers or (self._dealer.pools and progress.ledger.cursor != self._cohort.size):
                 self.keeping.refuse_to_resume(progress)
@@ -255,6 +294,13 @@ class TrainingData:
             progress.ledger = LedgerState().including([position for position in done if position < len(steps)])
         if progress.ledger.cursor > len(steps):  # A place from DDP, whose list is padded.
             progress.ledger = LedgerState(len(steps), len(steps))
+        if isinstance(source, sliced.Sliced):
+            progress.ledger = source.order(progress).by_ticks(progress.ledger)
+        elif progress.ledger.owed:
+            raise ValueError(
+                f"The checkpoint stands in the middle of epoch {progress.epoch}, and holds only slices of some "
+                'batches. Resume with Pacing(deal="samples"), or from an epoch\'s end.'
+            )
         self._check_divided(progress)
         progress.loader_rng = self._randomness if self.reloads else ""
         if self._dealer.pools:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+import numpy as np
 import torch
 
 from ...core.cohort.handshake import exemption
@@ -20,6 +21,8 @@ from .pooling import Pool
 from .sampler import CohortSampler
 
 Pair = tuple[loaders.Loader, CohortSampler]
+# A shuffle puts so many batches in order once in half a billion times.
+_ORDERED_BATCHES = 12
 
 
 class LoaderLengths(Record):
@@ -101,6 +104,16 @@ class Dealer:
         if progress.drawn is not None:
             self._cohort.share(ListKept, partial(self._keep, progress))
         return agreed
+
+    def is_in_order(self, steps: EpochList, nominal: int) -> bool:
+        """Whether a sampler of the script's own gives rank 0 its samples front to back, though it does not say so."""
+        rows = steps.table[steps.bounds[:-1:nominal][:_ORDERED_BATCHES]]
+        for number in self._pools if len(rows) == _ORDERED_BATCHES else ():
+            if isinstance(batches := steps.loaders[number], packing.Packed) and (rows[:, number] >= 0).all():
+                firsts = batches.values[batches.bounds[rows[:, number]]]
+                if (np.diff(firsts) > 0).all():
+                    return True
+        return False
 
     def join(self, progress: Progress, *, padded: bool) -> EpochList:
         """A joining rank's best guess. If it is wrong, `agree_on_list` brings the cohort's."""

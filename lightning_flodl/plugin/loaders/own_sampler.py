@@ -78,6 +78,11 @@ class OwnShards(CohortSampler):
         return pooled(self.shards(trial=False), nominal)
 
 
+def keeps_order(loader: loaders.Loader) -> bool:
+    """Whether the script shards its samples and does not shuffle them."""
+    return not getattr(_sharding(loaders.index_sampler(loader)), "shuffle", True)
+
+
 def is_candidate(loader: loaders.Loader) -> bool:
     if isinstance(loader.dataset, IterableDataset) or hasattr(loader, "load_state_dict"):
         return False

@@ -3,7 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import cast
 
 from ...core.pacing.ledger import LedgerState, Read, Reading
@@ -72,8 +72,17 @@ class Dealt(Source):
 
     def lease(self, lease: Lease) -> None:
         self._lease = deque((position, self.steps[position]) for position in lease.positions)
+        self._load(lease.positions)
+
+    def with_steps(self, ledger: LedgerState, positions: Sequence[int]) -> LedgerState:
+        """The ledger of a model that has this rank's steps at these positions too."""
+        return ledger.including(positions)
+
+    def _load(self, names: Sequence[Hashable]) -> None:
+        """`names` has a name for each step of the lease, by which one that is loading already is known."""
+        steps = [(name, step) for name, (_, step) in zip(names, self._lease, strict=True)]
         for slot, loader in enumerate(self._loaders):
-            batches = (((p, k), batch[slot]) for p, step in self._lease for k, batch in enumerate(step))
+            batches = (((name, k), batch[slot]) for name, step in steps for k, batch in enumerate(step))
             loader.want([(key, indices) for key, indices in batches if indices is not None])
 
     def begin_step(self) -> int:

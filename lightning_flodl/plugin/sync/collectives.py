@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ...core.training.phase import Caller
+from ...data.pieces import weighted_mean
 from ...rank import group
 from ...rank.cohort import EVERY_RANK, Cohort
 from ..lightning.callers import CALLER, calling_as
@@ -21,10 +22,15 @@ _NO_STEP_VALUE = (
 
 
 class Collectives:
-    """A logged mean counts by `weight`, and a `strict` metric needs every rank."""
+    """A logged mean counts by `weight`, and a `strict` metric needs every rank.
+
+    Where the ranks step on slices, a logged mean also counts by `slice_size`, and an average of parameters by `mass`.
+    """
 
     def __init__(self, cohort: Cohort) -> None:
         self.weight, self.strict = 1, False
+        self.slice_size: Callable[[], int] = lambda: 1
+        self.mass: Callable[[], int] = lambda: 1
         self.cohort = cohort
         self._log_dir: str | None = None
 
@@ -75,9 +81,10 @@ class Collectives:
 
     def average(self, parameters: list[Tensor]) -> None:
         stepped = [parameter.detach() for parameter in parameters if parameter.requires_grad]
-        parts = self.pool("an optimizer's step", Caller.STOCK, [group.portable(each) for each in stepped])
+        own = ([group.portable(each) for each in stepped], self.mass())
+        parts, masses = zip(*self.pool("an optimizer's step", Caller.STOCK, own), strict=True)
         for parameter, values in zip(stepped, zip(*parts, strict=True), strict=True):
-            parameter.copy_(torch.stack(values).mean(0))
+            parameter.copy_(torch.stack(values).mean(0) if len(set(masses)) == 1 else weighted_mean(values, masses))
 
     def pool(self, name: str, caller: Caller, value: _T) -> list[_T]:
         return self.cohort.collect(name, value, caller, EVERY_RANK if self.strict else None)
@@ -92,7 +99,7 @@ class Collectives:
         if name != "AVG":
             cohort.meets("self.log", Caller.METRIC)  # An evaluation that does this must stay on DDP's shards.
         local = group.portable(tensor)
-        values, weights = zip(*self.pool("self.log", Caller.LOG, (local, self.weight)), strict=True)
+        values, weights = zip(*self.pool("self.log", Caller.LOG, (local, self.weight * self.slice_size())), strict=True)
         if name != "AVG":
             return group.fold(values, op)
         if all(value.equal(local) for value in values):

@@ -1,0 +1,60 @@
+"""How a fit's work is dealt. Under `deal="auto"` a sign in the script turns dealing by speed into equal steps."""
+
+from collections.abc import Iterable
+
+from lightning_utilities.core.rank_zero import rank_zero_info
+
+from ...core.errors import needs_its_ranks
+from ...core.options import Settings
+from ...rank.cohort import Cohort
+
+
+class Dealing:
+    """One fit's. A sign is a clause that says what the script did. All ranks have one `sign`, or none.
+
+    This rank may have `seen` one that the others have yet to hear of.
+    """
+
+    def __init__(self, settings: Settings, cohort: Cohort) -> None:
+        self.sign = ""
+        self.seen = ""
+        self.slices = settings.slices
+        self._settings = settings
+        self._cohort = cohort
+
+    @property
+    def heeds_signs(self) -> bool:
+        return self._settings.pacing.deal == "auto" and not (self.sign or self.seen)
+
+    @property
+    def is_equal(self) -> bool:
+        """Whether each rank is to take DDP's batches, as long as the cohort has DDP's ranks."""
+        return not self.slices and (self._settings.sync or self._settings.pacing.deal == "equal" or bool(self.sign))
+
+    @property
+    def pads(self) -> bool:
+        """Whether an epoch keeps DDP's padding."""
+        return self.is_equal or self.slices
+
+    def notice(self, sign: str) -> None:
+        if self.heeds_signs:
+            self.seen = sign
+
+    def agree(self, signs: Iterable[str]) -> bool:
+        """Take the first of the ranks' signs. Returns whether the fit has one only now."""
+        sign = next(filter(None, signs), "")
+        if self.sign or not sign or self._settings.pacing.deal != "auto":
+            return False
+        self.sign = sign
+        self.seen = ""
+        if self._cohort.size > 1 and not self._settings.sync and not self._cohort.joining:
+            rank_zero_info(
+                f"El Che: every rank now takes DDP's steps, at the slowest one's pace, because {sign}. To get the "
+                'speed back, use Pacing(deal="samples"), or Pacing(deal="batches") if ranks may count differently.'
+            )
+        return True
+
+    def check_start(self, nominal: int) -> None:
+        """A resume on another number of ranks would only stop again."""
+        if self.sign and self._cohort.size != nominal:
+            raise ValueError(needs_its_ranks(self.sign, nominal, self._cohort.size))

@@ -1,0 +1,63 @@
+"""How often DDP would have called an optimizer or a scheduler by some tick, as told by one rank's own calls."""
+
+# A script that changes its number of calls more often in an epoch has no rhythm.
+MOST_CHANGES = 4
+
+
+class Rhythm:
+    """The script makes its `usual` number of calls in each step, also in the ticks that this rank skips.
+
+    That number may change for good, as when a warm-up ends. It may also differ in a step that the script waits for.
+    After any other difference the rhythm `is_regular` no more, and only the calls of all ranks together tell the count.
+    """
+
+    def __init__(self) -> None:
+        self.usual: int | None = None
+        self.is_regular = True
+        self.tick = 0
+        self._count = 0
+        self._changes = 0
+        self._last: int | None = None
+        self._last_was_awaited = True
+        # Skipped ticks for which it is not yet known what is usual, and the calls that have been counted for them.
+        self._open_ticks = 0
+        self._open_calls = 0
+
+    def begin_epoch(self) -> None:
+        self._changes = 0
+        self._last = None
+
+    def set(self, count: int, tick: int) -> None:
+        self._count = count
+        self.tick = tick
+        self._open_ticks = self._open_calls = 0
+
+    def at(self, tick: int) -> int:
+        return self._count + min(self.usual or 0, self._last or 0) * (tick - self.tick)
+
+    def add(self, calls: int, tick: int, *, is_awaited: bool) -> None:
+        """A step with these calls has brought the clock to `tick`."""
+        if self.usual is None:
+            self.usual = calls
+        elif calls == self._last != self.usual and not is_awaited:
+            self.usual = calls
+            self._changes += 1
+            self.is_regular &= self._changes <= MOST_CHANGES
+        elif self._last not in (None, self.usual, calls) and not self._last_was_awaited:
+            self.is_regular = False
+        if (ticks := tick - self.tick) > 0:
+            sure = min(calls, self.usual) * (ticks - 1)
+            self._count += calls + sure
+            self._open_ticks += ticks - 1
+            self._open_calls += sure
+            self.tick = tick
+        if calls == self.usual:
+            self._count += max(0, calls * self._open_ticks - self._open_calls)
+            self._open_ticks = self._open_calls = 0
+        self._last = calls
+        self._last_was_awaited = is_awaited
+
+    def add_late(self, calls: int, *, is_awaited: bool) -> None:
+        """The last step has made these further calls after its usual ones."""
+        self._count += calls
+        self.is_regular &= is_awaited

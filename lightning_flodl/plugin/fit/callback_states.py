@@ -1,0 +1,70 @@
+"""Gives all ranks what rank 0's callbacks keep, such as a moving average, which follows each rank's own steps."""
+
+import logging
+import pickle
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+
+from ...rank import unpickling
+from ...rank.cohort import Cohort, Record
+from ..checkpoint import values
+from ..lightning.callbacks import Callbacks
+from ..lightning.types import Callback
+
+log = logging.getLogger(__name__)
+
+
+class CallbackStates(Record):
+    pickled: dict[str, bytes]
+
+
+def keeping_state(callbacks: Callbacks) -> dict[str, Callback]:
+    """Lightning's own callbacks decide on values that all ranks have, so their states are alike already."""
+    return {each.state_key: each for each in callbacks.trainer.callbacks if callbacks.has_own(each, "state_dict")}
+
+
+def share(callbacks: Callbacks, cohort: Cohort) -> None:
+    keepers = keeping_state(callbacks)
+    states = cohort.share(CallbackStates, lambda: CallbackStates(_pickled(keepers)))
+    for name in () if cohort.leads else keepers.keys() & states.pickled.keys():
+        _load(keepers[name], unpickling.loads(states.pickled[name]), callbacks.trainer.strategy.root_device)
+
+
+def _pickled(keepers: dict[str, Callback]) -> dict[str, bytes]:
+    pickled = {}
+    for name, callback in keepers.items():
+        state = callback.state_dict()
+        try:
+            pickled[name] = pickle.dumps(values.copied(state))
+        except Exception as error:  # No checkpoint could hold it either.
+            log.debug("flodl: the state of %s cannot be pickled: %s", name, error)
+    return pickled
+
+
+def _load(callback: Callback, state: Any, device: torch.device) -> None:
+    """Its tensors are filled where they are, since some callbacks only put aside what they load until a fit starts."""
+    own = callback.state_dict()
+    if values.are_same(own, state):
+        return
+    own_leaves, own_form = tree_flatten(own)
+    leaves, form = tree_flatten(state)
+    if form == own_form:
+        state = tree_unflatten(map(_filled, own_leaves, leaves), form)
+    elif any(isinstance(leaf, Tensor) and leaf.device == device for leaf in own_leaves):
+        state = tree_map_only(Tensor, lambda tensor: tensor.to(device), state)
+    callback.load_state_dict(state)
+
+
+def _filled(own: object, value: object) -> object:
+    if not (isinstance(own, Tensor) and isinstance(value, Tensor)):
+        return value
+    if own.shape == value.shape and own.dtype == value.dtype:
+        with suppress(RuntimeError):  # It is expanded, or was made in inference mode.
+            if not own.cpu().equal(value):
+                own.detach().copy_(value)
+            return own
+    return value.to(own.device)

@@ -1,0 +1,65 @@
+"""In what manner the ranks step in the next segment: in step, by speed, or catching up to get from one to the other."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...core.pacing.slices import GlobalBatches
+from ...rank.cohort import Cohort
+from ..clock.clock import Clock
+from ..loaders.sliced import Sliced
+from ..loaders.sources import Source
+
+# A rank that is at most so many steps behind when a sign shows makes them up, so that the script's own counters agree.
+MOST_CATCH_UP = 100
+
+
+@dataclass(frozen=True)
+class Manner:
+    """The segment ends at `stop`. With an `own_tick` or a `quota`, the rank's steps are fixed: see `Needs`."""
+
+    stop: float
+    is_exact: bool
+    own_tick: int | None = None
+    quota: int | None = None
+    global_batches: GlobalBatches | None = None
+
+
+class Manners:
+    """One epoch's."""
+
+    def __init__(self, clock: Clock, source: Source, cohort: Cohort) -> None:
+        self._clock = clock
+        self._source = source
+        self._cohort = cohort
+        # After a sign: the tick at which the ranks can be in step, and this rank's steps until then, if they are fixed.
+        self._catch_up: tuple[int, int | None] | None = None
+
+    def sign_has_shown(self, own_steps: int, steps: Sequence[int], shown: Sequence[int]) -> None:
+        """`steps` has what each rank has taken in this epoch, and `shown` the tick that its hooks have seen."""
+        progress = self._clock.progress
+        if {*steps, *shown} != {progress.tick}:
+            tick = max(progress.tick, *shown) + 1
+            is_known = sum(steps) == progress.ledger.done and max(steps) - min(steps) <= MOST_CATCH_UP
+            level = max(tick, max(steps) + 1)
+            self._catch_up = (level, level - own_steps) if is_known else (tick, None)
+
+    def choose(self, stop: float, *, lockstep: bool) -> Manner:
+        clock, progress, source = self._clock, self._clock.progress, self._source
+        catch_up, self._catch_up = self._catch_up, None
+        if isinstance(source, Sliced):
+            batches = source.order(progress).batches
+            return Manner(stop, True, batches.ticks_begun(progress.ledger), global_batches=batches)
+        was_in_step, progress.in_step = progress.in_step, False
+        if self._cohort.size != progress.nominal:
+            return Manner(stop, False)
+        if lockstep or progress.nominal == 1 or not clock.dealing.is_equal:
+            return Manner(stop, lockstep or progress.nominal == 1)
+        if catch_up is not None:
+            tick, quota = catch_up
+            return Manner(min(stop, tick), False, quota=quota if tick <= min(stop, clock.extent.ticks - 1) else None)
+        is_level = not clock.extent.dealt or progress.ledger.done == progress.tick * progress.nominal
+        if not (is_level or was_in_step):
+            return Manner(min(stop, progress.tick + 1), False)
+        progress.in_step = True
+        own_tick = progress.tick if is_level else progress.ledger.steps_in_column(self._cohort.rank, progress.nominal)
+        return Manner(stop, True, own_tick)

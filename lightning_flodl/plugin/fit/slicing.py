@@ -1,0 +1,84 @@
+"""Makes a step on a slice count as its part of DDP's step, under `deal="samples"`."""
+
+import math
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from torch import Tensor, nn
+
+from ...core.pacing import spans
+from ...rank.cohort import LISTENER, listening
+from ..lightning import types as pl
+from ..lightning.overrides import Overrides
+from ..loaders.data import TrainingData
+from ..loaders.sliced import Sliced
+from ..sync.collectives import Collectives
+
+if TYPE_CHECKING:
+    from torch.nn import SyncBatchNorm
+else:
+    SyncBatchNorm = object
+
+
+def synchronized_layers(module: nn.Module) -> list[nn.Module]:
+    """Their backward pass mixes the ranks' gradients."""
+    return [layer for layer in module.modules() if isinstance(layer, nn.SyncBatchNorm)]
+
+
+def _refuse_collective(name: str) -> NoReturn:
+    raise RuntimeError(
+        f'{name} was called in `training_step`, where Pacing(deal="samples") gives the ranks batches of different '
+        'sizes. Use Pacing(deal="equal") with mode="cpu_sync" or "nccl_sync", or move the call to an epoch\'s end.'
+    )
+
+
+class Slicing:
+    """One fit's."""
+
+    def __init__(self, data: TrainingData) -> None:
+        self._data = data
+        self._is_mixed = False
+
+    def take_over(self, collectives: Collectives, overrides: Overrides) -> None:
+        trainer = self._data.loop.trainer
+        layers = synchronized_layers(trainer.lightning_module)
+        self._is_mixed = bool(layers)
+        collectives.slice_size = self._slice_size
+        collectives.mass = self._mass
+        overrides.mix_in(trainer.strategy, StepsOnSlices, slicing=self)
+        for layer in layers:
+            overrides.mix_in(layer, MaySynchronize)
+
+    @property
+    def scale(self) -> float:
+        return 1.0 if (source := self._stepping_on()) is None else source.slice.scale
+
+    def _slice_size(self) -> int:
+        source = self._stepping_on()
+        return 1 if source is None else spans.size(source.slice.samples) if source.slice.scale else 0
+
+    def _mass(self) -> int:
+        return 1 if self._is_mixed or (source := self._stepping_on()) is None else source.mass
+
+    def _stepping_on(self) -> Sliced | None:
+        source = self._data.source
+        return source if self._data.loop.stepping and isinstance(source, Sliced) else None
+
+
+class StepsOnSlices(pl.DDPStrategy):
+    slicing: Slicing
+
+    def training_step(self, *args: Any, **kwargs: Any) -> pl.Outputs:
+        with listening(LISTENER.get() or _refuse_collective):
+            return super().training_step(*args, **kwargs)
+
+    def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        scale = self.slicing.scale
+        return super().backward(closure_loss if math.isclose(scale, 1) else closure_loss * scale, *args, **kwargs)
+
+
+class MaySynchronize(SyncBatchNorm):
+    """SyncBatchNorm weights the ranks by their samples itself."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        with listening(None if LISTENER.get() is _refuse_collective else LISTENER.get()):
+            return super().forward(input)
