@@ -2,7 +2,7 @@
 
 import json
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -32,14 +32,18 @@ def _put_back() -> Iterator[None]:
 
 
 @contextmanager
-def forked_rng(*entropy: int) -> Iterator[None]:
-    """The same random numbers on every rank."""
+def forked_rng(*entropy: int) -> Iterator[Callable[[], None]]:
+    """The same random numbers on every rank. The function that this gives starts them again, at little cost."""
     seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
-    with _put_back():
+
+    def start() -> None:
         random.seed(seed)
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
-        yield
+
+    with _put_back():
+        start()
+        yield start
 
 
 def rng_states() -> str:

@@ -52,16 +52,20 @@ def _row(part: object) -> list[float] | None:
         part = zlib.crc32(part)
     with suppress(Exception):
         values = np.asarray(part.detach().cpu().double() if isinstance(part, Tensor) else part, np.float64).ravel()
-        values = np.nan_to_num(values, posinf=0, neginf=0)
-        pieces = np.array_split(np.resize(values, max(values.size, _PIECES)), _PIECES)
-        return [float(each.mean()) for each in (*pieces, np.abs(values if values.size else pieces[0]))]
+        values = np.where(np.isfinite(values), values, 0)
+        scale = float(np.abs(values).sum()) / max(values.size, 1)
+        if values.size <= _PIECES:  # Each piece is one value, and they repeat if there are too few.
+            return [*((values.tolist() or [0.0]) * _PIECES)[:_PIECES], scale]
+        return [*(float(piece.sum()) / piece.size for piece in np.array_split(values, _PIECES)), scale]
     return None
 
 
 def _read(dataset: Sequence[object]) -> dict[str, _Rows]:
     samples = []
-    for index in sorted({int(number * _GOLDEN % 1 * len(dataset)) for number in range(SAMPLES)}):
-        with forked_rng(0):
+    indices = sorted({int(number * _GOLDEN % 1 * len(dataset)) for number in range(SAMPLES)})
+    with forked_rng(0) as start_again:
+        for index in indices:
+            start_again()
             parts = islice(_parts(dataset[index], "sample"), _PARTS)
             samples.append({name: row for name, part in parts if (row := _row(part))})
     names = [name for name in samples[0] if all(name in sample for sample in samples)]
