@@ -157,7 +157,8 @@ def test_a_new_rank_is_measured_in_a_short_window():
 
 def test_fractions_are_carried_over():
     reports = simulate([0.01, 0.01], 3500, pacing={"window": 1, "ratios": [2.5, 1]}).reports
-    assert {report.steps for report in reports} == {(2, 1), (3, 1)}
+    # The last window has a step for each of the two round ticks that end the epoch.
+    assert {report.steps for report in reports[:-1]} == {(2, 1), (3, 1)} and reports[-1].steps == (5, 2)
     assert sum(report.steps[0] for report in reports) == 2500
 
 

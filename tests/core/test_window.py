@@ -58,10 +58,11 @@ def test_only_the_last_step_of_the_final_window_reaches_the_stop():
     ("terms", "ready", "count"),
     [
         ({"seconds": 1.0}, {"busy": 2.0}, 1),
-        ({}, {"closed": 1}, 1),
+        ({}, {"closed": m.Close(1)}, 1),
+        ({"lockstep": True}, {"pause": True, "stopping": True}, 0),
         ({}, {"pause": True}, 0),
         ({"closing": True}, {}, 0),
-        ({"whole": True}, {"closed": 1, "pause": True}, 3),
+        ({"whole": True}, {"closed": m.Close(1), "pause": True}, 3),
         ({"whole": True}, {"exhausted": True}, 0),
     ],
 )

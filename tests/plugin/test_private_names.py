@@ -69,6 +69,7 @@ def test_every_mixin_overrides_what_the_stock_class_has(tree):
         "KeepsItsTuning": private_names.look_up(tree, "callbacks:BaseFinetuning"),
         "TellsItsHook": private_names.look_up(tree, "trainer.connectors.data_connector:_DataLoaderSource"),
         "_Counted": torch.optim.lr_scheduler.LRScheduler,
+        "MaySynchronize": torch.nn.SyncBatchNorm,
         "_LookedAt": torch.utils.data.Sampler,
     }
     mixins = [mixin for module in private_names.parse(PLUGIN) for mixin in private_names.mixins_in(module)]

@@ -8,11 +8,14 @@ from typing import TYPE_CHECKING
 
 from lightning_flodl.core.agent import Act, Agent, Instruction, Signal, ToRank
 from lightning_flodl.core.protocol import messages as m
+from tests.simulator.in_step import EqualRank, SlicingRank
 from tests.simulator.rank import Rank, staged
 from tests.simulator.reading import ReadingRank
 
 if TYPE_CHECKING:
     from tests.simulator.world import Simulation
+
+_KINDS = {"equal": EqualRank, "samples": SlicingRank}
 
 
 class Host:
@@ -96,7 +99,7 @@ class Host:
             case m.Message():
                 self._send(instruction)
             case Act(member, m.Seat(slot=slot) as seat):
-                kind = ReadingRank if world.scenario.sources else Rank
+                kind = ReadingRank if world.scenario.sources else _KINDS.get(world.scenario.settings.pacing.deal, Rank)
                 world.ranks[member] = kind(world, seat, self, self._costs[slot])
                 self.from_rank(member, m.Attach(slot, member, m.Handle(0, 0), b""))
             case Act(member, Signal.KILL):

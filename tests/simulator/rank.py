@@ -238,8 +238,8 @@ class Rank:
                     self._take_lease(lease)
                 case w.Step() as step:
                     self._step(step)
-                case w.Show(tick):
-                    self.place.tick = max(self.place.tick, tick)
+                case w.Show(tick, is_exact):
+                    self.place.tick = tick if is_exact else max(self.place.tick, tick)
                 case w.Snapshot(steps):
                     assert steps == len(self.taken)
                     self._timing, self._reading = Timing(self._busy, self._busy / max(1, steps)), self._hand_in()
@@ -268,9 +268,12 @@ class Rank:
         noted = marks.upcoming(self.world.scenario.marks, self._shown, self._stop)
         return m.Counting(shown=self._shown, marks=tuple(mark for mark in noted if mark > self._shown))
 
+    def _step_seconds(self) -> float:
+        return self.cost
+
     def _step(self, step: w.Step) -> None:
         world = self.world
-        seconds = self.cost * (1 + world.scenario.noise * world.rng.uniform(-1, 1))
+        seconds = self._step_seconds() * (1 + world.scenario.noise * world.rng.uniform(-1, 1))
         self._stepping = True
         self._beats += 1
         self._may_get_stuck("stuck_stepping", m.STEPPING)

@@ -92,3 +92,9 @@ class Scenario:
         count = rng.choice((1, 2, 5, 20, 200))
         sizes = [int(rng.choice((0, 0.1, 1, 1, 10)) * rng.uniform(0, 4 * drawn.steps / count)) for _ in range(count)]
         return replace(drawn, steps=sum(sizes), sources=tuple(sizes), marks=())
+
+    @classmethod
+    def dealt(cls, deal: str, seed: int) -> Scenario:
+        drawn = cls.drawn(seed, max_ranks=8)
+        pacing = replace(drawn.settings.pacing, deal=deal)
+        return replace(drawn, settings=replace(drawn.settings, pacing=pacing), marks=())

@@ -24,7 +24,7 @@ from lightning_flodl.core.pacing.ledger import Ledger
 from lightning_flodl.core.pacing.sources import SourceLedger
 from lightning_flodl.core.protocol import messages as m
 from lightning_flodl.core.report import WindowReport
-from tests.simulator import reading
+from tests.simulator import in_step, reading
 from tests.simulator.host import Host
 from tests.simulator.rank import Place, Rank
 from tests.simulator.scenario import TRAPS, Scenario
@@ -159,7 +159,7 @@ class Simulation:
                 self.after(0.0, partial(self._handle, Tick()))
         job, roster = self.core.job, self.core.roster
         assert len(set(roster.active)) == len(roster.active) and roster.members.keys() >= set(roster.active)
-        if job is not None and job.segment is not None:
+        if job is not None and job.segment is not None and not self.scenario.settings.slices:
             (check_sources if self.scenario.sources else check_ledger)(job.segment.ledger)
 
     def contribute(self, reduce: m.Reduce, members: Iterable[int]) -> None:
@@ -179,12 +179,15 @@ class Simulation:
             assert model == Counter(reading.committed(self.scenario.sources, ledger)), "the offsets are wrong"
             assert model.total() == ledger.samples, "the account is wrong"
             return
+        if self.scenario.settings.slices:
+            assert model == Counter(in_step.committed_samples(ledger)), "a sample is in the model twice, or not at all"
+            return
         assert model.total() == len(model) == ledger.done, "a position is in the model twice, or not at all"
         assert not model.keys() & set(ledger.open) and max(model, default=-1) < ledger.cursor, "the ledger is wrong"
 
     def _check_end(self) -> None:
         if self.core.phase == "done":
-            everything = Counter(range(self.scenario.steps))
+            everything = Counter(range(self.scenario.steps * (in_step.BATCH if self.scenario.settings.slices else 1)))
             assert all(model == everything for model in self._models.values()), "the run finished with work undone"
         else:
             assert self.fired and self.saved is not None, "the run failed without a fault, or without a save"

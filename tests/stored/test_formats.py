@@ -91,7 +91,7 @@ def test_a_window_is_recorded_as_it_was(tmp_path, release, changes):
     records.window(report)
     records.close()
     (written,) = read_rows(tmp_path / "windows.jsonl")
-    assert written.keys() == row.keys() | {"outer_momentum", "backed_off"}
+    assert written.keys() == row.keys() | {"outer_momentum", "backed_off", "batch_sizes"}
     assert written["hosts"] == list(report.hosts)
     for key in fields.keys() - {"version", "job", "hosts"}:
         assert written[key] == pytest.approx(getattr(report, key), rel=1e-6, abs=0), key

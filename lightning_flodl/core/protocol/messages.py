@@ -279,8 +279,8 @@ class Stretch(Message, kw_only=True):
 class Ticks(Message, kw_only=True):
     """A segment's clock: it runs from `tick` to `stop`, and a tick is `nominal` of the cohort's steps.
 
-    The run's `earlier` ticks came before this epoch. The first of the `tallies` counts the cohort's optimizer steps,
-    and where they are `counted`, it gives `global_step`.
+    The run's `earlier` ticks came before this epoch. The first of the `tallies` counts the cohort's optimizer steps.
+    Where those are `counted`, a rank's own give `global_step`.
     """
 
     nominal: int
@@ -313,6 +313,7 @@ class Needs(Message, kw_only=True):
 
     Where that window `ends_epoch`, a rank that steps before it gets a step in it too, to tell as its last batch.
     With `even`, its data last only for an equal share of the steps. It `wants` to hold so many sources.
+    With `exact`, its clock counts on the cohort having DDP's ranks.
     If it has an `own_tick`, all ranks take every tick, and this one goes on from there. With `mixed`, the backward pass
     of such a step mixes the ranks. If it has a `quota`, it takes just so many steps in the segment.
     """
@@ -327,6 +328,7 @@ class Needs(Message, kw_only=True):
     even: bool = False
     wants: int = 0
     counting: Counting = field(default_factory=Counting)
+    exact: bool = False
     own_tick: int | None = None
     mixed: bool = False
     quota: int | None = None

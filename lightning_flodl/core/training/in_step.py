@@ -28,9 +28,8 @@ class InStep(Segment):
         return bool(self.own_ticks)
 
     def drop(self, member: int) -> None:
-        super().drop(member)
         self.own_ticks = {}
-        self.pause()
+        super().drop(member)
 
     def _last_tick(self, working: list[int]) -> float:
         """Streams of unequal lengths go on beyond the clock's end."""

@@ -81,7 +81,7 @@ class Job:
             ledger.wants = {member: each.needs.wants for member, each in begins.items()}
         self._check_readers(ledger)
         own_ticks = {member: each.needs.own_tick for member, each in begins.items() if each.needs.own_tick is not None}
-        kind = Sliced if isinstance(ledger, SliceLedger) else InStep if own_ticks else Segment
+        kind = Sliced if isinstance(ledger, SliceLedger) else InStep if len(own_ticks) == self._nominal else Segment
         segment = self.segment = kind(begins, self._settings, roster, self._outbox, self._cadence, ledger)
         if isinstance(segment, InStep):
             segment.own_ticks = own_ticks

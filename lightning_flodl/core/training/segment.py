@@ -66,7 +66,10 @@ class Segment:
         self._is_even = any(each.even for each in needs.values())
         self._quotas = {member: each.quota for member, each in needs.items() if each.quota is not None}
         self._rounding = Rounding(begin.ticks)
-        self._pausing = self._skipping = False
+        # A rank may have been lost since the others chose their clocks, which must then be chosen anew.
+        self._pausing = any(each.exact for each in needs.values()) and len(needs) != begin.ticks.nominal
+        self._skipping = False
+        self._optimizer_steps = dict.fromkeys(needs, 0)
         self._last_steps: dict[int, int] = {}
         self._finished: set[int] = set()
         self._roster, self._outbox, self._cadence = roster, outbox, cadence
@@ -163,6 +166,8 @@ class Segment:
         self.reports.pop(member, None)
         self.rejected.discard(member)
         self.ledger.release(member)
+        if self.begin.needs.exact:
+            self.pause()
 
     def masses(self) -> dict[int, float]:
         return self._masses(self._steps())
@@ -184,6 +189,7 @@ class Segment:
         for member, count in steps.items():
             if count and (tallies := reports[member].tallies):
                 self._tallies = tuple(map(sum, zip_longest(self._tallies, tallies, fillvalue=0)))
+                self._optimizer_steps[member] += tallies[0]
         self._tick = max(self._tick, *[report.standing.tick for report in reports.values()])
         blocked = self.rejected | {member for member, report in reports.items() if report.standing.blocking}
         self._ahead = {member: n for member, n in self._ahead.items() if member in reports and member not in blocked}
@@ -307,7 +313,7 @@ class Segment:
     def _global_step(self, tick: int) -> int:
         ticks = self.begin.ticks
         if ticks.counted:
-            return ticks.global_step + (sum(self._tallies[:1]) - sum(ticks.tallies[:1])) // len(self._view.members)
+            return ticks.global_step + min(self._optimizer_steps[member] for member in self._roster.active)
         return ticks.global_step + int((tick - ticks.tick) * ticks.steps_per_tick)
 
     def _masses(self, steps: Mapping[int, int]) -> dict[int, float]:

@@ -205,6 +205,7 @@ class Epoch:
                 exhausted=self._source.exhausted,
                 wants=self._source.wants,
                 counting=clock.counting(self._stepper.batches),
+                exact=manner.is_exact and not settings.slices,
                 own_tick=manner.own_tick,
                 mixed=settings.slices and settings.sync and bool(synchronized_layers(self._model.module)),
                 quota=manner.quota,
