@@ -65,22 +65,25 @@ class Recording(Pace):
 class Slowed(Recording):
     """Adds `seconds` to each step, and then makes it `factor` times as long as this rank's recent steps would be.
 
-    That needs no calibration, and follows the machine's load. A validation batch is slowed alike.
+    That needs no calibration, and follows the machine's load. A validation batch is slowed alike. With a `batch_size`,
+    the added seconds are for so many samples, and follow the batch.
     """
 
-    def __init__(self, seconds: float, factor: float) -> None:
+    def __init__(self, seconds: float, factor: float, batch_size: int | None = None) -> None:
         super().__init__(lambda _: 0.0)
         self._added, self._factor = seconds, factor
+        self._batch_size = batch_size
         self._work: deque[float] = deque(maxlen=50)
         self._woke: float | None = None
         # Out of the strategy's sight: a callback that keeps values in a validation holds it on DDP's shards.
         self._began = (ctypes.c_double * 1)()
 
-    def on_train_batch_start(self, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: L.Trainer, module: L.LightningModule, batch: Any, *_: Any) -> None:
         self.starts.append(time.perf_counter())
         if self._woke is not None:
             self._work.append(time.perf_counter() - self._woke)
-        self._stretch(self._added, median(self._work or [0.0]))
+        size = len(batch[0]) / self._batch_size if self._batch_size else 1.0
+        self._stretch(self._added * size, median(self._work or [0.0]))
         self._woke = time.perf_counter()
 
     def on_validation_batch_start(self, *_: Any) -> None:
@@ -102,9 +105,13 @@ class Neighbour(L.Callback):
     """Rank 0 has the first core to itself. Rank 1 shares the second with a busy process, which is there in any case."""
 
     def on_train_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
+        self.settle(trainer.global_rank)
+
+    @staticmethod
+    def settle(rank: int) -> None:
         cores = sorted(os.sched_getaffinity(0))
-        os.sched_setaffinity(0, [cores[trainer.global_rank]])
-        if trainer.is_global_zero:
+        os.sched_setaffinity(0, [cores[rank]])
+        if rank == 0:
             pinned = f"import os; os.sched_setaffinity(0, [{cores[1]}])"
             spin = f"{pinned}\nwhile os.getppid() == {os.getpid()}: sum(range(9999))"
             subprocess.Popen([sys.executable, "-c", spin])

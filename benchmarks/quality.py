@@ -1,7 +1,8 @@
 """Time to a good model, against the fast rank alone and DDP.
 
 Results collect in --out, a file for each run. A run that has its file is not made again, and a file that was made with
-other options is refused. The studies "clock" and "real" need a quiet machine, and give each run two cores.
+other options is refused. The studies "clock", "real" and "slices" need a quiet machine, and give each run two cores.
+"slices" needs the results of "short".
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from .harness import on_ranks, side_by_side
 from .quality_plan import LONG, Run, plan
 from .quality_tables import tables
 
-PACED, TIMED = ("long", "window", "eight", "short", "harm", "guard"), ("clock", "real")
+PACED, TIMED = ("long", "window", "eight", "short", "harm", "guard"), ("clock", "real", "slices")
 WORKLOADS = ("gpt", "convnet", "finetune", "perceptron", "idle")
 # Runs share their processes, whose start is dear, up to this many steps in a row.
 STEPS_IN_A_JOB = 25_000

@@ -29,7 +29,9 @@ def sleep_for(workload: str, device: str) -> float:
 
 @dataclass(frozen=True)
 class Run:
-    """The fastest rank takes `steps`. `system` is solo, ddp, or a mode, perhaps with "+rule", "+wire" or "+unguarded".
+    """The fastest rank takes `steps`. `system` is solo, ddp, or a mode, perhaps with "+" and a variant.
+
+    A variant is an outer rule, a wire type, "unguarded", or "samples" for that way to deal.
 
     A run by the `clock` has default settings, and its steps take that many more seconds. Others go by `ratios`,
     in a `window` of so many of the fastest rank's steps.
@@ -99,6 +101,10 @@ def plan(study: str, pair: Run) -> list[Run]:
             return [*_beside_restore(replace(pair, steps=1000)), *_beside_restore(replace(pair, steps=4000, rate=3))]
         case "clock", _:
             return [*[replace(solo, clock=sleep)] * (not pair.seed), replace(pair, clock=sleep)]
+        case "slices", "gpt":
+            short = replace(pair, steps=3000, clock=sleep)
+            alone = [replace(solo, steps=3000, clock=sleep)] * (not pair.seed)
+            return [*alone, short, replace(short, system=f"{pair.system}+samples")]
         case "real", "convnet" if not pair.seed:
             return [replace(pair, cohort=HALF_CORE, clock=0.0), replace(solo, clock=0.0)]
     return []

@@ -10,21 +10,24 @@ from typing import Any
 
 import lightning as L
 
+from lightning_flodl.core.options import OUTER_RULES
 from lightning_flodl.wire.quantize import BITS
 
 from . import harness
 from .pace import Neighbour, Slowed
 from .quality_plan import Run
-from .workloads import WORKLOADS
+from .workloads import BATCH, WORKLOADS
 
 VALIDATIONS = 4
 
 
 def _options(run: Run) -> dict[str, Any]:
     rule = run.system.partition("+")[2]
-    averaging = {"wire_dtype": rule} if rule in BITS else {"outer": "auto" if rule in ("", "unguarded") else rule}
+    averaging = {"wire_dtype": rule} if rule in BITS else {"outer": rule if rule in OUTER_RULES else "auto"}
     options: dict[str, Any] = {"averaging": averaging}
-    if run.clock is None:
+    if rule == "samples":
+        options["pacing"] = {"deal": rule}
+    elif run.clock is None:
         options["pacing"] = {"ratios": run.speeds, "window": round(run.window * min(run.speeds))}
     return options
 
@@ -32,7 +35,7 @@ def _options(run: Run) -> dict[str, Any]:
 def measure(run: Run) -> dict[str, Any]:
     L.seed_everything(run.seed, verbose=False)
     workload, steps = WORKLOADS[run.workload], run.batches // len(run.speeds)
-    pace = Slowed(run.clock or 0.0, 1 / run.speeds[harness.rank()] if run.clock else 1.0)
+    pace = Slowed(run.clock or 0.0, 1 / run.speeds[harness.rank()] if run.clock else 1.0, BATCH)
     limits = {"max_steps": steps, "max_epochs": -1, "num_sanity_val_steps": 0}
     limits |= {"val_check_interval": -(-steps // VALIDATIONS), "check_val_every_n_epoch": None}
     limits["max_steps"] = limits["val_check_interval"] * VALIDATIONS

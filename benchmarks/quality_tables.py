@@ -41,10 +41,10 @@ def _spread(values: Iterable[float], digits: int = 2) -> str:
     return f"{mean(found):.{digits}f}{ends}" if found else ""
 
 
-def _step_seconds(results: Results, workload: str, cohort: str, *, slept: bool) -> float:
+def _step_seconds(results: Results, workload: str, cohort: str, system: str, *, slept: bool) -> float:
     """By the clock, for each of the steps that the fastest rank is meant to take."""
     timed = [run for run in results if run.clock is not None and bool(run.clock) == slept]
-    runs = [run for run in timed if (run.workload, run.cohort) == (workload, cohort)]
+    runs = [run for run in timed if (run.workload, run.cohort, run.system) == (workload, cohort, system)]
     return mean(seed["seconds"] / run.steps for run in runs for seed in results[run]) if runs else math.nan
 
 
@@ -52,12 +52,16 @@ def _times(results: Results, mode: str) -> Iterator[Row]:
     yield "workload", "speeds", "how", "loss", "throughput", "time, of the fast rank's alone", "time, of DDP's"
     for run, seeds in results.items():
         alone = curve(results, run, "alone", "solo")
-        if run.system != mode or len(set(run.speeds)) == 1 or run.steps < min(alone, default=math.inf):
+        if (
+            run.system not in (mode, f"{mode}+samples")
+            or len(set(run.speeds)) == 1
+            or run.steps < min(alone, default=math.inf)
+        ):
             continue
         paced, slept = run.clock is None, run.clock != 0
         solo, own = (
-            _step_seconds(results, "idle" if paced else run.workload, cohort, slept=slept)
-            for cohort in ("alone", run.cohort)
+            _step_seconds(results, "idle" if paced else run.workload, cohort, system, slept=slept)
+            for cohort, system in (("alone", "solo"), (run.cohort, run.system))
         )
         own = max(own, solo) if paced else own  # More than all of the throughput is the machine's drift.
         # In steps of the fast rank alone. DDP is granted free communication.
@@ -67,7 +71,8 @@ def _times(results: Results, mode: str) -> Iterator[Row]:
         yield (
             run.workload,
             run.cohort,
-            f"{run.steps} steps, {f'windows of {run.window}' if paced else 'by the clock'}",
+            f"{run.steps} steps, {f'windows of {run.window}' if paced else 'by the clock'}"
+            + ", in slices" * (run.system != mode),
             _spread([seed["loss"] for seed in seeds], 3),
             f"{solo / own:.1%}" if slept else "",
             _spread(time / steps_to(seed["loss"], alone) for time, seed in pairs),

@@ -66,12 +66,16 @@ def _odd(ours, ddp):
     return f"only here {sorted((ours - ddp).elements())}, only under DDP {sorted((ddp - ours).elements())}"
 
 
-def _hooks(ours, ddp):
+def _in_order(key, ours, ddp):
     for rank, (here, there) in enumerate(zip(ours, ddp, strict=True)):
-        pairs = enumerate(zip_longest(here["hooks"], there["hooks"]))
+        pairs = enumerate(zip_longest(here[key], there[key]))
         if (at := next((at for at, (one, other) in pairs if one != other), None)) is not None:
-            yield f"hooks of rank {rank}: {here['hooks'][at : at + 3]}, and under DDP {there['hooks'][at : at + 3]}"
+            yield f"{key} of rank {rank}: {here[key][at : at + 3]}, and under DDP {there[key][at : at + 3]}"
             return
+
+
+def _global_batches(batches_of_ranks):
+    return [set(chain.from_iterable(batches)) for batches in zip(*batches_of_ranks, strict=True)]
 
 
 def _training(project, ours, ddp):
@@ -81,9 +85,15 @@ def _training(project, ours, ddp):
     limited = data.sampler in SHARDED and "limit_train_batches" in project.trainer
     for epoch in epochs:
         here, there = ([rank["epochs"].get(epoch, []) for rank in ranks] for ranks in (ours, ddp))
-        if project.mode.endswith("_sync"):
+        if project.deal == "samples":
+            if _global_batches(here) != _global_batches(there):
+                yield f"global batches of epoch {epoch}: {here}, and under DDP {there}"
+        elif project.is_in_step:
             if here != there:
                 yield f"batches of epoch {epoch}: {here}, and under DDP {there}"
+        elif project.counting in ("turns", "own counter"):  # From the sign on, the epochs keep DDP's padding.
+            if _samples(here) - _samples(there) and not (limited or at_max_steps):
+                yield f"samples of epoch {epoch}: {_odd(_samples(here), _samples(there))}"
         elif not _without_padding(here, there, data, dropping=data.drop_last) and not (
             (limited or (at_max_steps and epoch == epochs[-1])) and _as_many(here, there, project)
         ):
@@ -111,7 +121,8 @@ def differences(project, ours, ddp):
     if any(chain(*errors)):
         same = errors[0][0] == errors[1][0] and all(errors[0])
         return [] if same else [f"errors: {errors[0]}, and under DDP {errors[1]}"]
-    return [*_hooks(ours, ddp), *_training(project, ours, ddp), *_evaluations(project, ours, ddp)]
+    traces = [found for key in ("hooks", "trace", "counted") for found in _in_order(key, ours, ddp)]
+    return [*traces, *_training(project, ours, ddp), *_evaluations(project, ours, ddp)]
 
 
 def compare(seeds, folder):

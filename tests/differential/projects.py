@@ -1,7 +1,7 @@
 """What a seed stands for. It is plain data, so a difference can be shown with its project."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lightning_flodl.core.options import MODES
 
@@ -11,6 +11,12 @@ SHARDED = ("distributed", "stream")
 SAMPLERS = ("sequential", "shuffle", "subset", "by epoch", "repeats", "batches", "buckets", *SHARDED)
 # What a module does in an evaluation. All but the first can tell which rank has which sample.
 HABITS = ("logs", "gathers", "keeps outputs", "reads the sampler")
+# From this seed on, a project has code that counts steps, and a way to deal.
+FIRST_COUNTING = 1000
+# The first three ask for no equal steps.
+COUNTINGS = ("round hook", "warm-up", "hand scheduler", "turns", "own counter")
+# What `deal="samples"` can cut.
+CUTTABLE = ("sequential", "shuffle", "subset", "by epoch", "repeats", "batches", "distributed")
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,12 @@ class Project:
     checkpoints: dict | None
     stop_after: int | None
     trainer: dict
+    deal: str = "auto"
+    counting: str | None = None
+
+    @property
+    def is_in_step(self):
+        return self.deal in ("equal", "samples") or self.mode.endswith("_sync")
 
 
 def _data(pick, samplers, least):
@@ -45,6 +57,18 @@ def _data(pick, samplers, least):
 
 
 def project(seed):
+    plain = _plain_project(seed)
+    if seed < FIRST_COUNTING:
+        return plain
+    pick = random.Random(f"{seed} counts").choice
+    deal, ratios = pick(("auto", "equal", "samples")), [pick((1, 2, 3)) for _ in range(plain.ranks)]
+    train = replace(plain.train, samples=plain.train.samples * 2)
+    if deal != "equal" and train.sampler not in CUTTABLE:
+        train = replace(train, sampler="shuffle")
+    return replace(plain, deal=deal, counting=pick(COUNTINGS), train=train, ratios=pick((ratios, ratios, None)))
+
+
+def _plain_project(seed):
     source = random.Random(seed)
     pick, ranks = source.choice, RANKS[seed % len(RANKS)]
 

@@ -31,6 +31,28 @@ def note(name, trainer):
     RECORD["hooks"].append(f"{name} in epoch {trainer.current_epoch} at step {int(trainer.global_step)}")
 
 
+def counters(trainer):
+    loop = trainer.fit_loop.epoch_loop
+    indices = (trainer.global_step, loop.batch_idx, loop.total_batch_idx, loop._batches_that_stepped)
+    return [*map(int, indices), trainer.is_last_batch, round(trainer.optimizers[0].param_groups[0]["lr"], 10)]
+
+
+class Tracing(L.Callback):
+    """Notes every hook of a batch, with every counter."""
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        RECORD["trace"].append(["start", batch_idx, *counters(trainer)])
+
+    def on_before_backward(self, trainer, *_):
+        RECORD["trace"].append(["backward", *counters(trainer)])
+
+    def on_before_optimizer_step(self, trainer, *_):
+        RECORD["trace"].append(["step", *counters(trainer)])
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        RECORD["trace"].append(["end", batch_idx, *counters(trainer)])
+
+
 def noting(base):
     def hook(name):
         def noted(self, *arguments, **options):
@@ -51,7 +73,31 @@ class Module(noting(L.LightningModule)):
 
     def configure_optimizers(self):
         note("configure_optimizers", self.trainer)
-        return torch.optim.SGD(self.parameters(), 0.01)
+        optimizer = torch.optim.SGD(self.parameters(), 0.01)
+        if self.project.counting == "hand scheduler":
+            self.schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
+        return optimizer
+
+    def on_before_optimizer_step(self, optimizer):
+        """What it records must be DDP's, however the batches are dealt."""
+        step, group = self.global_step, optimizer.param_groups[0]
+        match self.project.counting:
+            case "round hook" if int(step) % 10 == 0 or step == 7:
+                RECORD["counted"].append(int(step))
+            case "warm-up" if step < 7:
+                group["lr"] = 0.01 * (step + 1) / 7
+            case "hand scheduler":
+                self.schedule.step()
+            case "turns":
+                RECORD["counted"].append(int(step % 3))
+            case "own counter":
+                group["lr"] *= 0.99
+
+    def on_train_end(self):
+        super().on_train_end()
+        # A warm-up that the end of the fit cuts short stands where each rank's last step has left it.
+        if self.project.counting and (self.project.counting != "warm-up" or self.global_step >= 7):
+            RECORD["counted"].append(round(self.trainer.optimizers[0].param_groups[0]["lr"], 10))
 
     def train_dataloader(self):
         note("train_dataloader", self.trainer)
@@ -122,15 +168,19 @@ class Module(noting(L.LightningModule)):
 def run(project, system, folder):
     strategy = L.pytorch.strategies.DDPStrategy(process_group_backend="gloo")
     if system != "ddp":
-        fixed = project.ratios and not project.mode.endswith("_sync")
-        strategy = ElCheStrategy(project.mode, pacing={"window": 2, "ratios": project.ratios} if fixed else None)
+        pacing = {"deal": project.deal}
+        if project.ratios and not project.mode.endswith("_sync"):
+            pacing |= {"window": 2, "ratios": project.ratios}
+        elif project.deal == "samples":
+            pacing |= {"ratios": project.ratios}
+        strategy = ElCheStrategy(project.mode, pacing=pacing)
     savers = [] if project.checkpoints is None else [L.pytorch.callbacks.ModelCheckpoint(**project.checkpoints)]
     trainer = L.Trainer(
         strategy=strategy,
         accelerator="cpu",
         devices=project.ranks,
         default_root_dir=folder,
-        callbacks=[noting(L.Callback)(), *savers],
+        callbacks=[noting(L.Callback)(), *[Tracing()] * project.is_in_step, *savers],
         logger=False,
         enable_checkpointing=bool(savers),
         enable_progress_bar=False,
@@ -147,7 +197,7 @@ def main(system, folder, *seeds):
     warnings.simplefilter("ignore")
     for seed in map(int, seeds):
         L.seed_everything(seed, verbose=False)
-        RECORD.update(hooks=[], epochs={}, evaluations=[], error=None)
+        RECORD.update(hooks=[], trace=[], counted=[], epochs={}, evaluations=[], error=None)
         try:
             run(project(seed), system, Path(folder, str(seed)))
         except Exception as error:

@@ -20,7 +20,8 @@ def test_random_projects_agree_with_ddp(processes, ranks):
 
 def rank(shard):
     evaluations = [{"kind": "fit", "loaders": [[shard]]} for _ in range(2)]
-    return {"hooks": ["start", "end"], "epochs": {"0": [shard]}, "evaluations": evaluations, "error": None}
+    hooks = {"hooks": ["start", "end"], "trace": [], "counted": [10]}
+    return hooks | {"epochs": {"0": [shard]}, "evaluations": evaluations, "error": None}
 
 
 @pytest.mark.parametrize(
@@ -29,6 +30,8 @@ def rank(shard):
         (("epochs", "0"), [[1]], None),
         (("evaluations", 1, "loaders"), [[[1]]], None),
         (("hooks",), ["start", "start", "end"], "hooks of rank 1"),
+        (("counted",), [10, 10], "counted of rank 1"),
+        (("trace",), [["start", 0]], "trace of rank 1"),
         (("epochs", "0"), [[0]], "only under DDP [1]"),
         (("epochs", "0"), [[1, 0]], "samples of epoch 0"),
         (("evaluations", 0, "loaders"), [[[1]]], "evaluation 0"),

@@ -105,6 +105,8 @@ class InStep(Segment):
     def _common_tick(self) -> int:
         if not self.is_in_step:
             return super()._common_tick()
+        if self._skipping:  # The rest of the epoch is left out, so no rank will catch up.
+            return int(min(max(self.own_ticks.values()), self.begin.ticks.stop))
         return int(min(*self._working_ticks(), self.begin.ticks.stop - 1))
 
     def _may_end(self) -> bool:

@@ -119,7 +119,7 @@ class Window:
     def _open(self, following: Plan | Outcome) -> list[Instruction]:
         if isinstance(following, Outcome):
             self.state = State.ENDED
-            return [following]
+            return [following] if self.plan.own_tick is None else [Show(following.tick, is_exact=True), following]
         self.state, self.plan, self._handed_in = State.STEPPING, following, 0
         lease = Lease(following.lease[self.steps :], following.sources, following.slices[self.steps :], following.grain)
         if following.own_tick is None:

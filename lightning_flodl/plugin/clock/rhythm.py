@@ -2,6 +2,8 @@
 
 # A script that changes its number of calls more often in an epoch has no rhythm.
 MOST_CHANGES = 4
+# A slow rank may take only steps that the script waits for. So many alike in a row show what is usual too.
+AWAITED_IN_A_ROW = 3
 
 
 class Rhythm:
@@ -18,7 +20,8 @@ class Rhythm:
         self._count = 0
         self._changes = 0
         self._last: int | None = None
-        self._last_was_awaited = True
+        self._alike_in_a_row = 0
+        self._steps_since_change = 2
         # Skipped ticks for which it is not yet known what is usual, and the calls that have been counted for them.
         self._open_ticks = 0
         self._open_calls = 0
@@ -37,16 +40,16 @@ class Rhythm:
 
     def add(self, calls: int, tick: int, *, is_awaited: bool) -> None:
         """A step with these calls has brought the clock to `tick`."""
-        if self.usual is None:
+        self._alike_in_a_row = self._alike_in_a_row + 1 if calls == self._last else 1
+        self._steps_since_change += 1
+        if calls != self.usual and (not is_awaited or self._alike_in_a_row >= AWAITED_IN_A_ROW):
+            if self.usual is not None:
+                self._changes += 1
+                self.is_regular &= self._changes <= MOST_CHANGES and self._steps_since_change > 1
+                self._steps_since_change = 0
             self.usual = calls
-        elif calls == self._last != self.usual and not is_awaited:
-            self.usual = calls
-            self._changes += 1
-            self.is_regular &= self._changes <= MOST_CHANGES
-        elif self._last not in (None, self.usual, calls) and not self._last_was_awaited:
-            self.is_regular = False
         if (ticks := tick - self.tick) > 0:
-            sure = min(calls, self.usual) * (ticks - 1)
+            sure = min(calls, self.usual or 0) * (ticks - 1)
             self._count += calls + sure
             self._open_ticks += ticks - 1
             self._open_calls += sure
@@ -55,7 +58,6 @@ class Rhythm:
             self._count += max(0, calls * self._open_ticks - self._open_calls)
             self._open_ticks = self._open_calls = 0
         self._last = calls
-        self._last_was_awaited = is_awaited
 
     def add_late(self, calls: int, *, is_awaited: bool) -> None:
         """The last step has made these further calls after its usual ones."""

@@ -170,8 +170,6 @@ def one_rank_skips_the_last_step_before_a_stop(kit):
 class Waiting(Net):
     """Waits for steps in each way that people write it."""
 
-    milestones = frozenset({13, 41})
-
     def __init__(self):
         super().__init__()
         self.seen, self.rates, self.last = [], {19: 0.1, 20: 0.2}, None

@@ -109,6 +109,8 @@ def a_rank_that_would_only_delay_a_short_epoch_gets_no_step(kit):
             self.steps += 1
             return self.loss(batch)
 
-    kit.fit(model := Lopsided(), train=loader(4 * kit.ranks), val=None, max_epochs=20 if kit.windowed else 2)
+    trainer = kit.trainer(max_epochs=20 if kit.windowed else 2)
+    trainer.callbacks.remove(kit.trace)  # A hook at the epoch's end would get every rank a step.
+    trainer.fit(model := Lopsided(), loader(4 * kit.ranks))
     steps = everyone(model.steps)
-    assert steps[1] <= 4 and sum(steps) == kit.ranks * kit.last.max_epochs
+    assert steps[1] <= 4 and sum(steps) == kit.ranks * trainer.max_epochs
