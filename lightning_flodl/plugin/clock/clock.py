@@ -31,12 +31,14 @@ class Clockwork:
 
 
 class ClockReading(Record):
-    """What a rank's clock tells the others at a segment's end."""
+    """What a rank's clock tells the others at a segment's end. Its last step has brought it as far as `stepped_to`."""
 
     estimate: Estimate
     habit: Habit | None
+    stepped_to: int
     shown: int
     sign: str
+    has_own_count: bool
 
 
 class Clock:
@@ -64,6 +66,7 @@ class Clock:
         self._in_step = False
         self._shown_step = 0
         self._shown_before = 0
+        self._stepped_to = progress.tick
         self._is_awaited = False
         self._averagers = loop.callbacks.averagers
         self._logged = progress.first_logged + progress.tick
@@ -162,7 +165,9 @@ class Clock:
     def reading(self) -> ClockReading:
         estimate = self.hand.own_estimate(finished=self.progress.tick >= self.extent.ticks)
         habit = None if self.manual is None else self.manual.habit()
-        return ClockReading(estimate, habit, self.shown, self.dealing.seen)
+        return ClockReading(
+            estimate, habit, self._stepped_to, self.shown, self.dealing.seen, self.dealing.has_own_count
+        )
 
     def settle(self, readings: Sequence[ClockReading]) -> None:
         """Give all ranks one count of what the script has stepped by hand."""
@@ -176,6 +181,12 @@ class Clock:
             progress.rate = float(habit.rate or progress.rate)
             progress.hand_accumulation = habit.accumulation
         self.hand.settle([each.estimate for each in readings], most_steps=most_steps, is_level=is_level)
+        self._show()
+
+    def drop_estimate(self, tick: int) -> None:
+        """Every rank's last step has led to this tick, and no hook has seen how far the clock was thought to be."""
+        self.progress.tick = tick
+        self.hand.settle([self.hand.own_estimate(finished=False)], most_steps=math.inf, is_level=True)
         self._show()
 
     # A step.
@@ -223,15 +234,13 @@ class Clock:
             self._signs.end_step(has_repeated=self.dial.shown == self._shown_before)
         self.hand.end_step(step.tick if self.is_exact else self.dial.shown, is_awaited=self._is_awaited)
         self.hand.follow(self.dial.shown)
-        if self._looks_for_signs and not self.dial.batches.cycles:
-            for number, rhythm in enumerate(self.hand.rhythms):
-                if not rhythm.is_regular:
-                    what = "its optimizers" if number == OPTIMIZERS else "a scheduler"
-                    self.dealing.notice(f"the script steps {what} on some batches only, and not by `batch_idx % n`")
+        if self._looks_for_signs:
+            self._signs.look_at_rhythms(self.hand.rhythms)
+        self._stepped_to = self.shown
 
     def averaged(self, tick: int) -> None:
         self.hand.committed(tick)
-        if not self.is_exact:
+        if not (self.is_exact or self.dealing.seen):
             self.dial.catch_up(tick)
         self._show()
 

@@ -12,12 +12,14 @@ from ...rank.cohort import Cohort
 class Dealing:
     """One fit's. A sign is a clause that says what the script did. All ranks have one `sign`, or none.
 
-    This rank may have `seen` one that the others have yet to hear of.
+    This rank may have `seen` one that the others have yet to hear of. With `has_own_count`, that one has shown a
+    counter of the script's own.
     """
 
     def __init__(self, settings: Settings, cohort: Cohort) -> None:
         self.sign = ""
         self.seen = ""
+        self.has_own_count = False
         self.slices = settings.slices
         self._settings = settings
         self._cohort = cohort
@@ -36,9 +38,10 @@ class Dealing:
         """Whether an epoch keeps DDP's padding."""
         return self.is_equal or self.slices
 
-    def notice(self, sign: str) -> None:
+    def notice(self, sign: str, *, is_own_count: bool = False) -> None:
         if self.heeds_signs:
             self.seen = sign
+            self.has_own_count = is_own_count
 
     def agree(self, signs: Iterable[str]) -> bool:
         """Take the first of the ranks' signs. Returns whether the fit has one only now."""

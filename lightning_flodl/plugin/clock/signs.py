@@ -1,6 +1,7 @@
 """Looks, after each step that is dealt by speed, for a sign that the script needs every rank to take every step."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -8,6 +9,8 @@ from ...rank.torch_internals import marks_of
 from ..lightning.callbacks import Callbacks
 from .dealing import Dealing
 from .dial import Dial
+from .hand_counts import OPTIMIZERS
+from .rhythm import Rhythm
 from .watched import Notes, Watched
 
 # A remainder by a smaller number picks what a step does, and ranks that repeat and skip values would pick unevenly.
@@ -60,12 +63,20 @@ class Signs:
             if notes.lookups and not self._are_entries(notes):
                 self._dealing.notice(f"the script looks `{name}` up in a set or a dict, whose other keys are unknown")
 
+    def look_at_rhythms(self, rhythms: Sequence[Rhythm]) -> None:
+        """Calls that go by `batch_idx % n` come equally often on all ranks, and so can be counted together."""
+        for number, rhythm in enumerate(rhythms):
+            if not (rhythm.is_regular or self._dial.batches.cycles):
+                what = "its optimizers" if number == OPTIMIZERS else "a scheduler"
+                sign = f"the script steps {what} on some batches only, and not by `batch_idx % n`"
+                self._dealing.notice(sign, is_own_count=True)
+
     def _learning_rates(self) -> list[object]:
         groups = (group for optimizer in self._callbacks.trainer.optimizers for group in optimizer.param_groups)
         return [marks_of(rate) if isinstance(rate := group.get("lr"), Tensor) else rate for group in groups]
 
     def _notice_own_schedule(self) -> None:
-        self._dealing.notice("the script changes its learning rate by a count of its own steps")
+        self._dealing.notice("the script changes its learning rate by a count of its own steps", is_own_count=True)
 
     def _look_at_cycles(self) -> None:
         for name, stride in (("global_step", self._dial.scale.rate), ("total_batch_idx", 1)):

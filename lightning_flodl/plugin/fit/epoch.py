@@ -278,8 +278,7 @@ class Epoch:
         clock.settle(readings)
         if clock.dealing.agree(each.sign for each in readings):
             self.progress.sign = clock.dealing.sign
-            steps, shown = [each.steps for each in ranks], [each.shown for each in readings]
-            self._manners.sign_has_shown(self._stepper.steps, steps, shown)
+            self._manners.sign_has_shown(self._stepper.steps, [each.steps for each in ranks], readings)
 
     def _pass(self, boundary: Boundary, agreed: dict[str, float], *, has_hooks: bool) -> None:
         """`agreed` has the step's logged values, as all ranks are to see them."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ...core.pacing.slices import GlobalBatches
 from ...rank.cohort import Cohort
-from ..clock.clock import Clock
+from ..clock.clock import Clock, ClockReading
 from ..loaders.sliced import Sliced
 from ..loaders.sources import Source
 
@@ -34,14 +34,20 @@ class Manners:
         # After a sign: the tick at which the ranks can be in step, and this rank's steps until then, if they are fixed.
         self._catch_up: tuple[int, int | None] | None = None
 
-    def sign_has_shown(self, own_steps: int, steps: Sequence[int], shown: Sequence[int]) -> None:
-        """`steps` has what each rank has taken in this epoch, and `shown` the tick that its hooks have seen."""
+    def sign_has_shown(self, own_steps: int, steps: Sequence[int], readings: Sequence[ClockReading]) -> None:
+        """`steps` has what each rank has taken in this epoch."""
         progress = self._clock.progress
-        if {*steps, *shown} != {progress.tick}:
-            tick = max(progress.tick, *shown) + 1
-            is_known = sum(steps) == progress.ledger.done and max(steps) - min(steps) <= MOST_CATCH_UP
-            level = max(tick, max(steps) + 1)
-            self._catch_up = (level, level - own_steps) if is_known else (tick, None)
+        gap = max(steps) - min(steps)
+        has_own_count = any(each.has_own_count for each in readings)
+        makes_up = has_own_count and sum(steps) == progress.ledger.done and gap <= MOST_CATCH_UP
+        if {each.stepped_to * progress.nominal for each in readings} == {progress.ledger.done} and not (
+            makes_up and gap
+        ):
+            self._clock.drop_estimate(readings[0].stepped_to)
+            return
+        tick = max(progress.tick, *(each.shown for each in readings)) + 1
+        level = max(tick, max(steps) + 1)
+        self._catch_up = (level, level - own_steps) if makes_up else (tick, None)
 
     def choose(self, stop: float, *, lockstep: bool) -> Manner:
         clock, progress, source = self._clock, self._clock.progress, self._source

@@ -283,8 +283,6 @@ class TrainingData:
     def _deal(self, source: Dealt, progress: Progress, *, resumed: bool) -> Extent:
         strict = "samples" not in self._exempt
         steps = source.steps = self._dealer.begin(progress, padded=self._padded, resumed=resumed, strict=strict)
-        if 0 < len(steps) < progress.nominal and not (self._padded or resumed) and self.loop.callbacks.expect_steps:
-            steps = source.steps = self._dealer.begin(progress, padded=True, resumed=False, strict=strict)
         if self._dealer.is_in_order(steps, progress.nominal):
             self.dealing.agree([_IN_ORDER])
         if offsets := progress.ledger.offsets:  # In releases up to 0.2.0, each rank kept the shard of its own sampler.

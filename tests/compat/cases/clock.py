@@ -172,11 +172,11 @@ class Waiting(Net):
 
     def __init__(self):
         super().__init__()
-        self.seen, self.rates, self.last = [], {19: 0.1, 20: 0.2}, None
+        self.seen, self.rates, self.last = [], [19, 20], None
 
     def on_train_batch_start(self, batch, batch_idx):
         step = self.global_step
-        tests = (step == 0, not step % 12, (step + 1) % 9 == 0, step in self.rates, step in {5, 33}, step == 26.0)
+        tests = (step == 0, not step % 12, (step + 1) % 9 == 0, step in self.rates, step in (5, 33), step == 26.0)
         self.seen += [["start", number, int(step)] for number, holds in enumerate(tests) if holds]
         self.seen += [["index", self.current_epoch, index] for index in (0, 3, 22) if batch_idx == index]
         if step != self.last:
@@ -192,7 +192,7 @@ class Waiting(Net):
 def steps_that_hooks_wait_for(kit):
     seen = []
     for ratios in ([3, 1, 1], [1, 8, 1]):
-        pacing = {"window": 4, "ratios": ratios[: kit.ranks]} if kit.windowed else {}
+        pacing = {"window": 4, "ratios": ratios[: kit.ranks], "deal": "batches"} if kit.windowed else {}
         kit.fit(Waiting(), train=loader(100 * kit.ranks), val_check_interval=11, elche={"pacing": pacing})
         seen.append(kit.model.seen)
     return seen
@@ -212,7 +212,8 @@ def steps_that_hooks_wait_for_under_manual_optimization_and_on_streams(kit):
     gan, sharding = WaitingGan(), Sharding()
     gan.seen = []
     kit.fit(gan, val=None, elche=kit.uneven())
-    kit.trainer(use_distributed_sampler=False, elche=kit.uneven()).fit(sharding)
+    by_speed = kit.uneven(deal="batches") if kit.windowed else {}
+    kit.trainer(use_distributed_sampler=False, elche=by_speed).fit(sharding)
     return [gan.seen, [each for each in sharding.seen if each[0] != "index"]]
 
 

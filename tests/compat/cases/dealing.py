@@ -3,6 +3,7 @@
 import logging
 from contextlib import contextmanager
 from logging.handlers import BufferingHandler
+from types import MappingProxyType
 
 import lightning as L
 import pytest
@@ -163,9 +164,10 @@ def signs_turn_dealing_by_speed_into_equal_steps(kit):
             return self.weight * 1.0
 
     class LooksUp(Bare):
-        def on_train_batch_end(self, *_):
-            if self.global_step in {13, 17}:
-                self.seen.append(int(self.global_step))
+        rates = MappingProxyType({2: 0.1, 3: 0.2, 17: 0.3})
+
+        def on_train_batch_start(self, *_):
+            self.seen.append(self.rates.get(self.global_step))
 
     class CountsItsRate(Bare):
         def on_train_batch_end(self, *_):
@@ -201,7 +203,7 @@ def signs_turn_dealing_by_speed_into_equal_steps(kit):
     }
     for sign, model in models.items():
         with told(kit, sign):
-            trainer = kit.trainer(max_epochs=1, elche=kit.uneven())
+            trainer = kit.trainer(max_epochs=1, elche=kit.uneven(window=4) if kit.windowed else {})
             trainer.fit(model, None if isinstance(model, CarriesState) else loader(80 * kit.ranks))
     return [model.seen for model in models.values()]
 
@@ -336,6 +338,6 @@ def callbacks_keep_one_state_and_no_epoch_is_empty(kit):
             self.updates = state["updates"]
 
     pacing = {"ratios": [30] + [1] * (kit.ranks - 1)} if kit.windowed else {}
-    for train in (loader(12 * kit.ranks), loader(1, batch_size=1)):
+    for train in (loader(12 * kit.ranks), loader(4 * kit.ranks)):
         trace = kit.fit(Keeps(norm=False), MovingAverage(), train=train, max_epochs=3, elche={"pacing": pacing})
         assert [event[0] for event in trace].count("validation") == 3

@@ -108,7 +108,8 @@ def manual_optimization(kit):
 def a_batch_that_is_none(kit):
     def collate(samples):
         indices = [int(sample[2]) for sample in samples]
-        return dropped.extend(indices) if {8, 9, 25} & set(indices) else default_collate(samples)
+        # One begins an accumulation and two end one. None ends a rank's last, whose gradient Lightning would drop.
+        return dropped.extend(indices) if {8, 9, 37} & set(indices) else default_collate(samples)
 
     for accumulate in (1, 2):
         dropped = []
