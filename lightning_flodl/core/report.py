@@ -76,3 +76,5 @@ class WindowCauses:
     """The share of the fit that is over, by `max_steps` and `max_epochs`."""
     deadline: float | None
     """The `time` at which `max_time` ends the fit."""
+    sign: str = ""
+    """Why `deal="auto"` has gone to `"equal"`, if it has."""

@@ -339,4 +339,5 @@ class Job:
             ends="" if not outcome.ended else "epoch" if ends_epoch else "segment",
             done=begin.share_of_fit(done),
             deadline=self._deadline,
+            sign=self.sign,
         )

@@ -12,14 +12,16 @@ _FIRST_WINDOWS = 2
 
 
 def _figures(report: WindowReport) -> dict[str, float]:
-    steps, waited = sum(report.steps) or 1, sum(report.wait_seconds)
+    sizes = report.batch_sizes or (1.0,) * len(report.steps)
+    batches = [count * size for count, size in zip(report.steps, sizes, strict=True)]
+    waited = sum(report.wait_seconds)
     figures = {
         "window_size": report.window_size,
         "reduce_seconds": report.reduce_seconds,
         "divergence": max(report.divergence),
         "waiting": waited / ((waited + sum(report.compute_seconds)) or 1.0),
         "ranks": len(report.steps),
-        **{f"share_rank{rank}": count / steps for rank, count in enumerate(report.steps)},
+        **{f"share_rank{rank}": count / (sum(batches) or 1) for rank, count in enumerate(batches)},
     }
     return {f"elche/{name}": float(value) for name, value in figures.items()}
 
