@@ -29,6 +29,7 @@ ON_THE_GPU = [
     *("ema_teacher", "manual_optimization", "sync_batchnorm", "torchmetrics_equal_one_process", "one_cycle", "resume"),
     *("weight_averaging", "tensors_that_appear_late", "evaluation_is_shared_by_speed"),
     *("pieces_end_at_ddps_parameters", "frozen_tensors_take_no_place", "a_frozen_tensor_that_begins_to_change"),
+    *("slices_end_at_ddps_parameters", "callbacks_keep_one_state_and_no_epoch_is_empty"),
 ]
 # The suite runs every case in these. In the other modes it runs those that a reducer bears on, and leaves the rest to
 # the long tier.

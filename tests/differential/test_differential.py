@@ -8,7 +8,10 @@ import pytest
 from tests.differential.compare import compare, differences
 from tests.differential.projects import Data, project
 
-SEEDS = {2: (0, 2, 4, 6, 10, 12, 14, 26, 72, 82, 90, 96), 3: (1, 3, 5, 15, 35, 37, 41, 53, 57, 87)}
+SEEDS = {
+    2: (0, 2, 4, 6, 10, 12, 14, 26, 72, 82, 90, 96, 1002, 1004, 1006, 1014, 1036, 1050, 1072, 1082),
+    3: (1, 3, 5, 15, 35, 37, 41, 53, 57, 87, 1001, 1003, 1005, 1007, 1011, 1013, 1015, 1017),
+}
 
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.long)])

@@ -47,6 +47,7 @@ class Shares:
             batches = plain_batch_sampler(loader) if sampler is not None and self._loop.sequential else None
             if sampler is None or batches is None or batches.drop_last or limit == math.inf:
                 return []
+            sampler.set_epoch(self._loop.loop.trainer.current_epoch)  # Lightning does that only after this.
             order = sampler.order()[: int(limit) * batches.batch_size * len(self._members)]
             if len(order) < len(self._members):
                 return []
