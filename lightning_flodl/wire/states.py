@@ -5,7 +5,7 @@ import logging
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +59,10 @@ def restart_path(folder: str | Path, fit: int, step: int) -> Path:
 
 def _fit_of(stored: dict[str, Any]) -> Fit:
     return Fit(stored["number"], Identity(**stored["identity"]), stored["loggers"], stored["job"], stored["finished"])
+
+
+def _stored_fit(fit: Fit) -> dict[str, Any]:
+    return vars(fit) | {"identity": vars(fit.identity)}
 
 
 class States:
@@ -154,19 +158,20 @@ class States:
         return str(Path(path).relative_to(self.folder)) if Path(path).is_relative_to(self.folder) else path
 
     def write(self) -> None:
-        saved = [asdict(state) | {"path": self._stored(state.path)} for state in self._saved]
+        """This runs at every checkpoint. `asdict` and an indent would each make it several times slower."""
+        saved = [vars(state) | {"path": self._stored(state.path)} for state in self._saved]
         content = {
             "version": STATES_FORMAT,
             "script": self.script,
             "run": self.run,
             "saved": saved,
             "places": list(map(self._stored, self._places)),
-            "fits": list(map(asdict, self.fits.values())),
+            "fits": list(map(_stored_fit, self.fits.values())),
             "hosts": self.hosts,
             "files": {path: self._stored(file) for path, file in self.files.items()},
         }
         try:
             with files.atomic(self.folder / NAME) as file:
-                file.write(json.dumps(content, indent=2).encode())
+                file.write(json.dumps(content).encode())
         except OSError as error:
             log.debug("cannot write %s: %s", self.folder / NAME, error)  # The record's own warning tells of that.
