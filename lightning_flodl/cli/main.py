@@ -1,6 +1,7 @@
 """The commands of `flodl-lightning` and their options."""
 
 import argparse
+import gc
 import importlib
 import logging
 import os
@@ -285,7 +286,9 @@ def main() -> None:
     options = parse(sys.argv[1:])
     module, function = COMMANDS[options.command][0].split(":")
     try:
-        sys.exit(getattr(importlib.import_module(f"{__package__}.{module}"), function)(options))
+        command = getattr(importlib.import_module(f"{__package__}.{module}"), function)
+        gc.freeze()  # No collection need look at the imports again, neither during a run nor at the exit.
+        sys.exit(command(options))
     except UsageError as error:
         output.outlet(output.STDERR).write(f"flodl-lightning {options.command}: {_brief(error)}\n".encode())
         sys.exit(2)
