@@ -46,12 +46,16 @@ def frozen_tensors_take_no_place(kit):
 
 @case
 def a_frozen_tensor_that_begins_to_change(kit):
-    """One is unfrozen inside a window, and one gets a single value through `.data`, which leaves no mark."""
+    """One is unfrozen inside a window, and one gets a single value through `.data`, which leaves no mark.
+
+    A validation lies between the two. When a tensor thaws, all ranks get one rank's model, which would undo a write
+    that another rank had made in the same window.
+    """
 
     class Thaws(OnBackbone):
         def on_train_batch_start(self, batch, batch_idx):
             self.backbone[1].requires_grad_(self.global_step >= 6)
-            if self.global_step == 7 and not kit.ddp:
+            if self.global_step == 13 and not kit.ddp:
                 self.table.data[3] = 1.0 + self.global_rank
 
     model = Thaws(311, lambda module: torch.optim.SGD(module.parameters(), 0.01))
