@@ -35,16 +35,16 @@ def fit_twice(kit):
 @case(ddp=False)
 def resume(kit):
     """From any checkpoint, the rest of the run is the uninterrupted one's: its clock, its rates and its samples."""
-    ticks = -(-96 // kit.ranks // 4)
+    ticks = -(-64 // kit.ranks // 4)
     for interval, max_steps in (("step", -1), ("epoch", 2 * ticks)):
-        folder, options = kit.folder / interval, {"val_check_interval": 4, "max_steps": max_steps, "train": loader(96)}
+        folder, options = kit.folder / interval, {"val_check_interval": 4, "max_steps": max_steps, "train": loader(64)}
         savers = [ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)]
         savers.append(ModelCheckpoint(folder, "{epoch}", save_top_k=-1, save_on_train_epoch_end=True))
-        whole = list(kit.fit(Counting(96, 2, decaying(interval)), *savers, **options))
+        whole = list(kit.fit(Counting(64, 2, decaying(interval)), *savers, **options))
         for name in ("step=3", "step=4", f"step={ticks}", "epoch=0", f"step={ticks + 1}"):
-            rest = kit.fit(Counting(96, 2, decaying(interval)), ckpt_path=folder / f"{name}.ckpt", **options)
+            rest = kit.fit(Counting(64, 2, decaying(interval)), ckpt_path=folder / f"{name}.ckpt", **options)
             assert rest == whole[-len(rest) :] and len(rest) > 3, (name, rest, whole)
-            assert kit.model.counts == [1] * 192, name
+            assert kit.model.counts == [1] * 128, name
 
 
 @case(ddp=False)

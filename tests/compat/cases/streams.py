@@ -29,8 +29,8 @@ def shards(ends=UNEVEN, read=read, **options):
 
 
 class Streaming(Counting):
-    def __init__(self, epochs=1):
-        super().__init__(160, epochs)
+    def __init__(self, epochs=1, samples=160):
+        super().__init__(samples, epochs)
         self.validated = []
 
     def validation_step(self, batch):
@@ -99,12 +99,17 @@ def a_read_that_raises_is_named_and_shards_resume(kit):
         kit.fit(Streaming(), train=shards([80, 160]), max_epochs=1, ckpt_path=saved)
 
 
+# The samples in an epoch of the streams below.
+SHORT = 96
+FEW = dataset(SHORT)
+
+
 class Own(data.IterableDataset):
     def __iter__(self):
         return (SAMPLES[index] for index in self.indices())
 
     def indices(self):
-        return range(torch.distributed.get_rank(), 160, torch.distributed.get_world_size())
+        return range(torch.distributed.get_rank(), SHORT, torch.distributed.get_world_size())
 
 
 class Stateful(Own):
@@ -137,8 +142,8 @@ class Wrapping(data.IterableDataset):
 LOADERS = {
     "plain": lambda: data.DataLoader(Own(), 4),
     "stateful": lambda: StatefulDataLoader(Stateful(), 4),
-    "sized": lambda: StatefulDataLoader(SAMPLES, 4, sampler=data.DistributedSampler(SAMPLES, shuffle=False)),
-    "wrapped": lambda: data.DataLoader(Wrapping(shards(range(20, 161, 20)).dataset), 4),
+    "sized": lambda: StatefulDataLoader(FEW, 4, sampler=data.DistributedSampler(FEW, shuffle=False)),
+    "wrapped": lambda: data.DataLoader(Wrapping(shards(range(12, SHORT + 1, 12)).dataset), 4),
 }
 
 
@@ -146,18 +151,18 @@ LOADERS = {
 def a_stream_resumes_at_its_own_place(kit):
     class SavesInAStep(L.Callback):
         def on_train_batch_end(self, trainer, *_):
-            if trainer.global_step == 160 // 4 // kit.ranks + 3 and (trainer.is_global_zero or not kit.windowed):
+            if trainer.global_step == SHORT // 4 // kit.ranks + 2 and (trainer.is_global_zero or not kit.windowed):
                 trainer.save_checkpoint(folder / "in a step.ckpt")
 
     for name, make in LOADERS.items():
         folder = kit.folder / name
-        saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=5, save_top_k=-1)
+        saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=3, save_top_k=-1)
         at_end = ModelCheckpoint(folder, "{epoch}", save_top_k=-1)
-        kit.fit(Streaming(2), saver, at_end, SavesInAStep(), train=make(), val=None, elche=kit.uneven())
-        assert kit.model.counts == [1] * 320 and account(kit)[-1]["samples"] == 160
-        for file in ("step=15", "step=20", "epoch=0", "in a step"):
-            kit.fit(Streaming(2), train=make(), val=None, ckpt_path=folder / f"{file}.ckpt")
-            assert kit.model.counts == [1] * 320, (name, file)
+        kit.fit(Streaming(2, SHORT), saver, at_end, SavesInAStep(), train=make(), val=None, elche=kit.uneven())
+        assert kit.model.counts == [1] * 2 * SHORT and account(kit)[-1]["samples"] == SHORT
+        for file in ("step=9", "step=12", "epoch=0", "in a step"):
+            kit.fit(Streaming(2, SHORT), train=make(), val=None, ckpt_path=folder / f"{file}.ckpt")
+            assert kit.model.counts == [1] * 2 * SHORT, (name, file)
 
 
 @case(ddp=False)
@@ -170,9 +175,9 @@ def rejected_batches_of_a_stream_are_read_again(kit):
             factor = torch.nan if (self.global_rank, self.steps) == (1, 4) else 1
             return super().training_step(batch, batch_idx) * factor
 
-    for train in (shards(), data.DataLoader(Own(), 4), StatefulDataLoader(Stateful(), 4)):
-        kit.fit(Spoils(), train=train, val=None, max_epochs=1, elche=kit.uneven())
-        assert kit.model.counts == [1] * 160 and any(report.rejected for report in kit.trace.reports)
+    for train, samples in ((shards(), 160), (LOADERS["plain"](), SHORT), (LOADERS["stateful"](), SHORT)):
+        kit.fit(Spoils(samples=samples), train=train, val=None, max_epochs=1, elche=kit.uneven())
+        assert kit.model.counts == [1] * samples and any(report.rejected for report in kit.trace.reports)
 
 
 class InBatches(data.DistributedSampler):
