@@ -84,6 +84,10 @@ class Processes:
         self.env["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
         self._started = []
 
+    def defer_imports(self):
+        """Halves the start of a rank, which must then compile no model. See the modules in `startup/`."""
+        self.env["FLODL_TEST_DEFER_IMPORTS"] = "1"
+
     def start(self, *command, env=None, cwd=None):
         log = self.folder / f"output-{len(self._started)}.log"
         self._started.append(Started(command, log, cwd or self.folder, os.environ | self.env | (env or {})))

@@ -18,6 +18,6 @@ def pytest_collection_modifyitems(items):
 def processes(tmp_path):
     """Fails the test if a process that it started, or any descendant, is left at its end."""
     started = Processes(tmp_path)
-    started.env["FLODL_TEST_DEFER_COMPILER"] = "1"  # See rig/startup/deferred_compiler.py.
+    started.defer_imports()
     yield started
     started.close()

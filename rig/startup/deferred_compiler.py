@@ -7,9 +7,9 @@ The marks are lost, though: a test that compiles a model must run without this, 
 
 import importlib
 import sys
-from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 
+import deferred_modules
 from wrapt import register_post_import_hook
 
 COMPILER = "torch._dynamo"
@@ -42,14 +42,7 @@ class _SubmoduleImporter:
         if not (name.startswith(f"{COMPILER}.") and _is_deferred()):
             return None
         _real(name)
-        # Python would run a module again if it found it there now.
-        return ModuleSpec(name, self, loader_state=sys.modules.pop(name))
-
-    def create_module(self, spec):
-        return None
-
-    def exec_module(self, module):
-        sys.modules[module.__name__] = module.__spec__.loader_state
+        return deferred_modules.AlreadyImported.spec(name)
 
 
 def _is_deferred():
@@ -59,6 +52,7 @@ def _is_deferred():
 def _real(name):
     if _is_deferred():
         del sys.modules[COMPILER], sys.modules["torch"]._dynamo
+        deferred_modules.load_all()
     return importlib.import_module(name)
 
 

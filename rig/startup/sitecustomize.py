@@ -3,6 +3,7 @@
 import gc
 import os
 
+import dataclass_cache
 from wrapt import register_post_import_hook
 
 _USUAL = gc.get_threshold()
@@ -17,8 +18,11 @@ def _imported(_):
 gc.set_threshold(2_000_000)
 for name in ("lightning", "pytorch_lightning"):
     register_post_import_hook(_imported, name)
+dataclass_cache.install()
 
-if os.environ.get("FLODL_TEST_DEFER_COMPILER"):
+if os.environ.get("FLODL_TEST_DEFER_IMPORTS"):
     import deferred_compiler
+    import deferred_modules
 
     deferred_compiler.install()
+    deferred_modules.install()

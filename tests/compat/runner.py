@@ -3,6 +3,7 @@
 The cases share their processes only to save the imports. Each finds the same state, whatever has run before it.
 """
 
+import functools
 import json
 import logging
 import os
@@ -13,6 +14,7 @@ import warnings
 from pathlib import Path
 
 import lightning as L
+from lightning.fabric.utilities import registry
 
 from lightning_flodl.plugin.sync import model
 from tests.compat import cases
@@ -33,6 +35,8 @@ def forget_earlier_cases():
 def main(system, ranks, folder, *names):
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
+    # Each new Trainer would read the entry points of every installed package again.
+    registry.entry_points = functools.cache(registry.entry_points)
     start_ranks(Kit(system, int(ranks), Path(folder) / "start"))
     for name in names or cases.CASES:
         function = cases.CASES[name]

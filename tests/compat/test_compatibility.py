@@ -58,6 +58,8 @@ def selected(session, system, ranks):
 
 def run_cohort(system, ranks, folder, names):
     with closing(Processes(folder)) as processes:
+        if set(names) <= {*WITH_THREE, *ON_THE_GPU}:  # None of those compiles a model.
+            processes.defer_imports()
         started = processes.python("-m", "tests.compat.runner", system, ranks, folder, *names)
         for name in names:
             result = folder / f"{name}.0.json"

@@ -32,7 +32,7 @@ class Stop:
 
 
 def launch(processes, devices=2, **spec):
-    processes.env["FLODL_TEST_DEFER_COMPILER"] = "1"
+    processes.defer_imports()
     shutil.rmtree(processes.folder / "pids", ignore_errors=True)
     options = ("--bind", "127.0.0.1", "--port", 0, "--devices", devices, "--resume", "run")
     launcher = processes.cli("launch", *options, "-m", "tests.faults.hooked", json.dumps(spec))
