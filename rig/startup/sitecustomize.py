@@ -26,3 +26,6 @@ if os.environ.get("FLODL_TEST_DEFER_IMPORTS"):
 
     deferred_compiler.install()
     deferred_modules.install()
+
+if os.environ.get("FLODL_TEST_SKIP_FSYNC"):
+    os.fsync = lambda descriptor: None

@@ -58,6 +58,7 @@ def selected(session, system, ranks):
 
 def run_cohort(system, ranks, folder, names):
     with closing(Processes(folder)) as processes:
+        processes.env["FLODL_TEST_SKIP_FSYNC"] = "1"  # A cohort writes thousands of small files, and loses no power.
         if set(names) <= {*WITH_THREE, *ON_THE_GPU}:  # None of those compiles a model.
             processes.defer_imports()
         started = processes.python("-m", "tests.compat.runner", system, ranks, folder, *names)
