@@ -41,7 +41,9 @@ def assert_as_shown(output, anchor):
 
 
 def test_two_machines_of_which_one_is_lost(machines, project):
-    launcher, joiner = machines.run("launch"), machines.run("join", "--name", "oldbox")
+    # Left alone, the remaining rank would train for ten seconds before its next window ends.
+    launcher = machines.run("launch", "--set", "pacing.align_every=20")
+    joiner = machines.run("join", "--name", "oldbox")
     project.trains(launcher, ranks=2)
     status = machines.run("status").succeeds()
     assert "oldbox" in status

@@ -6,7 +6,6 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed._functional_collectives as functional
 import torch.distributed.nn as differentiable
 from torch.distributed.device_mesh import init_device_mesh
 from torchmetrics import MeanMetric
@@ -61,6 +60,9 @@ def plain(value):
 
 @case
 def every_kind_of_collective(kit):
+    # Not above: this import takes a second, which the cohorts without this case would pay too.
+    import torch.distributed._functional_collectives as functional
+
     def kinds(module):
         rank, world, results = module.global_rank, dist.group.WORLD, {}
         other = 1 - rank
