@@ -4,6 +4,7 @@ All of them are imported as soon as something uses one, or imports a further par
 The lists follow the inner workings of one release of torch, so any other release is imported whole.
 """
 
+import gc
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
@@ -12,6 +13,7 @@ from types import ModuleType
 from wrapt import register_post_import_hook
 
 RELEASE = "2.13"
+FLEX_ATTENTION = "torch._higher_order_ops.flex_attention"
 # In torch's own order. Each has the names that are imported from it at the start, which get stand-ins.
 DEFERRED = {
     "torch.distributions": (),
@@ -20,16 +22,17 @@ DEFERRED = {
     "torch.export": (),
     "torch.func": ("vmap",),
     "torch._higher_order_ops": ("cond", "while_loop"),
+    FLEX_ATTENTION: ("flex_attention", "flex_attention_backward"),
     "torch._higher_order_ops.invoke_subgraph": ("NestedCompileRegionOptions",),
     "torch.distributed._meta_registrations": (),
     "torch._meta_registrations": (),
-    "torch.utils.flop_counter": ("FlopCounterMode",),
 }
 # The further parts of torch that Lightning and a plain fit import, and that need none of those.
 INDEPENDENT = (
     *("torch._custom_op", "torch._dispatch", "torch._library.fake_profile", "torch._subclasses"),
     *("torch.nn.utils.prune", "torch.profiler._cupti_monitor", "torch.utils._device", "torch.utils._mode_utils"),
-    *("torch.utils._stats", "torch.utils.serialization"),
+    *("torch.utils._stats", "torch.utils.flop_counter", "torch.utils.module_tracker", "torch.utils.serialization"),
+    "torch.utils.tensorboard",
 )
 
 
@@ -45,6 +48,8 @@ class _Deferred(ModuleType):
 
 def _stand_in(module, name):
     """A call of it imports the module, and calls what it stands for. It is a class, so that annotations accept it."""
+    if module.__name__ == FLEX_ATTENTION:
+        return ()  # The counter of FLOPs registers a formula for it, and takes this for a list of no operations.
 
     def call(_, *args, **kwargs):
         load_all()
@@ -67,8 +72,12 @@ def load_all():
     for name in DEFERRED.keys() & sys.modules.keys():
         for each in DEFERRED[name]:
             delattr(sys.modules[name], each)
+    usual = gc.get_threshold()
+    gc.set_threshold(0)  # As in sitecustomize.py, no collection needs to look at what is imported.
     for name in DEFERRED:
         _load(name)
+    gc.freeze()
+    gc.set_threshold(*usual)
 
 
 class AlreadyImported:

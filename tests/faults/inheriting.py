@@ -88,7 +88,6 @@ class Model(Counting):
 if __name__ == "__main__":
     callbacks = [Swapping(), CountsSamples(), ThroughputMonitor(lambda batch: len(batch[2]))]
     options = {"accelerator": "cpu", "max_epochs": 4, "num_sanity_val_steps": 0, "log_every_n_steps": 5}
-    options["enable_model_summary"] = False
     strategy = ElCheStrategy(pacing={"window": 2})
     trainer = L.Trainer(strategy=strategy, callbacks=callbacks, logger=CSVLogger(".", "logs"), **options)
     trainer.fit(Model(), loader(SAMPLES), [loader(size) for size in VALIDATION])

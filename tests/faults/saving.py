@@ -21,7 +21,6 @@ from lightning_flodl import ElCheStrategy, RunAborted
 from tests.compat.kit import Net, loader, sgd
 
 QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
-QUIET["enable_model_summary"] = False
 
 
 class Stopped(Net):

@@ -174,7 +174,6 @@ def main():
     strategy = ElCheStrategy(SPEC.get("mode", "cpu_cadence"), **SPEC.get("strategy", {}))
     saver = ModelCheckpoint(Path("checkpoints").absolute(), "{step}", every_n_train_steps=25, save_top_k=-1)
     options = {"accelerator": "cpu", "max_epochs": EPOCHS, "val_check_interval": 40, "log_every_n_steps": 5}
-    options["enable_model_summary"] = False  # It would import what rig/startup/deferred_modules.py puts off.
     if "requeue_signal" in SPEC:
         options["plugins"] = [SLURMEnvironment(requeue_signal=signal.Signals[SPEC["requeue_signal"]])]
     trainer = L.Trainer(
