@@ -14,6 +14,7 @@ LOSING = 0.97
 # For so long after a change of ranks, one pause could pass for a limit.
 SETTLING_SECONDS = 30.0
 _TOO_FEW = "Too few windows have ended to tell what limits the run."
+_SLICES = 'use Pacing(deal="samples"), if `flodl-lightning probe` finds that it fits the script'
 _SMALLER_WIRE = {"int4": "", "int8": 'wire_dtype="int4"'}
 
 
@@ -96,6 +97,8 @@ class _Adviser:
                 fix = _either(*self._average_less()) or "use a larger batch, or train fewer parameters"
             case _:
                 said = f"Waiting for {self._name(self._slowest)} costs {share} of the run's time"
+                if sign := self._call.last.get("sign"):
+                    said += f", since every rank takes DDP's steps: {sign}"
                 fix = self._wait_less() or "give it a faster and steadier device, or do without it"
         return f"{said}. {fix[0].upper()}{fix[1:]}."
 
@@ -105,6 +108,15 @@ class _Adviser:
     def _windowed(self, settings: Settings) -> str:
         """Steps that make collective calls need the lockstep."""
         return "" if self._call.last["collectives"] else f'use mode="{settings.mode.replace("sync", "cadence")}"'
+
+    def _deal_batches(self, settings: Settings) -> str:
+        """How to get from equal steps to more steps on a faster rank."""
+        if settings.sync:
+            windowed = self._windowed(settings)
+            return f'{windowed} with Pacing(deal="auto")' if windowed and settings.pacing.deal == "equal" else windowed
+        if self._call.last["lockstep"]:
+            return ""
+        return 'use Pacing(deal="batches") if the ranks may count their steps differently'
 
     def _send_less(self) -> str:
         if (settings := self._settings) is None:
@@ -132,9 +144,11 @@ class _Adviser:
     def _wait_less(self) -> str:
         if (settings := self._settings) is None:
             return ""
-        if settings.sync:
-            return self._windowed(settings)
         pacing = settings.pacing
+        if self._call.deal == "equal":
+            return _either(_SLICES if self._call.last.get("data") == "list" else "", self._deal_batches(settings))
+        if settings.slices:
+            return "let the measured speeds set the shares" if pacing.ratios else ""
         return _either(
             "let the measured speeds set the shares" if pacing.ratios else "",
             "let the faster ranks lead by more steps" if pacing.max_batch_diff is not None else "",

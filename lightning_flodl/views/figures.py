@@ -10,7 +10,11 @@ _IDLE = Work(*[0.0] * len(Work._fields))
 
 
 class RankFigures(TypedDict):
-    """`rank` is None for one that is gone, and any other figure until it is known. Memory is in bytes."""
+    """`rank` is None for one that is gone, and any other figure until it is known. Memory is in bytes.
+
+    Shares and speeds count samples, in units of the script's own step. Only under `deal="samples"` is there a
+    `batch_size`, which is in units of the script's own batch.
+    """
 
     rank: int | None
     host: str
@@ -19,6 +23,7 @@ class RankFigures(TypedDict):
     peak_memory: int | None
     memory_capacity: int | None
     steps: int
+    batch_size: float | None
     share: float | None
     steps_per_second: float | None
     wait_seconds: float
@@ -50,12 +55,12 @@ def throughput(span: Slice) -> Throughput:
         rate = span.timed_steps / span.timed_seconds
     else:
         seconds = sum(each for activity, each in span.account().items() if activity in IN_WINDOW)
-        rate = sum(work.steps for work in works) / seconds if seconds else 0.0
+        rate = sum(work.full_steps for work in works) / seconds if seconds else 0.0
     fastest = max((work.speed for work in works), default=0.0)
     return Throughput(rate or None, rate / fastest if rate and fastest else None)
 
 
-def _of_rank(member: Member, total: Work, paced: Work, steps: float, *, present: bool) -> RankFigures:
+def _of_rank(member: Member, total: Work, paced: Work, steps: float, *, present: bool, sliced: bool) -> RankFigures:
     waited = total.averaging + total.waiting
     return RankFigures(
         rank=member.rank if present else None,
@@ -65,7 +70,8 @@ def _of_rank(member: Member, total: Work, paced: Work, steps: float, *, present:
         peak_memory=member.peak or None,
         memory_capacity=member.capacity or None,
         steps=round(total.steps),
-        share=paced.steps / steps if steps else None,
+        batch_size=paced.full_steps / paced.steps if sliced and paced.steps else None,
+        share=paced.full_steps / steps if steps else None,
         steps_per_second=paced.speed or total.speed or None,
         wait_seconds=waited,
         waiting=waited / total.seconds if total.seconds else None,
@@ -79,9 +85,17 @@ def figures(call: Call, now: float | None = None, cohort: Mapping[int, Member] |
     paced = lately if now is not None and lately.windows else whole
     members, present = (call.members, set(call.cohort)) if cohort is None else (cohort, set(cohort))
     totals, works = whole.by_member(), paced.by_member()
-    steps = sum(works.get(member, _IDLE).steps for member in members)
+    steps = sum(works.get(member, _IDLE).full_steps for member in members)
+    sliced = call.deal == "samples"
     ranks = [
-        _of_rank(members[each], totals.get(each, _IDLE), works.get(each, _IDLE), steps, present=each in present)
+        _of_rank(
+            members[each],
+            totals.get(each, _IDLE),
+            works.get(each, _IDLE),
+            steps,
+            present=each in present,
+            sliced=sliced,
+        )
         for each in sorted(members, key=lambda each: (each not in present, members[each].rank))
     ]
     seconds, rate = call.end if now is None else now, throughput(paced)

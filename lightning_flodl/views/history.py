@@ -85,6 +85,17 @@ class Call:
         return self.finished or bool(self.error)
 
     @property
+    def deal(self) -> str:
+        """How the work is dealt by now. What "auto" has come to is given by its own name."""
+        return self._deal_in(self.last)
+
+    def _deal_in(self, window: Row) -> str:
+        settings = self.settings or Settings()
+        if settings.pacing.deal != "auto":
+            return settings.pacing.deal
+        return "equal" if settings.sync or window.get("sign") else "batches"
+
+    @property
     def _between(self) -> str:
         """What the time outside a window counts as, at this point."""
         if self.doing or not self.last:
@@ -148,7 +159,10 @@ class Call:
             self._pause(time - row["seconds"], START if starts else EPOCH if begins_epoch else OTHER)
         if changed:
             self._seat(row)
-        self._take(slices.of_window(row, min(self.end, time), is_first=changed or not last, begins_epoch=begins_epoch))
+        start = min(self.end, time)
+        in_step = self._deal_in(row) != "batches"
+        is_first = changed or not last
+        self._take(slices.of_window(row, start, is_first=is_first, begins_epoch=begins_epoch, in_step=in_step))
         self.last, self._is_settled = row, not self.error
         self.outlook.add(time, row.get("done", 0.0), afresh=changed or not last)
         self.outlook.deadline = row.get("deadline")

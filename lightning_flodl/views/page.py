@@ -98,6 +98,7 @@ def _events(call: Call, *, live: bool) -> str:
 def _section(call: Call, now: float | None, *, live: bool) -> str:
     shown, last, advice = figures(call, now), call.last, advise(call, running=now is not None)
     about = [_ending(call, running=now is not None), *([call.settings.mode] if call.settings else [])]
+    about += [f"deal {call.deal}"] if call.deal != "batches" and call.kind == "fit" else []
     about += [f"epoch {last['epoch']}", f"step {last['global_step']}", f"window {last['window']}"] if last else []
     facts = [*text.facts(shown), *([("--set", " ".join(call.overrides))] if call.overrides else [])]
     facts += [] if call.last else [(name[:80], f"{each.last:.4g}") for name, each in call.losses.items()]

@@ -17,13 +17,18 @@ MOST_SLICES = 120
 
 
 class Work(NamedTuple):
-    """A rank's seconds by activity, and its steps. Its `timed_steps` took `timed_seconds`, and had no warm-up."""
+    """A rank's seconds by activity, and its steps.
+
+    Under `deal="samples"` a step may be larger or smaller than the script's own. So `full_steps` counts the samples, in
+    units of the script's own step. Of those, `timed_steps` took `timed_seconds`, and had no warm-up.
+    """
 
     compute: float
     loading: float
     averaging: float
     waiting: float
     steps: float
+    full_steps: float
     timed_steps: float
     timed_seconds: float
 
@@ -33,10 +38,10 @@ class Work(NamedTuple):
 
     @property
     def speed(self) -> float:
-        """Steps per second while it steps. A warm-up counts only if there is nothing else."""
+        """Full steps per second while it steps. A warm-up counts only if there is nothing else."""
         if self.timed_steps and self.timed_seconds:
             return self.timed_steps / self.timed_seconds
-        return self.steps / (self.compute + self.loading) if self.compute + self.loading else 0.0
+        return self.full_steps / (self.compute + self.loading) if self.compute + self.loading else 0.0
 
 
 @dataclass
@@ -109,39 +114,43 @@ def of_pause(activity: str, start: float, end: float) -> Slice:
     return Slice(start, end, pieces=1, pauses=defaultdict(float, {activity: end - start}))
 
 
-def _why_ranks_wait(row: Row) -> str:
-    if row.get("lockstep"):
+def _why_ranks_wait(row: Row, *, in_step: bool) -> str:
+    if row.get("lockstep") or (in_step and not row.get("dry")):
         return "rank"
     if row.get("dry") or (row.get("data") == "streams" and min(row["steps"]) == max(row["steps"])):
         return "dry"
     return {"epoch": "epochs", "segment": "stops"}.get(row.get("ends", ""), "rank")
 
 
-def of_window(row: Row, start: float, *, is_first: bool, begins_epoch: bool) -> Slice:
+def of_window(row: Row, start: float, *, is_first: bool, begins_epoch: bool, in_step: bool) -> Slice:
     """`row` is a line of windows.jsonl, which in releases up to 0.2.0 has none of WindowCauses.
 
-    The window that `is_first` with its cohort has a new rank's warm-up, or the wait for a lost one.
+    The window that `is_first` with its cohort has a new rank's warm-up, or the wait for a lost one. Ranks that are
+    `in_step` all take the same steps.
     """
     seconds, reduce, fetches = row["time"] - start, row["reduce_seconds"], row.get("fetch_seconds")
     per_rank = (row["steps"], row["compute_seconds"], row["wait_seconds"], row["step_seconds"])
     steps, stepping, waits, costs = np.array(per_rank, float)
+    sizes = np.array(row.get("batch_sizes") or np.ones_like(steps))
+    full_steps = steps * sizes
     waits = np.minimum(waits, seconds)
     # What even the last rank to finish waits for is the average: the reduce, and the way to and from it.
     averaging = np.minimum(waits, reduce if is_first else max(reduce, waits.min()))
     loading = np.minimum(fetches or 0.0, seconds - waits)
-    timed = (0 * steps, 0 * steps) if is_first else (steps, stepping)
-    work = np.array((seconds - waits - loading, loading, averaging, waits - averaging, steps, *timed))
+    timed = (0 * steps, 0 * steps) if is_first else (full_steps, stepping)
+    work = np.array((seconds - waits - loading, loading, averaging, waits - averaging, steps, full_steps, *timed))
     piece = Slice(start, row["time"], pieces=1, windows=1, cut=bool(row.get("ends")))
     piece.work[tuple(row["members"])] = work
     if is_first:
         return piece
-    speeds = 1 / costs if costs.all() else np.ones_like(costs)
+    speeds = sizes / costs if costs.all() and sizes.any() else np.ones_like(costs)
     weights = speeds / speeds.sum()
     _, loaded, averaged, waited = (work[: len(IN_WINDOW)] @ weights).tolist()
     # A loader that has just started delivers its first batches late.
     filled = float(np.clip(stepping - steps * costs, 0, loading) @ weights) if begins_epoch else 0.0
     linked = averaged * (1 - row.get("fold_seconds", 0.0) / reduce) if reduce and len(set(row["hosts"])) > 1 else 0.0
     piece.lost.update(loading=loaded - filled, epochs=filled, link=linked, fold=averaged - linked)
-    piece.lost[_why_ranks_wait(row)] += waited
-    piece.timed_steps, piece.timed_seconds = sum(row["steps"]), seconds
+    piece.lost[_why_ranks_wait(row, in_step=in_step)] += waited
+    piece.timed_steps = float(full_steps.sum())
+    piece.timed_seconds = seconds
     return piece

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from .figures import Figures, RankFigures
 from .record import as_text
 
-_HEADER = ("rank", "host", "steps", "share", "steps/s", "waiting", "memory", "device")
+_HEADER = ("rank", "host", "steps", "batch", "share", "steps/s", "waiting", "memory", "device")
 _UNKNOWN = "-"
 
 
@@ -38,6 +38,7 @@ def _cells(rank: RankFigures) -> tuple[str, ...]:
         "gone" if rank["rank"] is None else str(rank["rank"]),
         rank["host"],
         _UNKNOWN if rank["waiting"] is None else str(rank["steps"]),
+        f"{size:.2f}x" if (size := rank.get("batch_size")) else _UNKNOWN,
         percent(rank["share"]),
         speed(rank["steps_per_second"]),
         _UNKNOWN if rank["waiting"] is None else f"{duration(rank['wait_seconds'])} ({percent(rank['waiting'])})",

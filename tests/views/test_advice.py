@@ -113,6 +113,7 @@ def test_it_names_the_limit_and_nothing_that_the_run_did_not_do(tmp_path, limit)
 
 def all_settings():
     pacings = (Pacing(), Pacing(window=1), Pacing(max_window=1), Pacing(ratios=(1, 1)), Pacing(share_evaluation=False))
+    pacings += (Pacing(deal="equal"), Pacing(deal="samples"))
     for mode, pacing, wire in itertools.product(MODES, pacings, ("float32", "bfloat16", "int8", "int4")):
         with suppress(ValueError):
             yield Settings(mode, pacing, Averaging(wire_dtype=wire))
@@ -123,12 +124,14 @@ def test_what_it_names_is_not_in_force_and_can_be_set(tmp_path, limit):
     for settings in all_settings():
         said = advice(tmp_path, limit, settings)
         assert settings.mode not in said and settings.averaging.wire_dtype not in said
+        assert f'deal="{settings.pacing.deal}"' not in said
         assert "tuner" not in said or settings.pacing.window
         assert "shared out" not in said or settings.pacing.share_evaluation is False
         for fix in said.split(", or "):
             named = dict(re.findall(r'(\w+)="(\w+)"', fix))
-            averaging = asdict(settings.averaging) | {key: named[key] for key in named.keys() - {"mode"}}
-            Settings.parse(named.get("mode", settings.mode), settings.pacing, averaging)
+            averaging = asdict(settings.averaging) | {key: named[key] for key in named.keys() - {"mode", "deal"}}
+            pacing = asdict(settings.pacing) | {"deal": named.get("deal", settings.pacing.deal)}
+            Settings.parse(named.get("mode", settings.mode), pacing, averaging)
         if limit is linked:
             assert ("int4" in said) == (settings.averaging.wire_dtype != "int4")
 
