@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from ..core.probe.advice import MODE, WIRE_DTYPE, Plan
+from ..core.probe.advice import DEAL, MODE, WIRE_DTYPE, Plan
 from ..core.probe.findings import Findings, Rank
 from ..sidecar.config import DEFAULT_PORT, JOIN_SECONDS
 from . import parsing
@@ -34,7 +34,7 @@ def _sizes(ranks: Sequence[Rank]) -> str:
 
 def _placed(findings: Findings, ranks: Sequence[Rank]) -> list[str]:
     """Once any rank has a `micro_batch`, all are given theirs: the script's list goes by ranks that may have left."""
-    in_pieces = ranks and any(rank.micro_batch for rank in findings.ranks)
+    in_pieces = ranks and any(rank.micro_batch for rank in (*findings.ranks, *ranks))
     return ["--devices", _devices(ranks), *(["--micro-batch", _sizes(ranks)] if in_pieces else [])]
 
 
@@ -43,8 +43,10 @@ def _overrides(given: Sequence[str], findings: Findings, plan: Plan) -> list[str
     values = {MODE: after.mode}
     if after.averaging.wire_dtype != "float32" or len({rank.host for rank in plan.ranks}) > 1:
         values[WIRE_DTYPE] = after.averaging.wire_dtype
+    if after.pacing.deal != before.pacing.deal:
+        values[DEAL] = after.pacing.deal
     if after.pacing.ratios != before.pacing.ratios:
-        values["pacing.ratios"] = ",".join(f"{ratio:g}" for ratio in after.pacing.ratios or ())
+        values["pacing.ratios"] = ",".join(f"{ratio:g}" for ratio in after.pacing.ratios or ()) or "none"
     if before.resilience.min_ranks > len(plan.ranks):
         values["resilience.min_ranks"] = str(len(plan.ranks))
     kept = [word for word in given if word.partition("=")[0] not in values]
@@ -53,7 +55,7 @@ def _overrides(given: Sequence[str], findings: Findings, plan: Plan) -> list[str
 
 def _change(findings: Findings, probed: Sequence[Rank], kept: Sequence[Rank]) -> str:
     keys = [f"devices: [{_devices(kept)}]"] * (len(kept) < len(probed))
-    keys += [f"micro_batch: [{_sizes(kept)}]"] * any(rank.micro_batch for rank in findings.ranks)
+    keys += [f"micro_batch: [{_sizes(kept)}]"] * any(rank.micro_batch for rank in (*findings.ranks, *kept))
     return ", ".join(keys) if kept else "remove it"
 
 

@@ -10,6 +10,7 @@ from ..core.probe.findings import Findings, Rank
 from ..core.probe.trial import WARM_UP
 from ..views.record import as_text as as_table
 from ..views.text import duration, memory, percent, speed
+from . import probe_dealing
 from .probe_command import Commands
 
 VERSION = 1
@@ -23,6 +24,8 @@ def _plan(plan: Plan, advice: Advice) -> Report:
     return {
         "ranks": [rank.rank for rank in plan.ranks],
         "mode": plan.settings.mode,
+        "deal": plan.deal,
+        "slices": list(plan.slices),
         "wire_dtype": plan.settings.averaging.wire_dtype,
         "throughput": expected.throughput,
         "of_fastest_alone": expected.throughput / advice.alone,
@@ -36,9 +39,11 @@ def _reason(left: LeftOut, findings: Findings) -> str:
     if left.link:
         added = f"adds {left.gain:.0%} to the throughput at best" if left.gain > 0 else "lowers the throughput"
         return f"its link is too slow for this model: it {added}, and makes the averages late or rare"
-    if findings.settings.sync or findings.work.has_finite_streams:
-        why = f"in {findings.settings.mode}" if findings.settings.sync else "since the data are not dealt"
+    if left.deal == "equal":
+        why = f"in {findings.settings.mode}" if findings.settings.sync else "since all ranks take equal steps"
         return f"the others must keep its pace, {why}"
+    if findings.work.has_finite_streams:
+        return "the others must keep its pace, since the data are not dealt"
     if left.gain < 0.005:
         return "the others do as much without it"
     return f"it adds only {left.gain:.0%} of what the fastest rank does alone, which hardly shows in the time to a loss"
@@ -72,7 +77,8 @@ def _data_notes(findings: Findings) -> list[str]:
 
 
 def _notes(findings: Findings, advice: Advice) -> list[str]:
-    plan, notes = advice.advised, []
+    plan = advice.advised
+    notes = probe_dealing.notes(findings, advice)
     if _is_short(plan):
         steps = _fast_steps(plan)
         notes.append(
@@ -85,7 +91,8 @@ def _notes(findings: Findings, advice: Advice) -> list[str]:
         )
     if few := [str(rank.rank) for rank in findings.able if rank.timed < WARM_UP]:
         notes.append(f"Rank {', '.join(few)} was timed on fewer than {WARM_UP} steps, which may hold its warm-up.")
-    if findings.settings.sync and len(findings.able) > 1 and not findings.collectives:
+    may_deal_batches = findings.settings.pacing.deal == "auto" and not (findings.collectives or findings.sign)
+    if findings.settings.sync and len(findings.able) > 1 and may_deal_batches:
         notes.append(
             f"No step needed {findings.settings.mode}. Probe with --set mode=cpu_cadence to let fast ranks do more."
         )
@@ -93,14 +100,14 @@ def _notes(findings: Findings, advice: Advice) -> list[str]:
         notes.append(f"On its own, that rank is faster without this strategy than in {plan.settings.mode}.")
     if len(findings.ranks) > 1:
         notes += _data_notes(findings)
-    if any(rank.micro_batch for rank in plan.ranks):
-        notes.append("With micro_batch the loss must be a mean over samples, and BatchNorm sees a piece at a time.")
     return notes
 
 
 def of(findings: Findings, advice: Advice, commands: Commands) -> Report:
     shares = dict(zip(advice.given.ranks, advice.given.forecast.shares, strict=True))
     left: list[tuple[tuple[Rank, ...], str]] = [((rank,), rank.failure) for rank in findings.ranks if rank.failure]
+    kept = {rank.rank for rank in advice.advised.ranks} | {rank.rank for each in advice.left_out for rank in each.ranks}
+    left += [((rank,), probe_dealing.why_too_small(findings)) for rank in advice.too_small if rank.rank not in kept]
     left += [(each.ranks, _reason(each, findings)) for each in advice.left_out]
     return {
         "version": VERSION,
@@ -114,6 +121,10 @@ def of(findings: Findings, advice: Advice, commands: Commands) -> Report:
         "ddp": advice.ddp,
         "given": _plan(advice.given, advice),
         "advised": _plan(advice.advised, advice),
+        "sliced": advice.sliced and _plan(advice.sliced, advice),
+        "sign": findings.sign,
+        "obstacle": findings.obstacle,
+        "loss": asdict(findings.loss),
         "leave_out": [
             {
                 "ranks": [rank.rank for rank in ranks],
@@ -166,10 +177,16 @@ def _throughputs(report: Report) -> str:
     """The times are all for the steps that the fit has with every rank."""
     alone, ddp, samples, given = report["fastest_alone"], report["ddp"], report["step_samples"], report["given"]
     runs = {"the fastest rank alone": alone, "DDP": ddp}
-    for label, plan in (("", given), ("advised: ", report["advised"]))[: 1 + (given != report["advised"])]:
+    plans = [("", given)]
+    if report["sliced"] not in (None, given, report["advised"]):
+        plans.append(("", report["sliced"]))
+    if report["advised"] != given:
+        plans.append(("advised: ", report["advised"]))
+    for label, plan in plans:
+        deal = f", {plan['deal']}" * (plan["deal"] != "batches" and len(plan["ranks"]) > 1)
         wire = f", {plan['wire_dtype']}" * bool(report["links"] and len(plan["ranks"]) > 1)
         who = "all ranks" if len(plan["ranks"]) == len(report["ranks"]) else _listed(plan["ranks"])
-        runs[f"{label}{who}, {plan['mode']}{wire}"] = plan["throughput"]
+        runs[f"{label}{who}, {plan['mode']}{deal}{wire}"] = plan["throughput"]
     rows = [("to expect", "steps/s", "samples/s", "of the fastest alone", "of DDP", "fit, less validation")]
     for name, rate in runs.items():
         whole = duration(given["seconds"] * given["throughput"] / rate) if given["seconds"] else "-"

@@ -49,6 +49,8 @@ class Model(L.LightningModule):
         if self.global_step >= own("terminated", sys.maxsize):
             note("terminated")
             signal.raise_signal(signal.SIGTERM)
+        if SPEC.get("takes_turns") and self.global_step % 2:
+            note("its other turn")
         note("step")
         time.sleep(own("seconds", 0.05) * len(batch) / BATCH)
         self.log("loss", loss := self.weights[:100].square().mean())

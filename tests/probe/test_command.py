@@ -20,7 +20,7 @@ def test_a_small_device_behind_a_slow_link_is_measured_and_left_out(processes):
         far = probe.join(proxy.port, "--devices", 1)
         report = probe.report()
         assert "has been measured" in far.succeeds()
-    assert {note for note in probe.notes if "oom" in note} == {"1 oom 8", "1 oom 4"}
+    assert {note for note in probe.notes if "1 oom" in note} == {"1 oom 8", "1 oom 4"}
     assert [rank["micro_batch"] for rank in report["ranks"]] == [None, 2]
     assert all(rank["timed"] and rank["step_seconds"] >= 0.05 and rank["peak_bytes"] for rank in report["ranks"])
     assert max(proxy.carried) < report["model_bytes"] / 5 and report["model_bytes"] == 24_000_000
@@ -30,6 +30,18 @@ def test_a_small_device_behind_a_slow_link_is_measured_and_left_out(processes):
     advised = parse(shlex.split(report["command"])[1:])
     assert (advised.command, advised.devices, advised.script) == ("launch", "cpu", list(map(str, probe.script)))
     assert "the script prints this" in probe.started.output
+
+
+def test_a_script_with_a_sign_is_forecast_in_equal_steps_and_timed_in_slices(processes):
+    probe = Probe(processes, takes_turns=True, seconds=[0.1, 0.2], fits=[9, 99])
+    probe.start("--json", "--devices", 2)
+    report = probe.report()
+    assert "`global_step % 2`" in report["sign"] and (report["loss"]["kind"], report["obstacle"]) == ("mean", "")
+    assert (report["given"]["deal"], report["given"]["shares"]) == ("equal", [0.5, 0.5])
+    assert sum(report["sliced"]["slices"]) == 16
+    assert (
+        all(len(rank["seconds_by_size"]) > 1 for rank in report["ranks"]) and report["ranks"][0]["largest_batch"] <= 9
+    )
 
 
 def test_a_crash_saves_nothing_and_runs_no_more_of_the_script(processes):
@@ -56,12 +68,13 @@ def test_ctrl_c(processes):
         ({"fits": [0, 8]}, "Leave out rank 0 on {}: not even one sample"),
         ({"fits": [8, 4], "manual": True}, "Leave out rank 1 on {}: a batch does not fit its memory, and micro_batch"),
         ({"seconds": [0.05, 1], "tunes": True}, "Leave out rank 1 on {}: "),
-        ({"seconds": [0.05, 0.5], "gathers": True, "strategy": {"mode": "nccl_sync"}}, "must keep its pace"),
+        ({"seconds": [0.05, 0.5], "gathers": True, "strategy": {"mode": "nccl_sync"}}, "keep its pace{}all_"),
         ({"seconds": [0.05, 0.5], "data": "stream"}, "since the data are not dealt"),
         ({"old_card": [True, False]}, "Leave out rank 0 on {}: The mock card cannot be driven."),
         ({"terminated": [10**6, 5]}, "Leave out rank 1 on {}: it was lost"),
+        ({"terminated": [10**6, 15], "takes_turns": True}, "Leave out rank 1 on {}: it was lost"),
     ],
-    ids=["nothing fits", "no pieces", "slow", "sync", "own streams", "an old card", "SIGTERM"],
+    ids=["nothing fits", "no pieces", "slow", "sync", "own streams", "an old card", "SIGTERM", "after a sign"],
 )
 def test_it_says_why_a_rank_is_left_out(processes, spec, reason):
     probe = Probe(processes, **spec)

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..options import Settings
+from .loss import Loss
 
 NAME = "probe.json"
 # The variable that names the probe's folder on the launcher's host, which is removed however the ranks end.
@@ -14,18 +15,31 @@ FOLDER = "FLODL_PROBE_FOLDER"
 
 @dataclass(frozen=True, kw_only=True)
 class Rank:
-    """`step_seconds` is the mean of `timed` optimizer steps. A rank that has a `failure` did not get that far."""
+    """`step_seconds` is the mean of `timed` optimizer steps. A rank that has a `failure` did not get that far.
+
+    A rank `needs_pieces` if its `micro_batch` is the probe's finding, and not the script's choice. `seconds_by_size`
+    has a step's time by the samples in a batch, of which the device was seen to hold `largest_batch` at once.
+    """
 
     rank: int
     host: str
     device: str
     name: str
     step_seconds: float = 0.0
+    loading_seconds: float = 0.0
     timed: int = 0
     peak_bytes: int = 0
     capacity_bytes: int = 0
     micro_batch: int | None = None
+    needs_pieces: bool = False
+    seconds_by_size: tuple[tuple[int, float], ...] = ()
+    largest_batch: int = 0
     failure: str = ""
+
+    @classmethod
+    def from_dict(cls, given: Mapping[str, Any]) -> "Rank":
+        parts: dict[str, Any] = {"seconds_by_size": tuple(map(tuple, given["seconds_by_size"]))}
+        return cls(**{**given, **parts})
 
 
 @dataclass(frozen=True)
@@ -84,7 +98,9 @@ class Overheads:
 class Findings:
     """`links` lacks the launcher's own host. `step_samples` is None if batches have no fixed size.
 
-    With `collectives`, a step makes such calls, and so needs a sync mode.
+    With `collectives`, a step makes such calls, and so needs a sync mode. With a `sign`, `deal="auto"` goes to
+    `"equal"`. With an `obstacle`, `deal="samples"` cannot work. Both are clauses that say why. A step is `accumulate`
+    batches.
     """
 
     settings: Settings
@@ -95,6 +111,27 @@ class Findings:
     model_bytes: int
     step_samples: int | None = None
     collectives: bool = False
+    sign: str = ""
+    obstacle: str = ""
+    loss: Loss = field(default_factory=Loss)
+    accumulate: int = 1
+
+    @property
+    def batch_size(self) -> int:
+        """It is 0 if batches have no fixed size."""
+        return (self.step_samples or 0) // self.accumulate
+
+    @property
+    def deal(self) -> str:
+        """What the script's own setting comes to."""
+        return self.deal_under(self.settings)
+
+    def deal_under(self, settings: Settings) -> str:
+        """Slices that cannot be cut are forecast as equal steps."""
+        deal = settings.pacing.deal
+        if deal == "auto":
+            return "equal" if settings.sync or self.sign else "batches"
+        return "equal" if deal == "samples" and (self.obstacle or not self.batch_size) else deal
 
     @property
     def able(self) -> tuple[Rank, ...]:
@@ -104,9 +141,10 @@ class Findings:
     def from_dict(cls, given: Mapping[str, Any]) -> "Findings":
         parts = {
             "settings": Settings.parse(**given["settings"]),
-            "ranks": tuple(Rank(**each) for each in given["ranks"]),
+            "ranks": tuple(map(Rank.from_dict, given["ranks"])),
             "links": tuple(Link(**each) for each in given["links"]),
             "work": Work(**given["work"] | {key: tuple(given["work"][key]) for key in ("periods", "streams")}),
             "overheads": Overheads(**given["overheads"]),
+            "loss": Loss(**given["loss"]),
         }
         return cls(**{**given, **parts})

@@ -109,7 +109,10 @@ class _Cohort:
 
 
 def forecast(settings: Settings, work: Work, step_seconds: Sequence[float], costs: Costs) -> Forecast:
-    """From the first step to the last average, without the time in validations and checkpoints."""
+    """From the first step to the last average, without the time in validations and checkpoints.
+
+    `deal="auto"` is taken to see no sign. Under `"samples"`, the `step_seconds` are those of the ranks' slices.
+    """
     ranks = len(step_seconds)
     if work.sources and work.sources < ranks:
         # The sources end up with the fastest ranks, and the others idle.
@@ -118,16 +121,17 @@ def forecast(settings: Settings, work: Work, step_seconds: Sequence[float], cost
         expected = forecast(_unweighted(settings), fewer, [step_seconds[rank] for rank in working], costs)
         shares = dict(zip(working, expected.shares, strict=True))
         return replace(expected, shares=tuple(shares.get(rank, 0.0) for rank in range(ranks)))
+    if settings.sync or settings.pacing.deal in ("equal", "samples"):
+        # In each window, all ranks that have data left take the same steps.
+        paces = dealing.paces(work, [max(step_seconds)] * ranks)
+        return _play(_unweighted(settings), work, [harmonic_mean(paces)] * ranks, costs)
     if not work.has_finite_streams:
         return _play(settings, work, step_seconds, costs)
-    if settings.sync:  # In each window, every rank that has data left takes one step.
-        paces = dealing.paces(work, [max(step_seconds)] * ranks)
-        return _play(settings, work, [harmonic_mean(paces)] * ranks, costs)
     return _play(_unweighted(settings), work, dealing.paces(work, step_seconds), costs)
 
 
 def _unweighted(settings: Settings) -> Settings:
-    """The data decide each rank's share, whatever `ratios` say."""
+    """The data or the slices decide each rank's share, whatever `ratios` say."""
     return replace(settings, pacing=replace(settings.pacing, ratios=None))
 
 

@@ -1,7 +1,9 @@
 """A Trainer that only rehearses: its loggers and checkpoints write nothing, and its first epoch never ends."""
 
+import math
 import os
 import tempfile
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NoReturn, Protocol
@@ -145,6 +147,27 @@ def shorten(trainer: pl.Trainer, overrides: Overrides) -> None:
         return
     for name in ("limit_val_batches", "limit_test_batches"):
         overrides.patch(trainer, name, EVALUATED_BATCHES if getattr(trainer, name) else 0)
+
+
+def step_on(batch: object, trainer: pl.Trainer, flavor: Flavor) -> Tensor | float:
+    """Runs a batch's transfer, `training_step` and backward pass, outside the loop. Returns the loss, or NaN.
+
+    Only under manual optimization does an optimizer step. The batch is not an epoch's first, for which a script may
+    reset a state that it carries from batch to batch.
+    """
+    module, epochs = trainer.lightning_module, trainer.fit_loop.epoch_loop
+    batch = trainer.precision_plugin.convert_input(batch)
+    batch = module._on_before_batch_transfer(batch, dataloader_idx=0)
+    batch = flavor.get("trainer.call:_call_strategy_hook")(trainer, "batch_to_device", batch, dataloader_idx=0)
+    arguments = epochs._build_kwargs(OrderedDict(), batch, 1)
+    if not module.automatic_optimization:
+        epochs.manual_optimization.run(arguments)
+        return math.nan
+    loss = epochs.automatic_optimization._training_step(arguments).closure_loss
+    if loss is None:
+        return math.nan
+    (trainer.scaler.scale(loss) if trainer.scaler else loss).backward()
+    return loss.detach() * trainer.accumulate_grad_batches
 
 
 def hand_to(driver: Driver, trainer: pl.Trainer, flavor: Flavor, overrides: Overrides) -> None:

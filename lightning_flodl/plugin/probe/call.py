@@ -13,7 +13,7 @@ from ...core.options import Pacing
 from ...core.probe import costs
 from ...core.probe.findings import NAME, Findings, Link, Rank
 from ...core.probe.trial import Timed, step_seconds
-from ...core.protocol.messages import JobDone
+from ...core.protocol.messages import Counting, JobDone
 from ...core.training.phase import Phase
 from ...rank import gauges
 from ...rank.cohort import Record
@@ -21,6 +21,8 @@ from ...rank.frozen import candidates
 from ...rank.tensors import describe
 from ..call import Call, CallEnd, Setup
 from ..checkpoint import copies
+from ..clock.clock import Clock
+from ..clock.dealing import Dealing
 from ..clock.progress import FitState
 from ..lifecycle import devices
 from ..lifecycle.halting import Halting
@@ -28,7 +30,9 @@ from ..lifecycle.session import Session
 from ..lightning import connectors, rehearsal
 from ..lightning.types import Trainer
 from . import links
+from .other_sizes import try_other_sizes
 from .scratch import scratch
+from .sizing import Sizing
 from .timing import FAILURE, Timing
 
 _T = TypeVar("_T")
@@ -42,6 +46,9 @@ _IGNORED = "_ddp_params_and_buffers_to_ignore"
 class Measured(Record):
     rank: Rank
     timed: Timed
+    loading_seconds: float = 0.0
+    sign: str = ""
+    obstacle: str = ""
 
 
 class ProbedCall(Call):
@@ -51,13 +58,16 @@ class ProbedCall(Call):
         resilience = replace(
             self._given.resilience, save_path=None, min_ranks=1, max_failures=None, allow_data_loss=True
         )
-        settings = replace(self._given, pacing=Pacing(), resilience=resilience)
+        # Slices would hide the time of the script's own batch. Equal steps keep the same counters.
+        pacing = Pacing(deal="equal" if self._given.slices else self._given.pacing.deal)
+        settings = replace(self._given, pacing=pacing, resilience=resilience)
         super().__init__(replace(setup, settings=settings, run_dir=scratch()), trainer, session)
         self._halting = Halting(trainer, session, FitState(), self._target)  # It knows of nothing to save.
         self._fits = trainer.state.fn == "fit"
         self._roster: dict[int, Measured] = {}
         self._links: tuple[Link, ...] = ()
         self._timing: Timing | None = None
+        self._has_own_pieces = False
         # The script may keep its predictions, so they are made as ever.
         self._averaged, self._ignored = trainer.state.fn == "predict", list[str]()
 
@@ -107,11 +117,23 @@ class ProbedCall(Call):
             setattr(module, _IGNORED, [name for name, _ in tensors])
             overrides.callback(setattr, module, _IGNORED, self._ignored)
         super().set_up_model()
+        self._has_own_pieces = self._setup.state.micro_batch is not None
         if self._fitting is not None and self.data is not None and self.model is not None:
             self._timing = Timing(self._fitting, self.data, self._cohort, self._setup.state, overrides)
             rehearsal.hand_to(self._timing, self._trainer, self._setup.flavor, overrides)
+            self._go_on_despite_signs(self.data.dealing)
             if not self._averaged:
                 overrides.patch(self.model, "share_moving_averages", rehearsal.nothing)
+
+    def _go_on_despite_signs(self, dealing: Dealing) -> None:
+        """The ranks heed a sign as ever. The coordinator is not told, since it would end a run that has lost a rank."""
+        stock = Clock.counting
+
+        def counting(clock: Clock, own_batches: int) -> Counting:
+            return replace(stock(clock, own_batches), sign="")
+
+        self._overrides.patch(Clock, "counting", counting)
+        self._overrides.patch(dealing, "check_start", rehearsal.nothing)
 
     @override
     def choose_checkpoint(self, path: connectors.FilePath | None) -> tuple[connectors.FilePath | None, bool]:
@@ -126,10 +148,16 @@ class ProbedCall(Call):
     def _finish(self, result: object) -> None:
         cohort, timing = self._cohort, self._timing
         if timing is not None and timing.clock is not None:
-            ranks = cohort.exchange(Measured(self._own_rank(), timing.trial.timed()), regroup=True)
+            sign = timing.clock.dealing.sign or timing.clock.dealing.seen
+            own = Measured(
+                self._own_rank(), timing.trial.timed(), timing.loading_seconds, sign, timing.cutting.obstacle
+            )
+            ranks = cohort.exchange(own, regroup=True)
+            sizing = Sizing(timing.clock.loop, cohort, self._setup.state.micro_batch)
+            findings = try_other_sizes(self._findings(timing, ranks), sizing, cohort, self._session.seat.view.members)
             if cohort.leads:
                 path = Path(scratch()) / NAME
-                path.write_text(json.dumps(asdict(self._findings(timing, ranks))))
+                path.write_text(json.dumps(asdict(findings)))
                 copies.send(cohort.link, path)
         cohort.exchange(CallEnd(), regroup=True)
         cohort.link.send(JobDone())
@@ -150,15 +178,18 @@ class ProbedCall(Call):
             peak_bytes=gauge.peak,
             capacity_bytes=gauge.capacity,
             micro_batch=self._setup.state.micro_batch,
+            needs_pieces=self._setup.state.micro_batch is not None and not self._has_own_pieces,
         )
 
     def _outcome(self, member: int, ended: Measured | None, seconds: float | None) -> Rank:
         if ended is not None and seconds is not None:
-            return replace(ended.rank, step_seconds=seconds, timed=ended.timed.steps)
+            return replace(
+                ended.rank, step_seconds=seconds, timed=ended.timed.steps, loading_seconds=ended.loading_seconds
+            )
         if ended is not None:
             return replace(ended.rank, failure="the fit is too short to give it a step")
         if refused := self._cohort.link.store("get", f"{_REFUSED}{member}"):
-            return Rank(**json.loads(refused))
+            return Rank.from_dict(json.loads(refused))
         failure = self._cohort.link.store("get", f"{FAILURE}{member}") or b"it was lost during the probe"
         known = self._roster[member].rank if member in self._roster else self._seated(member)
         return replace(known, peak_bytes=0, failure=failure.decode())
@@ -190,4 +221,7 @@ class ProbedCall(Call):
             model_bytes=self._model_bytes(),
             step_samples=batch_size and batch_size * timing.clock.progress.accumulate,
             collectives=Phase.LOCKSTEP in self._cohort.noted,
+            sign=next((each.sign for each in ranks.values() if each.sign), ""),
+            obstacle=next((each.obstacle for each in ranks.values() if each.obstacle), ""),
+            accumulate=timing.clock.progress.accumulate,
         )

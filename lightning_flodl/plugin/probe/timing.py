@@ -2,7 +2,9 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Callable
+from statistics import median_low
 from typing import Any
 
 from ...core.probe.findings import Work
@@ -16,11 +18,13 @@ from ..fit.fitting import Fitting
 from ..lifecycle.halting import is_out_of_memory
 from ..lightning.overrides import Overrides
 from ..loaders.data import TrainingData
+from .cutting import Cutting
 from .reading import Reading
 from .shrinking import Shrinking
 
 # With its member's number, the key in the store of why a rank has given up.
 FAILURE = "probe failure "
+_LOADS_KEPT = 100
 
 
 class EpochTried(Record):
@@ -36,6 +40,9 @@ class Timing:
     def __init__(self, fitting: Fitting, data: TrainingData, cohort: Cohort, state: FitState, parts: Overrides) -> None:
         loop = data.loop
         self.reading = Reading(data)
+        self.cutting = Cutting(data, parts)
+        self._data = data
+        self._loading: deque[float] = deque(maxlen=_LOADS_KEPT)
         self._state = state
         self.trial, self.shrinking = Trial(cohort.member), Shrinking(loop, state, parts)
         self.clock: Clock | None = None
@@ -56,6 +63,8 @@ class Timing:
 
     def batch(self, advance: Callable[[], None]) -> None:
         """One that does not fit passes for done, so that the window can end as any other."""
+        if self._state.progress is not None:
+            self.cutting.look_at_loaders(self._state.progress)
         self._waited_before, self._computed = self._cohort.link.waited, False
         if not self._fits(advance):
             self.shrinking.forget_step()
@@ -82,7 +91,14 @@ class Timing:
         """What it has waited for by now were the script's collective calls. The average comes later."""
         if self._loop.stepping and not self._computed and self._cohort.phase is Phase.LOCKSTEP:
             self._waited += self._cohort.link.waited - self._waited_before
+        if (source := self._data.source) is not None and not source.accumulating():
+            self._loading.append(source.fetch_seconds)
         self._computed = True
+
+    @property
+    def loading_seconds(self) -> float:
+        """How long a step usually waits for its batches."""
+        return median_low(self._loading or [0.0])
 
     def repeats_epoch(self) -> bool:
         trainer, loop = self._trainer, self._loop

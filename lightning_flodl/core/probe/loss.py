@@ -1,0 +1,28 @@
+"""What kind of loss a script has. Only a mean stays the same under `micro_batch` and `deal="samples"`."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+MEAN, TOKEN_MEAN, SUM, OTHER, UNKNOWN = "mean", "token mean", "sum", "other", "unknown"
+
+
+@dataclass(frozen=True)
+class Loss:
+    """The `evidence` is a clause that says what was measured, or why nothing could be."""
+
+    kind: str = UNKNOWN
+    evidence: str = "it did not look"
+
+    @property
+    def is_mean(self) -> bool:
+        return self.kind in (MEAN, TOKEN_MEAN)
+
+    @property
+    def is_no_mean(self) -> bool:
+        return self.kind in (SUM, OTHER)
+
+
+def agreed(seen: Iterable[Loss]) -> Loss:
+    """Of what the ranks have seen, each on its own samples, one case against a mean counts most."""
+    order = (OTHER, SUM, TOKEN_MEAN, MEAN, UNKNOWN)
+    return min(seen, key=lambda loss: order.index(loss.kind), default=Loss())
