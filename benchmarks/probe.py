@@ -28,7 +28,10 @@ DELAY, FAST = 0.02, 0.05
 
 @dataclass(frozen=True)
 class Cohort:
-    """With `mbit`, the last rank is on a host behind such a link. Unless it `trains`, it is only probed."""
+    """With `mbit`, the last rank is on a host behind such a link. Unless it `trains`, it is only probed.
+
+    The share `fixed` of a step's time does not grow with its samples. A script that `takes_turns` shows a sign.
+    """
 
     steps: tuple[float, ...]
     batches: int
@@ -36,6 +39,9 @@ class Cohort:
     mib: float = 1.0
     mbit: float = 0.0
     trains: bool = True
+    mode: str = "cpu_cadence"
+    fixed: float = 0.0
+    takes_turns: bool = False
 
 
 COHORTS = {
@@ -45,6 +51,8 @@ COHORTS = {
     "slow link, equal ranks": Cohort((FAST, FAST), 1200, mib=0.25, mbit=4),
     "short epochs": Cohort((FAST, 2.5 * FAST), 20, epochs=60),
     "10:1": Cohort((FAST, 10 * FAST), 500),
+    "2.5:1 in cpu_sync": Cohort((FAST, 2.5 * FAST), 400, mode="cpu_sync", fixed=0.3),
+    "2.5:1 with a sign": Cohort((FAST, 2.5 * FAST), 400, takes_turns=True),
     "a model of minutes": Cohort((FAST, 2.5 * FAST), 20_000, mib=64, mbit=2, trains=False),
 }
 
@@ -97,7 +105,7 @@ def compare(name: str, workers: int) -> list[tuple[str, ...]]:
         plan, (words, far) = report[kind], runs[kind]
         real = train(cohort, words, far=far) if cohort.trains else None
         outcome = (f"{real:.1f}", f"{plan['throughput'] / real - 1:+.1%}") if real else ("-", "-")
-        setting = f"{kind}: ranks {plan['ranks']}, {plan['mode']}, {plan['wire_dtype']}"
+        setting = f"{kind}: ranks {plan['ranks']}, {plan['mode']}, {plan['deal']}, {plan['wire_dtype']}"
         return (name, f"{seconds:.0f} s", setting, f"{plan['throughput']:.1f}", *outcome)
 
     with ThreadPoolExecutor(workers) as pool:

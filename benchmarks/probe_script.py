@@ -17,15 +17,20 @@ from torch.utils.data import DataLoader
 
 from lightning_flodl import ElCheStrategy
 
+BATCH = 32
+
 
 class Sleeper(L.LightningModule):
-    def __init__(self, mib: float, seconds: float) -> None:
+    def __init__(self, mib: float, seconds: float, fixed: float, takes_turns: bool) -> None:
         super().__init__()
         self.weights, self.seconds = torch.nn.Parameter(torch.rand(int(mib * 2**18))), seconds
+        self.fixed = fixed
+        self.takes_turns = takes_turns
 
     def training_step(self, batch: torch.Tensor) -> torch.Tensor:
-        time.sleep(self.seconds)
-        return self.weights.sum() / 1000
+        time.sleep(self.seconds * (self.fixed + (1 - self.fixed) * len(batch) / BATCH))
+        factor = 2 if self.takes_turns and self.global_step % 2 else 1
+        return factor * self.weights.sum() / 1000
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters(), 0.01)
@@ -34,7 +39,8 @@ class Sleeper(L.LightningModule):
 if __name__ == "__main__":
     spec, rank = json.loads(sys.argv[1]), int(os.environ["RANK"])
     L.seed_everything(0, verbose=False)
-    model = Sleeper(spec["mib"], spec["steps"][rank])
-    trainer = L.Trainer(accelerator="cpu", strategy=ElCheStrategy(), max_epochs=spec["epochs"], barebones=True)
+    model = Sleeper(spec["mib"], spec["steps"][rank], spec["fixed"], spec["takes_turns"])
+    strategy = ElCheStrategy(mode=spec["mode"])
+    trainer = L.Trainer(accelerator="cpu", strategy=strategy, max_epochs=spec["epochs"], barebones=True)
     Path(f"started.{rank}").write_text(str(time.time()))
-    trainer.fit(model, DataLoader(range(spec["batches"])))
+    trainer.fit(model, DataLoader(range(spec["batches"] * BATCH), BATCH))
