@@ -36,7 +36,7 @@ def _loses_speed(findings: Findings, advice: Advice) -> bool:
 def _sign(findings: Findings, advice: Advice) -> str:
     if not findings.sign or findings.settings.sync or len(findings.able) < 2:
         return ""
-    fixes = ["change that in the script", 'set deal="batches" if the ranks may count their steps differently']
+    fixes = ["change that in the script", 'set deal="batches" if the script is right without equal steps']
     if advice.advised.slices:
         fixes.insert(0, f"set {_SAMPLES}")
     return (

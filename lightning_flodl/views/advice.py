@@ -116,7 +116,7 @@ class _Adviser:
             return f'{windowed} with Pacing(deal="auto")' if windowed and settings.pacing.deal == "equal" else windowed
         if self._call.last["lockstep"]:
             return ""
-        return 'use Pacing(deal="batches") if the ranks may count their steps differently'
+        return 'use Pacing(deal="batches") if the script is right without equal steps'
 
     def _send_less(self) -> str:
         if (settings := self._settings) is None:

@@ -122,6 +122,14 @@ def _why_ranks_wait(row: Row, *, in_step: bool) -> str:
     return {"epoch": "epochs", "segment": "stops"}.get(row.get("ends", ""), "rank")
 
 
+def _waits_in_steps(row: Row) -> np.ndarray:
+    """A collective call in a step makes all ranks look alike. It costs what the rank that came last has waited."""
+    waited = np.array(row.get("collective_seconds") or [0.0] * len(row["steps"]))
+    cost = min((each for each, steps in zip(waited, row["steps"], strict=True) if steps), default=0.0)
+    beyond_cost: np.ndarray = np.maximum(0.0, waited - cost)
+    return beyond_cost
+
+
 def of_window(row: Row, start: float, *, is_first: bool, begins_epoch: bool, in_step: bool) -> Slice:
     """`row` is a line of windows.jsonl, which in releases up to 0.2.0 has none of WindowCauses.
 
@@ -136,6 +144,11 @@ def of_window(row: Row, start: float, *, is_first: bool, begins_epoch: bool, in_
     waits = np.minimum(waits, seconds)
     # What even the last rank to finish waits for is the average: the reduce, and the way to and from it.
     averaging = np.minimum(waits, reduce if is_first else max(reduce, waits.min()))
+    in_steps = np.minimum(_waits_in_steps(row), seconds - waits)
+    if in_steps.any():
+        waits = waits + in_steps
+        stepping = stepping - in_steps
+        costs = stepping / np.maximum(steps, 1)
     loading = np.minimum(fetches or 0.0, seconds - waits)
     timed = (0 * steps, 0 * steps) if is_first else (full_steps, stepping)
     work = np.array((seconds - waits - loading, loading, averaging, waits - averaging, steps, full_steps, *timed))

@@ -68,6 +68,14 @@ def test_ranks_that_wait_are_told_of_another_deal_where_it_would_help(tmp_path, 
     assert set(said.split('"')[1::2]) == named
 
 
+def test_a_wait_inside_a_step_is_no_part_of_the_ranks_speed(tmp_path):
+    told(tmp_path, Settings("cpu_sync"), costs=(0.025, 0.025), lockstep=True, collectives=True)
+    call = read_again(tmp_path, lambda row: row | {"collective_seconds": [0.61, 0.01]}).calls[-1]
+    shown = figures(call)
+    assert [rank["steps_per_second"] for rank in shown["ranks"]] == pytest.approx([100, 40])
+    assert shown["speedup"] == pytest.approx(0.8) and advise(call).startswith("Waiting for rank 1")
+
+
 def test_the_advice_quotes_the_sign(tmp_path):
     told(tmp_path, Settings())
     said = advise(read_again(tmp_path, lambda row: row | {"sign": SIGN}).calls[-1])
