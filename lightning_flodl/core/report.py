@@ -78,3 +78,5 @@ class WindowCauses:
     """The `time` at which `max_time` ends the fit."""
     sign: str = ""
     """Why `deal="auto"` has gone to `"equal"`, if it has."""
+    collective_seconds: tuple[float, ...] = ()
+    """Per rank: the part of `compute_seconds` in which it waited in collective calls."""

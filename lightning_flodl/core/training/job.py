@@ -340,4 +340,5 @@ class Job:
             done=begin.share_of_fit(done),
             deadline=self._deadline,
             sign=self.sign,
+            collective_seconds=tuple([segment.reports[member].timing.collectives for member in members]),
         )
