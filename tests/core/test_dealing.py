@@ -12,7 +12,7 @@ from lightning_flodl.core.options import MODES, Settings
 from lightning_flodl.core.pacing import spans
 from lightning_flodl.core.pacing.accumulation import in_whole_accumulations
 from lightning_flodl.core.pacing.ledger import LedgerState
-from lightning_flodl.core.pacing.slices import GlobalBatches, SliceLedger, own_samples
+from lightning_flodl.core.pacing.slices import GlobalBatches, SliceLedger, SliceSizes, own_samples
 from lightning_flodl.core.protocol import messages as m
 from lightning_flodl.core.training.round_steps import Scale
 from tests.simulator.in_step import numbers
@@ -98,11 +98,11 @@ def test_weights_times_scales_give_each_sample_the_weight_that_ddp_gives_it(mixe
         nominal, size, accumulate = rng.randint(1, 4), rng.randint(2, 9), rng.randint(1, 3)
         runs = ((5, nominal * size), (1, nominal * rng.randint(1, size)))
         batches = GlobalBatches(runs, accumulate, nominal, nominal * -(-6 // accumulate))
-        costs = {member: rng.choice((1, 2.5, 30)) for member in range(rng.randint(1, 5))}
-        ledger = SliceLedger(batches, LedgerState(), list(costs), mixed=mixed)
-        ledger.cut_until(6, costs)
+        ratios = {member: rng.choice((1, 2.5, 30)) for member in range(rng.randint(1, 5))}
+        ledger = SliceLedger(batches, LedgerState(), list(ratios), SliceSizes(list(ratios.values())), mixed=mixed)
+        ledger.cut_until(6)
         weights = Counter()
-        for steps in zip(*map(ledger.slices, costs), strict=True):
+        for steps in zip(*map(ledger.slices, ratios), strict=True):
             masses = [1 if mixed else spans.size(own_samples([step])) for step in steps]
             for mass, step in zip(masses, steps, strict=True):
                 for part in step:

@@ -133,8 +133,11 @@ class SliceSizes:
 class SliceLedger:
     """For one set of `members`. With `mixed`, a step's backward pass mixes the ranks, so they all have one mass."""
 
-    def __init__(self, batches: GlobalBatches, state: LedgerState, members: Sequence[int], *, mixed: bool) -> None:
+    def __init__(
+        self, batches: GlobalBatches, state: LedgerState, members: Sequence[int], sizes: SliceSizes, *, mixed: bool
+    ) -> None:
         self.batches = batches
+        self.sizes = sizes
         self.total = batches.positions
         self.members = tuple(members)
         self.mixed = mixed
@@ -169,8 +172,9 @@ class SliceLedger:
         """Those of its next steps."""
         return own_samples(step for _, step in self._leases.get(member, [])[:steps])
 
-    def cut_until(self, tick: int, costs: Mapping[int, float]) -> None:
+    def cut_until(self, tick: int) -> None:
         """Slices that are cut stay as they are, since a rank may be loading them."""
+        costs = self.sizes.costs(list(self._leases), self.batches.full_size)
         while self._next_tick < min(tick, self.last_tick):
             parts = [self._cut(batch, costs) for batch in self._take_batches(self._next_tick)]
             for member, step in self._with_scales(parts).items():

@@ -11,7 +11,7 @@ from ..averaging import mass
 from ..pacing import spans
 from ..pacing.cadence import Shares
 from ..pacing.ledger import Ledger
-from ..pacing.slices import SliceLedger, SliceSizes
+from ..pacing.slices import SliceLedger
 from ..protocol.messages import Plan, Terms
 from ..report import WindowReport
 from .segment import Round, Segment
@@ -19,9 +19,6 @@ from .segment import Round, Segment
 
 class InStep(Segment):
     """Each rank steps on DDP's batches for it. If one is lost, the segment ends as soon as it can, by speed."""
-
-    # For each member, the ticks that it has taken. It is empty once the ranks are no longer in step.
-    own_ticks: dict[int, int]
 
     @property
     def is_in_step(self) -> bool:
@@ -118,7 +115,6 @@ class Sliced(InStep):
     """Each rank steps on a slice of DDP's global batch, so the ranks stay in step whoever comes or goes."""
 
     ledger: SliceLedger
-    sizes: SliceSizes
 
     def drop(self, member: int) -> None:
         Segment.drop(self, member)
@@ -134,8 +130,7 @@ class Sliced(InStep):
 
     def _deal(self, needs: Mapping[int, int]) -> None:
         furthest = max(self.own_ticks[member] + need for member, need in needs.items())
-        costs = self.sizes.costs(self._roster.active, self.ledger.batches.full_size)
-        self.ledger.cut_until(furthest + self._prefetch, costs)
+        self.ledger.cut_until(furthest + self._prefetch)
 
     def _plan_for(self, member: int, terms: Terms) -> Plan:
         return replace(super()._plan_for(member, terms), slices=self.ledger.slices(member))
@@ -160,7 +155,7 @@ class Sliced(InStep):
         self, steps: dict[int, int], done: Round | None, scale: float, number: int, fit_started: float, now: float
     ) -> WindowReport:
         samples, batches = self._samples(steps), self.ledger.batches
-        self.sizes.observe(samples, {member: report.timing for member, report in self.reports.items()})
+        self.ledger.sizes.observe(samples, {member: report.timing for member, report in self.reports.items()})
         usual = batches.full_size * batches.accumulate / batches.nominal
         sizes = tuple(samples[member] / usual / count if count else 0.0 for member, count in steps.items())
         return replace(super()._describe(steps, done, scale, number, fit_started, now), batch_sizes=sizes)

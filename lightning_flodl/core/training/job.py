@@ -80,13 +80,9 @@ class Job:
         if isinstance(ledger, SourceLedger):
             ledger.wants = {member: each.needs.wants for member, each in begins.items()}
         self._check_readers(ledger)
-        own_ticks = {member: each.needs.own_tick for member, each in begins.items() if each.needs.own_tick is not None}
-        kind = Sliced if isinstance(ledger, SliceLedger) else InStep if len(own_ticks) == self._nominal else Segment
+        is_in_step = sum(each.needs.own_tick is not None for each in begins.values()) == self._nominal
+        kind = Sliced if isinstance(ledger, SliceLedger) else InStep if is_in_step else Segment
         segment = self.segment = kind(begins, self._settings, roster, self._outbox, self._cadence, ledger)
-        if isinstance(segment, InStep):
-            segment.own_ticks = own_ticks
-        if isinstance(segment, Sliced):
-            segment.sizes = self._slice_sizes
         if all(each.needs.extrapolates for each in begins.values()):
             segment.extrapolation = self._extrapolation
         segment.calls_collectives = bool(previous and previous.calls_collectives)
@@ -104,7 +100,7 @@ class Job:
             members, mixed = tuple(self._roster.active), begin.needs.mixed
             if isinstance(kept, SliceLedger) and (kept.members, kept.mixed) == (members, mixed):
                 return kept
-            return SliceLedger(stretch.global_batches, stretch.ledger, members, mixed=mixed)
+            return SliceLedger(stretch.global_batches, stretch.ledger, members, self._slice_sizes, mixed=mixed)
         if stretch.total is None:
             return kept or SourceLedger(stretch.sources, stretch.ledger)
         return kept or Ledger(stretch.total, stretch.ledger)

@@ -1,6 +1,5 @@
 """A segment: the windows between two points at which all ranks hold one model and stand still."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
@@ -12,15 +11,13 @@ from ..averaging.outer import Lead
 from ..cohort.commands import Note, Outbox
 from ..cohort.membership import Roster
 from ..options import Settings
-from ..pacing.accumulation import in_whole_accumulations
-from ..pacing.cadence import Cadence, Shares, finish_together
+from ..pacing.cadence import Cadence, Shares
 from ..pacing.ledger import Ledger, Reading
 from ..pacing.slices import SliceLedger
 from ..pacing.sources import SourceLedger, StreamLedger
-from ..protocol.messages import Begin, Close, Counting, Outcome, Plan, Reduce, Report, Terms
+from ..protocol.messages import Begin, Close, Outcome, Plan, Reduce, Report, Terms
 from ..report import WindowReport
-from . import marks
-from .rounding import MOST_KEPT, Rounding
+from .by_speed import BySpeed
 
 AnyLedger = Ledger | StreamLedger | SliceLedger
 
@@ -39,9 +36,9 @@ class Round:
 
 
 class Segment:
-    """Deals batches by speed, or one to each rank in lockstep. `begins` has each member's word.
+    """Deals batches by speed, or one to each rank in lockstep. `begins` has each member's word, in rank order.
 
-    The members in `owed` must have a step in its last window.
+    `own_ticks` is for the subclasses in `in_step`: the ticks that each member has taken.
     """
 
     def __init__(
@@ -57,15 +54,12 @@ class Segment:
         begin = self.begin = begins[roster.active[0]]
         self.ledger = ledger
         self.exhausted = {member for member, each in needs.items() if each.exhausted}
-        self.owed = {member for member, each in needs.items() if each.last_step}
-        self.counting: dict[int, Counting] = {member: each.counting for member, each in needs.items()}
+        self.own_ticks = {member: each.own_tick for member, each in needs.items() if each.own_tick is not None}
         self.extrapolation: Extrapolation | None = None
         self.calls_collectives = False
         self._sources = ledger if isinstance(ledger, SourceLedger) else None
         self._prefetch = max(each.prefetch for each in needs.values())
-        self._is_even = any(each.even for each in needs.values())
         self._quotas = {member: each.quota for member, each in needs.items() if each.quota is not None}
-        self._rounding = Rounding(begin.ticks)
         # A rank may have been lost since the others chose their clocks, which must then be chosen anew.
         self._pausing = any(each.exact for each in needs.values()) and len(needs) != begin.ticks.nominal
         self._skipping = False
@@ -75,6 +69,8 @@ class Segment:
         self._roster, self._outbox, self._cadence = roster, outbox, cadence
         self._settings = settings
         self._overlapped = settings.asynchronous and not begin.needs.lockstep
+        may_stretch = settings.pacing.max_batch_diff is None
+        self._by_speed = BySpeed(begins, cadence, may_stretch=may_stretch, elastic=not self._overlapped)
         self._tick, self._tallies = begin.ticks.tick, begin.ticks.tallies
         self._view = roster.view()
         self._ahead: dict[int, int] = {}
@@ -90,7 +86,7 @@ class Segment:
         if sources := self._sources:
             is_equal = asked.lockstep or self.is_in_step
             costs = dict.fromkeys(members, 1.0) if is_equal else self._cadence.expected_costs(members)
-            sources.steady = any(each.asks_for_last for each in self.counting.values())
+            sources.steady = any(each.asks_for_last for each in self._by_speed.counting.values())
             sources.deal(costs, [member for member, ahead in self._ahead.items() if ahead])
             self.exhausted = {member for member in members if not sources.has_work(member)}
         working = [member for member in members if member not in self.exhausted]
@@ -144,11 +140,11 @@ class Segment:
     def take(self, member: int, report: Report) -> None:
         standing = report.standing
         self.reports[member] = report
-        self.counting[member] = report.counting
+        self._by_speed.counting[member] = report.counting
         if standing.steps and standing.steps == self._last_steps.get(member):
             self._finished.add(member)
         if standing.steps and self.begin.needs.ends_epoch:
-            self.owed.add(member)
+            self._by_speed.owed.add(member)
         self.calls_collectives |= standing.calls_collectives
         if standing.exhausted:
             self.exhausted.add(member)
@@ -242,42 +238,7 @@ class Segment:
             return dict.fromkeys(working[: int(min(remaining, len(working)))], 1), 0.0
         if list(quotas) == working:
             return quotas, 0.0
-        return self._share_by_speed(working, remaining)
-
-    def _share_by_speed(self, working: list[int], remaining: float) -> Shares:
-        """And then so that each rank has a step for each of its marks, and for its round steps before the stop."""
-        ticks, done, everyone = self.begin.ticks, self.ledger.done, bool(self.owed) or self.begin.needs.ends_epoch
-        self._rounding.choose_grains(self._cadence.expected_costs(working))
-        # A rank that has run what it took for its last batch gets no more, while another can run them.
-        working = [member for member in working if member not in self._finished] or working
-        costs = self._cadence.expected_costs(working)
-        waiting = {member: self.counting[member].marks for member in working if self.counting[member].marks}
-        reach = min(remaining, max(len(working), marks.horizon(waiting.values()) * ticks.nominal - done))
-        owed, elastic = self.owed if everyone else None, not (self._overlapped or self._is_even)
-        shares, seconds = self._cadence.plan(working, reach, self._ahead, owed, elastic=elastic)
-        kept = {member: self._ahead.get(member, 0) for member in working}
-        if (length := self._accumulation()) > 1 and not any(kept.values()):
-            begun = {member: self.counting[member].begun for member in working}
-            leftover = int(ticks.stop % length) if ticks.stop < math.inf else 0
-            return in_whole_accumulations(shares, costs, begun, length, remaining, leftover), 0.0
-        shown = {member: self.counting[member].shown for member in working}
-        may_stretch = reach == remaining > sum(shares.values()) and self._settings.pacing.max_batch_diff is None
-        if may_stretch and self._rounding.must_be_last(costs, shown, remaining - sum(shares.values())):
-            shares, seconds = self._cadence.plan_rest(working, int(remaining), kept, self.owed), 0.0
-        by_speed = shares
-        if waiting and self._is_even:
-            shares = finish_together(sum(shares.values()), dict.fromkeys(working, 1.0), kept)
-        is_last = sum(shares.values()) >= remaining
-        rounds = {member: self._rounding.before_stop(member, shown[member]) for member in working} if is_last else {}
-        with_rounds = {member: sorted({*waiting.get(member, ()), *own}) for member, own in rounds.items() if own}
-        # The marks that hooks are known to wait for have the last word.
-        for wanted in filter(None, (with_rounds and waiting | with_rounds, waiting)):
-            shares = marks.honour(shares, wanted, kept, ticks, done, remaining, everyone=everyone)
-        must_be_whole = (waiting or with_rounds or everyone) and sum(shares.values()) >= remaining
-        return shares, 0.0 if must_be_whole or shares != by_speed else seconds
-
-    def _accumulation(self) -> int:
-        return max(each.accumulation for each in self.counting.values())
+        return self._by_speed.share(working, self._finished, self._ahead, self.ledger.done, remaining)
 
     def _deal(self, needs: Mapping[int, int]) -> None:
         if isinstance(self.ledger, Ledger):
@@ -289,7 +250,7 @@ class Segment:
             steps=self._planned[member],
             lease=self.ledger.lease(member),
             ahead=self._ahead.get(member, 0),
-            grain=self._rounding.grains.get(member, 0),
+            grain=self._by_speed.rounding.grains.get(member, 0),
         )
 
     def _commit(self, steps: Mapping[int, int]) -> None:
@@ -334,16 +295,12 @@ class Segment:
     def _look_ahead(self, shares: dict[int, int], spare: float) -> dict[int, int]:
         if not self._overlapped or self._pausing or len(self._roster.active) == 1:
             return {}
-        tick = self.ledger.done // self.begin.ticks.nominal
-        waiting = [each.marks for each in self.counting.values()]
-        # Steps ahead would leave a rank no tick between its marks, or use up the stream that it needs for them.
-        if any(marks.crowded(each, tick) or (each and self._is_even) for each in waiting) or self._accumulation() > 1:
+        if not self._by_speed.allows_steps_ahead(self.ledger.done):
             return {}
         wanted = {member: self._cadence.look_ahead(member, count) for member, count in shares.items()}
         # Another rank waits for one of their sources.
         wanted |= dict.fromkeys(wanted.keys() & self._sources.pinned if self._sources else (), 0)
-        # A step stays back for each mark, and a few for the round steps and the stop.
-        room = max(0.0, spare - sum(max(MOST_KEPT, len(self.counting[member].marks)) for member in wanted))
+        room = max(0.0, spare - sum(map(self._by_speed.steps_to_keep, wanted)))
         part = min(1.0, room / max(1, sum(wanted.values())))
         self._is_cut = part < 1
         return {member: int(count * part) for member, count in wanted.items()}

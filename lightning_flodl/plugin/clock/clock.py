@@ -89,10 +89,14 @@ class Clock:
         return self.progress.tick if self.is_exact else self.dial.shown
 
     @property
+    def accumulation(self) -> int:
+        """The batches over which the script accumulates by hand, if a window must not end among them."""
+        return 1 if self.manual is None or self.is_exact else self.manual.accumulation
+
+    @property
     def is_at_ceiling(self) -> bool:
         """Optimizers that are stepped by hand may get there before the tick that was planned for it."""
-        manual = self.manual
-        if manual is None or not (self.is_exact or manual.accumulation == 1):
+        if self.manual is None or self.accumulation > 1:
             return False
         return (self.global_step if self.is_exact else self._shown_step) >= self.step_ceiling
 
@@ -124,12 +128,11 @@ class Clock:
         )
 
     def counting(self, own_batches: int) -> Counting:
-        accumulation = 1 if self.manual is None or self.is_exact else self.manual.accumulation
         return Counting(
             shown=self.shown,
             marks=() if self.is_exact else self.dial.marks_ahead(),
-            accumulation=accumulation,
-            begun=own_batches % accumulation,
+            accumulation=self.accumulation,
+            begun=own_batches % self.accumulation,
             asks_for_last=self.loop.is_last_batch_read,
             sign=self.dealing.sign or self.dealing.seen,
         )

@@ -30,11 +30,6 @@ class Manual:
         self._steady_rate: float | None = None
         self._batches_since_step = 0
 
-    @property
-    def is_steady(self) -> bool:
-        """Otherwise the rate is only a mean."""
-        return self._steady_rate is not None
-
     def begin_epoch(self) -> None:
         self._batches_since_step = 0
 

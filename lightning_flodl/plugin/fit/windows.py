@@ -84,10 +84,11 @@ class Windows:
         stepper, outgrown = self._stepper, self._model.outgrown
         overdue = stepper.steps > self._steps_before and time.monotonic() >= self._due_at
         stopping = stepper.loop.stopping
+        can_pause = not stepper.batches % self._clock.accumulation
         return w.Ready(
             busy=self._timer.elapsed() + self._device_lag,
-            closed=self._link.closed,
-            pause=stepper.skip or stopping or overdue or outgrown or self._clock.wants_pause,
+            closed=self._link.closed if can_pause else None,
+            pause=stepper.skip or stopping or (can_pause and (overdue or outgrown or self._clock.wants_pause)),
             stopping=stopping,
             skip=stepper.skip,
             exhausted=stepper.source.exhausted,
