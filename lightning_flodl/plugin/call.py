@@ -166,7 +166,7 @@ class Call:
             self._fitting = Fitting(state, data, model, Handover(data, model, described, self._start_up), self._journal)
             data.loop.hand_to(self._fitting, self._overrides)
             if settings.slices:
-                Slicing(data).take_over(self.collectives, self._overrides)
+                Slicing(data, settings).take_over(self.collectives, self._overrides)
             connectors.load_within(data.loading, data.requesting, trainer, self._overrides)
         if not cohort.joining and (fits or cohort.size > 1):
             model.unify(None if fits else ())

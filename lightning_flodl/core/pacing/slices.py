@@ -131,7 +131,7 @@ class SliceSizes:
 
 
 class SliceLedger:
-    """For one set of `members`. With `mixed`, a step's backward pass mixes the ranks, so they all have one mass."""
+    """For one set of `members`. With `mixed`, all have one mass, and a slice's scale alone gives its share."""
 
     def __init__(
         self, batches: GlobalBatches, state: LedgerState, members: Sequence[int], sizes: SliceSizes, *, mixed: bool

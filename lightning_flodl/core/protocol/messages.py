@@ -314,8 +314,8 @@ class Needs(Message, kw_only=True):
     Where that window `ends_epoch`, a rank that steps before it gets a step in it too, to tell as its last batch.
     With `even`, its data last only for an equal share of the steps. It `wants` to hold so many sources.
     With `exact`, its clock counts on the cohort having DDP's ranks.
-    If it has an `own_tick`, all ranks take every tick, and this one goes on from there. With `mixed`, the backward pass
-    of such a step mixes the ranks. If it has a `quota`, it takes just so many steps in the segment.
+    If it has an `own_tick`, all ranks take every tick, and this one goes on from there. With `mixed`, ranks that step
+    on slices all have one mass. If it has a `quota`, it takes just so many steps in the segment.
     """
 
     prefetch: int = 0

@@ -156,7 +156,7 @@ class Segment:
             self._outbox.tell(() if self.begin.needs.lockstep else self._roster.active, Close(self.window))
         self._skipping |= standing.skip
         if standing.pause:
-            self.pause(0 if standing.skip else standing.tick)
+            self.pause(standing.tick + standing.skip)  # The others get to the batch that it has refused, too.
 
     def drop(self, member: int) -> None:
         self.reports.pop(member, None)
@@ -237,7 +237,10 @@ class Segment:
         if self.begin.needs.lockstep or not working:
             return dict.fromkeys(working[: int(min(remaining, len(working)))], 1), 0.0
         if list(quotas) == working:
-            return quotas, 0.0
+            busiest = max(quotas, key=quotas.__getitem__)
+            excess = max(0, sum(quotas.values()) - remaining)
+            if excess < quotas[busiest]:
+                return quotas | {busiest: int(quotas[busiest] - excess)}, 0.0
         return self._by_speed.share(working, self._finished, self._ahead, self.ledger.done, remaining)
 
     def _deal(self, needs: Mapping[int, int]) -> None:

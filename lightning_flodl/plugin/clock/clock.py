@@ -28,10 +28,20 @@ class Clockwork:
         self.hand = HandCounts()
         self.signs = Signs(dealing, self.dial, loop.callbacks)
         self.manual = None if loop.trainer.lightning_module.automatic_optimization else Manual(self.hand)
+        self._first_tick: int | None = None
+
+    def ticks_before(self, progress: Progress) -> int:
+        """Those that this process has been through before that epoch began. A resume within it makes them negative."""
+        if self._first_tick is None:
+            self._first_tick = progress.first_logged + progress.tick
+        return progress.first_logged - self._first_tick
 
 
 class ClockReading(Record):
-    """What a rank's clock tells the others at a segment's end. Its last step has brought it as far as `stepped_to`."""
+    """What a rank's clock tells the others at a segment's end. Its last step has brought it as far as `stepped_to`.
+
+    A counter of the script's own, if its sign `has_own_count`, stands at the tick `own_count`.
+    """
 
     estimate: Estimate
     habit: Habit | None
@@ -39,6 +49,7 @@ class ClockReading(Record):
     shown: int
     sign: str
     has_own_count: bool
+    own_count: int
 
 
 class Clock:
@@ -61,12 +72,15 @@ class Clock:
         # A stream that is read to its end: the rank's own place in it is DDP's.
         self.has_own_batches = not extent.dealt and (extent.batches == math.inf or not loop.is_limited)
         self._signs = work.signs
+        self._earlier_ticks = work.ticks_before(progress)
         self._stop = math.inf
         self._in_segment = False
         self._in_step = False
         self._shown_step = 0
         self._shown_before = 0
         self._stepped_to = progress.tick
+        self._step = Step(0, 0, 0)
+        self._has_moved = False
         self._is_awaited = False
         self._averagers = loop.callbacks.averagers
         self._logged = progress.first_logged + progress.tick
@@ -168,8 +182,10 @@ class Clock:
     def reading(self) -> ClockReading:
         estimate = self.hand.own_estimate(finished=self.progress.tick >= self.extent.ticks)
         habit = None if self.manual is None else self.manual.habit()
+        run = self._signs.rates.run
+        own_count = sum(run) if run else self.loop.steps_taken - self._earlier_ticks
         return ClockReading(
-            estimate, habit, self._stepped_to, self.shown, self.dealing.seen, self.dealing.has_own_count
+            estimate, habit, self._stepped_to, self.shown, self.dealing.seen, self.dealing.has_own_count, own_count
         )
 
     def settle(self, readings: Sequence[ClockReading]) -> None:
@@ -194,9 +210,12 @@ class Clock:
 
     # A step.
 
-    def begin_step(self, step: Step) -> bool:
+    def begin_step(self, step: Step, *, is_first: bool) -> bool:
         """Returns whether the step is logged: it is if it crosses a multiple of the interval."""
         self._in_step = True
+        self._step = step
+        self._has_moved = False
+        self._is_awaited = is_first or self._is_at_awaited_tick()
         self._shown_before = self.shown
         self._count_steps()
         self.hand.begin_step(step.tick)
@@ -210,35 +229,46 @@ class Clock:
         loop.logged = max(loop.logged, mark - 1 if loop.log_now else first + self.shown)
         return loop.log_now
 
-    def stepped(self, step: Step, optimizer_steps: int, *, is_first: bool) -> None:
+    def optimizer_stepped(self, steps: int) -> None:
+        """Under manual optimization `global_step` moves within a step, in which the optimizers have taken so many."""
+        if self.is_exact or not self.hand.rhythms[OPTIMIZERS].is_regular:
+            return
+        self._move_dial()
+        scale = self.dial.scale
+        before, after = scale.step_at(self._shown_before), scale.step_at(self.dial.shown)
+        if after > before or not scale.rate:
+            self._show_step(before + steps if steps < scale.rate else after + steps - int(scale.rate))
+
+    def stepped(self, optimizer_steps: int) -> None:
         """Right after the optimizer's step. `optimizer_steps` counts those that were made by hand."""
+        step = self._step
         is_last = step.tick >= self.extent.ticks
         if self._looks_for_signs:
-            self._signs.stepped(is_last=is_last or is_first)
-        self._is_awaited = self.is_exact or is_first or is_last or self._is_at_awaited_tick()
+            # Within a repeated step `batch_idx` does not go back, so a rate that is computed from it may differ.
+            by_batch_idx = self.progress.accumulate > 1 and self.dial.batches.is_computed_with
+            self._signs.rates.stepped(may_differ=is_last or by_batch_idx)
         if not self.is_exact:
-            self.dial.stepped(step)
-            self._is_awaited |= self._is_at_awaited_tick()
-        tick = step.tick if self.is_exact else self.dial.shown
-        self.hand.stepped(optimizer_steps, tick, is_awaited=self._is_awaited)
+            self._move_dial()
+        self._is_awaited |= is_last or self._is_at_awaited_tick()
+        self.hand.stepped(optimizer_steps, self._own_tick, is_awaited=self._is_awaited)
         if self.manual is not None:
-            self.manual.stepped(optimizer_steps, self.dial.batches.cycles, is_last=is_last)
+            self.manual.stepped(optimizer_steps, self.dial.batches, is_last=is_last)
             self._scale_dial()
 
     def before_batch_end(self) -> None:
         """The clock has moved for this step, and in lockstep the average has come."""
         self._count_steps()
         if self._looks_for_signs:
-            self._signs.clock_moved()
+            self._signs.rates.clock_moved()
 
-    def end_step(self, step: Step) -> None:
+    def end_step(self) -> None:
         self._in_step = False
         if self._looks_for_signs:
-            self._signs.end_step(has_repeated=self.dial.shown == self._shown_before)
-        self.hand.end_step(step.tick if self.is_exact else self.dial.shown, is_awaited=self._is_awaited)
+            self._signs.rates.end_step(is_awaited=self._is_awaited)
+        self.hand.end_step(self._own_tick, is_awaited=self._is_awaited)
         self.hand.follow(self.dial.shown)
         if self._looks_for_signs:
-            self._signs.look_at_rhythms(self.hand.rhythms)
+            self._signs.end_step(self.hand.rhythms, self.manual)
         self._stepped_to = self.shown
 
     def averaged(self, tick: int) -> None:
@@ -284,11 +314,21 @@ class Clock:
     def _looks_for_signs(self) -> bool:
         return not self.is_exact and self.dealing.heeds_signs
 
+    @property
+    def _own_tick(self) -> int:
+        """The tick to which the running step brings this rank."""
+        return self._step.tick if self.is_exact else self.dial.shown
+
+    def _move_dial(self) -> None:
+        if not self._has_moved:
+            self._has_moved = True
+            self.dial.stepped(self._step)
+
     def _is_at_awaited_tick(self) -> bool:
-        """Where the script also goes by `batch_idx % n`, a call may fall on a round step by chance."""
-        if len(self.hand.rhythms) == 1:
-            return False
-        return self.dial.is_at_mark or (not self.dial.batches.cycles and self.dial.is_at_round_step)
+        """A call may fall on a round step by chance, if the script cannot have waited for it unnoticed."""
+        dial = self.dial
+        may_wait_unnoticed = (dial.steps.is_converted or dial.steps.is_compiled) and not dial.batches.cycles
+        return self.is_exact or dial.is_at_mark or (may_wait_unnoticed and dial.is_at_round_step)
 
     def _scale_dial(self) -> None:
         first = self.progress.first_step
@@ -315,5 +355,8 @@ class Clock:
             loop.global_step = self.global_step if self.manual is None else None
         else:
             self.hand.follow(self.dial.shown, in_step=self._in_step)
-            self._shown_step = max(self._shown_step, self.dial.scale.step_at(self.dial.shown))
-            loop.global_step = self.dial.global_step(self._shown_step)
+            self._show_step(self.dial.scale.step_at(self.dial.shown))
+
+    def _show_step(self, value: int) -> None:
+        self._shown_step = max(self._shown_step, value)
+        self.loop.global_step = self.dial.global_step(self._shown_step)

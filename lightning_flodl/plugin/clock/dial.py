@@ -79,7 +79,7 @@ class Dial:
 
     @property
     def is_at_round_step(self) -> bool:
-        return bool(self.scale.round_ticks(self.grain, self.shown, self.shown))
+        return self.grain > 0 and any(self.scale.step_at(self.shown + after) % self.grain == 0 for after in (0, 1))
 
     @property
     def awaits_last(self) -> bool:
@@ -109,8 +109,9 @@ class Dial:
         self._index = int(final if last else max(self._index, min(index, final - 1)))
         return self._index
 
-    def watched_batch_idx(self, value: int, own: int) -> int:
+    def watched_batch_idx(self, value: int, own: int, *, accumulates: bool) -> int:
         number = BatchIndex.showing(value, self.batches)
+        number.accumulates = accumulates
         number.own = own
         number.length = self._extent.batches
         return number
@@ -131,8 +132,10 @@ class Dial:
         has_news = self.steps.changed or self.batches.changed or self.totals.changed
         if has_news or (self._marks and self._marks[0] < self.shown):
             self.steps.changed = self.batches.changed = self.totals.changed = False
-            found = {*islice(self._of_steps(), marks.MOST + 1), *islice(self._of_totals(), marks.MOST + 1)}
-            self._marks = marks.upcoming(found | set(self._of_batches()), self.shown, self._stop)
+            of_totals = self._of_batches(self.totals, self._progress.first_batch)
+            sources = (self._of_steps(), self._of_batches(self.batches, 0), of_totals)
+            found = {tick for ticks in sources for tick in islice(ticks, marks.MOST + 3)}
+            self._marks = marks.upcoming(found, self.shown, self._stop)
             self._round_until = -1
         return self._marks
 
@@ -147,14 +150,10 @@ class Dial:
                 yield tick
                 tick += 1
 
-    def _of_batches(self) -> Iterator[int]:
-        """An index shows before its step, so the tick after it is a mark too."""
-        for index in (index for index in self.batches.points if index < self._extent.batches - 1):
-            yield from (tick := index // self._progress.accumulate, tick + 1)
-
-    def _of_totals(self) -> Iterator[int]:
-        first, accumulate = self._progress.first_batch, self._progress.accumulate
+    def _of_batches(self, notes: Notes, first: int) -> Iterator[int]:
+        """An index shows before its step, so the tick after it is a mark too. `first` is that of the epoch's start."""
+        accumulate, last = self._progress.accumulate, self._extent.batches - 1
         tick = max(0, self.shown - 1)
-        while tick <= self._stop and (value := self.totals.first_from(first + tick * accumulate, 1)) < math.inf:
-            tick = int(value - first) // accumulate + 1
+        while tick <= self._stop and (index := notes.first_from(first + tick * accumulate, 1) - first) < last:
+            tick = int(index) // accumulate + 1
             yield from (tick - 1, tick)

@@ -1,9 +1,10 @@
 """Under manual optimization: how fast `global_step` moves, and whether the script accumulates gradients by hand."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from ...rank.cohort import Record
 from .hand_counts import OPTIMIZERS, HandCounts
+from .watched import Notes
 
 
 class Habit(Record):
@@ -21,29 +22,41 @@ def agreed_habit(habits: Sequence[Habit]) -> Habit:
 
 
 class Manual:
-    """One fit's. Its rate `has_changed` since the ranks last agreed on it."""
+    """One fit's. Its rate `has_changed` since the ranks last agreed on it.
+
+    The script `skips_batches` if it has stepped no optimizer on one. It `has_own_count` if `batch_idx` does not tell
+    when it steps.
+    """
 
     def __init__(self, hand: HandCounts) -> None:
         self.accumulation = 1
         self.has_changed = False
+        self.skips_batches = False
+        self.has_own_count = False
         self._hand = hand
         self._steady_rate: float | None = None
         self._batches_since_step = 0
+        self._has_stepped = False
 
     def begin_epoch(self) -> None:
         self._batches_since_step = 0
+        self._has_stepped = False
 
-    def stepped(self, optimizer_steps: int, cycles: Collection[int], *, is_last: bool) -> None:
-        """The script has taken remainders of `batch_idx` by the numbers in `cycles`."""
+    def stepped(self, optimizer_steps: int, batch_idx: Notes, *, is_last: bool) -> None:
+        cycles = batch_idx.cycles | {period for period, _ in batch_idx.periods}
         rhythm, rate = self._hand.rhythms[OPTIMIZERS], self._steady_rate
         self._batches_since_step += 1
         batches = self._batches_since_step
         if not optimizer_steps:
             rhythm.is_regular = False
+            self.skips_batches = True
             if self.accumulation == 1:
                 self.accumulation = min((cycle for cycle in cycles if cycle > 1), default=1)
         elif batches > 1 and batches in cycles and not is_last:
             self.accumulation = batches
+        elif batches > 1 and self._has_stepped and not is_last:
+            self.has_own_count = True
+        self.has_own_count |= not (rhythm.is_regular or cycles)
         if rhythm.is_regular:
             rate = rhythm.usual
         elif self.accumulation == 1:
@@ -52,6 +65,7 @@ class Manual:
             rate = optimizer_steps / batches if batches == self.accumulation else None
         if optimizer_steps:
             self._batches_since_step = 0
+            self._has_stepped = True
         self.has_changed |= None not in (rate, self._steady_rate) and rate != self._steady_rate
         self._steady_rate = rate
 

@@ -3,80 +3,59 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from torch import Tensor
-
-from ...rank.torch_internals import marks_of
 from ..lightning.callbacks import Callbacks
 from .dealing import Dealing
 from .dial import Dial
 from .hand_counts import OPTIMIZERS
+from .manual import Manual
+from .own_rates import OwnRates
 from .rhythm import Rhythm
-from .watched import Notes, Watched
+from .watched import SMALL_CYCLE, Notes, Watched
 
-# A remainder by a smaller number picks what a step does, and ranks that repeat and skip values would pick unevenly.
-SMALL_CYCLE = 10
 # A rank has too few steps if so many in a row go to values that the code waits for, which lie less than so far apart.
 CROWDED_STEPS, CROWDED_GAP = 10, 25
 
 
 class Signs:
-    """One fit's. Its methods follow a step: it begins, its optimizer has stepped, the clock has moved, it ends."""
+    """One fit's. `rates` must be told of each part of a step."""
 
     def __init__(self, dealing: Dealing, dial: Dial, callbacks: Callbacks) -> None:
+        self.rates = OwnRates(callbacks.trainer, dial)
         self._dealing = dealing
         self._dial = dial
         self._callbacks = callbacks
         self._counters = {"global_step": dial.steps, "total_batch_idx": dial.totals, "batch_idx": dial.batches}
-        self._rates: list[object] = []
-        self._shown_before = 0
-        self._last_step: tuple[int, list[object]] = (-1, [])
         self._marks_in_a_row = 0
         self._first_of_them = 0
 
     def begin_epoch(self) -> None:
-        self._last_step = (-1, [])
+        self.rates.begin_epoch()
         self._marks_in_a_row = 0
 
     def begin_step(self) -> None:
-        self._rates = self._learning_rates()
-        self._shown_before = self._dial.shown
+        self.rates.begin_step()
         for notes in self._counters.values():
             notes.lookups.clear()
 
-    def stepped(self, *, is_last: bool) -> None:
-        """A rate that is computed from the counters comes out the same when they repeat."""
-        rates = self._learning_rates()
-        last_shown, last_rates = self._last_step
-        if rates != self._rates and self._shown_before == last_shown and rates != last_rates and not is_last:
-            self._notice_own_schedule()
-        self._last_step = (self._shown_before, rates)
-
-    def clock_moved(self) -> None:
-        self._rates = self._learning_rates()
-
-    def end_step(self, *, has_repeated: bool) -> None:
-        if has_repeated and self._learning_rates() != self._rates:
-            self._notice_own_schedule()
+    def end_step(self, rhythms: Sequence[Rhythm], manual: Manual | None) -> None:
+        if self.rates.has_own_count:
+            self._dealing.notice("the script changes its learning rate by a count of its own steps", is_own_count=True)
+        self._look_at_calls(rhythms, manual)
         self._look_at_cycles()
         self._look_at_marks()
         for name, notes in self._counters.items():
             if notes.lookups and not self._are_entries(notes):
                 self._dealing.notice(f"the script looks `{name}` up in a set or a dict, whose other keys are unknown")
 
-    def look_at_rhythms(self, rhythms: Sequence[Rhythm]) -> None:
+    def _look_at_calls(self, rhythms: Sequence[Rhythm], manual: Manual | None) -> None:
         """Calls that go by `batch_idx % n` come equally often on all ranks, and so can be counted together."""
-        for number, rhythm in enumerate(rhythms):
-            if not (rhythm.is_regular or self._dial.batches.cycles):
-                what = "its optimizers" if number == OPTIMIZERS else "a scheduler"
-                sign = f"the script steps {what} on some batches only, and not by `batch_idx % n`"
-                self._dealing.notice(sign, is_own_count=True)
-
-    def _learning_rates(self) -> list[object]:
-        groups = (group for optimizer in self._callbacks.trainer.optimizers for group in optimizer.param_groups)
-        return [marks_of(rate) if isinstance(rate := group.get("lr"), Tensor) else rate for group in groups]
-
-    def _notice_own_schedule(self) -> None:
-        self._dealing.notice("the script changes its learning rate by a count of its own steps", is_own_count=True)
+        own_count = "the script steps {} on some batches only, and not by `batch_idx % n`"
+        if manual is not None and manual.has_own_count:
+            self._dealing.notice(own_count.format("its optimizers"), is_own_count=True)
+        if not rhythms[OPTIMIZERS].is_regular and self._dial.steps.has_waited:
+            self._dealing.notice("the script waits for values of `global_step`, which its optimizers move unevenly")
+        if not (all(rhythm.is_regular for rhythm in rhythms[1:]) or self._dial.batches.cycles):
+            self._dealing.notice(own_count.format("a scheduler"), is_own_count=True)
 
     def _look_at_cycles(self) -> None:
         for name, stride in (("global_step", self._dial.scale.rate), ("total_batch_idx", 1)):

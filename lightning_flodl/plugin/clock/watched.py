@@ -12,10 +12,13 @@ import numpy as np
 from torch import Tensor
 from typing_extensions import Self
 
+# A remainder by a smaller number picks what a step does, rather than waiting for a step.
+SMALL_CYCLE = 10
+
 
 def _number(value: object) -> float | None:
-    if type(value) is int:
-        return value
+    if isinstance(value, int):
+        return value.real
     number = value.item() if isinstance(value, Tensor | np.ndarray) and not value.shape else value
     return float(number) if isinstance(number, Real) and math.isfinite(number) else None
 
@@ -28,8 +31,10 @@ def _whole(value: object) -> int | None:
 class Notes:
     """What the code has done with one counter, which stands at `now`.
 
-    It has waited for single `points`, and for remainders by `periods`. `cycles` has each number that it has taken a
-    remainder by, whatever it did with that. `lookups` has its values in sets and dicts, in the running step.
+    It has waited for single `points`, and for remainders by `periods`, if it `has_waited` at all. `cycles` has each
+    number that it has taken a remainder by, and `divisors` each that it has divided by, whatever it did with the
+    result. `lookups` has its values in sets and dicts, in the running step. Once it `is_converted` or `is_compiled`,
+    the code may do more with it than is noted.
     """
 
     def __init__(self) -> None:
@@ -38,6 +43,10 @@ class Notes:
         self.periods: set[tuple[int, int]] = set()
         self.cycles: set[int] = set()
         self.lookups: deque[int] = deque(maxlen=100)
+        self.divisors: set[int] = set()
+        self.has_waited = False
+        self.is_computed_with = False
+        self.is_converted = False
         self.is_compiled = False
         self.changed = False
 
@@ -45,10 +54,11 @@ class Notes:
         # Code that compares with the last value that it saw waits for nothing.
         if period and (period, value % period) not in self.periods:
             self.periods.add((period, value % period))
-            self.changed = True
+            self.changed = self.has_waited = True
         elif not period and (value > self.now or not value) and value not in self.points:
             self.points.add(value)
             self.changed = True
+            self.has_waited |= value > 1
 
     def first_from(self, value: int, stride: float) -> float:
         """For a counter that moves by `stride`, a period that divides it holds always or never."""
@@ -115,6 +125,7 @@ class Watched(int):
         divisor = _whole(other) if isinstance(other, Real) and not isinstance(other, float) else None
         if divisor is None or divisor < 1 or self.period:
             return super().__floordiv__(other)
+        self.notes.divisors.add(self.divisor * divisor)
         return self._derive(self.real // divisor, divisor=self.divisor * divisor)
 
     def __mod__(self, other: int) -> int:
@@ -154,6 +165,13 @@ class Watched(int):
         self._note_bound(other, inclusive=True)
         return super().__gt__(other)
 
+    def __int__(self) -> int:
+        self.notes.is_converted = True
+        return self.real
+
+    def __float__(self) -> float:
+        return float(int(self))
+
     def __bool__(self) -> bool:
         return self != 0
 
@@ -168,18 +186,32 @@ class Watched(int):
 
 
 class BatchIndex(Watched):
-    """Follows the epoch, but its remainders count the rank's `own` batches, as accumulation by hand needs."""
+    """Follows the epoch, but small remainders count the rank's `own` batches, so that it takes its turns evenly.
+
+    All remainders do if the script `accumulates` by hand. Only those are noted as `cycles`.
+    """
 
     own: int
     length: float
+    accumulates: bool
 
     def __mod__(self, other: int) -> int:
         period = _whole(other)
-        if period is None or period < 1:
+        if period is None or period < 1 or self.period:
             return int.__mod__(self, other)
-        if period * self.divisor < self.length:
-            self.notes.cycles.add(period * self.divisor)
-            return (self.own + self.offset) // self.divisor % period
-        # A remainder by the epoch's length asks for its first or last batch.
-        self.notes.wait_for(-self.offset % (period * self.divisor))
-        return self.real % period
+        batches = period * self.divisor
+        if batches >= self.length:  # That asks for the epoch's first or last batch.
+            self.notes.wait_for(-self.offset % batches)
+            return self.real % period
+        if batches >= SMALL_CYCLE and not self.accumulates:
+            return self._derive(self.real % period, period=period)
+        self.notes.cycles.add(batches)
+        return (self.own + self.offset) // self.divisor % period
+
+    def __truediv__(self, other: int) -> float:
+        self.notes.is_computed_with = True
+        return super().__truediv__(other)
+
+    def __radd__(self, other: int) -> int:
+        self.notes.is_computed_with = True
+        return self + other

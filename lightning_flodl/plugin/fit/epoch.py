@@ -30,7 +30,7 @@ from .epoch_so_far import Part
 from .manner import Manners
 from .reporting import Reporting
 from .restarts import Restarts
-from .slicing import synchronized_layers
+from .slicing import weighs_by_loss
 from .stepper import Stepper
 from .windows import Windows
 
@@ -50,7 +50,6 @@ class SegmentEnd(Record):
     validation_due: bool
     callback_due: bool
     clock: ClockReading
-    steps: int
     keeps_state: bool
     step_values: dict[str, float]
     anchor: Anchor | None
@@ -73,6 +72,8 @@ def agree_on_stopping(trainer: Trainer, cohort: Cohort) -> None:
 
 
 class Epoch:
+    _own_reading: ClockReading
+
     def __init__(
         self, state: FitState, source: Source, model: CohortModel, reporting: Reporting, restarts: Restarts
     ) -> None:
@@ -86,6 +87,7 @@ class Epoch:
         self._stops = Stops(clock, model.settings.pacing.align_every)
         self._manners = Manners(clock, source, self._cohort)
         self._stop = self._limit = math.inf
+        self._was_skipped = False
         self._written: set[connectors.FilePath] = set()
 
     def run(self, admit: Callable[[], None], *, admitted: bool) -> None:
@@ -207,7 +209,7 @@ class Epoch:
                 counting=clock.counting(self._stepper.batches),
                 exact=manner.is_exact and not settings.slices,
                 own_tick=manner.own_tick,
-                mixed=settings.slices and settings.sync and bool(synchronized_layers(self._model.module)),
+                mixed=weighs_by_loss(self._model.module, settings),
                 quota=manner.quota,
             ),
             pace=Pace(window=progress.window, costs=progress.costs, span=span, seconds=self._seconds_left()),
@@ -228,14 +230,14 @@ class Epoch:
     def _meet(self) -> list[SegmentEnd]:
         is_early = self.progress.tick < self._stop or self._trainer.should_stop
         expects_hooks = is_early or self._stop >= self._stops.first_with_hooks
+        self._own_reading = self.clock.reading()
         with self._loop.as_batch_end():
             own = SegmentEnd(
                 skip_epoch=self._stepper.skip,
                 should_stop=self._trainer.should_stop,
                 validation_due=self._cohort.leads and time.monotonic() >= self._loop.validation_due_at,
                 callback_due=time.monotonic() >= self._callbacks.due_at(),
-                clock=self.clock.reading(),
-                steps=self._stepper.steps,
+                clock=self._own_reading,
                 keeps_state=bool(callback_states.keeping_state(self._callbacks)),
                 step_values=metrics.step_values(self._trainer),
                 anchor=self._source.anchor() if isinstance(self._source, Stream) else None,
@@ -278,11 +280,12 @@ class Epoch:
         clock.settle(readings)
         if clock.dealing.agree(each.sign for each in readings):
             self.progress.sign = clock.dealing.sign
-            self._manners.sign_has_shown(self._stepper.steps, [each.steps for each in ranks], readings)
+            self._manners.sign_has_shown(self._own_reading, readings)
 
     def _pass(self, boundary: Boundary, agreed: dict[str, float], *, has_hooks: bool) -> None:
         """`agreed` has the step's logged values, as all ranks are to see them."""
         loop, clock = self._loop, self.clock
+        self._was_skipped = boundary.skipped
         clock.present(in_batch_end=True)
         with loop.as_batch_end(), metrics.agreed_step_values(self._trainer, agreed):
             if has_hooks:
@@ -321,6 +324,8 @@ class Epoch:
         self._source.end_epoch()
         loop.epoch_complete = self.progress.finished
         self.clock.present(closing=True)
+        if self._was_skipped:  # Lightning counts the batch that a hook has refused.
+            loop.count_refused_batch()
         loop.global_step = None
         self._callbacks.batch, cohort = None, self._cohort
         size = cohort.size

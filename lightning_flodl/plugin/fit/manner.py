@@ -34,20 +34,16 @@ class Manners:
         # After a sign: the tick at which the ranks can be in step, and this rank's steps until then, if they are fixed.
         self._catch_up: tuple[int, int | None] | None = None
 
-    def sign_has_shown(self, own_steps: int, steps: Sequence[int], readings: Sequence[ClockReading]) -> None:
-        """`steps` has what each rank has taken in this epoch."""
+    def sign_has_shown(self, own: ClockReading, readings: Sequence[ClockReading]) -> None:
         progress = self._clock.progress
-        gap = max(steps) - min(steps)
-        has_own_count = any(each.has_own_count for each in readings)
-        makes_up = has_own_count and sum(steps) == progress.ledger.done and gap <= MOST_CATCH_UP
-        if {each.stepped_to * progress.nominal for each in readings} == {progress.ledger.done} and not (
-            makes_up and gap
-        ):
+        counts = [each.own_count for each in readings]
+        makes_up = any(each.has_own_count for each in readings) and 0 < max(counts) - min(counts) <= MOST_CATCH_UP
+        if not makes_up and {each.stepped_to * progress.nominal for each in readings} == {progress.ledger.done}:
             self._clock.drop_estimate(readings[0].stepped_to)
             return
         tick = max(progress.tick, *(each.shown for each in readings)) + 1
-        level = max(tick, max(steps) + 1)
-        self._catch_up = (level, level - own_steps) if makes_up else (tick, None)
+        level = max(tick, max(counts) + 1)
+        self._catch_up = (level, level - own.own_count) if makes_up else (tick, None)
 
     def choose(self, stop: float, *, lockstep: bool) -> Manner:
         clock, progress, source = self._clock, self._clock.progress, self._source

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from torch import Tensor, nn
 
+from ...core.options import Settings
 from ...core.pacing import spans
 from ...rank.cohort import LISTENER, listening
 from ..lightning import types as pl
@@ -19,9 +20,17 @@ else:
     SyncBatchNorm = object
 
 
-def synchronized_layers(module: nn.Module) -> list[nn.Module]:
+def _synchronized(module: nn.Module) -> list[nn.Module]:
     """Their backward pass mixes the ranks' gradients."""
     return [layer for layer in module.modules() if isinstance(layer, nn.SyncBatchNorm)]
+
+
+def weighs_by_loss(module: pl.LightningModule, settings: Settings) -> bool:
+    """Whether a slice's share goes into its loss, and the ranks count alike in the average.
+
+    DDP's result needs that where gradients from several ranks or from several batches meet before an optimizer's step.
+    """
+    return settings.slices and settings.sync and (not module.automatic_optimization or bool(_synchronized(module)))
 
 
 def _refuse_collective(name: str) -> NoReturn:
@@ -34,18 +43,16 @@ def _refuse_collective(name: str) -> NoReturn:
 class Slicing:
     """One fit's."""
 
-    def __init__(self, data: TrainingData) -> None:
+    def __init__(self, data: TrainingData, settings: Settings) -> None:
         self._data = data
-        self._is_mixed = False
+        self._is_mixed = weighs_by_loss(data.loop.trainer.lightning_module, settings)
 
     def take_over(self, collectives: Collectives, overrides: Overrides) -> None:
         trainer = self._data.loop.trainer
-        layers = synchronized_layers(trainer.lightning_module)
-        self._is_mixed = bool(layers)
         collectives.slice_size = self._slice_size
         collectives.mass = self._mass
         overrides.mix_in(trainer.strategy, StepsOnSlices, slicing=self)
-        for layer in layers:
+        for layer in _synchronized(trainer.lightning_module):
             overrides.mix_in(layer, MaySynchronize)
 
     @property

@@ -20,8 +20,6 @@ FIRST_STEPS = 3
 class Stepper:
     """`batches` and `steps` count this rank's in the epoch. With `skip`, a hook has asked to skip the rest of it."""
 
-    _step: Step
-
     def __init__(self, loop: TrainLoop, source: Source, clock: Clock, pulse: Pulse) -> None:
         self.loop, self.source = loop, source
         self.batches = self.steps = self.position = 0
@@ -35,13 +33,14 @@ class Stepper:
         loop, clock = self.loop, self._clock
 
         def stepped() -> None:
-            clock.stepped(self._step, loop.manual_steps - self._manual_steps, is_first=not self.steps)
+            clock.stepped(loop.manual_steps - self._manual_steps)
             self.steps += 1
             with clock.hand.letting_through():
                 after_step()
             clock.before_batch_end()
 
         loop.accumulating, loop.after_step, loop.stepping = self.source.accumulating, stepped, True
+        loop.after_optimizer = lambda: clock.optimizer_stepped(loop.manual_steps - self._manual_steps)
         try:
             with clock.hand.catching_schedulers():
                 yield
@@ -50,17 +49,18 @@ class Stepper:
 
     def step(self, step: Step, stop: float) -> None:
         loop, source, clock = self.loop, self.source, self._clock
-        self.logs_due |= clock.begin_step(step)
+        self.logs_due |= clock.begin_step(step, is_first=not self.steps)
         loop.log_now |= loop.trainer.should_stop
         activity = STEPPING if loop.steps_taken >= FIRST_STEPS else PATIENT
-        self._step, self._manual_steps, self.position = step, loop.manual_steps, source.begin_step()
+        self._manual_steps = loop.manual_steps
+        self.position = source.begin_step()
         loop.callbacks.at_stop = lambda: (step.tick == stop or clock.is_at_ceiling) and not source.accumulating()
         self._pulse.beat(activity, self.position)
         is_eager = not clock.is_exact and clock.dial.takes_eager_step()
         try:
             with torch.compiler.set_stance("force_eager") if is_eager else nullcontext():
                 self._run_batches(step, is_eager=is_eager)
-            clock.end_step(step)
+            clock.end_step()
         except StopIteration:
             self.skip = loop.skipped
             if not (self.skip or source.exhausted):
@@ -91,7 +91,9 @@ class Stepper:
                 # Compiled code would take remainders of the plain number.
                 is_plain = clock.manual is not None and loop.is_step_compiled and not is_eager
                 clock.dial.batches.is_compiled |= is_plain
-                index = self.batches if is_plain else clock.dial.watched_batch_idx(index, self.batches)
+                accumulates = clock.manual is not None and clock.manual.skips_batches
+                watched = clock.dial.watched_batch_idx(index, self.batches, accumulates=accumulates)
+                index = self.batches if is_plain else watched
             loop.set_batches(int(index), progress.first_batch + by_clock, last=False, in_batch_end=False)
             loop.batch_idx = index - 1  # Lightning adds one.
             loop.epochs.advance(source.fetcher)

@@ -64,6 +64,7 @@ class TrainLoop:
         self.inspected: tuple[object, int] = (None, 0)
         self.accumulating: Callable[[], bool] = bool
         self.after_step: Callable[[], None] = lambda: None
+        self.after_optimizer: Callable[[], None] = lambda: None
         self.outputs: pl.Outputs = None
 
     def hand_to(self, driver: Driver, overrides: Overrides) -> None:
@@ -71,6 +72,7 @@ class TrainLoop:
         overrides.mix_in(self.fit, DrivenFit, driver=driver, steering=self)
         overrides.mix_in(self.epochs, DrivenEpochs, driver=driver, steering=self)
         overrides.mix_in(self.epochs.automatic_optimization, DrivenAutomatic, steering=self)
+        overrides.mix_in(self.epochs.manual_optimization, DrivenManual, steering=self)
         for optimization in (self.epochs.automatic_optimization, self.epochs.manual_optimization):
             overrides.mix_in(optimization, KeepsOutputs, steering=self)
         connector = self.trainer._checkpoint_connector
@@ -155,6 +157,11 @@ class TrainLoop:
         fill(self.epochs.batch_progress.current, in_epoch, in_batch_end)
         fill(self.epochs.batch_progress.total, total, in_batch_end)
         self.epochs.batch_progress.is_last_batch = last
+
+    def count_refused_batch(self) -> None:
+        self.epochs.batch_progress.increment_ready()
+        self.epochs.batch_progress.increment_processed()
+        self.epochs.batch_progress.is_last_batch = True
 
     def set_steps(self, in_epoch: int, global_step: int) -> None:
         steps = self.epochs.manual_optimization.optim_step_progress
@@ -291,6 +298,13 @@ class KeepsOutputs(Given, pl.ManualOptimization):
         self.steering.skipped = False
         self.steering.outputs = outputs = super().run(*args)
         return outputs
+
+
+class DrivenManual(Given, pl.ManualOptimization):
+    def _on_after_step(self) -> None:
+        super()._on_after_step()
+        if self.steering.stepping:
+            self.steering.after_optimizer()
 
 
 class DrivenAutomatic(Given, pl.AutomaticOptimization):

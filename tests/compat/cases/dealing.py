@@ -16,7 +16,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 
 from lightning_flodl import RunAborted
 from tests.compat.cases.optimization import Gan
-from tests.compat.kit import ON_GPU, Counting, Net, case, dataset, everyone, loader, sgd
+from tests.compat.kit import ON_GPU, Counting, Net, case, dataset, everyone, lag, loader, sgd
 
 ONE_EPOCH = {"val": None, "max_epochs": 1}
 
@@ -50,8 +50,8 @@ def told(kit, sign):
     finally:
         logger.removeHandler(lines)
         logger.setLevel(level)
-    said = [line.getMessage() for line in lines.buffer if "DDP's steps" in line.getMessage()]
-    assert len(said) == (kit.windowed and torch.distributed.get_rank() == 0), said
+    said, *others = everyone([line.getMessage() for line in lines.buffer if "DDP's steps" in line.getMessage()])
+    assert len(said) == kit.windowed and not any(others), (sign, said)
     assert all(sign in line and 'Pacing(deal="samples")' in line for line in said), said
 
 
@@ -89,6 +89,16 @@ def slices_end_at_ddps_parameters(kit):
         def on_train_batch_end(self, *_):
             self.means.append(self.trainer.callback_metrics["mean"].item())
 
+    class Accumulating(Net):
+        def __init__(self):
+            super().__init__(norm=False)
+            self.automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(super().training_step(batch, batch_idx))
+            if batch_idx % 5 == 4:
+                Bare.step_by_hand(self)
+
     model, values = Logging(), []
     model.sizes, model.means = [], []
     elche = sliced(kit) | {"micro_batch": 5}
@@ -98,6 +108,8 @@ def slices_end_at_ddps_parameters(kit):
     assert kit.ddp or (max(sizes[0]) <= 5 and min(map(min, sizes)) >= 2), sizes
     values += [*weights_of(model), *model.means]
     trace += kit.fit(Gan(), elche=sliced(kit), **ONE_EPOCH)
+    values += weights_of(kit.model)
+    trace += kit.fit(Accumulating(), train=loader(80), elche={"pacing": {"deal": "samples"}}, **ONE_EPOCH)
     values += weights_of(kit.model)
     if ON_GPU and not kit.windowed:
         trace += kit.fit(Net(), train=loader(96), sync_batchnorm=True, elche=sliced(kit))
@@ -176,6 +188,14 @@ def signs_turn_dealing_by_speed_into_equal_steps(kit):
         def on_train_end(self):
             self.seen.append(self.rate)
 
+    class DecaysOnce(CountsItsRate):
+        batches = 0
+
+        def on_train_batch_end(self, *_):
+            self.batches += 1
+            if self.batches == 14:
+                super().on_train_batch_end()
+
     class CountsItsBatches(Bare):
         batches = 0
 
@@ -198,6 +218,7 @@ def signs_turn_dealing_by_speed_into_equal_steps(kit):
         "`global_step % 2`": TakesTurns(),
         "looks `global_step` up in a set": LooksUp(),
         "changes its learning rate by a count": CountsItsRate(),
+        "learning rate by a count of its own": DecaysOnce(),
         "steps its optimizers on some batches only": CountsItsBatches(manual=True),
         "shards its samples without shuffling": CarriesState(),
     }
@@ -206,6 +227,25 @@ def signs_turn_dealing_by_speed_into_equal_steps(kit):
             trainer = kit.trainer(max_epochs=1, elche=kit.uneven(window=4) if kit.windowed else {})
             trainer.fit(model, None if isinstance(model, CarriesState) else loader(80 * kit.ranks))
     return [model.seen for model in models.values()]
+
+
+@case
+def ranks_in_step_all_get_to_where_the_script_stops(kit):
+    class Stopping(Bare):
+        def on_train_batch_start(self, batch, batch_idx):
+            lag(self.global_rank)
+            self.seen.append([batch_idx, self.global_step, self.trainer.fit_loop.total_batch_idx])
+            return -1 if (self.current_epoch, batch_idx) == (0, 7) else None
+
+        def on_train_batch_end(self, *_):
+            self.trainer.should_stop = self.global_step == 13
+
+    seen = []
+    for deal in ("equal", "samples"):
+        pacing = {"deal": deal, "window": 5 if kit.windowed else None}
+        trace = kit.fit(Stopping(), train=loader(80 * kit.ranks), val=None, elche={"pacing": pacing})
+        seen.append([trace, kit.model.seen])
+    return seen
 
 
 @case
@@ -218,12 +258,16 @@ def round_steps_and_warm_ups_need_no_equal_steps(kit):
             step, loop = self.global_step, self.trainer.fit_loop.epoch_loop
             self.log("step", float(step))
             self.history[step] = batch_idx
+            if step == 39:
+                self.seen.append(self.rate)
             if step < 37:
                 self.trainer.optimizers[0].param_groups[0]["lr"] = 0.1 * (step + 1) / 37
+            elif step > 40:
+                self.trainer.optimizers[0].param_groups[0]["lr"] = 0.1 * 0.5 ** (step // 17)
             totals = (loop.total_batch_idx, loop.batch_progress.total.completed, loop._batches_that_stepped)
             steps = loop.automatic_optimization.optim_progress.optimizer_steps
             assert {*map(int, totals), steps} == {int(step)} or self.trainer.is_last_batch
-            if int(step) % 50 == 0 or loop.total_batch_idx % 33 == 0:
+            if int(step) % 50 == 0 or loop.total_batch_idx % 33 == 0 or (batch_idx + 1) % 27 == 0:
                 self.seen.append(["start", int(step)])
             return self.weight * 1.0
 
@@ -273,11 +317,16 @@ def schedulers_that_hooks_step_end_as_under_ddp(kit):
 @case
 def optimizers_that_start_late_or_accumulate_keep_the_speed(kit):
     class StartsLate(Bare):
+        def on_train_start(self):
+            self.reached = []
+
         def training_step(self, batch):
             count = 2 if self.global_step >= 23 else 1
             self.seen.append(count)
             for optimizer in self.optimizers()[:count]:
                 optimizer.step()
+            if self.global_step in (1, 17, 23, 57):
+                self.reached.append(int(self.global_step))
 
         def configure_optimizers(self):
             return [sgd(self), sgd(self)]
@@ -295,6 +344,7 @@ def optimizers_that_start_late_or_accumulate_keep_the_speed(kit):
     saver = ModelCheckpoint(every_n_train_steps=41, save_top_k=-1)
     trace = kit.fit(StartsLate(manual=True), saver, train=loader(2000), val=None, max_steps=123, elche=kit.uneven())
     assert_by_speed(kit)
+    assert kit.model.reached == [1, 17, 23, 57]
     assert abs(sum(map(sum, everyone(kit.model.seen))) / kit.ranks - 123) <= 3
     limits = {"val_check_interval": 24, "max_steps": 22}
     trace += kit.fit(Accumulates(manual=True), train=loader(192 * kit.ranks), elche=kit.uneven(), **limits)
