@@ -24,6 +24,7 @@ def record(system, projects, folder):
 
     while seeds := [each.seed for each in projects if each.seed not in records and not done(each.seed)]:
         with closing(Processes(folder)) as processes:
+            processes.defer_imports()
             started = processes.python("-m", "tests.differential.runner", system, folder, *seeds)
             for seed in seeds:
                 with suppress(AssertionError):

@@ -46,6 +46,7 @@ def dial_after(hook, rate=1.0, stop=20):
         (lambda step: step in (2, 9), (9, 20)),
         (lambda step: step < 12, (11, 12, 20)),
         (lambda step: step + 1 > 12.5, (11, 12, 20)),
+        (lambda step: step // 4 == 3, (12, 20)),
         (lambda step: step // 4 >= 3, (11, 12, 20)),
         (lambda step: step // 8 != (step - 1) // 8, (8, 9, 16, 17, 20)),
         (lambda step: step + 4 == step, (9, 20)),

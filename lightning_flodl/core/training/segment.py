@@ -61,7 +61,8 @@ class Segment:
         self._prefetch = max(each.prefetch for each in needs.values())
         self._quotas = {member: each.quota for member, each in needs.items() if each.quota is not None}
         # A rank may have been lost since the others chose their clocks, which must then be chosen anew.
-        self._pausing = any(each.exact for each in needs.values()) and len(needs) != begin.ticks.nominal
+        exact = sum(each.exact for each in needs.values())
+        self._pausing = exact > 0 and not exact == len(needs) == begin.ticks.nominal
         self._skipping = False
         self._optimizer_steps = dict.fromkeys(needs, 0)
         self._last_steps: dict[int, int] = {}

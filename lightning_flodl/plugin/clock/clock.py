@@ -50,6 +50,7 @@ class ClockReading(Record):
     sign: str
     has_own_count: bool
     own_count: int
+    wishes_equal: bool
 
 
 class Clock:
@@ -118,7 +119,7 @@ class Clock:
     def wants_pause(self) -> bool:
         has_new_rate = self.manual is not None and self.manual.has_changed and not self.is_exact
         is_mistimed = self.is_at_ceiling or (has_new_rate and self.step_ceiling < math.inf)
-        return bool(self.dealing.seen) or (is_mistimed and self.shown < self._stop)
+        return self.dealing.has_news or (is_mistimed and self.shown < self._stop)
 
     def batches(self) -> int:
         """The batches that a rank has run by now under DDP."""
@@ -185,7 +186,14 @@ class Clock:
         run = self._signs.rates.run
         own_count = sum(run) if run else self.loop.steps_taken - self._earlier_ticks
         return ClockReading(
-            estimate, habit, self._stepped_to, self.shown, self.dealing.seen, self.dealing.has_own_count, own_count
+            estimate=estimate,
+            habit=habit,
+            stepped_to=self._stepped_to,
+            shown=self.shown,
+            sign=self.dealing.seen,
+            has_own_count=self.dealing.has_own_count,
+            own_count=own_count,
+            wishes_equal=self.dealing.wishes_equal,
         )
 
     def settle(self, readings: Sequence[ClockReading]) -> None:
@@ -273,7 +281,7 @@ class Clock:
 
     def averaged(self, tick: int) -> None:
         self.hand.committed(tick)
-        if not (self.is_exact or self.dealing.seen):
+        if not (self.is_exact or self.dealing.has_news):
             self.dial.catch_up(tick)
         self._show()
 

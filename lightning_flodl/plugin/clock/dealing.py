@@ -14,12 +14,18 @@ class Dealing:
 
     This rank may have `seen` one that the others have yet to hear of. With `has_own_count`, that one has shown a
     counter of the script's own.
+
+    Where the ranks' own `streams_end`, a fast rank would idle through steps that the script waits for. It then
+    `wishes_equal` steps, which cost no time there, and which bind the ranks to nothing.
     """
 
     def __init__(self, settings: Settings, cohort: Cohort) -> None:
         self.sign = ""
         self.seen = ""
         self.has_own_count = False
+        self.streams_end = False
+        self.wishes_equal = False
+        self._has_wished = False
         self.slices = settings.slices
         self._settings = settings
         self._cohort = cohort
@@ -31,7 +37,13 @@ class Dealing:
     @property
     def is_equal(self) -> bool:
         """Whether each rank is to take DDP's batches, as long as the cohort has DDP's ranks."""
-        return not self.slices and (self._settings.sync or self._settings.pacing.deal == "equal" or bool(self.sign))
+        is_asked_for = self._settings.sync or self._settings.pacing.deal == "equal"
+        return not self.slices and (is_asked_for or self._has_wished or bool(self.sign))
+
+    @property
+    def has_news(self) -> bool:
+        """Whether the other ranks should hear of it at once."""
+        return bool(self.seen) or self.wishes_equal != self._has_wished
 
     @property
     def pads(self) -> bool:
@@ -56,6 +68,13 @@ class Dealing:
                 'speed back, use Pacing(deal="samples"), or Pacing(deal="batches") if ranks may count differently.'
             )
         return True
+
+    def agree_on_wish(self, wishes: Iterable[bool]) -> bool:
+        """Returns whether the fit has it only now."""
+        is_new = any(wishes) and not self._has_wished
+        if is_new:
+            self.wishes_equal = self._has_wished = True
+        return is_new
 
     def check_start(self, nominal: int) -> None:
         """A resume on another number of ranks would only stop again."""

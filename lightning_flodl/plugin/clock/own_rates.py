@@ -26,12 +26,14 @@ class OwnRates:
         self._has_changed = False
         self._shown_before = 0
         self._before_last = 0
+        # The clock and the rates at the last step's optimizer, and at its end.
         self._last_step: tuple[int, list[object]] = (-1, [])
+        self._last_end: tuple[int, list[object]] = (-1, [])
         self._quiet_steps = 0
 
     def begin_epoch(self) -> None:
         self.run = None
-        self._last_step = (-1, [])
+        self._last_step = self._last_end = (-1, [])
         self._quiet_steps = 0
 
     def begin_step(self) -> None:
@@ -53,8 +55,11 @@ class OwnRates:
 
     def end_step(self, *, is_awaited: bool) -> None:
         has_moved = self._dial.shown != self._shown_before
-        changes_late = self._read() != self._rates
-        self.has_own_count |= changes_late and not has_moved
+        rates = self._read()
+        last_shown, last_rates = self._last_end
+        changes_late = rates != self._rates
+        self.has_own_count |= changes_late and self._dial.shown == last_shown and rates != last_rates
+        self._last_end = (self._dial.shown, rates)
         if not (self._has_changed or changes_late):
             self._quiet_steps += has_moved
             self.run = None if self._quiet_steps >= QUIET_STEPS else self.run and (self.run[0], self.run[1] + 1)

@@ -40,6 +40,8 @@ class Signs:
     def end_step(self, rhythms: Sequence[Rhythm], manual: Manual | None) -> None:
         if self.rates.has_own_count:
             self._dealing.notice("the script changes its learning rate by a count of its own steps", is_own_count=True)
+        if self._dealing.streams_end and self._dial.steps.has_waited:
+            self._dealing.wishes_equal = True
         self._look_at_calls(rhythms, manual)
         self._look_at_cycles()
         self._look_at_marks()

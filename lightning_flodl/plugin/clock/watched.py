@@ -98,9 +98,12 @@ class Watched(int):
             self.notes.wait_for(value * self.divisor - self.offset - before, self.period * self.divisor)
 
     def _note_equal(self, other: object) -> None:
-        if self.divisor > 1 and not self.period:  # The code waits for the quotient to change.
+        value = _whole(other)
+        if value is None:
+            return
+        if self.divisor > 1 and not self.period and value <= self.real:  # The code waits for the quotient to change.
             self.notes.wait_for(-self.offset, self.divisor)
-        elif (value := _whole(other)) is not None:
+        else:
             self._wait_for(value)
 
     def _note_bound(self, other: object, *, inclusive: bool) -> None:

@@ -278,7 +278,8 @@ class Epoch:
     def _settle_clock(self, ranks: list[SegmentEnd]) -> None:
         clock, readings = self.clock, [each.clock for each in ranks]
         clock.settle(readings)
-        if clock.dealing.agree(each.sign for each in readings):
+        has_new_wish = clock.dealing.agree_on_wish(each.wishes_equal for each in readings)
+        if clock.dealing.agree(each.sign for each in readings) or has_new_wish:
             self.progress.sign = clock.dealing.sign
             self._manners.sign_has_shown(self._own_reading, readings)
 

@@ -20,7 +20,7 @@ else:
     SyncBatchNorm = object
 
 
-def _synchronized(module: nn.Module) -> list[nn.Module]:
+def synchronized_layers(module: nn.Module) -> list[nn.Module]:
     """Their backward pass mixes the ranks' gradients."""
     return [layer for layer in module.modules() if isinstance(layer, nn.SyncBatchNorm)]
 
@@ -30,7 +30,9 @@ def weighs_by_loss(module: pl.LightningModule, settings: Settings) -> bool:
 
     DDP's result needs that where gradients from several ranks or from several batches meet before an optimizer's step.
     """
-    return settings.slices and settings.sync and (not module.automatic_optimization or bool(_synchronized(module)))
+    return (
+        settings.slices and settings.sync and (not module.automatic_optimization or bool(synchronized_layers(module)))
+    )
 
 
 def _refuse_collective(name: str) -> NoReturn:
@@ -52,7 +54,7 @@ class Slicing:
         collectives.slice_size = self._slice_size
         collectives.mass = self._mass
         overrides.mix_in(trainer.strategy, StepsOnSlices, slicing=self)
-        for layer in _synchronized(trainer.lightning_module):
+        for layer in synchronized_layers(trainer.lightning_module):
             overrides.mix_in(layer, MaySynchronize)
 
     @property

@@ -155,7 +155,7 @@ class TrainingData:
         self._samples = description.compare_samples(cohort, prints, datasets, with_start=not self.reloads)
         is_dealt = len(pairs) == len(samplers) and not loaders.fetches_itself(fetcher)
         if self.dealing.slices:
-            self._check_cuttable(combined.flattened, is_dealt=is_dealt)
+            self.check_cuttable(combined.flattened, is_dealt=is_dealt)
         if self._dealable:
             signs = cohort.exchange(LoaderSigns(self.dealing.seen if is_dealt else "")).values()
             self.dealing.seen = ""
@@ -233,7 +233,7 @@ class TrainingData:
         if self.source is not None:
             self.source.close()
 
-    def _check_cuttable(self, given: Sequence[loaders.Loader], *, is_dealt: bool) -> None:
+    def check_cuttable(self, given: Sequence[loaders.Loader], *, is_dealt: bool) -> None:
         if loaders.fetches_itself(self.loop.fetcher):
             sliced.refuse("a `training_step` that takes `dataloader_iter`", "Let it take a batch")
         if not is_dealt:
@@ -341,6 +341,8 @@ class TrainingData:
             progress.ledger = LedgerState().after(progress.ledger.done, Reading(reads))
         lengths = self.lengths = self.keeping.begin(cast(Stream, self.source), progress, self._loaded_for)
         if batches == math.inf:
+            has_other_end = self._trainer.max_steps >= 0 or bool(self.loop.callbacks.of("Timer"))
+            self.dealing.streams_end = progress.epoch > 0 or not has_other_end
             return Extent(math.inf, math.inf, math.inf, dealt=False)
         ticks = -(-batches // progress.accumulate)
         # Streams that the Trainer does not limit are read to their ends, however unequal they are.

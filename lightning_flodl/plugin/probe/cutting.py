@@ -40,7 +40,7 @@ class Cutting:
         source = self._data.source
         given = self._data.loop.fetcher.combined_loader.flattened
         try:
-            self._data._check_cuttable(given, is_dealt=isinstance(source, Dealt))  # noqa: SLF001
+            self._data.check_cuttable(given, is_dealt=isinstance(source, Dealt))
             if isinstance(source, Dealt) and len(given) > 1:
                 SampleOrder(cast(EpochList, source.steps), progress.nominal, progress.accumulate)
         except ValueError as refusal:

@@ -50,7 +50,7 @@ def told(kit, sign):
     finally:
         logger.removeHandler(lines)
         logger.setLevel(level)
-    said, *others = everyone([line.getMessage() for line in lines.buffer if "DDP's steps" in line.getMessage()])
+    said, *others = everyone([line.getMessage() for line in lines.buffer if "now takes" in line.getMessage()])
     assert len(said) == kit.windowed and not any(others), (sign, said)
     assert all(sign in line and 'Pacing(deal="samples")' in line for line in said), said
 
@@ -225,7 +225,7 @@ def signs_turn_dealing_by_speed_into_equal_steps(kit):
     for sign, model in models.items():
         with told(kit, sign):
             trainer = kit.trainer(max_epochs=1, elche=kit.uneven(window=4) if kit.windowed else {})
-            trainer.fit(model, None if isinstance(model, CarriesState) else loader(80 * kit.ranks))
+            trainer.fit(model, None if isinstance(model, CarriesState) else loader(160 * kit.ranks))
     return [model.seen for model in models.values()]
 
 
@@ -279,6 +279,25 @@ def round_steps_and_warm_ups_need_no_equal_steps(kit):
     kit.fit(Using(), train=loader(200 * kit.ranks), val=None, elche=kit.uneven())
     assert_by_speed(kit)
     return [kit.model.seen, kit.model.rate]
+
+
+@case
+def hooks_on_a_stream_that_ends_come_on_the_fast_rank_too(kit):
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(range(30))
+
+    class Waiting(Bare):
+        def on_train_batch_end(self, *_):
+            self.trainer.optimizers[0].param_groups[0]["lr"] = 0.1 / (1 + self.global_step)
+            if self.global_step % 15 == 0:
+                self.seen.append([int(self.global_step), self.rate])
+
+    kit.fit(Waiting(), train=DataLoader(Stream()), val=None, elche=kit.uneven())
+    on_streams = kit.model.seen
+    kit.fit(Waiting(), train=loader(160 * kit.ranks), elche=kit.uneven(), **ONE_EPOCH)
+    assert_by_speed(kit)
+    return [on_streams, kit.model.seen]
 
 
 @case

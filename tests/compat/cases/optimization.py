@@ -7,7 +7,6 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import BaseFinetuning, GradientAccumulationScheduler, ModelCheckpoint, ModelPruning
 from torch import nn
-from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import lr_scheduler
 from torch.utils.data import default_collate
 
@@ -159,6 +158,9 @@ class ScheduleFree(Plain):
 
 @case(ddp=False)
 def optimizers_that_undo_the_average(kit):
+    # Not above: this import takes seconds, which every cohort and every worker of pytest would pay.
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
     def fit(make):
         model = Net(lambda module: make(module.parameters()), norm=False)
         model.net.insert(1, nn.Linear(8, 8))
