@@ -1,7 +1,7 @@
 """Puts off the import of large modules that torch always imports, and that training does not use.
 
 All of them are imported as soon as something uses one, or imports a further part of torch, which may need them.
-The lists follow the inner workings of one release of torch, so any other release is imported whole.
+The lists follow the inner workings of the CPU build of one release of torch, so any other is imported whole.
 """
 
 import gc
@@ -134,6 +134,6 @@ def _after_torch(torch):
 
 def install():
     spec = PathFinder.find_spec("torch")
-    if spec and any(Path(spec.origin).parents[1].glob(f"torch-{RELEASE}.*.dist-info")):
+    if spec and any(Path(spec.origin).parents[1].glob(f"torch-{RELEASE}.*+cpu.dist-info")):
         sys.meta_path.insert(0, _importer)
         register_post_import_hook(_after_torch, "torch")

@@ -19,7 +19,7 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.core import hooks
 from lightning.pytorch.loggers import CSVLogger
-from torch.optim.lr_scheduler import ReduceLROnPlateau, StepLR
+from torch.optim.lr_scheduler import ExponentialLR, ReduceLROnPlateau, StepLR
 from torchmetrics import SumMetric
 
 from lightning_flodl import ElCheStrategy
@@ -134,6 +134,7 @@ class Model(Counting):
         assert self.annealed == self.current_epoch
         self.outputs.append(torch.ones(1))
         self.rows.update(len(batch[2]))
+        self.by_hand.step()
         self.log("trained", 1.0, on_step=False, on_epoch=True, sync_dist=True)
         return super().training_step(batch, batch_idx)
 
@@ -150,6 +151,7 @@ class Model(Counting):
         optimizer = sgd(self)
         self.plateau = ReduceLROnPlateau(optimizer, patience=0, factor=0.5)
         self.by_epoch = StepLR(optimizer, 1, 0.9)
+        self.by_hand = ExponentialLR(optimizer, 0.999)
         by_step = {"scheduler": StepLR(optimizer, 1, 0.99), "interval": "step"}
         return [optimizer], [{"scheduler": self.plateau, "monitor": "score"}, self.by_epoch, by_step]
 
@@ -227,6 +229,7 @@ def main():
             "folders": sorted(path.name for path in Path("lightning_logs").iterdir()),
             "plateau": [model.plateau.last_epoch, model.plateau.best, model.plateau.num_bad_epochs],
             "epochs scheduled": model.by_epoch.last_epoch,
+            "steps scheduled by hand": model.by_hand.last_epoch,
             "epochs begun": int(model.begun),
             "rate": round(trainer.optimizers[0].param_groups[0]["lr"], 12),
             "logged scores": scores,

@@ -53,6 +53,7 @@ class Restart:
     schedule: str = ""
     progress: dict[str, Any] = field(default_factory=dict)
     too_large: list[str] = field(default_factory=list)
+    kept_schedulers: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, callbacks: Callbacks, boundary: Boundary | None, epoch_so_far: list[dict[str, Any]]) -> "Restart":
@@ -67,6 +68,7 @@ class Restart:
             epoch_so_far=epoch_so_far,
             states={name: state for name, owner in owners(callbacks).items() if (state := owner.state_dict())},
             schedule=schedule.encode(callbacks.trainer),
+            kept_schedulers={name: values.plain(each.state_dict()) for name, each in callbacks.kept_schedulers.items()},
         )
 
     def apply(self, callbacks: Callbacks) -> None:
@@ -77,6 +79,9 @@ class Restart:
         device = trainer.strategy.root_device
         callbacks.shown_metrics().update({name: value.to(device) for name, value in self.metrics.items()})
         schedule.load(trainer, self.schedule)
+        for name in self.kept_schedulers.keys() & callbacks.kept_schedulers.keys():
+            scheduler = callbacks.kept_schedulers[name]
+            scheduler.load_state_dict(scheduler.state_dict() | values.copied(self.kept_schedulers[name]))
         frozen = set(self.frozen)
         for name, parameter in trainer.lightning_module.named_parameters():
             if parameter.requires_grad == (name in frozen):
@@ -84,7 +89,8 @@ class Restart:
 
     def for_checkpoint(self) -> dict[str, Any]:
         """Less what Lightning's own keys hold. It has plain types only."""
-        stored = {name: getattr(self, name) for name in ("closed", "verdicts", "metrics", "frozen", "epoch_so_far")}
+        names = ("closed", "verdicts", "metrics", "frozen", "epoch_so_far", "kept_schedulers")
+        stored = {name: getattr(self, name) for name in names}
         return stored | {"boundary": self.boundary and asdict(self.boundary)}
 
     def as_text(self) -> str:

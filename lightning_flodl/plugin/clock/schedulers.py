@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ...rank.cohort import Cohort, Record
 from ...rank.torch_internals import inner_schedulers
-from ..lightning.types import Trainer
+from ..lightning.callbacks import Callbacks
 
 
 class SchedulersFound(Record):
@@ -24,27 +24,32 @@ def _classes(base: type) -> set[type]:
 class Schedulers:
     """One fit's. One that is not found here counts its rank's own steps, which is a sign for equal dealing."""
 
-    def __init__(self, trainer: Trainer, cohort: Cohort) -> None:
-        self._trainer = trainer
+    def __init__(self, callbacks: Callbacks, cohort: Cohort) -> None:
+        self._callbacks = callbacks
+        self._trainer = callbacks.trainer
         self._cohort = cohort
-        self._kept: dict[str, LRScheduler] = {}
         self._searched_for: list[bool] = []
 
     def all(self) -> list[Any]:
         """The Trainer's and then the script's, in one order on all ranks."""
-        return [*(config.scheduler for config in self._trainer.lr_scheduler_configs), *self._kept.values()]
+        return [
+            *(config.scheduler for config in self._trainer.lr_scheduler_configs),
+            *self._callbacks.kept_schedulers.values(),
+        ]
 
     def search(self) -> None:
-        """All ranks call this at an epoch's start. It looks only if a group of parameters has got a scheduler."""
+        """All ranks call this as the fit and each epoch start. It looks only if a group of parameters has got a scheduler."""
         before, self._searched_for = self._searched_for, self._scheduled_groups()
         if any(self._searched_for) and self._searched_for != before:
             found = self._find()
             ranks = self._cohort.exchange(SchedulersFound(list(found))).values()
-            self._kept = {name: each for name, each in found.items() if all(name in rank.names for rank in ranks)}
+            self._callbacks.kept_schedulers = {
+                name: each for name, each in found.items() if all(name in rank.names for rank in ranks)
+            }
 
     def states(self) -> dict[str, dict[str, Any]]:
         """What a joining rank needs, since no checkpoint has it."""
-        return {name: scheduler.state_dict() for name, scheduler in self._kept.items()}
+        return {name: scheduler.state_dict() for name, scheduler in self._callbacks.kept_schedulers.items()}
 
     def take_over(self, states: Mapping[str, dict[str, Any]]) -> None:
         self._searched_for = self._scheduled_groups()
@@ -54,8 +59,8 @@ class Schedulers:
                 f"This rank cannot join: the script steps {min(missing)} by hand, and has not built it here. Build it "
                 "in `configure_optimizers`."
             )
-        self._kept = {name: found[name] for name in states}
-        for name, scheduler in self._kept.items():
+        self._callbacks.kept_schedulers = {name: found[name] for name in states}
+        for name, scheduler in self._callbacks.kept_schedulers.items():
             scheduler.load_state_dict(states[name])
 
     def _scheduled_groups(self) -> list[bool]:

@@ -107,6 +107,8 @@ class Fitting:
         states, self._loaded_states = self._loaded_states, {}
         callbacks, own = self._loop.callbacks, self._restarts.own
         filled = own.filled_lists()
+        if not self._cohort.joining:
+            self._clockwork.schedulers.search()
         if record is not None:
             record.apply(callbacks)
             self._restarts.boundary = record.boundary

@@ -67,7 +67,9 @@ class Restarts:
         """Returns what a recovery file needs beside the averages of this segment."""
         if self._model.settings.nccl:  # The coordinator holds no average there.
             return {}
-        # A boundary that had no hooks to run leaves the record as it was.
+        # A boundary that had no hooks to run leaves the record as it was, but for the schedulers in it.
+        if self._callbacks.kept_schedulers:
+            self._segment_record = ""
         self._segment_record = self._segment_record or replace(self._record(), boundary=None).as_text()
         return self._for_recovery(self._segment_record)
 

@@ -63,7 +63,7 @@ class Handover:
         self._start_up = start_up
         self._data, self._model, self._callbacks, self._signature = data, model, data.loop.callbacks, signature
         self._loop, self._trainer, self._cohort = data.loop, data.loop.trainer, model.reducer.cohort
-        self.schedulers = Schedulers(self._trainer, self._cohort)
+        self.schedulers = Schedulers(self._callbacks, self._cohort)
 
     def describe(self) -> None:
         """Tell the coordinator what a joining rank must match. It admits none before this."""

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Protocol, cast
 
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
 
 from ...core.training.phase import Caller
 from . import types as pl
@@ -121,6 +122,8 @@ class Callbacks:
         self.saves = 0
         self.leftovers: Leftovers | None = None
         self.keeps_resumed_file = True
+        # Those that the script steps by hand and does not give to the Trainer, so that no checkpoint has them.
+        self.kept_schedulers: dict[str, LRScheduler] = {}
 
     @contextmanager
     def without_stock_batch_end(self, callback: pl.Callback) -> Iterator[None]:
