@@ -38,7 +38,7 @@ class Schedulers:
         ]
 
     def search(self) -> None:
-        """All ranks call this as the fit and each epoch start. It looks only if a group of parameters has got a scheduler."""
+        """All ranks call this as the fit and each epoch start. It looks only if parameters have got a scheduler."""
         before, self._searched_for = self._searched_for, self._scheduled_groups()
         if any(self._searched_for) and self._searched_for != before:
             found = self._find()
