@@ -1,16 +1,14 @@
 """The restart record: what a resume needs, besides the model, to end as an unbroken run does."""
 
-import base64
-import io
 import logging
 import math
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...core.version import CHECKPOINT_FORMAT, check_format
+from ..clock.progress import decode, encode
 from ..lightning.callbacks import Callbacks
 from . import schedule, values
 
@@ -103,7 +101,7 @@ class Restart:
             "states": {name: text for name, text in states.items() if text},
             "too_large": [name for name, text in states.items() if not text],
         }
-        return _encode(stored)
+        return encode(stored)
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Restart":
@@ -114,10 +112,10 @@ class Restart:
     @classmethod
     def from_text(cls, text: str, *, trusted: bool) -> "Restart":
         """Unless the text is `trusted`, callbacks' states are read as `weights_only=True` reads a checkpoint."""
-        stored = _decode(text, trusted=False)
+        stored = decode(text)
         check_format(stored.get("version"), CHECKPOINT_FORMAT, "The restart record of this state")
         restart = cls.from_dict(stored)
-        restart.states = {name: _decode(each, trusted=trusted) for name, each in restart.states.items()}
+        restart.states = {name: decode(each, trusted=trusted) for name, each in restart.states.items()}
         return restart
 
 
@@ -141,18 +139,8 @@ def _pickled(state: object) -> str:
     if values.size_of(state) > MOST_BYTES:
         return ""
     try:
-        text = _encode(values.copied(state))
+        text = encode(values.copied(state))
     except Exception as error:  # A run that saves no checkpoint does not need states that can be pickled.
         log.debug("flodl: a callback's state cannot be pickled: %s", error)
         return ""
     return text if len(text) < 2 * MOST_BYTES else ""
-
-
-def _encode(value: object) -> str:
-    buffer = io.BytesIO()
-    torch.save(value, buffer)
-    return base64.b64encode(buffer.getvalue()).decode()
-
-
-def _decode(text: str, *, trusted: bool) -> Any:
-    return torch.load(io.BytesIO(base64.b64decode(text)), "cpu", weights_only=not trusted)

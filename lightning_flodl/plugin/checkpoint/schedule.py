@@ -1,7 +1,5 @@
 """The learning rates and the schedulers' states, for a resume that has no optimizer to take them from."""
 
-import base64
-import io
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,12 +8,12 @@ from dataclasses import dataclass
 import torch
 
 from ..clock.clock import Clock
-from ..clock.progress import Progress
+from ..clock.progress import Progress, decode, encode as as_text
 from ..lightning.types import Trainer
 from .values import plain
 
 KEY = "schedule"
-_MOST_BYTES = 2**20
+_MOST_CHARACTERS = 2**22 // 3  # A mebibyte, as text.
 # Of a group's options, its parameters and the choice of kernels, which belongs to the device.
 _NOT_SCHEDULED = {"params", "param_names", "fused", "foreach", "capturable"}
 
@@ -24,10 +22,9 @@ def encode(trainer: Trainer) -> str:
     """The optimizers' options and the schedulers' states, as text for the coordinator."""
     groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
     options = [{name: each[name] for name in each.keys() - _NOT_SCHEDULED} for each in groups]
-    buffer = io.BytesIO()
     with suppress(Exception):  # A scheduler that has no state to give must not end a run that saves nothing.
-        torch.save(plain((options, [each.scheduler.state_dict() for each in trainer.lr_scheduler_configs])), buffer)
-        return base64.b64encode(buffer.getvalue()).decode() if buffer.tell() < _MOST_BYTES else ""
+        text = as_text(plain((options, [each.scheduler.state_dict() for each in trainer.lr_scheduler_configs])))
+        return text if len(text) < _MOST_CHARACTERS else ""
     return ""
 
 
@@ -61,7 +58,7 @@ def load(trainer: Trainer, text: str) -> bool:
     """A file of release 0.2.0 has no state, and one from other groups of parameters does not fit."""
     if not text:
         return False
-    stored = torch.load(io.BytesIO(base64.b64decode(text)), "cpu", weights_only=True)
+    stored = decode(text)
     groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
     if [len(groups), len(trainer.lr_scheduler_configs)] != list(map(len, stored)):
         return False

@@ -6,51 +6,10 @@ from collections.abc import Sequence
 from ...core.protocol.messages import Counting, Ticks
 from ...core.training.round_steps import Scale
 from ...core.training.window import Step
-from ...rank.cohort import Record
-from ..lightning.train_loop import TrainLoop
-from .dealing import Dealing
-from .dial import Dial
-from .hand_counts import OPTIMIZERS, Estimate, HandCounts
-from .manual import Habit, Manual, agreed_habit
+from .clockwork import ClockReading, Clockwork
+from .hand_counts import OPTIMIZERS
+from .manual import agreed_habit
 from .progress import Extent, Progress
-from .schedulers import Schedulers
-from .signs import Signs
-
-
-class Clockwork:
-    """The parts of the clock that last for a whole fit."""
-
-    def __init__(self, loop: TrainLoop, dealing: Dealing, schedulers: Schedulers) -> None:
-        self.loop = loop
-        self.dealing = dealing
-        self.schedulers = schedulers
-        self.dial = Dial()
-        self.hand = HandCounts()
-        self.signs = Signs(dealing, self.dial, loop.callbacks)
-        self.manual = None if loop.trainer.lightning_module.automatic_optimization else Manual(self.hand)
-        self._first_tick: int | None = None
-
-    def ticks_before(self, progress: Progress) -> int:
-        """Those that this process has been through before that epoch began. A resume within it makes them negative."""
-        if self._first_tick is None:
-            self._first_tick = progress.first_logged + progress.tick
-        return progress.first_logged - self._first_tick
-
-
-class ClockReading(Record):
-    """What a rank's clock tells the others at a segment's end. Its last step has brought it as far as `stepped_to`.
-
-    A counter of the script's own, if its sign `has_own_count`, stands at the tick `own_count`.
-    """
-
-    estimate: Estimate
-    habit: Habit | None
-    stepped_to: int
-    shown: int
-    sign: str
-    has_own_count: bool
-    own_count: int
-    wishes_equal: bool
 
 
 class Clock:
@@ -77,6 +36,7 @@ class Clock:
         self._stop = math.inf
         self._in_segment = False
         self._in_step = False
+        self._has_stepped = False
         self._shown_step = 0
         self._shown_before = 0
         self._stepped_to = progress.tick
@@ -119,7 +79,8 @@ class Clock:
     def wants_pause(self) -> bool:
         has_new_rate = self.manual is not None and self.manual.has_changed and not self.is_exact
         is_mistimed = self.is_at_ceiling or (has_new_rate and self.step_ceiling < math.inf)
-        return self.dealing.has_news or (is_mistimed and self.shown < self._stop)
+        # Without a step first, a rank whose estimate is too high could end one segment after another.
+        return self.dealing.has_news or (is_mistimed and self._has_stepped and self.shown < self._stop)
 
     def batches(self) -> int:
         """The batches that a rank has run by now under DDP."""
@@ -170,6 +131,7 @@ class Clock:
         if self.is_exact:
             self.dial.shown = self.progress.tick
         self._in_segment = True
+        self._has_stepped = False
         self._stop = stop
         self.is_exact = self.hand.is_exact = is_exact
         self._scale_dial()
@@ -220,7 +182,7 @@ class Clock:
 
     def begin_step(self, step: Step, *, is_first: bool) -> bool:
         """Returns whether the step is logged: it is if it crosses a multiple of the interval."""
-        self._in_step = True
+        self._in_step = self._has_stepped = True
         self._step = step
         self._has_moved = False
         self._is_awaited = is_first or self._is_at_awaited_tick()

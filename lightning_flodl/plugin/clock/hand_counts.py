@@ -163,6 +163,14 @@ class HandCounts:
         if is_level or counts[OPTIMIZERS] == most_steps:
             self._set_rhythms()
 
+    def fit_to(self, progress: Progress) -> None:
+        """Make the counts in this state, which is about to be saved, those of its tick and not those of the dial."""
+        if not self.is_exact:
+            due = [self.estimate(number, progress.tick) for number in range(len(self.rhythms))]
+            taken = self._padded(progress.counts)
+            progress.counts = (due[OPTIMIZERS], *taken[1:])
+            progress.ahead = (0, *(own - each for own, each in zip(taken[1:], due[1:], strict=True)))
+
     def catch_up_by_tallies(self) -> None:
         """A recovery file has the schedulers as they were when its segment began."""
         self._raise_counts([0, *(self._by_tallies(n, self._progress.tick) for n in range(1, len(self.rhythms)))])

@@ -108,15 +108,16 @@ def _ledger_of(stored: Mapping[str, Any]) -> LedgerState:
     return LedgerState(ledger["done"], ledger["cursor"], tuple(ledger["open"]), offsets, ledger.get("samples", 0), owed)
 
 
-def encode(value: object) -> bytes:
+def encode(value: object) -> str:
     """As text, which the coordinator can put into a recovery file."""
     buffer = io.BytesIO()
     torch.save(value, buffer)
-    return base64.b64encode(buffer.getvalue())
+    return base64.b64encode(buffer.getvalue()).decode()
 
 
-def decode(text: str) -> Any:
-    return torch.load(io.BytesIO(base64.b64decode(text)), weights_only=True)
+def decode(text: str, *, trusted: bool = False) -> Any:
+    """Only a `trusted` text may hold other types than `torch.load(weights_only=True)` takes."""
+    return torch.load(io.BytesIO(base64.b64decode(text)), "cpu", weights_only=not trusted)
 
 
 def recovered_list(stored: Mapping[str, object]) -> dict[str, object] | None:

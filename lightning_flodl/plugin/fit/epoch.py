@@ -13,7 +13,7 @@ from ...core.training.window import State
 from ...rank.cohort import Cohort, Record
 from ..checkpoint import copies
 from ..checkpoint.restart import Boundary
-from ..clock.clock import ClockReading
+from ..clock.clockwork import ClockReading
 from ..clock.progress import Anchor, FitState
 from ..clock.stops import Stops
 from ..lightning import connectors, metrics
@@ -132,6 +132,7 @@ class Epoch:
         # As after a halt, the clock stands before its stop until the ledger has got there.
         tick = int(min(progress.tick, self._stop - (ledger.done < self._limit)))
         self._state.progress = self.clock.progress = replace(progress, ledger=ledger, tick=tick)
+        self.clock.hand.fit_to(self.clock.progress)
         counters = self._loop.counters()
         try:
             self.clock.present(in_batch_end=True)
@@ -149,7 +150,7 @@ class Epoch:
     def fall_back(self) -> None:
         """For a stop with no hooks to undo."""
         progress = self.progress
-        if self._windows.window is not None:
+        if is_in_window := self._windows.window is not None:
             self._model.reducer.load()
             if self.clock.is_exact:
                 self.clock.go_back(self._windows.committed)
@@ -157,6 +158,8 @@ class Epoch:
                 progress.tick = int(min(progress.tick, self._stop - 1))
             self._windows.window = None
         self.clock.advance(progress.tick)
+        if is_in_window:
+            self.clock.hand.fit_to(progress)
         self.clock.end_segment()
         self.clock.present()
 

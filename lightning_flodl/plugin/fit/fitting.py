@@ -11,7 +11,8 @@ from ...rank.cohort import Record
 from ..checkpoint import restart, resuming
 from ..checkpoint.restart import Restart
 from ..checkpoint.schedule import Schedule
-from ..clock.clock import Clock, Clockwork
+from ..clock.clock import Clock
+from ..clock.clockwork import Clockwork
 from ..clock.progress import KEY, FitState, Progress
 from ..lifecycle.handover import Handover
 from ..lifecycle.journal import Journal

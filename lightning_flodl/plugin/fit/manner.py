@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from ...core.pacing.slices import GlobalBatches
 from ...rank.cohort import Cohort
-from ..clock.clock import Clock, ClockReading
+from ..clock.clock import Clock
+from ..clock.clockwork import ClockReading
 from ..loaders.sliced import Sliced
 from ..loaders.sources import Source
 

@@ -144,7 +144,7 @@ class Restarts:
 
     def _for_recovery(self, record: str) -> m.Progress:
         progress = self.clock.progress
-        anchors = encode(progress.anchors).decode() if progress.anchors else ()
+        anchors = encode(progress.anchors) if progress.anchors else ()
         return replace(progress, anchors=()).to_dict() | {
             ANCHORS: anchors,
             schedule.KEY: schedule.encode(self._callbacks.trainer),

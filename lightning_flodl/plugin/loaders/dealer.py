@@ -123,7 +123,7 @@ class Dealer:
         return self._draw(progress, padded=padded, alone=True) if self._repeatable else batch_list.EMPTY
 
     def _keep(self, progress: Progress) -> ListKept:
-        self._cohort.link.store("set", LIST, encode({progress.digest: progress.drawn}))
+        self._cohort.link.store("set", LIST, encode({progress.digest: progress.drawn}).encode())
         return ListKept()
 
     def _rewind(self, progress: Progress) -> None:
