@@ -73,6 +73,12 @@ def test_the_others_take_each_tick_once_though_ranks_come_and_go(mode):
         assert ticks == list(range(ticks[0], 301))
 
 
+def test_slices_that_are_lost_in_the_last_window_repeat_the_last_tick():
+    done = simulate([0.01, 0.01], 40, pacing={"deal": "samples", "window": 20}, faults=[(0.1, "kill")])
+    survivor = done.ranks[done.reports[-1].members[0]]
+    assert done.ending == "done" and [tick for _, tick in survivor.stepped] == [*range(1, 21), *[20] * 10]
+
+
 def test_a_sign_lets_no_rank_go_and_none_join(monkeypatch):
     monkeypatch.setattr(Rank, "_counting", lambda self: m.Counting(shown=self._shown, sign="it counts"))
     joined = simulate([0.01, 0.02], 400, faults=[(0.5, "join")])

@@ -44,6 +44,7 @@ def dial_after(hook, rate=1.0, stop=20):
         (lambda step: not (1 + step) % 8.0, (7, 15, 20)),
         (lambda step: (step - 3) % torch.tensor(10) > 0, (13, 14, 20)),
         (lambda step: step in (2, 9), (9, 20)),
+        (lambda step: 12 - step == 0, (11, 12, 20)),
         (lambda step: step < 12, (11, 12, 20)),
         (lambda step: step + 1 > 12.5, (11, 12, 20)),
         (lambda step: step // 4 == 3, (12, 20)),

@@ -54,7 +54,7 @@ class Step(Struct):
 
 
 class Show(Struct):
-    """The clock goes back only if `is_exact`: for a rank that takes its rejected steps again."""
+    """The clock goes back only if `is_exact`: for a rank that takes steps again."""
 
     tick: int
     is_exact: bool = False
@@ -100,7 +100,7 @@ class Window:
     def handle(self, event: Event) -> list[Instruction]:
         match self.state, event:
             case State.STEPPING, Ready() as ready:
-                return [self._step() if self._goes_on(ready) else self._snapshot()]
+                return self._next_step() if self._goes_on(ready) else [self._snapshot()]
             case State.STEPPING | State.AHEAD, Stepped(exhausted):
                 return [self._count_step(exhausted)]
             case State.PLANNED | State.AVERAGED, Ready():
@@ -109,7 +109,7 @@ class Window:
                 return [self._hand_in(ready)]
             case State.AHEAD, Ready() as ready:
                 if self.steps < self.plan.ahead and not self._held(ready):
-                    return [self._step()]
+                    return self._next_step()
                 self.state = State.WAITING
                 return []
             case State.AHEAD | State.WAITING, Commit(outcome=Outcome() as outcome) as commit:
@@ -144,6 +144,12 @@ class Window:
 
     def _held(self, ready: Ready) -> bool:
         return ready.exhausted or ready.pause or self._is_closed(ready)
+
+    def _next_step(self) -> list[Instruction]:
+        """A step beyond the clock's end is its last step over again."""
+        own_tick, stop = self.plan.own_tick, self._ticks.stop
+        is_beyond = own_tick is not None and own_tick + self._handed_in + self.steps >= stop
+        return [Show(int(stop) - 1, is_exact=True), self._step()] if is_beyond else [self._step()]
 
     def _step(self) -> Step:
         """The clock shows where the cohort will be when this step is done, if all ranks keep their pace."""

@@ -46,7 +46,7 @@ class Clock:
         self._averagers = loop.callbacks.averagers
         self._logged = progress.first_logged + progress.tick
         loop.callbacks.batches = self.batches
-        self.hand.begin_epoch(progress, work.schedulers.all())
+        self.hand.begin_epoch(progress, extent, work.schedulers.all())
         self.dial.begin_epoch(progress, extent, self.global_step)
         self._signs.begin_epoch()
         if self.manual is not None:
@@ -209,8 +209,8 @@ class Clock:
         if after > before or not scale.rate:
             self._show_step(before + steps if steps < scale.rate else after + steps - int(scale.rate))
 
-    def stepped(self, optimizer_steps: int) -> None:
-        """Right after the optimizer's step. `optimizer_steps` counts those that were made by hand."""
+    def stepped(self, optimizer_steps: int, batches: int) -> None:
+        """Right after the optimizer's step on so many `batches`. `optimizer_steps` counts those made by hand."""
         step = self._step
         is_last = step.tick >= self.extent.ticks
         if self._looks_for_signs:
@@ -220,7 +220,7 @@ class Clock:
         if not self.is_exact:
             self._move_dial()
         self._is_awaited |= is_last or self._is_at_awaited_tick()
-        self.hand.stepped(optimizer_steps, self._own_tick, is_awaited=self._is_awaited)
+        self.hand.stepped(optimizer_steps, batches, self._own_tick, is_awaited=self._is_awaited)
         if self.manual is not None:
             self.manual.stepped(optimizer_steps, self.dial.batches, is_last=is_last)
             self._scale_dial()

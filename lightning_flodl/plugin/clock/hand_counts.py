@@ -8,7 +8,7 @@ from typing import Any
 
 from ...rank.cohort import Record
 from ..lightning.overrides import Overrides
-from .progress import Progress
+from .progress import Extent, Progress
 from .rhythm import Rhythm
 
 # The place of the optimizers' steps in every list of counts. The schedulers follow.
@@ -38,6 +38,7 @@ class HandCounts:
     """
 
     _progress: Progress
+    _extent: Extent
 
     def __init__(self) -> None:
         self.is_exact = False
@@ -50,14 +51,16 @@ class HandCounts:
         # The running step's calls, and how many of them a rhythm has been told of.
         self._calls = [0]
         self._told: dict[int, int] = {}
+        self._batches = 1
         # Each step that may yet be taken back: the tick that it leads to, and its calls.
         self._recent: list[tuple[int, list[int]]] = []
 
-    def begin_epoch(self, progress: Progress, schedulers: Sequence[Any]) -> None:
+    def begin_epoch(self, progress: Progress, extent: Extent, schedulers: Sequence[Any]) -> None:
         known = {id(each): rhythm for each, rhythm in zip(self._schedulers, self.rhythms[1:], strict=True)}
         self.rhythms[1:] = [known.get(id(each)) or Rhythm() for each in schedulers]
         self._schedulers = list(schedulers)
         self._progress = progress
+        self._extent = extent
         self._recent = []
         self.hand_in()
         for rhythm in self.rhythms:
@@ -87,16 +90,17 @@ class HandCounts:
         if self.is_exact:
             self._recent.append((tick, self._calls))
 
-    def stepped(self, optimizer_steps: int, tick: int, *, is_awaited: bool) -> None:
+    def stepped(self, optimizer_steps: int, batches: int, tick: int, *, is_awaited: bool) -> None:
         """A scheduler that has had its usual calls moves now, and any other at the step's end."""
         self._calls[OPTIMIZERS] = optimizer_steps
         self._open[OPTIMIZERS] += optimizer_steps
         self._open_steps += 1
+        self._batches = batches
         if self.is_exact:
             self._add_count(OPTIMIZERS, optimizer_steps)
         self._tell(OPTIMIZERS, tick, is_awaited=False)
         for number, rhythm in enumerate(self.rhythms):
-            if number not in self._told and self._calls[number] == rhythm.usual != 0:
+            if number not in self._told and self._as_in_full_step(number) == rhythm.usual != 0:
                 self._tell(number, tick, is_awaited=is_awaited)
 
     def end_step(self, tick: int, *, is_awaited: bool) -> None:
@@ -114,8 +118,7 @@ class HandCounts:
             self._raise_counts([self.estimate(n, tick) if moves else 0 for n, moves in enumerate(moving)])
 
     def estimate(self, number: int, tick: int) -> int:
-        rhythm = self.rhythms[number]
-        return rhythm.at(tick) if rhythm.is_regular else self._by_tallies(number, tick)
+        return self._by_rhythm(number, tick) if self.rhythms[number].is_regular else self._by_tallies(number, tick)
 
     def mean_rate(self) -> float:
         """The optimizers' steps in a tick."""
@@ -129,7 +132,7 @@ class HandCounts:
         return tallies if any(tallies) else ()
 
     def committed(self, tick: int) -> None:
-        self._recent = [(reached, calls) for reached, calls in self._recent if reached > tick]
+        self._recent = [(reached, calls) for reached, calls in self._recent if reached >= tick]
 
     def take_back(self, tick: int) -> None:
         """The steps after this tick will be taken again. A scheduler cannot go back, so it lets their calls pass."""
@@ -146,7 +149,9 @@ class HandCounts:
         if self.is_exact:
             return Estimate(progress.tick, self._due_counts())
         counts = [
-            rhythm.at(progress.tick) if rhythm.is_regular else self._by_tallies(number, progress.tick, finished)
+            self._by_rhythm(number, progress.tick)
+            if rhythm.is_regular
+            else self._by_tallies(number, progress.tick, finished)
             for number, rhythm in enumerate(self.rhythms)
         ]
         return Estimate(self.rhythms[OPTIMIZERS].tick, tuple(counts))
@@ -195,7 +200,21 @@ class HandCounts:
 
     def _tell(self, number: int, tick: int, *, is_awaited: bool) -> None:
         self._told[number] = self._calls[number]
-        self.rhythms[number].add(self._calls[number], tick, is_awaited=is_awaited)
+        self.rhythms[number].add(self._as_in_full_step(number), tick, is_awaited=is_awaited)
+
+    def _as_in_full_step(self, number: int) -> int:
+        """The epoch's last accumulation may be short, and any rank may get it."""
+        calls, full = self._calls[number], self._progress.accumulate
+        for_each_batch = min(calls // self._batches, (self.rhythms[number].usual or 0) // full)
+        return calls + for_each_batch * (full - self._batches)
+
+    def _by_rhythm(self, number: int, tick: int) -> int:
+        return self.rhythms[number].at(tick) - self._calls_beyond_epoch(number, tick)
+
+    def _calls_beyond_epoch(self, number: int, tick: int) -> int:
+        """Those for the batches that the epoch's last accumulation lacks, which a rhythm counts too."""
+        full = self._progress.accumulate
+        return self.rhythms[number].pace // full * int(max(0, tick * full - self._extent.batches))
 
     def _by_tallies(self, number: int, tick: int, finished: bool = False) -> int:
         progress = self._progress
@@ -211,8 +230,9 @@ class HandCounts:
         return tuple(taken - ahead for taken, ahead in pairs)
 
     def _set_rhythms(self) -> None:
-        for rhythm, count in zip(self.rhythms, self._due_counts(), strict=True):
-            rhythm.set(count, self._progress.tick)
+        tick = self._progress.tick
+        for number, count in enumerate(self._due_counts()):
+            self.rhythms[number].set(count + self._calls_beyond_epoch(number, tick), tick)
 
     def _add_count(self, number: int, added: int) -> None:
         counts = list(self._padded(self._progress.counts))

@@ -35,8 +35,13 @@ class Rhythm:
         self.tick = tick
         self._open_ticks = self._open_calls = 0
 
+    @property
+    def pace(self) -> int:
+        """The calls that are sure to come in each further tick."""
+        return min(self.usual or 0, self._last or 0)
+
     def at(self, tick: int) -> int:
-        return self._count + min(self.usual or 0, self._last or 0) * (tick - self.tick)
+        return self._count + self.pace * (tick - self.tick)
 
     def add(self, calls: int, tick: int, *, is_awaited: bool) -> None:
         """A step with these calls has brought the clock to `tick`."""

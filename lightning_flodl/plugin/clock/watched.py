@@ -124,6 +124,11 @@ class Watched(int):
     def __sub__(self, other: int) -> int:
         return self + -other.real if isinstance(other, int) else NotImplemented
 
+    def __rsub__(self, other: int) -> int:
+        """The steps that remain until `other`."""
+        self._note_bound(other, inclusive=False)
+        return super().__rsub__(other)
+
     def __floordiv__(self, other: int) -> int:
         divisor = _whole(other) if isinstance(other, Real) and not isinstance(other, float) else None
         if divisor is None or divisor < 1 or self.period:

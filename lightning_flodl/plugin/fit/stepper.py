@@ -26,6 +26,7 @@ class Stepper:
         self.skip = self.logs_due = False
         self._clock, self._pulse = clock, pulse
         self._manual_steps = 0
+        self._batches_before = 0
 
     @contextmanager
     def stepping(self, after_step: Callable[[], None]) -> Iterator[None]:
@@ -33,7 +34,7 @@ class Stepper:
         loop, clock = self.loop, self._clock
 
         def stepped() -> None:
-            clock.stepped(loop.manual_steps - self._manual_steps)
+            clock.stepped(loop.manual_steps - self._manual_steps, self.batches - self._batches_before + 1)
             self.steps += 1
             with clock.hand.letting_through():
                 after_step()
@@ -53,6 +54,7 @@ class Stepper:
         loop.log_now |= loop.trainer.should_stop
         activity = STEPPING if loop.steps_taken >= FIRST_STEPS else PATIENT
         self._manual_steps = loop.manual_steps
+        self._batches_before = self.batches
         self.position = source.begin_step()
         loop.callbacks.at_stop = lambda: (step.tick == stop or clock.is_at_ceiling) and not source.accumulating()
         self._pulse.beat(activity, self.position)
@@ -75,7 +77,7 @@ class Stepper:
         return loss * (self._clock.progress.accumulate if self._clock.manual is None else 1)
 
     def _run_batches(self, step: Step, *, is_eager: bool) -> None:
-        loop, source, clock, first = self.loop, self.source, self._clock, self.batches
+        loop, source, clock, first = self.loop, self.source, self._clock, self._batches_before
         progress = clock.progress
         while self.batches == first or source.accumulating():
             source.begin_batch()

@@ -315,10 +315,10 @@ def schedulers_that_hooks_step_end_as_under_ddp(kit):
             self.lr_schedulers().step()
 
         def on_train_batch_start(self, *_):
-            (self.warm_up if self.global_step < 23 else self.decay).step()
+            (self.warm_up if self.global_step < 15 else self.decay).step()
 
         def on_train_batch_end(self, *_):
-            if self.global_step % 15 == 0:
+            if self.global_step % 12 == 0 and self.trainer.accumulate_grad_batches == 1:
                 self.drop.step()
 
         def on_validation_start(self):
@@ -330,7 +330,10 @@ def schedulers_that_hooks_step_end_as_under_ddp(kit):
 
     kit.fit(Scheduling(), train=loader(160 * kit.ranks), val=loader(4), val_check_interval=20, elche=kit.uneven())
     assert_by_speed(kit)
-    return kit.model.seen
+    seen = kit.model.seen
+    kit.fit(Scheduling(), train=loader(172 * kit.ranks), val=loader(4), accumulate_grad_batches=4, elche=kit.uneven())
+    assert_by_speed(kit)
+    return seen + kit.model.seen
 
 
 @case
