@@ -79,6 +79,13 @@ def test_slices_that_are_lost_in_the_last_window_repeat_the_last_tick():
     assert done.ending == "done" and [tick for _, tick in survivor.stepped] == [*range(1, 21), *[20] * 10]
 
 
+def test_windows_in_which_no_rank_ever_steps_end_the_run(monkeypatch):
+    monkeypatch.setattr(Rank, "wants_pause", property(lambda _: True, lambda *_: None), raising=False)
+    simulation = Simulation(Scenario([[0.01, 0.02]], 400))
+    simulation.fired["stuck_stepping"] += 1  # The simulator accepts no stall without a cause.
+    assert simulation.run().ending == "stall" and "No rank has taken a step in 200 windows" in simulation.core.verdict
+
+
 def test_a_sign_lets_no_rank_go_and_none_join(monkeypatch):
     monkeypatch.setattr(Rank, "_counting", lambda self: m.Counting(shown=self._shown, sign="it counts"))
     joined = simulate([0.01, 0.02], 400, faults=[(0.5, "join")])

@@ -35,6 +35,8 @@ from .in_step import InStep, Sliced
 from .segment import AnyLedger, Round, Segment
 
 GROUP_TRIES = 3
+# So many windows in a row in which no rank steps are a hang, though messages flow.
+MOST_EMPTY_WINDOWS = 200
 
 
 class Job:
@@ -48,6 +50,8 @@ class Job:
         self.seeds: Mapping[int, Seed] = {}
         self.sign = ""
         self._nominal = 0
+        self._empty_windows = 0
+        self._empty_at = (-1, -1)
         self._slice_sizes = SliceSizes(settings.pacing.ratios)
         self._settings, self._roster, self._outbox, self._numbers = settings, roster, outbox, numbers
         self._started, self._windows = now, 0
@@ -233,7 +237,17 @@ class Job:
                 assert self._layout is not None, "a segment began before the first seed"
                 self._announce(self._open(self._layout, masses, None))
             else:
+                self._count_empty_window(segment)
                 self._commit(None, now)
+
+    def _count_empty_window(self, segment: Segment) -> None:
+        epoch = segment.begin.stretch.epoch
+        place = (epoch, segment.ledger.done)
+        self._empty_windows = self._empty_windows + 1 if place == self._empty_at else 1
+        self._empty_at = place
+        # Sources of `Shards` may be empty, and reading through them is progress.
+        if self._empty_windows >= MOST_EMPTY_WINDOWS and not isinstance(segment.ledger, SourceLedger):
+            raise CannotGoOn("stall", f"No rank has taken a step in {MOST_EMPTY_WINDOWS} windows of epoch {epoch}.")
 
     def _open(self, layout: Layout, masses: Mapping[int, float], seed: Seed | None) -> dict[int, Reduce]:
         """Returns each host's order."""

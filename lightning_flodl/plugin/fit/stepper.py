@@ -86,6 +86,8 @@ class Stepper:
             loop.is_last = not clock.has_own_batches and step.tick == clock.extent.ticks and not source.accumulating()
             if clock.has_own_batches:
                 index = source.consumed - 1
+                if clock.manual is not None and not (clock.is_exact or loop.is_step_compiled):
+                    index = clock.dial.watched_batch_idx(index, index, accumulates=True)
             elif clock.is_exact:
                 index = int(clock.extent.batches - 1) if loop.is_last else by_clock
             else:
