@@ -56,14 +56,15 @@ def held(ledger):
 
 
 def test_a_slow_rank_gets_no_last_source_that_a_fast_one_would_finish_sooner():
-    ledger = SourceLedger(12, LedgerState(100, 10, samples=1000), steady=False)
+    ledger = SourceLedger(12, LedgerState(100, 10, samples=1000))
     ledger.deal({0: 2.5, 1: 1.0}, ())
     assert held(ledger) == [[], [10, 11]]
 
 
 @pytest.mark.parametrize("steady", [False, True])
 def test_an_idle_rank_takes_over_a_source_that_is_begun(steady):
-    ledger = SourceLedger(2, LedgerState(), steady=steady)
+    ledger = SourceLedger(2, LedgerState())
+    ledger.steady = steady
     ledger.deal({0: 1.0, 1: 1.0}, ())
     ledger.commit(0, 10, Reading(((0, 100, True),), 100))
     ledger.commit(1, 2, Reading(((1, 20, False),), 20))

@@ -15,7 +15,7 @@ def saved_step(folder):
 
 
 def test_a_power_cut_costs_no_window_and_another_host_can_take_over(processes):
-    run = Run(processes, hold=True)
+    run = Run(processes, hold=True, strategy={"pacing": {"window": 2}})  # So a window is committed within three steps.
     options = ("--port", free_port(), "--resume", "run")
     launcher = run.launch(0, *options)
     worker = run.join("worker", 1, "--persist")
@@ -25,6 +25,7 @@ def test_a_power_cut_costs_no_window_and_another_host_can_take_over(processes):
     first = saved_step(run.folder / "worker")
     assert first > 0
 
+    (run.folder / "notes.jsonl").unlink()
     launcher = run.launch(0, *options)
     launcher.says(f"resuming at step {first} from")
     run.trains(launcher, step=first + 3)

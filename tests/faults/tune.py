@@ -90,7 +90,7 @@ class Model(L.LightningModule):
 
     def training_step(self, batch):
         trainer = self.trainer
-        if self.noted != (place := (self.current_epoch, self.global_step // 5, trainer.world_size)):
+        if self.noted != (place := (self.current_epoch, self.global_step // 10, trainer.world_size)):
             self.noted = place
             note(epoch=self.current_epoch, step=self.global_step, ranks=trainer.world_size)
         # Until the test lets go, training crawls, so that it is still going when a slow start-up has ended.

@@ -40,8 +40,8 @@ def test_a_host_joins_a_later_stage_over_a_link_that_breaks(processes):
             reached = max(note["step"] for note in run.trains(launcher, ranks=2))
             before = proxy.connections
             fault()
+            launcher.until(lambda before=before: proxy.connections >= before + 2, "both lines to connect again")
             run.trains(launcher, ranks=2, step=reached + 12)
-            assert proxy.connections >= before + 2
         run.let_go()
         assert "is lost" not in launcher.succeeds()
         far.succeeds()
