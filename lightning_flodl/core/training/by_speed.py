@@ -49,8 +49,11 @@ class BySpeed:
             shares = finish_together(sum(shares.values()), dict.fromkeys(working, 1.0), kept)
         with_rounds = self._with_round_steps(working, waiting) if sum(shares.values()) >= remaining else {}
         # The marks that hooks are known to wait for have the last word.
-        for wanted in filter(None, (with_rounds, waiting)):
-            shares = marks.honour(shares, wanted, kept, self._ticks, done, remaining, everyone=self._all_step_last)
+        if with_rounds:
+            shares = marks.honour(shares, with_rounds, kept, self._ticks, done, remaining, owed=self.owed)
+        if waiting:
+            last_steppers = working if self._all_step_last else ()
+            shares = marks.honour(shares, waiting, kept, self._ticks, done, remaining, owed=last_steppers)
         must_be_whole = (waiting or with_rounds or self._all_step_last) and sum(shares.values()) >= remaining
         return shares, 0.0 if must_be_whole or shares != by_speed else seconds
 

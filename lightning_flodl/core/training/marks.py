@@ -6,7 +6,7 @@ plans a step for each mark. Neither needs an average.
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from ..protocol.messages import Ticks
 from .round_steps import Scale
@@ -66,13 +66,16 @@ def honour(
     done: int,
     remaining: float,
     *,
-    everyone: bool,
+    owed: Collection[int],
 ) -> dict[int, int]:
-    """Move steps to the ranks that have more marks in this window than steps, beyond the `kept` ones taken ahead."""
+    """Move steps to the ranks that have more marks in this window than steps, beyond the `kept` ones taken ahead.
+
+    The members in `owed` also need a step in the last window.
+    """
     shares, total = dict(shares), sum(shares.values())
     end = min((done + total) // ticks.nominal, ticks.stop - 1)
     due = {member: bisect_right(waiting.get(member, ()), end) for member in shares}
-    later = {member: max(everyone, len(waiting.get(member, ())) - due[member]) for member in shares}
+    later = {member: max(member in owed, len(waiting.get(member, ())) - due[member]) for member in shares}
     # What is left must do for the marks after this window.
     if total >= remaining or (remaining - total < sum(later.values()) and horizon(waiting.values()) >= ticks.stop):
         shares[max(shares, key=shares.__getitem__)] += int(remaining - total)

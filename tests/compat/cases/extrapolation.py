@@ -113,4 +113,4 @@ def a_rank_that_would_only_delay_a_short_epoch_gets_no_step(kit):
     trainer.callbacks.remove(kit.trace)  # A hook at the epoch's end would get every rank a step.
     trainer.fit(model := Lopsided(), loader(4 * kit.ranks))
     steps = everyone(model.steps)
-    assert steps[1] <= 4 and sum(steps) == kit.ranks * trainer.max_epochs
+    assert steps[1] <= 4 and sum(steps) == kit.ranks * trainer.max_epochs, steps
