@@ -136,9 +136,12 @@ class Agent:
             case m.Chunk() | m.Part() | m.Uploaded():
                 self._data_came = True
                 self.instructions.append(message)
-            case m.Reduce():
-                self._following = None
+            case m.Reduce(lane=lane):
+                self._following = self._following if lane else None
                 self.instructions.append(message)
+            case m.Commit(plans=plans, lane=lane) if lane:
+                for member in plans:
+                    self._send_down(member, replace(message, plans={member: None}), now)
             case m.Commit(plans=plans, following=following):
                 self._unreported = {member for member, plan in plans.items() if plan}
                 self._awaited = self._unreported & self.ranks.keys()

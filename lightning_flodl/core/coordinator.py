@@ -168,7 +168,7 @@ class Coordinator:
         match item:
             case m.Report() | m.Staged() | m.Broken() if self.job:
                 self.job.take(member, item)
-            case m.Gather() | m.Seed() | m.Begin() | m.Configure():
+            case m.Gather() | m.Seed() | m.Pool() | m.Begin() | m.Configure():
                 roster.requests[member] = item
             case m.StoreOp():
                 self.outbox.tell([member], m.Answer(self._store.apply(item)))
@@ -293,6 +293,8 @@ class Coordinator:
                 self.outbox.put(first)
             case m.Seed() if self.job:
                 self.job.seeds = cast(dict[int, m.Seed], requests)
+            case m.Pool() if self.job:
+                self.job.pool(cast(dict[int, m.Pool], requests))
             case m.Begin() if self.job:
                 begins = cast(dict[int, m.Begin], requests)
                 if drawn := self._store.apply(m.StoreOp("get", LIST)):

@@ -2,9 +2,9 @@
 
 import difflib
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, TypeVar
 
 from .errors import MOST_QUOTED, quoted
 from .values import Choice, FileName, Kind, Listed, Name, Number, Switch, Whole, is_none
@@ -15,6 +15,8 @@ OUTER_RULES = ("auto", "extrapolate", "mean", "restore", "nesterov", "slowmo")
 MOST_COUNT, MOST_SECONDS, MOST_RANKS, MOST_RANKS_PER_HOST = 10**9, 10**6, 2**16, 256
 _MOMENTUM_DEFAULTS = {"nesterov": (0.7, 0.9), "slowmo": (1.0, 0.4)}
 _Group = TypeVar("_Group", "Pacing", "Averaging", "Resilience")
+# From a list of parameters to a torch optimizer.
+OuterFactory = Callable[[list[Any]], Any]
 _FROM_ZERO, _FROM_ONE, _SECONDS = Whole(0, MOST_COUNT), Whole(1, MOST_COUNT), Number(0.1, MOST_SECONDS)
 
 # What each option takes. One whose default is None takes that too.
@@ -64,6 +66,8 @@ def _refuse(group: object, name: str, wanted: str) -> ValueError:
 def _read(group: _Group) -> None:
     for option in fields(group):
         value, kind, optional = getattr(group, option.name), KINDS[option.name], option.default is None
+        if option.name == "outer" and callable(value):
+            continue
         try:
             object.__setattr__(group, option.name, None if optional and is_none(value) else kind.read(value))
         except ValueError:
@@ -120,7 +124,8 @@ class Averaging:
         gamma: A rank's mass is `steps ** gamma`. 0 weights all ranks that stepped alike.
         wire_dtype: The smaller types cut the [traffic between hosts](hosts.md#over-a-slow-link) in the `cpu_*` modes.
             They round the change since the last average, never the weights.
-        outer: The [rule](guide.md#outer-rules) for what is done with the mean step.
+        outer: The [rule](guide.md#outer-rules) for what is done with the mean step, or a function from a list of
+            parameters to [an outer optimizer](guide.md#an-outer-optimizer-of-your-own).
         easgd_alpha: In `cpu_async`, move this far towards the average, instead of keeping the steps taken ahead.
         outer_lr: The outer step's rate. By default 0.7 for `"nesterov"` and 1.0 for `"slowmo"`; no other rule has one.
         outer_momentum: Its momentum. By default 0.9 for `"nesterov"` and 0.4 for `"slowmo"`.
@@ -128,7 +133,7 @@ class Averaging:
 
     gamma: float = 1.0
     wire_dtype: str = "float32"
-    outer: str = "auto"
+    outer: str | OuterFactory = "auto"
     easgd_alpha: float | None = None
     outer_lr: float | None = None
     outer_momentum: float | None = None
@@ -137,7 +142,8 @@ class Averaging:
         _read(self)
         for name in ("outer_lr", "outer_momentum"):
             if getattr(self, name) is not None and self.outer not in _MOMENTUM_DEFAULTS:
-                raise _refuse(self, name, f'it with outer="nesterov" or "slowmo", not with "{self.outer}"')
+                other = "an optimizer of your own" if callable(self.outer) else f'"{self.outer}"'
+                raise _refuse(self, name, f'it with outer="nesterov" or "slowmo", not with {other}')
 
 
 @dataclass(frozen=True)
@@ -192,9 +198,9 @@ def plain_groups(
 ) -> dict[str, dict[str, object]]:
     """Each group, be it an object, a mapping or None, as a dict of plain values."""
     return {
-        "pacing": asdict(_as_group(Pacing, pacing)),
-        "averaging": asdict(_as_group(Averaging, averaging)),
-        "resilience": asdict(_as_group(Resilience, resilience)),
+        "pacing": dict(vars(_as_group(Pacing, pacing))),
+        "averaging": dict(vars(_as_group(Averaging, averaging))),
+        "resilience": dict(vars(_as_group(Resilience, resilience))),
     }
 
 
@@ -280,6 +286,13 @@ class Settings:
     def stall_timeout(self) -> float:
         return self.resilience.stall_timeout or max(300.0, 10 * self.resilience.heartbeat_timeout)
 
+    def split_outer(self) -> tuple["Settings", OuterFactory | None]:
+        """An outer optimizer is the ranks' to step. The coordinator gets settings by which it takes the plain mean."""
+        outer = self.averaging.outer
+        if not callable(outer):
+            return self, None
+        return replace(self, averaging=replace(self.averaging, outer="mean")), outer
+
     def extrapolates(self, *, adaptive: bool) -> bool:
         """In the sync modes that only restores the step's length, and plain SGD must end where it does under DDP."""
         outer = self.averaging.outer
@@ -289,7 +302,7 @@ class Settings:
     def outer(self) -> OuterRule:
         """The rule for the average. Extrapolation moves only the ranks' start."""
         averaging = self.averaging
-        if averaging.outer in ("auto", "extrapolate"):
+        if callable(averaging.outer) or averaging.outer in ("auto", "extrapolate"):
             return OuterRule()
         lr, momentum = _MOMENTUM_DEFAULTS.get(averaging.outer, (1.0, 0.0))
         if averaging.outer_momentum is not None:

@@ -15,7 +15,7 @@ from torch.utils.data import DistributedSampler
 
 from ..core.cohort import exit_codes
 from ..core.cohort.fits import Fit
-from ..core.options import Settings
+from ..core.options import OuterFactory, Settings
 from ..core.protocol import states
 from ..core.protocol.messages import Configure, Identity, JobDone, Logging, RunPlace
 from ..core.training.phase import Caller, Phase
@@ -61,6 +61,7 @@ class Setup:
     settings: Settings
     run_dir: str | None
     micro_batches: tuple[int | None, ...]
+    outer: OuterFactory | None = None
     state: FitState = field(default_factory=FitState)
 
 
@@ -147,7 +148,9 @@ class Call:
         state.basis, fits = cohort.agree(state.basis), trainer.state.fn == "fit"
         connectors.make_numbers_plain(trainer)
         described = signature.of_setup(trainer, settings, session.jobs)
-        model = self.model = CohortModel(trainer, cohort, settings, session.far_address)
+        if self._setup.outer is not None:
+            described["Averaging(outer)"] = "a function"
+        model = self.model = CohortModel(trainer, cohort, settings, self._setup.outer, session.far_address)
         if fits or cohort.size > 1:
             described |= model.find_frozen(self.loaded.changed)
             self.loaded.check_frozen(model.module)
@@ -165,6 +168,7 @@ class Call:
             data = self.data = TrainingData(TrainLoop(self.callbacks), cohort, state, settings)
             self._fitting = Fitting(state, data, model, Handover(data, model, described, self._start_up), self._journal)
             data.loop.hand_to(self._fitting, self._overrides)
+            data.loop.call_before_steps(model.starts.before_step, self._overrides)
             if settings.slices:
                 Slicing(data, settings).take_over(self.collectives, self._overrides)
             connectors.load_within(data.loading, data.requesting, trainer, self._overrides)
@@ -257,7 +261,7 @@ class Call:
         if self.data is not None:
             self.data.close()
         if self.model is not None:
-            self._setup.state.momentum = self.model.momentum()
+            self._setup.state.outer_state = self.model.outer_state()
             self.model.close()
 
     def _take(self, place: RunPlace) -> None:

@@ -104,13 +104,13 @@ class StrategyBase(Reusable):
         """
         earlier, words, sizes = set(vars(self)), config.overrides(), micro_batches(micro_batch)
         groups = plain_groups(pacing, averaging, resilience)
-        self.settings = overrides.settings(words, mode, **groups)
+        self.settings, outer = overrides.settings(words, mode, **groups).split_outer()
         self.mode = self.settings.mode
         if start_method not in _START_METHODS:
             fix = suggest(start_method, _START_METHODS)
             raise ValueError(f"start_method={quoted(start_method)} does not exist. {fix}")
         named = _folder(run_dir)
-        self._setup = Setup(self.flavor, self.settings, named, overrides.micro_batch(words, sizes))
+        self._setup = Setup(self.flavor, self.settings, named, overrides.micro_batch(words, sizes), outer)
         self._unsynchronized: Unsynchronized | None = None
         self._kernel_flags = KernelFlags()
         self.asks_for_one_device = False
@@ -245,9 +245,9 @@ class StrategyBase(Reusable):
 
     def optimizer_step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> object:
         result = super().optimizer_step(optimizer, *args, **kwargs)
-        if self.settings.sync and len(self.optimizers) > 1 and self.call is not None:
+        if self.settings.sync and len(self.optimizers) > 1 and self.call and self.call.model:
             # Under DDP the next optimizer, such as a GAN's generator, sees this one's step from all ranks.
-            self.call.collectives.average([p for group in optimizer.param_groups for p in group["params"]])
+            self.call.model.average_step_of(optimizer, self.call.collectives.mass())
         return result
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
@@ -283,9 +283,9 @@ class StrategyBase(Reusable):
             return
         state, session = self._setup.state, self._session
         if state.progress is not None:
-            momentum = self.call.model.momentum() if self.call and self.call.model else state.momentum
-            whole = momentum is not None and "optimizer_states" in checkpoint
-            checkpoint[KEY] = state.progress.to_dict() | ({resuming.MOMENTUM: momentum} if whole else {})
+            checkpoint[KEY] = state.progress.to_dict()
+            if "optimizer_states" in checkpoint:
+                checkpoint[KEY] |= self.call.model.outer_state() if self.call and self.call.model else state.outer_state
             checkpoint[KEY] |= {resuming.RUN: state.run, continuing.FIT: state.fit}
             if state.restart is not None and "optimizer_states" in checkpoint:
                 checkpoint[KEY][restart.KEY] = state.restart

@@ -11,14 +11,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..core.averaging import mass
-from ..core.averaging.layout import TRAINED, Layout, Region, sample_stride, sampled, trained_part
-from ..core.averaging.outer import Lead, Side, keep_within, lead_step, outer_step
+from ..core.averaging.layout import Layout, Region, sample_stride, sampled, trained_part
+from ..core.averaging.outer import Side, keep_within, outer_step
+from ..core.options import OuterRule
 from ..core.protocol import states
 from ..core.protocol.messages import Broken, Commit, Reduce, Staged
 from .cohort import Cohort
 from .peer_group import PeerGroup, Superseded
-from .reducer import Reducer, Start, bits_of
-from .tensors import on_grid, region_of, views_of
+from .reducer import Reducer, bits_of
+from .tensors import in_pieces, on_grid, region_of, views_of
 
 
 def _products(*vectors: Tensor) -> list[float]:
@@ -32,8 +33,9 @@ def _products(*vectors: Tensor) -> list[float]:
 class GroupReducer(Reducer):
     """`flat` holds this rank's step, `average - model`, and after the collective the mean step."""
 
-    def __init__(self, cohort: Cohort, device: torch.device, group: PeerGroup) -> None:
-        super().__init__(cohort, device)
+    def __init__(self, cohort: Cohort, device: torch.device, group: PeerGroup, lane: int = 0) -> None:
+        """All lanes use one `group`, which the model's reducer closes."""
+        super().__init__(cohort, device, lane)
         self._group = group
         self._spent = False
         self._staged: Reduce | None = None
@@ -83,25 +85,24 @@ class GroupReducer(Reducer):
             return
         if reduce.seed:
             self.average.copy_(self.flat)
-        elif commit.lead is not None and self.start is None:
-            size = trained_part(self.layout).nbytes
-            self.start = Start(self.layout, torch.zeros(size, dtype=torch.uint8, device=self.device))
-            for region, start in self.start.regions.items():
-                start.copy_(region_of(self.average, region))
-        for region in () if reduce.seed else self.layout.regions:
-            velocity = region_of(self.average, region, region.momentum) if region.momentum >= 0 else None
-            side = Side(region_of(self.average, region), velocity)
-            outer_step(reduce.rule, region.kind, region_of(self.flat, region), commit.scale, side, side, torch.sub)
-        if commit.lead is not None and self.start is not None:
-            self._lead(commit.lead, self.start)
-        elif not reduce.keeps_start:
-            self.start = None
+            return
+        if commit.lead is not None:
+            self._last_start(self.average_views)  # The step overwrites the average.
+        for region in self.layout.regions:
+            self._take_step(region, reduce.rule, commit.scale)
+        if commit.lead is not None:
+            # The mean step is of no more use, so the last average takes its place.
+            for region in self.layout.trained_regions:
+                region_of(self.flat, region).add_(region_of(self.average, region))
+            keep_within(commit.lead, self.trained_averages(), Tensor.clamp_)
+        self._lead(commit.lead, self.views)
 
     def load(self, *, ahead: bool = False) -> None:
         self.tensors.copy(self._origin_views(ahead=ahead), out=False)
 
     def close(self) -> None:
-        self._group.close()
+        if not self.lane:
+            self._group.close()
         super().close()
 
     def _allocate(self, layout: Layout) -> None:
@@ -110,13 +111,14 @@ class GroupReducer(Reducer):
         self.average_views = views_of(self.average, layout)
         self._new_flat(layout)
 
-    def _lead(self, lead: Lead, start: Start) -> None:
-        for region, values in start.regions.items():
-            lead_step(lead, region_of(self.average, region), region_of(self.flat, region), values)
-        averages, starts = (
-            [view.view(-1) for view in each] for each in (self._trained(self.average_views), start.views)
-        )
-        keep_within(lead, averages, starts, Tensor.clamp_)
+    def _take_step(self, region: Region, rule: OuterRule, scale: float) -> None:
+        state = [region_of(self.average, region, region.momentum)] if region.momentum >= 0 else []
+        for step, values, *velocity in in_pieces(region_of(self.flat, region), region_of(self.average, region), *state):
+            side = Side(values, velocity[0] if velocity else None)
+            outer_step(rule, region, step, scale, side, side, torch.sub)
+
+    def _room_for_start(self) -> Tensor:
+        return torch.zeros(trained_part(self.layout).nbytes, dtype=torch.uint8, device=self.device)
 
     def _new_flat(self, layout: Layout) -> None:
         self.flat = torch.zeros_like(self.average)
@@ -130,7 +132,7 @@ class GroupReducer(Reducer):
 
     def _sample(self, values_of: Callable[[Region], Tensor]) -> Tensor:
         stride = sample_stride(self.layout)
-        parts = [sampled(values_of(region), stride) for region in self.layout.regions if region.kind == TRAINED]
+        parts = [sampled(values_of(region), stride) for region in self.layout.trained_regions]
         return torch.cat([self.flat.new_zeros(0, dtype=torch.float32), *parts])
 
     def _take_part(self, reduce: Reduce) -> Staged:
@@ -156,7 +158,7 @@ class GroupReducer(Reducer):
             span = self.flat[regions[0].offset : regions[-1].end].view(getattr(torch, dtype))
             self._group.run(reduce, f"all_reduce of {dtype}", methodcaller("allreduce", [span]))
         mean, start = self._sample(partial(region_of, self.flat)), self._sample(partial(self._origin, ahead=True))
-        if self.start is not None:  # Steps are measured from where the ranks began.
+        if self._in_place_of_average(ahead=True):  # Steps are measured from where the ranks began.
             lead = start - self._sample(partial(region_of, self.average))
             own, mean = own + lead, mean + lead
         dd, dm, db, mm, mb, bb = (each * sample_stride(self.layout) for each in _products(own, mean, start))

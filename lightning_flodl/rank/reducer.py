@@ -2,35 +2,29 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from ..core.averaging.layout import TRAINED, Layout, Region, trained_part
+from ..core.averaging.layout import TRAINED, Layout, Region
 from ..core.averaging.outer import Lead
-from ..core.protocol.messages import Commit, Seed
+from ..core.protocol.messages import Commit, Pool, Seed
 from .cohort import Cohort
 from .frozen import fingerprint
-from .tensors import Tensors, on_grid, ranges_of, region_of, views_of
+from .start import Start, TrainedValues
+from .tensors import Tensors, in_pieces, on_grid, ranges_of, region_of
 
 
 def bits_of(values: Tensor) -> Tensor:
     return values.view({1: torch.uint8, 4: torch.int32, 8: torch.int64}[values.element_size()])
 
 
-class Start:
-    """The trained values at which a window starts, ahead of the average."""
-
-    def __init__(self, model: Layout, flat: Tensor) -> None:
-        own, trained = trained_part(model), (region for region in model.regions if region.kind == TRAINED)
-        self.regions = {each: region_of(flat, region) for each, region in zip(trained, own.regions, strict=True)}
-        self.views = views_of(flat, own)
-
-
 class Reducer(ABC):
     """`flat` and `average` are bytes in the model's layout, each with a view per tensor.
 
-    While it `extrapolates`, a snapshot has `ranges`, and the ranks may have a `start` that is not the average.
+    While it `extrapolates`, a snapshot has `ranges`, and the ranks may have a `start` that is not the average, for
+    which the steps of the named `matrices` are flattened. An outer optimizer's `outer_values` are loaded in its place.
     """
 
     tensors: Tensors
@@ -39,12 +33,15 @@ class Reducer(ABC):
     average: Tensor
     average_views: list[Tensor]
 
-    def __init__(self, cohort: Cohort, device: torch.device) -> None:
+    def __init__(self, cohort: Cohort, device: torch.device, lane: int = 0) -> None:
         self.cohort = cohort
+        self.lane = lane
         self.device = device
         self.finite = True
         self.seeded = self.extrapolates = False
         self.start: Start | None = None
+        self.matrices: frozenset[str] = frozenset()
+        self.outer_values: TrainedValues | None = None
         self._ranges: Tensor | None = None
         self._momentum: Tensor | None = None
 
@@ -58,6 +55,9 @@ class Reducer(ABC):
             self._allocate(tensors.layout)
         self.tensors, self.seeded = tensors, False
         self._momentum = momentum
+        self.outer_values = None
+        if not keeps_start:
+            self.start = None
         tensors.hold_types()
         self._copy_out()
         self._offer_seed()
@@ -66,6 +66,30 @@ class Reducer(ABC):
         self.accept(self.wait())
         self.load()
         self.seeded, self._momentum = True, None
+
+    def pool(self, tensors: Tensors, mass: float) -> bool:
+        """On a lane other than the model's: set these tensors to their average. Says whether any rank had a mass."""
+        is_new = not self.seeded or tensors.layout != self.layout
+        if is_new:
+            self._allocate(tensors.layout)
+        self.tensors, self.seeded = tensors, True
+        self.snapshot()
+        self.ready(block=True)
+        if is_new:
+            self._share()
+        self.cohort.link.send(Pool(lane=self.lane, layout=self.layout, mass=mass * self.finite, is_new=is_new))
+        commit = self.wait()
+        if not commit.round:
+            self.seeded = not is_new
+            return False
+        self.accept(commit)
+        if self.finite and self.cohort.member not in commit.left_out:
+            self.load()
+        return True
+
+    def leave_lane(self) -> None:
+        """The job goes on without this reducer."""
+        self.close()
 
     def momentum(self) -> Tensor | None:
         has_state = self.seeded and any(region.momentum >= 0 for region in self.layout.regions)
@@ -85,6 +109,18 @@ class Reducer(ABC):
         """Set the trained parameters to the start, and leave the rest as it is."""
         self.tensors.copy(self._origin_views(ahead=True), TRAINED, out=False)
 
+    def trained_averages(self) -> list[Tensor]:
+        return self._trained(self.average_views)
+
+    @torch.no_grad()
+    def move(self, parameters: Iterable[Tensor], share: float) -> None:
+        """Add this share of the way from the average to the start. A value that has been set to zero stays so."""
+        tensors, origins = self.tensors.current(self.views), self._origin_views(ahead=True)
+        for index in self.tensors.indices_of(parameters):
+            for tensor, start, average in in_pieces(tensors[index], origins[index], self.average_views[index]):
+                way = start.to(tensor.device, non_blocking=True) - average.to(tensor.device, non_blocking=True)
+                tensor.add_(way.nan_to_num_(0.0).masked_fill_(tensor == 0, 0), alpha=share)
+
     def ranges(self) -> tuple[float, ...]:
         """Of the snapshot's trained tensors: each one's lowest value, and minus its highest."""
         ends = () if self._ranges is None else self._ranges.tolist()
@@ -96,15 +132,33 @@ class Reducer(ABC):
     def _take_ranges(self) -> None:
         self._ranges = ranges_of(self._trained(self.tensors.current(self.views))) if self.extrapolates else None
 
+    def _in_place_of_average(self, *, ahead: bool) -> TrainedValues | None:
+        return self.outer_values or (self.start if ahead else None)
+
     def _origin(self, region: Region, *, ahead: bool) -> Tensor:
-        start = self.start.regions.get(region) if ahead and self.start else None
-        return region_of(self.average, region) if start is None else start
+        values = self._in_place_of_average(ahead=ahead)
+        return values.regions[region] if values and region.kind == TRAINED else region_of(self.average, region)
 
     def _origin_views(self, *, ahead: bool) -> list[Tensor]:
-        if not (ahead and self.start):
+        if (values := self._in_place_of_average(ahead=ahead)) is None:
             return self.average_views
-        starts, pairs = iter(self.start.views), zip(self.average_views, self.layout.tensors, strict=True)
-        return [next(starts) if spec.kind == TRAINED else view for view, spec in pairs]
+        trained, pairs = iter(values.views), zip(self.average_views, self.layout.tensors, strict=True)
+        return [next(trained) if spec.kind == TRAINED else view for view, spec in pairs]
+
+    def _lead(self, lead: Lead | None, lasts: list[Tensor]) -> None:
+        """After a round that has led from the average with the views `lasts` to the present one."""
+        if lead is None:
+            self.start = None
+            return
+        self._last_start(lasts).advance(lead, self.matrices, self._trained(lasts), self.trained_averages())
+
+    def _last_start(self, lasts: list[Tensor]) -> Start:
+        """With no lead before, that was the last average."""
+        if self.start is None:
+            self.start = Start(self.layout, self._room_for_start(), self.device)
+            for view, last in zip(self.start.views, self._trained(lasts), strict=True):
+                view.copy_(last)
+        return self.start
 
     def _copy_out(self) -> None:
         tensors = self.tensors
@@ -141,15 +195,28 @@ class Reducer(ABC):
     def load(self, *, ahead: bool = False) -> None:
         """Set the model to the average, or to the start `ahead` of it."""
 
-    def merge(self, alpha: float | None, lead: Lead | None = None) -> None:
+    def merge(self, alpha: float | None, lead: Lead | None = None, *, puts_off: bool = False) -> None:
+        raise NotImplementedError("only cpu_async runs ahead of its average")
+
+    @property
+    def owes_merge(self) -> bool:
+        return False
+
+    def finish_merge(self, parameters: Iterable[Tensor] | None = None) -> None:
         raise NotImplementedError("only cpu_async runs ahead of its average")
 
     def close(self) -> None:
         """Give the memory back now: this object is in cycles, and may wait long for the collector."""
         self.flat = self.average = torch.empty(0, dtype=torch.uint8)
         self.views, self.average_views, self.start, self.seeded = [], [], None, False
+        self.outer_values = None
 
     @abstractmethod
     def _allocate(self, layout: Layout) -> None: ...
     @abstractmethod
+    def _room_for_start(self) -> Tensor: ...
+    @abstractmethod
     def _offer_seed(self) -> None: ...
+
+    def _share(self) -> None:  # noqa: B027
+        """Tell the relay, if there is one, where this rank's memory is."""

@@ -3,7 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
@@ -18,10 +18,12 @@ from ..core.protocol.messages import Commit, Handle, Share, Struct
 from ..wire.shared import Memory
 from . import torch_internals
 from .cohort import Cohort
-from .reducer import Reducer, Start
-from .tensors import on_grid, ranges_of, region_of, views_of
+from .reducer import Reducer
+from .tensors import in_pieces, on_grid, ranges_of, region_of, views_of
 
 _WORTH_HOUSING = 2**16
+# How far a rank moves towards an average that it has put off, if it takes no step before its next snapshot.
+_BLEND = 0.5
 
 
 class _Mapped(Struct):
@@ -34,19 +36,22 @@ class _Mapped(Struct):
 class SharedReducer(Reducer):
     """A rank that steps on while its snapshot travels keeps a copy of that on its device. Any other needs none."""
 
-    def __init__(self, cohort: Cohort, device: torch.device, *, in_place: bool) -> None:
+    def __init__(self, cohort: Cohort, device: torch.device, lane: int = 0, *, in_place: bool) -> None:
         """With `in_place` the rank never steps while its snapshot is read, so on the CPU the two can be one."""
-        super().__init__(cohort, device)
+        super().__init__(cohort, device, lane)
         self._in_place = in_place and device.type == "cpu"
         self._housed: list[tuple[Tensor, int]] = []
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" and not in_place else None
         self._slot: _Mapped | None = None
         self._sides: dict[int, _Mapped] = {}
-        self._ahead: tuple[_Mapped, Start] | None = None
+        self._start_room: _Mapped | None = None
+        self._unmerged: set[int] = set()
         self._pinning = device.type == "cuda"
         self._has_infinity = False
 
     def snapshot(self) -> None:
+        if self._unmerged:
+            self.finish_merge()
         self._copy_out()
         self._take_ranges()
         self._to_slot()
@@ -68,14 +73,16 @@ class SharedReducer(Reducer):
             if len(self._sides) == 2:
                 self._release(self._sides.pop(next(iter(self._sides))))
             self._sides[handle.inode] = self._map(memory, self.layout)
-        side = self._sides[handle.inode]
+        side, lasts = self._sides[handle.inode], self.average_views
         self.average, self.average_views = side.bytes, side.views
-        if commit.start is not None and (memory := self._receive(commit.start, known=self._ahead is not None)):
-            mapped = self._map(memory, trained_part(self.layout))
-            self._ahead = (mapped, Start(self.layout, mapped.bytes))
-        self.start = self._ahead[1] if commit.start and self._ahead else None
+        if self.seeded and commit.round:
+            had_start = self.start is not None
+            self._lead(commit.lead, lasts)
+            if had_start != (self.start is not None):
+                self._share()
 
     def load(self, *, ahead: bool = False) -> None:
+        self._unmerged = set()
         if self._stream is None:
             self.tensors.copy(self._origin_views(ahead=ahead), out=False)
         else:
@@ -83,17 +90,17 @@ class SharedReducer(Reducer):
             self.tensors.copy(self.views, out=False)
 
     @torch.no_grad()
-    def merge(self, alpha: float | None, lead: Lead | None = None) -> None:
-        """Move the parameters by `start - snapshot`, which keeps the steps taken since, or blend by `alpha`.
+    def merge(self, alpha: float | None, lead: Lead | None = None, *, puts_off: bool = False) -> None:
+        """Move the parameters by `average - snapshot`, which keeps the steps taken since, or blend by `alpha`.
 
-        Statistics stay as they are: the next round averages them again. Other buffers are replaced, except on the
-        rank that gave them, which has gone on from there.
+        If it `puts_off` the trained ones, they wait for `finish_merge`. Statistics stay as they are: the next round
+        averages them again. Other buffers are replaced, except on the rank that gave them, which has gone on since.
         """
         assert self._slot is not None
         slot = self._slot.bytes
-        origin = partial(self._origin, ahead=True)
+        origin = partial(self._origin, ahead=False)
         if self._stream is not None:
-            origin = partial(region_of, self._from_host(torch.empty_like(self.flat), ahead=True))
+            origin = partial(region_of, self._from_host(torch.empty_like(self.flat), ahead=False))
         for region in self.layout.regions:
             if region.kind == EXACT and not region_of(slot, region).equal(region_of(self.average, region)):
                 region_of(self.flat, region).copy_(origin(region))
@@ -107,9 +114,36 @@ class SharedReducer(Reducer):
                     excess.mul_(alpha)
                 if region.kind == CARRIED or self._has_infinity:
                     excess.nan_to_num_(0.0)
-        with self._within(lead) if lead else nullcontext():
-            for tensors, excesses in self.tensors.each_group(self.views, TRAINED, CARRIED):
+        if puts_off:
+            self._unmerged = {index for index, spec in enumerate(self.layout.tensors) if spec.kind == TRAINED}
+        kinds = (CARRIED,) if puts_off else (TRAINED, CARRIED)
+        with self._within(lead) if lead and not puts_off else nullcontext():
+            for tensors, excesses in self.tensors.each_group(self.views, *kinds):
                 torch_internals.subtract_all(tensors, excesses)
+
+    @property
+    def owes_merge(self) -> bool:
+        return bool(self._unmerged)
+
+    @torch.no_grad()
+    def finish_merge(self, parameters: Iterable[Tensor] | None = None) -> None:
+        """For these `parameters`, whose step is about to follow. A value that has been set to zero since stays so.
+
+        With no parameters, no step will follow. Then the rest are blended, which keeps them within convex bounds.
+        """
+        indices = self._unmerged.intersection(
+            self._unmerged if parameters is None else self.tensors.indices_of(parameters)
+        )
+        self._unmerged -= indices
+        tensors = self.tensors.current(self.views)
+        for index in indices:
+            for tensor, excess, average in in_pieces(tensors[index], self.views[index], self.average_views[index]):
+                own_average = average.to(excess.device).to(tensor.dtype)
+                is_pruned = (tensor == 0) & (excess + own_average != 0)
+                excess.masked_fill_(is_pruned, 0)
+                if parameters is None:
+                    excess.copy_(torch.where(excess == 0, 0, (tensor - own_average) * _BLEND))
+                tensor.sub_(excess)
 
     @contextmanager
     def _within(self, lead: Lead) -> Iterator[None]:
@@ -124,15 +158,20 @@ class SharedReducer(Reducer):
             if shared and math.isfinite(sum(shared) + low + high):
                 tensor.clamp_(min(low, shared[0]), max(high, -shared[1]))
 
+    def leave_lane(self) -> None:
+        self.cohort.link.send(Share(self.layout, None, None, self.lane))
+        self.close()
+
     def close(self) -> None:
         for parameter, address in self._housed:
             if parameter.data_ptr() == address:  # A later fork must not share it with its parent.
                 parameter.data = parameter.data.clone()
         self._housed = []
-        for mapped in (self._slot, *self._sides.values(), self._ahead[0] if self._ahead else None):
+        for mapped in (self._slot, *self._sides.values(), self._start_room):
             if mapped is not None:
                 self._release(mapped)
-        self._slot, self._sides, self._ahead = None, {}, None
+        self._slot, self._sides, self._start_room = None, {}, None
+        self._unmerged = set()
         super().close()
 
     def _allocate(self, layout: Layout) -> None:
@@ -149,10 +188,22 @@ class SharedReducer(Reducer):
         self.ready(block=True)
         if self._in_place and self.cohort.size > 1:
             self._house_parameters()
-        trained = [region_of(self.flat, region) for region in self.layout.regions if region.kind == TRAINED]
+        trained = [region_of(self.flat, region) for region in self.layout.trained_regions]
         self._has_infinity = not all(values.sum().isfinite() for values in trained)
+        self._share()
+
+    def _share(self) -> None:
+        assert self._slot is not None
         link = self.cohort.link
-        link.send(Share(self.layout, link.courier.send(self._slot.memory.fd)))
+        slot = link.courier.send(self._slot.memory.fd)
+        start = link.courier.send(self._start_room.memory.fd) if self.start and self._start_room else None
+        link.send(Share(self.layout, slot, start, self.lane))
+
+    def _room_for_start(self) -> Tensor:
+        if self._start_room is None:
+            layout = trained_part(self.layout)
+            self._start_room = self._map(Memory.create(layout.nbytes), layout)
+        return self._start_room.bytes
 
     def _house_parameters(self) -> None:
         """Move large parameters into the slot, so that copying them there costs nothing.

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +14,7 @@ from . import torch_internals
 
 _T = TypeVar("_T")
 _FLOATING = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+_PIECE_VALUES = 2**22
 _NORM_CLASS = re.compile(r"[Nn]orm|BN(?!N)")
 _RUNNING_MEAN, _RUNNING_SPREAD = (re.compile(f"_?(running|moving)_{what}") for what in ("mean", "(var|std)"))
 _MOMENT = re.compile(r"_?((running|moving|ema|stored|pop)_)?(mean|var|variance|std|cov|covar|covariance)s?")
@@ -101,6 +102,16 @@ def views_of(flat: Tensor, layout: Layout) -> list[Tensor]:
     return views
 
 
+def in_pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Cuts tensors of one shape alike, so that what is computed from a piece takes little memory."""
+    pieces = -(-tensors[0].numel() // _PIECE_VALUES)
+    if pieces < 2:
+        return iter([tensors])
+    longest = max(range(tensors[0].ndim), key=tensors[0].size)
+    along = 0 if len(tensors[0]) >= pieces else longest
+    return zip(*(each.chunk(pieces, along) for each in tensors), strict=True)
+
+
 @torch.no_grad()
 def ranges_of(tensors: Sequence[Tensor]) -> Tensor:
     """Each one's lowest and highest value, in turn."""
@@ -175,6 +186,11 @@ class Tensors:
             for tensor, index in zip(tensors, indices, strict=True):
                 found[index] = tensor
         return found
+
+    def indices_of(self, tensors: Iterable[Tensor]) -> list[int]:
+        """Their places in the layout. Those that have none are left out."""
+        ids = set(map(id, tensors))
+        return [index for index, (table, key) in enumerate(self._places) if id(table.get(key)) in ids]
 
     def hold_types(self) -> None:
         """Give what is copied whole the layout's type. With another it would be rounded, so then it no longer fits."""

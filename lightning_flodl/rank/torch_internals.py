@@ -44,6 +44,21 @@ def copy_across(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
             part.copy_(values, non_blocking=True)
 
 
+def clamp_all(tensors: list[Tensor], lows: list[float], highs: list[float]) -> None:
+    torch._foreach_clamp_min_(tensors, lows)
+    torch._foreach_clamp_max_(tensors, highs)
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    """Whether `register_hook` has given it one that may change its gradient."""
+    return bool(tensor._backward_hooks)
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether one runs after its step."""
+    return bool(optimizer._optimizer_step_post_hooks)
+
+
 def marks_of(tensor: Tensor) -> tuple[int, int, int]:
     """These change when a tensor is replaced or written to, unless that goes through `.data`."""
     return id(tensor), tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version

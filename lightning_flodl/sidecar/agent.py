@@ -2,9 +2,10 @@
 
 import logging
 import signal
+from collections import defaultdict
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
-from itertools import product
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import urlsplit
@@ -79,7 +80,10 @@ class AgentShell:
                 stack.callback(dialer.close)
             stack.callback(self._end_children)
             self._config = replace(config, overrides=list(admitted.overrides))
-            self._relay = Relay(self._tell_of_round, self._data.send, near=config.local)
+            # One for each lane. The model's is the first.
+            self._relays = defaultdict[int, Relay](
+                partial(Relay, self._tell_of_round, self._data.send, near=config.local)
+            )
             self._carrier = Carrier(self._data.send, self._deliver)
             self._host, now, restarts = admitted.name, self._clock.now(), config.max_restarts
             self._core = core = Agent(admitted, children, now, vital=config.vital, address=address, restarts=restarts)
@@ -136,7 +140,7 @@ class AgentShell:
 
     def _tell_of_round(self, message: m.Staged | m.Spoiled) -> None:
         if isinstance(message, m.Staged) and message.handle and self._config.local:
-            self._courier.send(self._relay.memory(message.handle).fd)
+            self._courier.send(self._relays[0].memory(message.handle).fd)
         self._control.send(message)
 
     def _deliver(self, asker: Asker, file: BinaryIO | None, text: str) -> None:
@@ -165,7 +169,7 @@ class AgentShell:
         for link in uplinks:
             for event in link.events(self._clock.now()):
                 if isinstance(event, m.Commit) and core.verdict is None:
-                    event = self._relay.commit(event)
+                    event = self._relays[event.lane].commit(event)
                 if isinstance(event, m.Wanted):
                     self._upload_held(event)
                 elif isinstance(event, m.Message):
@@ -191,27 +195,32 @@ class AgentShell:
             return None if put.file is None else open(self._processes[member].courier.receive(put.file), "rb")
         return None
 
+    def _share(self, member: int, share: m.Share) -> None:
+        relay, receive = self._relays[share.lane], partial(Memory.receive, self._processes[member].courier)
+        if share.slot is None:
+            return relay.release(member)
+        with suppress(FileNotFoundError):  # The rank has just died, and the next tick says so.
+            relay.share(member, share.layout, receive(share.slot), receive(share.start) if share.start else None)
+
     def _carry_out(self) -> None:
         while self._core.instructions:
             match instruction := self._core.instructions.popleft():
                 case ToRank(peer, m.Commit(plans=plans) as commit):
-                    for member, handle in product(
-                        plans.keys() & self._processes.keys(), (commit.average, commit.start)
-                    ):
-                        if handle:
-                            self._processes[member].courier.send(self._relay.memory(handle).fd)
+                    for member in plans.keys() & self._processes.keys():
+                        if commit.average:
+                            self._processes[member].courier.send(self._relays[commit.lane].memory(commit.average).fd)
                     self._local.send(commit, peer)
                 case ToRank(peer, message):
                     if isinstance(message, m.Abort):
                         self._on_abort(message)
                     self._local.send(message, peer)
                 case m.Chunk():
-                    self._relay.chunk(instruction)
+                    self._relays[instruction.lane].chunk(instruction)
                 case m.Part() | m.Uploaded():
                     self._carrier.take(instruction)
                 case m.Reduce():
                     try:
-                        self._relay.reduce(instruction)
+                        self._relays[instruction.lane].reduce(instruction)
                     except SharedMemoryShortage as error:
                         self._core.send_up(m.Fail(text=str(error), reason="memory"))
                 case m.Message():
@@ -227,16 +236,14 @@ class AgentShell:
                 case Act(member, m.Attach() as attach):
                     self._processes[member].watch(attach, self._desk.claim(attach.courier))
                 case Act(member, m.Share() as share):
-                    with suppress(FileNotFoundError):  # The rank has just died, and the next tick says so.
-                        self._relay.share(
-                            member, share.layout, Memory.receive(self._processes[member].courier, share.slot)
-                        )
+                    self._share(member, share)
                 case Act(member, m.Put() as put):
                     self._carrier.put(member, put, self._file_of(member, put))
                 case Act(member, m.Get() as get):
                     self._carrier.get(member, get)
                 case Act(member, m.JobDone()):
-                    self._relay.release(member)
+                    for relay in self._relays.values():
+                        relay.release(member)
                 case Act(member, Signal.KILL):
                     self._processes[member].signal(signal.SIGKILL)
                 case Act(member, Signal.INTERRUPT):
@@ -244,5 +251,6 @@ class AgentShell:
                 case Act(member, m.Exited() as exited):
                     if exited.code is not None and exited.code >= 0 and not exited.attached:
                         self._code_of_ranks = exit_codes.FAULT
-                    self._relay.forget(member)
+                    for relay in self._relays.values():
+                        relay.forget(member)
                     self._control.send(self._processes.pop(member).reap(exited))

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from itertools import repeat
 
 import numpy as np
 
-from ..core.averaging.layout import EXACT, TRAINED, WIDTH, Layout, Region, storage_of, trained_part
-from ..core.averaging.outer import Lead, keep_within, lead_step, outer_step
+from ..core.averaging.layout import EXACT, TRAINED, WIDTH, Layout, Region, storage_of
+from ..core.averaging.outer import Lead, keep_within, outer_step
 from ..core.protocol.messages import Reduce
 from ..wire.shared import Memory
 from .packing import unpack
@@ -30,26 +29,6 @@ def _clamp(values: np.ndarray, low: float, high: float) -> None:
 def stamp_of(memory: Memory) -> int:
     """The round whose average this memory holds, or 0 while it is being written."""
     return int(memory.bytes[-8:].view(np.int64)[0])
-
-
-class Start:
-    """Where a host's ranks start a window, ahead of the average. No round depends on it, so one copy is enough."""
-
-    def __init__(self, layout: Layout) -> None:
-        self.layout = trained_part(layout)
-        self.memory = Memory.create(self.layout.nbytes)
-        self.tensors = list(trained_tensors(self.layout, self.memory.bytes))
-        regions = [region for region in layout.regions if region.kind == TRAINED]
-        self._shifts = {each: own.offset - each.offset for each, own in zip(regions, self.layout.regions, strict=True)}
-        self.leads = False
-
-    def move(self, lead: Lead, piece: Piece, average: "Average", scratch: np.ndarray) -> None:
-        if piece.region.kind == TRAINED:
-            last, new = piece.of(average.committed.bytes), piece.of(average.staged.bytes)
-            start = piece.of(self.memory.bytes, self._shifts[piece.region])
-            if not self.leads:
-                start[:] = last
-            lead_step(lead, new, np.subtract(last, new, out=scratch[: new.nbytes].view(new.dtype)), start)
 
 
 class Average:
@@ -75,10 +54,10 @@ class Average:
         """Turn a staged piece of the mean step into that piece of the next average."""
         if not reduce.seed:
             last, new = piece.side(self.committed.bytes), piece.side(self.staged.bytes)
-            outer_step(reduce.rule, piece.region.kind, new.values, scale, last, new, np.subtract)
+            outer_step(reduce.rule, piece.region, new.values, scale, last, new, np.subtract)
 
-    def bound(self, lead: Lead, start: Start | None) -> None:
-        keep_within(lead, self._tensors[1], start.tensors if start else repeat(None), _clamp)
+    def bound(self, lead: Lead) -> None:
+        keep_within(lead, self._tensors[1], _clamp)
 
     def commit(self, number: int) -> None:
         self._tensors.reverse()

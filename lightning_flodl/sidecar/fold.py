@@ -65,7 +65,7 @@ class Sample:
     """The same spread of trained values in every snapshot."""
 
     def __init__(self, layout: Layout) -> None:
-        self._regions = [region for region in layout.regions if region.kind == TRAINED]
+        self._regions = layout.trained_regions
         self._stride = sample_stride(layout)
 
     def of(self, memory: np.ndarray, *, on_grid: bool = False) -> np.ndarray:

@@ -8,13 +8,12 @@ from dataclasses import replace
 import numpy as np
 
 from ..core.averaging import mass
-from ..core.averaging.layout import Layout
-from ..core.averaging.outer import Lead
+from ..core.averaging.layout import Layout, trained_part
 from ..core.protocol import states
 from ..core.protocol.messages import Chunk, Commit, Handle, Reduce, Spoiled, Staged
 from ..wire import linux
 from ..wire.shared import Memory
-from .average import Average, Start
+from .average import Average
 from .fold import NotFinite, Sample, fold
 from .packing import Packer
 from .pieces import LOCAL_BYTES, Piece
@@ -39,7 +38,7 @@ class Relay:
         self._layout: Layout | None = None
         self._average: Average | None = None
         self._next: Average | None = None
-        self._start: Start | None = None
+        self._starts: dict[int, np.ndarray] = {}
         self._reduce: Reduce | None = None
         self._staged: Reduce | None = None
         self._pieces: list[Piece] = []
@@ -49,24 +48,28 @@ class Relay:
         self._pool = ThreadPoolExecutor(MAX_THREADS)
         linux.keep_freed_memory(16 * LOCAL_BYTES)
 
-    def share(self, member: int, layout: Layout, slot: Memory) -> None:
+    def share(self, member: int, layout: Layout, slot: Memory, start: Memory | None = None) -> None:
         self._slots[member], self._layout = slot.bytes, layout
+        self._starts.pop(member, None)
+        if start is not None:
+            self._starts[member] = start.bytes
 
     def memory(self, handle: Handle) -> Memory:
         """What a Staged or a Commit of this relay's names."""
         sides = [side for each in (self._average, self._next) if each for side in (each.committed, each.staged)]
-        return next(each for each in (*sides, *([self._start.memory] if self._start else ())) if each.handle == handle)
+        return next(each for each in sides if each.handle == handle)
 
     def forget(self, member: int) -> None:
         if self._reduce is not None and member in self._reduce.weights:
             self._reduce = None
         self._slots.pop(member, None)
+        self._starts.pop(member, None)
 
     def release(self, member: int) -> None:
         """Its Trainer call is over. With the last one's, the averages go."""
         self.forget(member)
         if not self._slots:
-            self._average = self._next = self._start = None
+            self._average = self._next = None
             vars(self).pop("_packer", None)
 
     def reduce(self, reduce: Reduce) -> None:
@@ -74,12 +77,10 @@ class Relay:
         if self._layout is None or not reduce.weights.keys() <= self._slots.keys():
             return states.PAST.ignore(reduce)  # A contributor has just died, and the round will be repeated.
         self._next = self._average
-        if self._next is None or (reduce.seed and self._next.layout != self._layout):
-            self._next, self._start = Average(self._layout), None
+        if self._next is None or reduce.anew or (reduce.seed and self._next.layout != self._layout):
+            self._next = Average(self._layout)
             self._packer = Packer(self._layout, near=self._near)
         self._packer.open()
-        if reduce.keeps_start and self._start is None:
-            self._start = Start(self._layout)
         self._reduce, self._pieces = reduce, self._next.open(reduce)
         self._sent = self._received = 0
         self._guarded(self._send_more if reduce.hosts else self._reduce_alone)
@@ -97,25 +98,17 @@ class Relay:
         self._guarded(self._send_more)
 
     def commit(self, commit: Commit) -> Commit:
-        """Adds the memory in which ranks find the average, and the start."""
+        """Adds the memory in which ranks find the average."""
         reduce, average = self._staged, self._next
         if reduce is not None and average is not None and commit.round == reduce.round:
             if reduce.hosts:
                 self._in_parallel(reduce, average.pieces, lambda part, _: average.take_step(part, reduce, commit.scale))
-            if commit.lead is not None and self._start is not None:
-                self._lead(commit.lead, reduce, average, self._start)
-            elif self._start is not None:
-                self._start.leads &= reduce.keeps_start
+            if commit.lead is not None:
+                average.bound(commit.lead)
             average.commit(commit.round)
             self._packer.commit(reduce)
             self._average, self._reduce, self._staged = average, None, None
-        start = self._start.memory.handle if self._start and self._start.leads else None
-        return replace(commit, average=self._average.committed.handle if self._average else None, start=start)
-
-    def _lead(self, lead: Lead, reduce: Reduce, average: Average, start: Start) -> None:
-        self._in_parallel(reduce, average.pieces, lambda piece, scratch: start.move(lead, piece, average, scratch))
-        average.bound(lead, start)
-        start.leads = True
+        return replace(commit, average=self._average.committed.handle if self._average else None)
 
     def _guarded(self, work: Callable[[Reduce, Average], None]) -> None:
         assert self._reduce is not None and self._next is not None
@@ -156,20 +149,20 @@ class Relay:
                 out = self._scratch[-1][: piece.stop - piece.start].view(piece.region.dtype)
                 self._fold(piece, reduce, average, out, self._scratch[0])
                 data = self._packer.pack(out, piece, reduce)
-            self._stream(Chunk(reduce.round, self._sent, data))
+            self._stream(Chunk(reduce.round, self._sent, data, reduce.lane))
             self._sent += 1
         if self._received == len(self._pieces):
             self._staged = reduce
             self._tell(self._measure(reduce, average))
 
     def _measure(self, reduce: Reduce, average: Average) -> Staged:
-        handle = average.staged.handle
-        if reduce.seed:
+        handle = None if reduce.lane else average.staged.handle
+        if reduce.seed or reduce.lane:
             return Staged(round=reduce.round, ranks={}, mean=mass.MeanProducts(0.0, 0.0, 0.0), handle=handle)
         sample = Sample(average.layout)
         start = last = sample.of(average.committed.bytes, on_grid=True)
-        if self._start is not None and self._start.leads:
-            start = Sample(self._start.layout).of(self._start.memory.bytes, on_grid=True)
+        if self._starts:  # They are alike, unless a rank has just joined.
+            start = Sample(trained_part(average.layout)).of(next(iter(self._starts.values())), on_grid=True)
         steps = {member: start - sample.of(self._slots[member]) for member in reduce.weights}
         if reduce.hosts:
             mean = sample.of(average.staged.bytes)

@@ -29,8 +29,8 @@ class Root:
         self._commits: deque[Committed] = deque(maxlen=2)
 
     def open(self, order: OpenRoot) -> None:
-        if self._average is None or self._average.layout != order.layout:
-            if self._average is not None:
+        if self._average is None or self._average.layout != order.layout or order.reduce.anew:
+            if self._average is not None and not order.reduce.lane:
                 self._keep(self._average.committed)
             self._average, self._packer = Average(order.layout), Packer(order.layout)
         assert self._packer is not None
@@ -52,12 +52,12 @@ class Root:
         for each in order.hosts:  # A fixed order, so that a run can be repeated bit for bit.
             if parts[each]:
                 total += unpack(parts[each], piece, reduce)
-        result = Chunk(chunk.round, chunk.index, self._packer.pack(total, piece, reduce))
+        result = replace(chunk, data=self._packer.pack(total, piece, reduce))
         if len(result.data) != total.nbytes:  # Keep what the hosts will get, rounded as it is for them.
             average.stage(piece, result.data, reduce)
         for each in order.hosts:
             has_it = each in order.holders or (reduce.seed and parts[each])
-            self._send(each, Chunk(chunk.round, chunk.index, b"") if has_it else result)
+            self._send(each, replace(chunk, data=b"") if has_it else result)
 
     def borrow(self, fd: int, handle: Handle) -> None:
         """Map the average of the relay on this host, which outlives the relay that way."""
@@ -77,7 +77,7 @@ class Root:
                 for piece in self._pieces:
                     average.take_step(piece, order.reduce, commit.scale)
             if commit.lead is not None:
-                average.bound(commit.lead, None)
+                average.bound(commit.lead)
             average.commit(commit.round)
             self._packer.commit(order.reduce)
             self._open = None
@@ -86,11 +86,6 @@ class Root:
         """The ranks have got further with no change to the average."""
         if self._commits and (last := self._commits[-1]).progress is not None:
             self._commits[-1] = replace(last, progress=last.progress | progress)
-
-    def forget(self) -> None:
-        """The job is over, and its model is the script's to keep."""
-        self._commits.clear()
-        self._open, self._average, self._packer, self._borrowed = None, None, None, {}
 
     def last_average(self) -> tuple[Layout, Progress, np.ndarray] | None:
         memories = [*self._borrowed.values(), *([self._average.committed] if self._average else [])]

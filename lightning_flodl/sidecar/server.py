@@ -4,6 +4,7 @@ import errno
 import itertools
 import json
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -73,7 +74,8 @@ class Server:
         self._desk: Desk | None = None
         self._courier = Courier()
         self._depot = Depot(self._saves, self._send_for_depot)
-        self._root = Root(lambda host, chunk: self._send(self._data, host, chunk))
+        # One for each lane. The model's is the first.
+        self._roots = defaultdict[int, Root](lambda: Root(lambda host, chunk: self._send(self._data, host, chunk)))
         self._host_numbers = itertools.count()
         self._hosts: dict[bytes, int] = {}
         self._control: dict[int, bytes] = {}
@@ -160,7 +162,7 @@ class Server:
         if isinstance(message, m.Chunk | m.Part):
             self.core.survival.standstill.note_progress()
         if isinstance(message, m.Chunk):
-            return self._root.chunk(host, message)
+            return self._roots[message.lane].chunk(host, message)
         if isinstance(message, m.Holds):
             if self.core.gathering and (wanted := self._other_hosts.on_holds(host, message)):
                 self._send(self._data, host, wanted)
@@ -169,7 +171,7 @@ class Server:
             return self._depot.take(host, message)
         if isinstance(message, m.Staged) and message.handle and sender.hello.local:
             with suppress(OSError):
-                self._root.borrow(self._courier.receive(message.handle), message.handle)
+                self._roots[0].borrow(self._courier.receive(message.handle), message.handle)
         self.handle(Received(host, message))
 
     def _on_newcomer(self, peer: bytes, message: m.Message) -> None:
@@ -213,14 +215,14 @@ class Server:
             case c.Send(host, message):
                 self._send(self._control, host, message)
             case c.OpenRoot():
-                self._root.open(command)
+                self._roots[command.reduce.lane].open(command)
             case c.CloseRoot():
-                self._root.forget()
+                self._roots.clear()
                 self._depot.clear()
                 self.records.close_job()
                 self._close_fit()
             case c.Committed(commit):
-                self._root.commit(command)
+                self._roots[commit.lane].commit(command)
                 if commit.outcome is not None:
                     self.records.window(commit.outcome.report, command.causes)
                     self._note_hosts(self._remote_hosts())
@@ -254,7 +256,7 @@ class Server:
     def _open_job(self, configure: m.Configure) -> None:
         roster, folders = self.core.roster, self.folders
         chosen = configure.run_dir_chosen and roster.host_of(roster.active[0]).hello.local
-        self._root.forget()
+        self._roots.clear()
         try:
             folder = folders.open_job(Path(configure.run_dir), chosen=chosen, fits=configure.fit > 0)
         except UsageError as error:
@@ -326,7 +328,7 @@ class Server:
                 self._saves.wrote(request, local=local)
             case m.Restart() if self._fit is not None:
                 self._saves.restart(request, self._fit.number)
-                self._root.move_on(request.progress)
+                self._roots[0].move_on(request.progress)
             case m.Logging(places) if self._fit is not None:
                 self._fit.loggers = places
                 self.folders.states.write()
@@ -336,7 +338,7 @@ class Server:
                 self._depot.discard(key)
 
     def _recover(self, order: c.Recover) -> str | None:
-        if (last := self._root.last_average()) is None or self._fit is None:
+        if (last := self._roots[0].last_average()) is None or self._fit is None:
             return None
         number = self._fit.number
         save_path = self.core.settings.resilience.save_path

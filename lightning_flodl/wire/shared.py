@@ -33,8 +33,8 @@ class Memory:
             return cls(linux.anonymous_memory(nbytes), nbytes)
         except OSError as error:
             raise SharedMemoryShortage(
-                f"Cannot get {nbytes / 2**20:.1f} MiB of shared memory ({error}). A host needs one float32 copy of "
-                "the trained parameters for each rank, and three more. Free some memory, raise the container's limit "
+                f"Cannot get {nbytes / 2**20:.1f} MiB of shared memory ({error}). A host needs two float32 copies of "
+                "the trained parameters for each rank, and two more. Free some memory, raise the container's limit "
                 'or `ulimit -f`, or use mode="nccl_cadence".'
             ) from error
 

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from lightning_flodl.core.averaging import mass
+from lightning_flodl.core.averaging.layout import Region
 from lightning_flodl.core.averaging.outer import Side, outer_step
 from lightning_flodl.core.options import OuterRule
 
@@ -32,5 +33,7 @@ def test_the_outer_rules():
     assert mass.step_scale(OuterRule("mean"), orthogonal, mass.MeanProducts(4, 0, 0)) == 1
     for name, expected in (("nesterov", 0.5 * (1 + 0.9 * 2.8)), ("slowmo", 0.5 * 2.8)):
         last, new = Side(np.array([5.0]), np.array([2.0])), Side(np.array([1.0]), np.zeros(1))
-        outer_step(OuterRule(name, 0.5, 0.9), "trained", new.values, 1.0, last, new, np.subtract)
+        outer_step(
+            OuterRule(name, 0.5, 0.9), Region("trained", "float64", "", 0, 1), new.values, 1.0, last, new, np.subtract
+        )
         assert (5 - new.values[0], new.velocity[0]) == pytest.approx((expected, 2.8))

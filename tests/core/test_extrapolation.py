@@ -5,7 +5,6 @@ import pytest
 
 from lightning_flodl.core.averaging import guard, mass
 from lightning_flodl.core.averaging.extrapolation import RAMP, Extrapolation
-from lightning_flodl.core.averaging.outer import lead_step
 
 
 def measured(start, ends, weights):
@@ -30,7 +29,7 @@ class Cohort:
         products = measured(self.start, ends, weights)
         lead = self.rule.lead(steps, *products, [], done=self.done, loss=loss, strayed=strayed, late=late)
         last, self.average = self.average, sum(weights[member].parameters * end for member, end in ends.items())
-        lead_step(lead, self.average, last - self.average, self.start)
+        self.start = self.average + lead.stretch * (self.average - self.start) + lead.momentum * (self.average - last)
         return lead
 
 

@@ -87,15 +87,79 @@ def test_what_no_rank_changes_keeps_its_bits(way):
     assert fingerprint(modules[1]) == before
 
 
-@pytest.mark.parametrize("way", ["one host", "hosts"])
-def test_a_rank_that_ran_ahead_moves_to_the_start_within_bounds(way):
+@EACH_WAY
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_what_all_ranks_prune_is_zero_to_the_last_bit_and_stays_so(way, dtype):
+    torch.manual_seed(0)
+    ranks, pruned = flattening(way, [nn.Linear(30, 40, dtype=dtype) for _ in range(3)]), torch.rand(40, 30) < 0.5
+    for window in range(4):
+        for module in ranks.modules:
+            module.weight.data += 0.01 * torch.randn(40, 30)
+            module.weight.data[pruned] *= window < 2
+        ranks.extrapolate([7, 3, 1], stretch=0.6, momentum=0.6, flatten=0.5)
+        for ahead in (False, True):
+            for reducer, module in zip(ranks.reducers, ranks.modules, strict=True):
+                reducer.load(ahead=ahead)
+                assert window < 2 or not module.weight[pruned].any()
+
+
+def flattening(way, modules):
+    ranks = Ranks(way, modules)
+    for reducer in ranks.reducers:
+        reducer.matrices = frozenset({"weight"})
+    return ranks
+
+
+@EACH_WAY
+def test_a_flattened_step_gives_weak_directions_more_and_leaves_still_values_alone(way):
+    modules = [nn.Linear(4, 4) for _ in range(2)]
+    modules[0].weight.data = torch.tensor([[1.0, 9, 1, 1], [-9, 1, 1, 1], [1, 1, 1, 1], [1, 1, 1, 1]])
+    ranks = flattening(way, modules)
+    before, step = modules[0].weight.data.clone(), torch.diag(torch.tensor([1, 0.1, 0.1, 0.1]))
+    for module in modules:
+        module.weight.data += step
+        module.bias.data += step.diag()
+    ranks.extrapolate([1, 1], stretch=0, momentum=0, flatten=0.5)
+    for reducer in ranks.reducers:
+        reducer.load()
+    average = [each.data.clone() for each in modules[0].parameters()]
+    for reducer, module in zip(ranks.reducers, modules, strict=True):
+        reducer.move(module.parameters(), 1.0)
+    move = modules[0].weight.data - before
+    torch.testing.assert_close(move.diag(), (step.diag() + step.norm() / 2) / 2, atol=0.1, rtol=0)
+    assert move.equal(move.diag().diag()) and modules[0].bias.equal(average[1])
+    assert fingerprint(modules[0]) == fingerprint(modules[1])
+    assert ranks.reducers[0].start.fingerprint == ranks.reducers[1].start.fingerprint != 0
+
+
+def run_ahead(way):
+    """The average of the middle weights is 2, and their start 3. The first rank has since pruned its first bias."""
     ranks = Ranks(way, models())
-    first, second = ranks.modules
     step(ranks, 1, 3)
-    first.bias.data[0], second.bias.data[0] = 0.5, 1
+    first, second = ranks.modules
+    first.bias.data[:2], second.bias.data[:2] = 0.5, 1
     lead = ranks.extrapolate([1, 1], stretch=0, momentum=0.5)
     step(ranks, 10, 20)
-    first.bias.data[0] = 1
+    first.bias.data[:2] = torch.tensor([0, 1])
+    return ranks, lead
+
+
+@pytest.mark.parametrize("way", ["one host", "hosts"])
+def test_a_rank_that_ran_ahead_takes_the_average_in_within_bounds(way):
+    ranks, lead = run_ahead(way)
     for reducer in ranks.reducers:
         reducer.merge(None, lead)
-    assert [(module.weight[1].item(), module.bias[0].item()) for module in ranks.modules] == [(13, 1), (23, 1)]
+    assert [(module.weight[1].item(), module.bias[1].item()) for module in ranks.modules] == [(12, 1), (22, 0.75)]
+
+
+def test_a_merge_that_is_put_off_waits_for_the_step_and_is_a_blend_without_one():
+    ranks, lead = run_ahead("one host")
+    first, second = ranks.modules
+    for reducer in ranks.reducers:
+        reducer.merge(None, lead, puts_off=True)
+    assert (first.weight[1], second.weight[1]) == (11, 23)
+    ranks.reducers[0].finish_merge(first.parameters())
+    ranks.reducers[0].move(first.parameters(), 1.0)
+    assert (first.weight[1], first.bias[0]) == (13, 0) and not ranks.reducers[0].owes_merge
+    ranks.reducers[1].snapshot()
+    assert second.weight[1] == (23 + 2) / 2

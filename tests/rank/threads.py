@@ -77,7 +77,11 @@ class Ranks:
         self._layout = lay_out(describe(self.modules[source], None), momentum=self._rule.has_momentum)
         self._order = {"weights": mass.weigh({source: 1}), "seed": True, "keeps_start": keeps_start}
         self._lead = None
-        self._each(lambda reducer, module: reducer.seed(Tensors(module, self._layout, CPU), source, momentum))
+        self._each(
+            lambda reducer, module: reducer.seed(
+                Tensors(module, self._layout, CPU), source, momentum, keeps_start=keeps_start
+            )
+        )
 
     def snapshot(self):
         for reducer in self.reducers:
@@ -93,15 +97,14 @@ class Ranks:
         for reducer in self.reducers:
             reducer.load()
 
-    def extrapolate(self, steps, stretch, momentum):
+    def extrapolate(self, steps, stretch, momentum, flatten=0.0):
         """Leaves the modules as they are."""
         for reducer in self.reducers:
             reducer.extrapolates = True
         self.snapshot()
-        self._lead = Lead(
-            stretch, momentum, tuple(map(min, zip(*(each.ranges() for each in self.reducers), strict=True)))
-        )
-        self.reduce(steps, keeps_start=True)
+        bounds = tuple(map(min, zip(*(each.ranges() for each in self.reducers), strict=True)))
+        self._lead = Lead(stretch, momentum, flatten, bounds)
+        self.reduce(steps, rule=OuterRule("extrapolate"))
         lead, self._lead = self._lead, None
         return lead
 
@@ -129,9 +132,9 @@ class Ranks:
 
     def _hear(self, member, message):
         if isinstance(message, m.Share):
-            self._relays[member % len(self._relays)].share(
-                member, message.layout, Memory.receive(self._couriers[member], message.slot)
-            )
+            receive = partial(Memory.receive, self._couriers[member])
+            memories = receive(message.slot), message.start and receive(message.start)
+            self._relays[member % len(self._relays)].share(member, message.layout, *memories)
         elif not isinstance(message, m.Seed):
             self.told.append(message)
 
@@ -139,8 +142,8 @@ class Ranks:
         self._barrier.wait()
         answer = self._answers[member % len(self._answers)]
         assert state.accepts(answer)
-        for handle in filter(None, (answer.average, answer.start) if isinstance(answer, m.Commit) else ()):
-            self._couriers[member].send(self._relays[member % len(self._relays)].memory(handle).fd)
+        if isinstance(answer, m.Commit) and answer.average:
+            self._couriers[member].send(self._relays[member % len(self._relays)].memory(answer.average).fd)
         return answer
 
     def _up(self, host, chunk):
@@ -150,7 +153,7 @@ class Ranks:
         self._round += 1
         self.told.clear()
         hosts = len(self._hosts) * (self._way == "hosts")
-        return m.Reduce(round=self._round, rule=self._rule, hosts=hosts, group=self.members, **self._order)
+        return m.Reduce(round=self._round, hosts=hosts, group=self.members, **{"rule": self._rule} | self._order)
 
     def _relay(self, reduce):
         self._root.open(OpenRoot(reduce, self._layout, tuple(range(len(self._hosts)))))

@@ -42,8 +42,6 @@ def test_only_a_committed_round_is_recovered():
     assert recovered(root) == (1, -3)
     stage(root, 3, [0, 0], WIDER)
     assert recovered(root) == (1, -3)
-    root.forget()
-    assert recovered(root) is None
 
 
 def test_a_late_chunk_of_an_abandoned_round_is_not_added():

@@ -21,7 +21,8 @@ SHORT_WINDOW, LONG_WINDOW = 4, 20
 JUMP = 4.0
 # An average that comes this share of a window late is neither stretched nor levelled: the ranks have moved on from it.
 # Its momentum aims at this much higher a power of the cohort's gain.
-LATE, LATE_POWER = 1 / 3, 0.25
+LATE, LATE_POWER = 1 / 3, 1.25
+POWER, MOST_MOMENTUM, FLATTEN = 2.0, 0.72, 0.5
 _MEMORY = 0.8
 
 
@@ -75,12 +76,15 @@ class Extrapolation:
         self._follow(steps, done)
         self._timely = timely
         if strayed or jumped:
-            return Lead(0.0, 0.0, bounds)
+            return Lead(0.0, 0.0, 0.0, bounds)
         weights = {member: mass.mass_of(count, self.gamma) for member, count in self._steps.items()}
         mean_steps = sum(weights[member] * count for member, count in self._steps.items()) / sum(weights.values())
-        gain = (sum(self._steps.values()) / mean_steps) ** (1 + LATE_POWER * (1 - timely))
-        momentum = self._blend * max(0.0, 1 - 1 / gain)
-        return Lead(stretch, momentum * (1 - self.guard.backed_off), bounds)
+        gain = sum(self._steps.values()) / mean_steps
+        power = POWER * timely + LATE_POWER * (1 - timely)
+        momentum = self._blend * min(max(0.0, 1 - gain**-power), max(MOST_MOMENTUM, 1 - 1 / gain))
+        flatten = FLATTEN * min(1.0, (self._length - 1) / (SHORT_WINDOW - 1))
+        trust = 1 - self.guard.backed_off
+        return Lead(stretch, momentum * trust, max(0.0, flatten) * trust, bounds)
 
     def _follow(self, steps: Mapping[int, int], done: int) -> None:
         """The counts are smoothed, so that a sliver of a window before a stop does not erase the momentum."""

@@ -1,5 +1,6 @@
 """Backs extrapolation off while the loss or the ranks' divergence says that it hurts."""
 
+import math
 from collections import deque
 
 # How far one step carries a rank from the others, as a share of the model's norm. At a sound learning rate it is
@@ -22,7 +23,7 @@ class Guard:
     def observe(self, scatter: float, loss: float | None) -> None:
         self._scatter += _SMOOTHING * (min(scatter, 2 * SCATTER_HARMFUL) - self._scatter)
         for_scatter = (self._scatter - SCATTER_SOUND) / (SCATTER_HARMFUL - SCATTER_SOUND)
-        risen = loss is not None and self._has_risen(loss)
+        risen = loss is not None and math.isfinite(loss) and self._has_risen(loss)
         self._for_loss = 1.0 if risen else max(0.0, self._for_loss - _RECOVERY)
         self.backed_off = min(1.0, max(for_scatter, self._for_loss))
         self.cause = "the loss has risen" if self._for_loss > max(0.0, for_scatter) else "the ranks drift far apart"

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from typing_extensions import Self
 
@@ -27,6 +27,8 @@ class Values(Protocol):
     def __iadd__(self, other: Self, /) -> Self: ...
     def __sub__(self, other: Self, /) -> Self: ...
     def __isub__(self, other: Self, /) -> Self: ...
+    def __abs__(self) -> Self: ...
+    def __lt__(self, other: Self, /) -> Any: ...
     def __imul__(self, factor: float, /) -> Self: ...
     def __mul__(self, factor: float, /) -> Self: ...
     def reshape(self, shape: tuple[int, ...], /) -> Self: ...
@@ -74,10 +76,14 @@ class Layout:
     model_bytes: int
     nbytes: int
 
+    @property
+    def trained_regions(self) -> list[Region]:
+        return [region for region in self.regions if region.kind == TRAINED]
+
 
 def sample_stride(layout: Layout) -> int:
     """Norms are taken over every so-manyth block of the trained values: all of a small model, a sample of a large."""
-    return sum(region.count for region in layout.regions if region.kind == TRAINED) // _SAMPLE | 1
+    return sum(region.count for region in layout.trained_regions) // _SAMPLE | 1
 
 
 def sampled(values: Array, stride: int) -> Array:

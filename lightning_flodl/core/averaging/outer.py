@@ -1,12 +1,14 @@
-"""The outer step: from the ranks' mean step to the next average, and to the next start. Both reducers take it."""
+"""The outer step: from the ranks' mean step to the next average. Both reducers take it."""
 
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Generic
 
 from ..options import OuterRule
-from .layout import TRAINED, Array
+from .layout import TRAINED, Array, Region
+
+# What rounding may leave of a value that all ranks have set to zero, as a share of that value, by the region's grid.
+_LEFT_BY_ROUNDING = {"": 1e-6, "float16": 2**-10, "bfloat16": 2**-7}
 
 
 @dataclass(slots=True)
@@ -19,19 +21,23 @@ class Side(Generic[Array]):
 
 @dataclass(frozen=True, slots=True)
 class Lead:
-    """How far the next window starts ahead of the average.
+    """How far the next window starts ahead of the average. With `step` for the average less the last start:
+
+        move = step + flatten * (the flattened step - step)
+        start = last start + (1 + stretch) * move + momentum * (average - last average)
 
     `bounds` has, for each trained tensor, the lowest value that any rank holds, and then minus the highest.
     """
 
     stretch: float
     momentum: float
+    flatten: float
     bounds: tuple[float, ...]
 
 
 def outer_step(
     rule: OuterRule,
-    kind: str,
+    region: Region,
     step: Array,
     scale: float,
     last: Side[Array],
@@ -50,30 +56,18 @@ def outer_step(
         step *= rule.lr
     elif new.velocity is not None:
         new.velocity[:] = 0
-    if kind == TRAINED and scale != 1.0:
+    if region.kind == TRAINED and scale != 1.0:
         step *= scale  # Not fused with the subtraction, which devices would round differently.
+    if region.kind != TRAINED or rule.name != "extrapolate":
+        sub(last.values, step, out=new.values)
+        return
+    noise = abs(last.values)
+    noise *= _LEFT_BY_ROUNDING[region.grid]
     sub(last.values, step, out=new.values)
+    new.values[abs(new.values) < noise] = 0  # So that pruned weights are zero to the last bit.
 
 
-def lead_step(lead: Lead, average: Array, step: Array, start: Array) -> None:
-    """Turn the last window's `start` into the next one's, using up `step`, which is the last average less this one."""
-    start -= average
-    start *= -lead.stretch
-    step *= lead.momentum
-    start -= step
-    start += average
-
-
-def keep_within(
-    lead: Lead,
-    averages: Iterable[Array],
-    starts: Iterable[Array | None],
-    clamp: Callable[[Array, float, float], object],
-) -> None:
-    """No trained tensor leaves the ranks' range in it, by a lead or by rounding. So what a script clamps stays so."""
-    for average, start, low, minus_high in zip(averages, starts, lead.bounds[::2], lead.bounds[1::2], strict=False):
+def keep_within(lead: Lead, averages: Iterable[Array], clamp: Callable[[Array, float, float], object]) -> None:
+    """No trained tensor leaves the ranks' range in it by rounding. So what a script clamps stays so."""
+    for average, low, minus_high in zip(averages, lead.bounds[::2], lead.bounds[1::2], strict=False):
         clamp(average, low, -minus_high)
-        if start is not None and math.isfinite(low + minus_high):
-            clamp(start, low, -minus_high)
-        elif start is not None:  # No step leads from a constant infinity.
-            start[:] = average

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from ..errors import CannotGoOn
-from ..protocol.messages import Begin, Configure, Gather, Request, StoreOp
+from ..protocol.messages import Begin, Configure, Gather, Pool, Request, StoreOp
 from .membership import Roster
 
 # With its number, the key in the store of what a finished Trainer call has left for ranks that join later.
@@ -24,6 +24,8 @@ def is_stopping_point(request: Request) -> bool:
 def _doing(request: Request | None) -> str:
     if isinstance(request, Gather):
         return f"is in {request.tag}" + (f" at {request.site}" if request.site else "")
+    if isinstance(request, Pool):
+        return "averages an optimizer's step or a callback's state"
     if request is None:
         return "has finished its step"
     return "starts the next Trainer call" if isinstance(request, Configure) else "is back in the training loop"

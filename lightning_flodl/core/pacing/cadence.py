@@ -184,9 +184,11 @@ class Cadence:
         if overlapped:  # A window that is shorter than its reduce ends no sooner for that.
             self._reduces.append(reduce_seconds)
             self._covering = int(COVER * median_low(self._reduces) / anchor)
-            least = max(least, self._covering)
         alone = self._alone or len(steps) == 1  # The others may have no data left.
-        self.tuner.observe(overhead, anchor, divergence, full=full, alone=alone, done=done, least=least)
+        covering = self._covering if overlapped else 0
+        self.tuner.observe(
+            overhead, anchor, divergence, full=full, alone=alone, done=done, least=least, covering=covering
+        )
 
     def _planning_costs(self, members: Sequence[int]) -> tuple[dict[int, float], bool]:
         """The costs, and whether any is a guess."""

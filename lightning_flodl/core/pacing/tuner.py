@@ -13,6 +13,8 @@ FIRST_AIM, LAST_AIM = 0.4, 0.16
 GROW_ABOVE, SHRINK_BELOW = 1.2, 0.75
 # A rank on its own averages only to have something to recover from, so it goes straight to this much smaller share.
 ALONE = 0.05
+# A death costs a window's work, and a stop waits for its end. So it lasts no longer, unless averaging needs that.
+LONGEST_SECONDS = 30.0
 # The window does not grow once the ranks' divergence, above this level, has risen this many times in a row.
 GUARD_ABOVE, GUARD_RISES = 0.05, 3
 
@@ -37,18 +39,21 @@ class Tuner:
         alone: bool,
         done: float = 0.0,
         least: int = 0,
+        covering: int = 0,
     ) -> None:
         """`overhead` is the seconds that the window's end cost, and `done` the share of the fit that is over.
 
-        A window cut short by a stop is not `full`. None shall be shorter than `least`.
+        A window cut short by a stop is not `full`. The outer rule asks for `least` steps, and a reduce that goes on
+        beside the ranks' steps needs `covering` ones.
         """
         pacing = self._pacing
         if pacing.window is not None:
             return
         self._overheads.append(overhead)
         target, cost = pacing.overhead_target, median_low(self._overheads)
+        longest = max(int(LONGEST_SECONDS / anchor_cost), math.ceil(cost / anchor_cost * (1 / target - 1)), covering)
         if alone:
-            self.alone = self._bounded(math.ceil(cost / anchor_cost / (ALONE * target)))
+            self.alone = self._bounded(min(longest, math.ceil(cost / anchor_cost / (ALONE * target))))
             return
         if full:
             self._rises = self._rises + 1 if divergence > max(self._divergence, GUARD_ABOVE) else 0
@@ -60,4 +65,4 @@ class Tuner:
             self.window = min(wanted, 2 * self.window, pacing.max_window)
         elif share < SHRINK_BELOW * aim:
             self.window = max(wanted, self.window // 2, pacing.min_window)
-        self.window = self._bounded(max(self.window, least))
+        self.window = self._bounded(min(longest, max(self.window, least, covering)))

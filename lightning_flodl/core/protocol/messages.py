@@ -208,11 +208,18 @@ class Bye(Message):
 
 
 class Share(Message):
+    """The memory of a rank's snapshots, and that of its `start` while it has one, from which its steps are measured.
+
+    With no `slot`, the rank is done with that lane.
+    """
+
     layout: Layout
-    slot: Handle
+    slot: Handle | None
+    start: Handle | None = None
+    lane: int = 0
 
 
-# From a rank to the coordinator. The first four are meetings: each ends when every living rank has sent it.
+# From a rank to the coordinator. Each `Request` is a meeting, which ends when every living rank has sent it.
 
 
 class Identity(Message):
@@ -258,6 +265,15 @@ class Seed(Message):
     source: int
     keeps_start: bool = False
     digest: str = ""
+
+
+class Pool(Message, kw_only=True):
+    """Average the tensors of a `lane`, which is not the model's. This rank has no last average there if it `is_new`."""
+
+    lane: int
+    layout: Layout
+    mass: float
+    is_new: bool
 
 
 class Stretch(Message, kw_only=True):
@@ -361,7 +377,7 @@ class Begin(Message, kw_only=True):
         return first + (last - first) * (done - start) / max(1, self.stretch.limit - start)
 
 
-Request = Configure | Gather | Seed | Begin
+Request = Configure | Gather | Seed | Pool | Begin
 
 
 class Standing(Message, kw_only=True):
@@ -395,7 +411,8 @@ class Bequest(Message, kw_only=True):
 class Report(Message, kw_only=True):
     """A rank's window is over and its snapshot is ready. `bequest` is for the others, should the rank be lost.
 
-    `ranges` are its part of a lead's bounds. It has `strayed` if it did not begin at the cohort's start.
+    `ranges` are its part of a lead's bounds. It has `strayed` if it did not begin at the cohort's start, and
+    `start` is the fingerprint of what it took that start to be.
     """
 
     standing: Standing
@@ -407,6 +424,7 @@ class Report(Message, kw_only=True):
     bequest: Bequest | None = None
     ranges: tuple[float, ...] = ()
     strayed: bool = False
+    start: int = 0
     reading: Reading | None = None
 
 
@@ -727,7 +745,8 @@ class Released(Message):
 class Reduce(Message, kw_only=True):
     """With `seed`, the one weighted member's bytes become the average. `hosts` is empty if no root is needed.
 
-    Unless it `keeps_start`, the next window starts at the average. A host that `has_seed` is not sent it.
+    A seed that `keeps_start` changes no trained value. A host that `has_seed` is not sent it. A `lane` that starts
+    `anew` takes its last average to be zero.
     """
 
     round: int
@@ -741,6 +760,8 @@ class Reduce(Message, kw_only=True):
     group: tuple[int, ...] = ()
     generation: int = 0
     has_seed: bool = False
+    lane: int = 0
+    anew: bool = False
 
 
 class Chunk(Message):
@@ -749,6 +770,7 @@ class Chunk(Message):
     round: int
     index: int
     data: bytes
+    lane: int = 0
 
 
 class Staged(Message, kw_only=True):
@@ -778,8 +800,9 @@ class Broken(Message):
 class Commit(Message, kw_only=True):
     """Round 0 had no mass and changes nothing. `plans` names every member that it is for.
 
-    The agent adds the memory that holds the `average`, and that of the `start` while there is a lead.
+    The agent adds the memory that holds the `average`.
     The `following` round is carried out as soon as the ranks have reported on these plans, with no further word.
+    On a `lane`, the members that were `left_out` keep their own values.
     """
 
     round: int
@@ -788,8 +811,9 @@ class Commit(Message, kw_only=True):
     outcome: Outcome | None = None
     plans: dict[int, Plan | None] = field(default_factory=dict)
     average: Handle | None = None
-    start: Handle | None = None
     following: Reduce | None = None
+    lane: int = 0
+    left_out: tuple[int, ...] = ()
 
 
 # From the command line to the coordinator, which answers with Finish.

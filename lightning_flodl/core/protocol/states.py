@@ -52,7 +52,7 @@ _LOST_HOST = (*_HOST, *_ROUND, m.Chunk, m.Part, m.Upload, m.Download, m.Hello, m
 _JOINER = (m.StoreOp, m.Wrote, m.Dropped, m.Discard, m.Describe, m.Fail, m.Leave)
 _MEMBER, _JOB = (
     (*_JOINER, m.Stop, m.JobDone, m.Account, m.Device, m.Doing, m.Evaluated, m.Restart, m.Logging),
-    (m.Report, m.Staged, m.Broken, m.Gather, m.Seed, m.Begin, m.Configure, m.SumUp),
+    (m.Report, m.Staged, m.Broken, m.Gather, m.Seed, m.Pool, m.Begin, m.Configure, m.SumUp),
 )
 NEWCOMER = State[m.Message]("the coordinator, from no host,", m.Hello, m.DataHello, m.Control, late=_LOST_HOST)
 HOST = State[m.Message]("the coordinator", *_HOST, *_ROUND)

@@ -14,7 +14,8 @@ from ..pacing.ledger import Ledger
 from ..pacing.slices import SliceLedger
 from ..protocol.messages import Plan, Terms
 from ..report import WindowReport
-from .segment import Round, Segment
+from .rounds import Round
+from .segment import Segment
 
 
 class InStep(Segment):

@@ -7,7 +7,7 @@ from dataclasses import fields, replace
 from ..averaging import mass
 from ..averaging.extrapolation import Extrapolation
 from ..averaging.layout import Layout
-from ..cohort.commands import Committed, Note, OpenRoot, Outbox, Send
+from ..cohort.commands import Committed, Note, Outbox, Send
 from ..cohort.membership import Roster
 from ..errors import STREAM_FIX, CannotGoOn, needs_its_ranks
 from ..options import OuterRule, Settings
@@ -23,8 +23,8 @@ from ..protocol.messages import (
     Commit,
     Outcome,
     Plan,
+    Pool,
     Progress,
-    Reduce,
     Report,
     Seed,
     Spoiled,
@@ -32,7 +32,9 @@ from ..protocol.messages import (
 )
 from ..report import WindowCauses
 from .in_step import InStep, Sliced
-from .segment import AnyLedger, Round, Segment
+from .pooling import Pooling
+from .rounds import Round, Rounds
+from .segment import AnyLedger, Segment
 
 GROUP_TRIES = 3
 # So many windows in a row in which no rank steps are a hang, though messages flow.
@@ -61,7 +63,8 @@ class Job:
         self._extrapolation = Extrapolation(settings.averaging.gamma)
         self._previous: Segment | None = None
         self._progress: Progress | None = None
-        self._generation = next(numbers)
+        self._rounds = Rounds(settings, roster, outbox, numbers)
+        self._pooling: Pooling | None = None
         self._group_failures = 0
         self._fold_seconds = 0.0
         self._deadline: float | None = None
@@ -92,6 +95,9 @@ class Job:
         segment.calls_collectives = bool(previous and previous.calls_collectives)
         for member, plan in segment.plan(next(self._numbers), now).items():
             self._outbox.tell([member], plan)
+
+    def pool(self, pools: Mapping[int, Pool]) -> None:
+        self._pooling = Pooling(pools, self._rounds, self._roster, self._outbox)
 
     def _ledger_for(self, begin: Begin) -> AnyLedger:
         """The last segment's is kept where it can be, since its leases match what the ranks have prefetched."""
@@ -138,6 +144,11 @@ class Job:
             segment.take(sender, message)
             if not message.finite:
                 self._reject(segment, (sender,))
+        elif (pooling := self._pooling) and pooling.round and message.round == pooling.round.reduce.round:
+            if isinstance(message, Broken):
+                self._regroup(message.text)
+            else:
+                pooling.take(sender, message)
         elif current is None or message.round != current.reduce.round:
             states.PAST.ignore(message)
         elif isinstance(message, Staged):
@@ -174,12 +185,8 @@ class Job:
 
     def awaited(self) -> list[str]:
         """Names those whose part of the open round has not come."""
-        roster, current = self._roster, self._round
-        if current is None:
-            return []
-        if self._settings.nccl:
-            return [roster.name(member) for member in roster.active if member in current.awaited]
-        return [f"the average of host {host.name}" for host in roster.hosts.values() if host.id in current.awaited]
+        current = self._pooling.round if self._pooling else self._round
+        return [] if current is None else self._rounds.awaited_in(current)
 
     def excuse(self) -> None:
         """A rank is paused, so a group that has waited for it in vain is not at fault."""
@@ -193,11 +200,17 @@ class Job:
                 f"The process group failed {GROUP_TRIES} times in a row: {cause}\nEvery rank must reach every "
                 'other directly. Check NCCL_SOCKET_IFNAME and the firewall, or use mode="cpu_cadence".',
             )
-        self._round, self._generation = None, next(self._numbers)
+        self._abandon_rounds()
+        self._rounds.regroup()
+
+    def _abandon_rounds(self) -> None:
+        self._round = None
+        if self._pooling:
+            self._pooling.round = None
 
     def lose(self, member: int, position: int) -> None:
         """The member has left the roster. `position` is what it was stepping, if it died of it or during it."""
-        self._round = None
+        self._abandon_rounds()
         if bequest := self._bequests.pop(member, None):
             self._outbox.tell(self._roster.active, bequest)
         if self.segment is None:
@@ -218,11 +231,13 @@ class Job:
 
     def advance(self, now: float) -> None:
         roster, segment, current = self._roster, self.segment, self._round
-        if self.seeds:
+        if self._pooling:
+            if self._pooling.advance():
+                self._pooling, self._group_failures = None, 0
+        elif self.seeds:
             if current is None:
-                able = [member for member in roster.active if member not in roster.fresh]
-                seed = self.seeds[able[0]]
-                self._announce(self._open(seed.layout, {seed.source if seed.source in able else able[0]: 1.0}, seed))
+                self._round = self._open_seed()
+                self._rounds.announce(self._round)
             elif not current.awaited:
                 self._commit(current, now)
         elif segment is not None and len(segment.reports) == len(roster.active):
@@ -234,8 +249,8 @@ class Job:
             if current is not None and current.masses == masses:
                 self._commit(current, now)
             elif any(masses.values()):
-                assert self._layout is not None, "a segment began before the first seed"
-                self._announce(self._open(self._layout, masses, None))
+                self._round = self._open_window(masses)
+                self._rounds.announce(self._round)
             else:
                 self._count_empty_window(segment)
                 self._commit(None, now)
@@ -249,41 +264,17 @@ class Job:
         if self._empty_windows >= MOST_EMPTY_WINDOWS and not isinstance(segment.ledger, SourceLedger):
             raise CannotGoOn("stall", f"No rank has taken a step in {MOST_EMPTY_WINDOWS} windows of epoch {epoch}.")
 
-    def _open(self, layout: Layout, masses: Mapping[int, float], seed: Seed | None) -> dict[int, Reduce]:
-        """Returns each host's order."""
-        roster, settings, weights = self._roster, self._settings, mass.weigh(masses)
-        hosts = roster.by_host(roster.active)
-        rooted = not settings.nccl and not (len(hosts) == 1 and roster.host_of(roster.active[0]).hello.local)
-        leads = len(roster.active) > 1 and self.segment is not None and self.segment.extrapolation is not None
-        reduce = Reduce(
-            round=next(self._numbers),
-            weights=weights,
-            rule=settings.outer if len(roster.active) > 1 and not seed else OuterRule(),
-            seed=seed is not None,
-            keeps_start=seed.keeps_start if seed else leads,
-            hosts=len(hosts) if rooted else 0,
-            wire_dtype=settings.averaging.wire_dtype,
-            overlapped=settings.asynchronous,
-            group=tuple(roster.active) if settings.nccl else (),
-            generation=self._generation,
-        )
-        self._round = Round(reduce, layout, masses, set(roster.active if settings.nccl else hosts))
-        if settings.nccl or len(hosts) == 1:
-            return dict.fromkeys(hosts, reduce)
-        orders = {h: replace(reduce, weights={m: weights[m] for m in own if m in weights}) for h, own in hosts.items()}
-        digest = self.seeds[next(iter(weights))].digest if seed else ""
-        for host, own in hosts.items() if digest else ():
-            if not orders[host].weights and (alike := [m for m in own if self.seeds[m].digest == digest]):
-                orders[host] = replace(reduce, weights=mass.weigh({alike[0]: 1.0}), has_seed=True)
-        self._round.holders = tuple(host for host, order in orders.items() if order.weights and seed)
-        return orders
+    def _open_seed(self) -> Round:
+        able = [member for member in self._roster.active if member not in self._roster.fresh]
+        seed = self.seeds[able[0]]
+        source = seed.source if seed.source in able else able[0]
+        digests = {member: each.digest for member, each in self.seeds.items()}
+        return self._rounds.of_seed(seed.layout, source, digests, keeps_start=seed.keeps_start)
 
-    def _announce(self, orders: Mapping[int, Reduce]) -> None:
-        self._open_root()
-        if self._settings.nccl:
-            self._outbox.tell(self._roster.active, next(iter(orders.values())))
-        else:
-            self._outbox.put(*[Send(host, reduce) for host, reduce in orders.items()])
+    def _open_window(self, masses: Mapping[int, float]) -> Round:
+        assert self._layout is not None and self.segment is not None, "a segment began before the first seed"
+        rule = self._settings.outer if self.segment.extrapolation is None else OuterRule("extrapolate")
+        return self._rounds.of_window(self._layout, masses, rule if len(self._roster.active) > 1 else OuterRule())
 
     def _commit(self, done: Round | None, now: float) -> None:
         self._round, self._group_failures = None, 0
@@ -296,17 +287,14 @@ class Job:
         self._fold_seconds = 0.0
         assert self._layout is not None
         masses = self.segment.foreseen_masses() if self.segment else None
-        following = self._open(self._layout, masses, None) if masses else {}
+        self._round = self._open_window(masses) if masses else None
+        following = self._round.orders if self._round else {}
         for host, members in self._roster.by_host(self._roster.active).items():
             plans = {member: commit.plans.get(member) for member in members}
             self._outbox.put(Send(host, replace(commit, plans=plans, following=following.get(host))))
         self._outbox.put(Committed(commit, self._layout, self._progress, causes))
-        self._open_root()
-
-    def _open_root(self) -> None:
-        if self._round is not None and self._round.reduce.hosts:
-            hosts = tuple(self._roster.by_host(self._roster.active))
-            self._outbox.put(OpenRoot(self._round.reduce, self._round.layout, hosts, self._round.holders))
+        if self._round is not None:
+            self._rounds.open_root(self._round)
 
     def _conclude(self, done: Round | None, now: float) -> tuple[Commit, WindowCauses]:
         segment = self.segment

@@ -1,12 +1,11 @@
 """A segment: the windows between two points at which all ranks hold one model and stand still."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import zip_longest
 
 from ..averaging import mass
 from ..averaging.extrapolation import Extrapolation
-from ..averaging.layout import Layout
 from ..averaging.outer import Lead
 from ..cohort.commands import Note, Outbox
 from ..cohort.membership import Roster
@@ -15,24 +14,12 @@ from ..pacing.cadence import Cadence, Shares
 from ..pacing.ledger import Ledger, Reading
 from ..pacing.slices import SliceLedger
 from ..pacing.sources import SourceLedger, StreamLedger
-from ..protocol.messages import Begin, Close, Outcome, Plan, Reduce, Report, Terms
+from ..protocol.messages import Begin, Close, Outcome, Plan, Report, Terms
 from ..report import WindowReport
 from .by_speed import BySpeed
+from .rounds import Round
 
 AnyLedger = Ledger | StreamLedger | SliceLedger
-
-
-@dataclass
-class Round:
-    """One try at an average, all or nothing. If the cohort changes before its commit, a new one takes its place."""
-
-    reduce: Reduce
-    layout: Layout
-    masses: Mapping[int, float]
-    awaited: set[int]
-    holders: tuple[int, ...] = ()
-    ranks: dict[int, mass.Products] = field(default_factory=dict)
-    mean: mass.MeanProducts = field(default_factory=lambda: mass.MeanProducts(0.0, 0.0, 0.0))
 
 
 class Segment:
@@ -213,7 +200,10 @@ class Segment:
             return None
         ticks, steps, trusted = self.begin.ticks, self._steps(), not rule.guard.backed_off
         reports = [self.reports[member] for member, count in steps.items() if count]
-        ranges, strayed = [report.ranges for report in reports], any(report.strayed for report in reports)
+        ranges = [report.ranges for report in reports]
+        # A window with no lead makes the ranks' starts alike again, as after a join.
+        starts = {report.start for report in self.reports.values()}
+        strayed = len(starts) > 1 or any(report.strayed for report in reports)
         cohort_steps = ticks.earlier * ticks.nominal + self.ledger.done
         late = window.reduce_seconds / window.seconds if self._overlapped and window.seconds else 0.0
         products = (steps, done.ranks, done.mean, ranges)
@@ -301,7 +291,9 @@ class Segment:
             return {}
         if not self._by_speed.allows_steps_ahead(self.ledger.done):
             return {}
-        wanted = {member: self._cadence.look_ahead(member, count) for member, count in shares.items()}
+        # A rank moves to the next start in its first step after the average, so one must be left.
+        kept_back = self.extrapolation is not None
+        wanted = {member: self._cadence.look_ahead(member, max(0, n - kept_back)) for member, n in shares.items()}
         # Another rank waits for one of their sources.
         wanted |= dict.fromkeys(wanted.keys() & self._sources.pinned if self._sources else (), 0)
         room = max(0.0, spare - sum(map(self._by_speed.steps_to_keep, wanted)))

@@ -26,10 +26,11 @@ from ..lightning.connectors import Checkpoint, blank_checkpoint, stock_position
 from ..lightning.flavor import Flavor
 from ..lightning.types import Trainer
 from ..sync import held
+from ..sync.model import MOMENTUM
 from . import restart
 from .schedule import Schedule
 
-MOMENTUM, REPLAY, RUN, FROZEN, RESTORED = "momentum", "replay", "run", "frozen", "restored"
+REPLAY, RUN, FROZEN, RESTORED = "replay", "run", "frozen", "restored"
 # In a recovery file: the boundary that its segment leads to.
 BOUNDARY = "boundary"
 

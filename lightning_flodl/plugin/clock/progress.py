@@ -10,7 +10,6 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ...core.coordinator import LIST
 from ...core.pacing.ledger import LedgerState
@@ -146,7 +145,7 @@ class FitState:
     # This rank's, in the running call.
     micro_batch: int | None = None
     progress: Progress | None = None
-    momentum: Tensor | None = None
+    outer_state: dict[str, object] = field(default_factory=dict)
     # While a validation runs: the count of DDP's batches at which it falls.
     validating: int | None = None
     at_boundary: bool = False

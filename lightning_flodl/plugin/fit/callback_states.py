@@ -3,23 +3,20 @@
 import logging
 import pickle
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-from ...rank import unpickling
-from ...rank.cohort import Cohort, Record
+from ...rank import lanes
 from ..checkpoint import values
 from ..lightning.callbacks import Callbacks
 from ..lightning.types import Callback
+from ..sync.model import CohortModel
 
 log = logging.getLogger(__name__)
-
-
-class CallbackStates(Record):
-    pickled: dict[str, bytes]
 
 
 def keeping_state(callbacks: Callbacks) -> dict[str, Callback]:
@@ -27,22 +24,26 @@ def keeping_state(callbacks: Callbacks) -> dict[str, Callback]:
     return {each.state_key: each for each in callbacks.trainer.callbacks if callbacks.has_own(each, "state_dict")}
 
 
-def share(callbacks: Callbacks, cohort: Cohort) -> None:
+def share(callbacks: Callbacks, model: CohortModel) -> None:
     keepers = keeping_state(callbacks)
-    states = cohort.share(CallbackStates, lambda: CallbackStates(_pickled(keepers)))
-    for name in () if cohort.leads else keepers.keys() & states.pickled.keys():
-        _load(keepers[name], unpickling.loads(states.pickled[name]), callbacks.trainer.strategy.root_device)
+    states = model.share(lanes.CALLBACKS, partial(_states_of, keepers))
+    # Rank 0 has its own states, unless the wire has rounded them.
+    if not model.reducer.cohort.leads or model.settings.averaging.wire_dtype != "float32":
+        for name in keepers.keys() & states.keys():
+            _load(keepers[name], states[name], callbacks.trainer.strategy.root_device)
 
 
-def _pickled(keepers: dict[str, Callback]) -> dict[str, bytes]:
-    pickled = {}
+def _states_of(keepers: dict[str, Callback]) -> dict[str, object]:
+    states: dict[str, object] = {}
     for name, callback in keepers.items():
         state = callback.state_dict()
         try:
-            pickled[name] = pickle.dumps(values.copied(state))
+            pickle.dumps(tree_map_only(Tensor, lambda _: None, state))
         except Exception as error:  # No checkpoint could hold it either.
             log.debug("flodl: the state of %s cannot be pickled: %s", name, error)
-    return pickled
+        else:
+            states[name] = values.copied(state)
+    return states
 
 
 def _load(callback: Callback, state: Any, device: torch.device) -> None:

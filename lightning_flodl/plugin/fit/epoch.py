@@ -125,6 +125,8 @@ class Epoch:
         """Inside a window a rank saves its own model, unless every rank asks for it with the average."""
         if (window := self._windows.window) is None:
             return False
+        if self._model.reducer.owes_merge:
+            self._model.reducer.finish_merge()
         together = window.state is State.AVERAGED and self._cohort.phase is Phase.LOCKSTEP
         progress, own = self.progress, self._windows.uncommitted
         source = self._source
@@ -205,7 +207,7 @@ class Epoch:
                 aligned=aligned,
                 last_step=aligned or awaits_last or awaits_first or bool(self._callbacks.subclassed),
                 ends_epoch=ends_epoch,
-                extrapolates=self._model.choose_rule(),
+                extrapolates=self._model.starts.choose_rule(is_projection_late=lockstep and self._has_stock_step()),
                 even=clock.has_own_batches and extent.steps < math.inf,
                 exhausted=self._source.exhausted,
                 wants=self._source.wants,
@@ -226,6 +228,10 @@ class Epoch:
         clock.end_segment()
         return outcome
 
+    def _has_stock_step(self) -> bool:
+        module = self._model.module
+        return module.automatic_optimization and not self._callbacks.has_own(module, "optimizer_step")
+
     def _seconds_left(self) -> float | None:
         left = [cast(Timer, timer).time_remaining() for timer in self._callbacks.of("Timer")]
         return min((each for each in left if each is not None), default=None)
@@ -234,6 +240,8 @@ class Epoch:
         is_early = self.progress.tick < self._stop or self._trainer.should_stop
         expects_hooks = is_early or self._stop >= self._stops.first_with_hooks
         self._own_reading = self.clock.reading()
+        model_changed = self._windows.averaged_early or self._model.is_outgrown_after(self._stepper.steps)
+        model_changed |= self._model.starts.outer is not None  # Ranks may round its steps differently.
         with self._loop.as_batch_end():
             own = SegmentEnd(
                 skip_epoch=self._stepper.skip,
@@ -244,7 +252,7 @@ class Epoch:
                 keeps_state=bool(callback_states.keeping_state(self._callbacks)),
                 step_values=metrics.step_values(self._trainer),
                 anchor=self._source.anchor() if isinstance(self._source, Stream) else None,
-                model_changed=self._windows.averaged_early or self._model.is_outgrown_after(self._stepper.steps),
+                model_changed=model_changed,
                 so_far=self._restarts.own.take() if expects_hooks else None,
             )
         self._stepper.skip = False
@@ -275,7 +283,7 @@ class Epoch:
             self._restarts.epoch_so_far = parts
         has_hooks = bool(parts) or is_called_for or boundary.forced or trainer.should_stop or self.progress.finished
         if has_hooks and not self._model.settings.sync and sum(each.keeps_state for each in ranks) > 1:
-            callback_states.share(self._callbacks, self._cohort)
+            callback_states.share(self._callbacks, self._model)
         self._pass(boundary, agreed, has_hooks=has_hooks)
 
     def _settle_clock(self, ranks: list[SegmentEnd]) -> None:

@@ -81,7 +81,7 @@ class Fitting:
         if self._state.is_own and self._earlier is not None and self._cohort.leads:
             loop.callbacks.loggers.go_back_to(self._earlier.first_logged + self._earlier.tick, loop.callbacks.overrides)
         self._state.progress = self._resume if stored and self._resume else self._earlier
-        self._model.loaded_momentum = stored.get(resuming.MOMENTUM)
+        self._model.load_outer_state(stored)
         loop.set_epoch(epoch, within=self._resume is not None)
         self._data.keeping.restore(self._earlier or Progress(**vars(self._state.basis)))
         if self._resume is not None:

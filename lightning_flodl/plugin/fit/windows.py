@@ -36,6 +36,7 @@ class Windows:
         self.averaged_early = self._strayed = False
         self._model, self._clock, self._stepper, self._reporting = model, clock, stepper, reporting
         self._reducer, self._cohort, self._link = model.reducer, model.reducer.cohort, model.reducer.cohort.link
+        self._starts = model.starts
         self._timer = WindowTimer(model.reducer.device)
         self._device_lag = 0.0  # How far a GPU was behind the host at the last window's end.
         self._unsent: Standing | None = None
@@ -52,8 +53,8 @@ class Windows:
         self._link.send(begin)
         plan = self._link.wait(states.BEGINNING)
         window = self.window = w.Window(begin, plan, self._cohort.member, sized=self._stepper.source.sized)
-        self._strayed = not self._model.go_ahead()
-        with self._stepper.stepping(partial(self._after_step, window)):
+        with self._starts.during_segment(), self._stepper.stepping(partial(self._after_step, window)):
+            self._strayed = not self._starts.go_ahead()
             while window.state is not w.State.ENDED:
                 self._handle(window, self._next_event(window.state))
         self.window, self.averaged_early = None, window.averaged_early
@@ -126,7 +127,7 @@ class Windows:
             self._cohort.phase = Phase.TOGETHER
             self._reporting.window_ended(self._outcome.report, self._stepper.logs_due)
             self._cohort.phase, self._stepper.logs_due = window.phase, False
-            self._strayed = self._behind and not self._model.go_ahead()
+            self._strayed = self._behind and not self._starts.go_ahead()
 
     def _snapshot(self, window: int, steps: int) -> None:
         timer = self._timer
@@ -156,6 +157,7 @@ class Windows:
                 bequest=None if logged is None else logged.pack(self._clock.progress.epoch),
                 ranges=self._reducer.ranges() if standing.steps else (),
                 strayed=self._strayed,
+                start=self._reducer.start.fingerprint if self._reducer.start else 0,
                 reading=None if self._clock.extent.dealt else self._reading,
             )
             self._link.send(report)
@@ -164,7 +166,7 @@ class Windows:
         reducer, progress, self._outcome = self._reducer, self._clock.progress, outcome
         self._timer.suspend()
         started = time.perf_counter()
-        reducer.accept(commit)
+        self._starts.accept(commit, len(outcome.report.members))
         progress.ledger, progress.tallies = outcome.ledger, outcome.tallies
         self.committed = outcome.tick
         progress.window, progress.costs = outcome.report.window_size, outcome.report.step_seconds
@@ -172,9 +174,12 @@ class Windows:
         self._cohort.adopt(outcome.view or self._cohort.view)
         self._behind = self._shows_average and not outcome.ended and how in (w.How.LOAD, w.How.RESTART)
         if how is w.How.MERGE:
-            reducer.merge(self._model.settings.averaging.easgd_alpha, commit.lead)
+            self._starts.merge(commit.lead)
         elif how is not w.How.KEEP:
-            reducer.load(ahead=not (outcome.ended or self._behind))
+            goes_on = not (outcome.ended or self._behind)
+            reducer.load(ahead=goes_on and self._starts.is_direct)
+            if goes_on:
+                self._starts.prepare()
         if how is w.How.RESTART:
             self._model.forget_optimizer_state()
             self._stepper.source.rewind(outcome.ledger)

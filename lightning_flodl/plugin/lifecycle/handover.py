@@ -46,6 +46,7 @@ class JoinState(Record):
     loaded_in: int
     broadcasts: Contents
     schedulers: dict[str, dict[str, Any]]
+    outer: dict[str, Any] | None
 
 
 def _named(saved: dict[str, Any], groups: list[list[str | None]]) -> dict[int, str]:
@@ -160,6 +161,7 @@ class Handover:
             state.tuning.apply(trainer)
         own_flags.restore()
         self.schedulers.take_over(state.schedulers)
+        self._model.starts.load_outer_state(state.outer)
         self._callbacks.load_unsaved_state(state.unsaved)
         trainer.accumulate_grad_batches = progress.accumulate
         data.join(progress, state.extent)
@@ -174,9 +176,9 @@ class Handover:
             if named := _named(saved, groups):
                 saved["state"] = {at: each for at, each in saved["state"].items() if at not in named}
         unsaved, broadcasts = self._callbacks.unsaved_state(), cohort.broadcasts.contents()
-        state = JoinState(
-            checkpoint, progress, extent, tuning, unsaved, self._data.loaded_in, broadcasts, self.schedulers.states()
-        )
+        loaded_in, schedulers = self._data.loaded_in, self.schedulers.states()
+        outer_state = self._model.starts.outer_state()
+        state = JoinState(checkpoint, progress, extent, tuning, unsaved, loaded_in, broadcasts, schedulers, outer_state)
         bulk.put(cohort.link, map(_REST.format, cohort.fresh), state)
         return Published()
 

@@ -125,6 +125,9 @@ class TrainLoop:
     def check_optimizers(self, check: OptimizerCheck, overrides: Overrides) -> None:
         overrides.mix_in(self.trainer.precision_plugin, CheckedSteps, check=check)
 
+    def call_before_steps(self, before_step: Callable[[Optimizer], None], overrides: Overrides) -> None:
+        overrides.mix_in(self.trainer.precision_plugin, AnnouncedSteps, before_step=before_step)
+
     def drop_data(self) -> None:
         """Have the next `setup_data` ask for the loaders again."""
         if self.fit._data_fetcher is not None:
@@ -312,6 +315,14 @@ class DrivenAutomatic(Given, pl.AutomaticOptimization):
         """Steps differ in length, and a batch that is None runs nothing, so `batch_idx` does not tell when."""
         spent, self.steering.gradient_is_spent = self.steering.gradient_is_spent, not self.steering.accumulating()
         return super()._make_zero_grad_fn(int(not spent), optimizer)
+
+
+class AnnouncedSteps(pl.Precision):
+    before_step: Callable[[Optimizer], None]
+
+    def _after_closure(self, model: Any, optimizer: Optimizer) -> None:  # type: ignore[override]
+        super()._after_closure(model, optimizer)
+        self.before_step(optimizer)
 
 
 class CheckedSteps(pl.Precision):

@@ -8,7 +8,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ...core.training.phase import Caller
-from ...data.pieces import weighted_mean
 from ...rank import group
 from ...rank.cohort import EVERY_RANK, Cohort
 from ..lightning.callers import CALLER, calling_as
@@ -78,13 +77,6 @@ class Collectives:
         if name == "AVG":
             tensor.data.copy_(tensor / dist.get_world_size(ranks))
         return tensor
-
-    def average(self, parameters: list[Tensor]) -> None:
-        stepped = [parameter.detach() for parameter in parameters if parameter.requires_grad]
-        own = ([group.portable(each) for each in stepped], self.mass())
-        parts, masses = zip(*self.pool("an optimizer's step", Caller.STOCK, own), strict=True)
-        for parameter, values in zip(stepped, zip(*parts, strict=True), strict=True):
-            parameter.copy_(torch.stack(values).mean(0) if len(set(masses)) == 1 else weighted_mean(values, masses))
 
     def pool(self, name: str, caller: Caller, value: _T) -> list[_T]:
         return self.cohort.collect(name, value, caller, EVERY_RANK if self.strict else None)

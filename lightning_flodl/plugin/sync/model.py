@@ -1,15 +1,16 @@
 """The Trainer's module as the cohort's one model, also when a hook, a lazy module or a new rank changes it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from ...core.averaging.layout import TRAINED, Layout, TensorSpec, lay_out
-from ...core.options import Settings
-from ...data.pieces import weighted_mean
+from ...core.averaging.layout import CARRIED, TRAINED, Layout, TensorSpec, lay_out
+from ...core.options import OuterFactory, Settings
+from ...core.training.phase import Caller
+from ...rank import lanes
 from ...rank.cohort import Cohort, Record
 from ...rank.frozen import Frozen, candidates, is_opaque
 from ...rank.group_reducer import GroupReducer
@@ -19,7 +20,10 @@ from ...rank.shared_reducer import SharedReducer
 from ...rank.tensors import Tensors, describe, transient_names, walk
 from ..lightning.types import Trainer
 from .optimizers import OptimizerCheck
+from .starts import Starts
 
+# Keys in a checkpoint.
+MOMENTUM, OUTER_OPTIMIZER = "momentum", "outer_optimizer"
 # What this script's earlier fits have trained. Its next run may end those elsewhere, so such tensors are never frozen.
 _TRAINED_SHAPES: set[tuple[int, ...]] = set()
 
@@ -39,45 +43,50 @@ class ModelCheck(Record):
     steps: int
 
 
-class Unfrozen(Record):
-    values: Tensor | None
-    steps: int
-
-
 class ModelLayout(Record):
     layout: Layout
-
-
-class MovingAverage(Record):
-    state: dict[str, Tensor]
 
 
 def _forms(specs: Collection[TensorSpec]) -> set[tuple[str, tuple[int, ...]]]:
     return {(spec.name, spec.shape) for spec in specs}
 
 
-def _moving_average(module: nn.Module) -> MovingAverage:
-    return MovingAverage({name: tensor.cpu() for name, tensor in module.state_dict().items()})
+def _states_of(modules: list[nn.Module]) -> list[dict[str, Tensor]]:
+    return [{name: each.to("cpu", copy=True) for name, each in module.state_dict().items()} for module in modules]
 
 
 class CohortModel:
-    def __init__(self, trainer: Trainer, cohort: Cohort, settings: Settings, far_address: str) -> None:
+    def __init__(
+        self, trainer: Trainer, cohort: Cohort, settings: Settings, outer: OuterFactory | None, far_address: str
+    ) -> None:
         device = trainer.strategy.root_device
-        if settings.nccl:
-            timeouts = (max(20.0, 1.5 * settings.resilience.heartbeat_timeout), settings.stall_timeout)
-            self.reducer: Reducer = GroupReducer(cohort, device, PeerGroup(cohort, device, far_address, timeouts))
-        else:
-            self.reducer = SharedReducer(cohort, device, in_place=not settings.asynchronous)
+        timeouts = (max(20.0, 1.5 * settings.resilience.heartbeat_timeout), settings.stall_timeout)
+        group = PeerGroup(cohort, device, far_address, timeouts) if settings.nccl else None
+
+        def reducer_for(lane: int) -> Reducer:
+            if group is not None:
+                return GroupReducer(cohort, device, group, lane)
+            return SharedReducer(cohort, device, lane, in_place=lane > 0 or not settings.asynchronous)
+
+        self.reducer = reducer_for(0)
+        self.lanes = lanes.Lanes(cohort, settings, reducer_for)
         self.settings, self._trainer, self.module = settings, trainer, trainer.lightning_module
         self.loaded_momentum: Tensor | None = None
         self.frozen = Frozen(self.module, ())
         self._local: set[str] = set()
-        self._moving: set[int] = set()
+        self.starts = Starts(trainer, self.reducer, settings, outer)
         self.seeds = 0  # How often one rank's model has been made the average.
         self.optimizer_check, self.is_remote = OptimizerCheck(cohort), bool(far_address)
 
-    def momentum(self) -> Tensor | None:
-        return self.reducer.momentum() if self.loaded_momentum is None else self.loaded_momentum
+    def outer_state(self) -> dict[str, object]:
+        """The state of the outer rule or optimizer, as entries for a checkpoint."""
+        momentum = self.reducer.momentum() if self.loaded_momentum is None else self.loaded_momentum
+        entries = {MOMENTUM: momentum, OUTER_OPTIMIZER: self.starts.outer_state()}
+        return {key: state for key, state in entries.items() if state is not None}
+
+    def load_outer_state(self, entries: Mapping[str, Any]) -> None:
+        self.loaded_momentum = entries.get(MOMENTUM)
+        self.starts.load_outer_state(entries.get(OUTER_OPTIMIZER))
 
     def find_frozen(self, loaded: Collection[str]) -> dict[str, str]:
         """Any tensor may be that the script would build again, so none that a checkpoint has `loaded`.
@@ -98,6 +107,7 @@ class CohortModel:
         return self.reducer.tensors.outgrown or bool(self.frozen.thawed)
 
     def snapshot(self, steps: int) -> None:
+        self.starts.call_off()
         self.frozen.after_window(steps)
         self.reducer.snapshot()
 
@@ -110,6 +120,7 @@ class CohortModel:
     def close(self) -> None:
         if self.reducer.seeded and self._trainer.state.fn == "fit":
             _TRAINED_SHAPES.update(spec.shape for spec in self.reducer.layout.tensors if spec.kind == TRAINED)
+        self.lanes.close()
         self.reducer.close()
         self.frozen.keep(())
 
@@ -139,29 +150,25 @@ class CohortModel:
     def unify_trained(self) -> None:
         self.unify({id(parameter) for group in self._groups() for parameter in group["params"]})
 
-    def choose_rule(self) -> bool:
-        """Say whether this segment extrapolates. An adaptive optimizer is known by its options."""
-        adaptive = all("eps" in group or "betas" in group for group in self._groups())
-        self.reducer.extrapolates = self.settings.extrapolates(adaptive=adaptive)
-        return self.reducer.extrapolates
+    def share(self, lane: int, make: Callable[[], object]) -> Any:
+        """The state that rank 0 makes, which may hold copies of the model."""
+        shapes = {spec.shape for spec in self.reducer.layout.tensors if spec.kind in (TRAINED, CARRIED)}
+        return self.lanes.share(lane, make, shapes)
 
-    def go_ahead(self) -> bool:
-        """Move from the average to the start, unless that would undo a hook's change, or move what it has frozen."""
-        reducer = self.reducer
-        if not reducer.extrapolates or reducer.cohort.size == 1:
-            return True
-        stepped = (each for group in self._groups() if group.get("lr") != 0 for each in group["params"])
-        before, self._moving = self._moving, {id(each) for each in stepped if each.requires_grad}
-        if before - self._moving or TRAINED in reducer.changed_kinds():
-            return False
-        if reducer.start is not None:
-            reducer.load_trained()
-        return True
+    def share_moving_averages(self, modules: list[nn.Module]) -> None:
+        """Every rank has them from the fit's start."""
+        if modules and not self.settings.sync and self.reducer.cohort.size > 1:
+            states = self.share(lanes.MOVING_AVERAGES, partial(_states_of, modules))
+            for module, state in zip(modules, states, strict=True):
+                module.load_state_dict(state)
 
-    def share_moving_averages(self, moving_averages: list[nn.Module]) -> None:
+    def average_step_of(self, optimizer: Optimizer, mass: int) -> None:
+        """In the middle of a step that all ranks take."""
         cohort = self.reducer.cohort
-        for module in moving_averages if not self.settings.sync and cohort.size > 1 else ():
-            module.load_state_dict(cohort.share(MovingAverage, partial(_moving_average, module)).state)
+        if cohort.meets("an optimizer's step", Caller.STOCK) and cohort.size > 1:
+            stepped = [each for group in optimizer.param_groups for each in group["params"] if each.requires_grad]
+            number = next((at for at, each in enumerate(self._trainer.optimizers) if each is optimizer), 0)
+            self.lanes.average(lanes.OPTIMIZERS + number, stepped, mass)
 
     def forget_optimizer_state(self) -> None:
         for optimizer in self._trainer.optimizers:
@@ -198,17 +205,11 @@ class CohortModel:
         if stepped is None and (trainable := self._trained(None)) - alike:  # Else they would be sent twice.
             alike -= trainable
         frozen.keep(alike)
-        for name in sorted(set().union(*(each.unfrozen for each in ranks))):
-            self._average_unfrozen(frozen.tensor(name), states[self.reducer.cohort.member].steps)
-
-    @torch.no_grad()
-    def _average_unfrozen(self, tensor: Tensor | None, steps: int) -> None:
-        """It was unfrozen inside a window, whose average had no place for it."""
-        own = Unfrozen(tensor.detach().cpu() if tensor is not None and steps else None, steps)
-        parts = [(e.values, e.steps) for e in self.reducer.cohort.exchange(own).values() if e.values is not None]
-        if parts and tensor is not None:
-            wide = torch.promote_types(tensor.dtype, torch.float32)
-            tensor.copy_(weighted_mean([values.to(wide) for values, _ in parts], [count for _, count in parts]))
+        # What was unfrozen inside a window has had no place in its average.
+        names = sorted(set().union(*(each.unfrozen for each in ranks)))
+        if unfrozen := [tensor for name in names if (tensor := frozen.tensor(name)) is not None]:
+            self.lanes.average(lanes.UNFROZEN, unfrozen, states[self.reducer.cohort.member].steps)
+            self.lanes.release(lanes.UNFROZEN)
 
     def _trained(self, stepped: Collection[int] | None) -> set[str]:
         return {spec.name for spec in describe(self.module, stepped, self.frozen.opaque) if spec.kind == TRAINED}

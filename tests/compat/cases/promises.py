@@ -4,6 +4,7 @@ import json
 import logging
 from logging.handlers import BufferingHandler
 
+import lightning as L
 import numpy as np
 import pytest
 import torch
@@ -199,6 +200,24 @@ def outer_rules_keep_their_state(kit):
         assert torch.load(path, weights_only=True)["elche"]["momentum"].any()
         kit.fit(elche=elche, train=loader(96), ckpt_path=path)
         assert torch.allclose(kit.model.net[0].weight, whole, atol=1e-6)
+
+
+@case(ddp=False)
+def an_outer_optimizer_is_the_named_rule_and_resumes(kit):
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    def ended_at(outer, *callbacks, **options):
+        L.seed_everything(0, verbose=False)
+        pacing = kit.uneven(**({"max_overshoot": 0} if kit.system == "cpu_async" else {}))
+        kit.fit(Net(), *callbacks, elche={**pacing, "averaging": {"outer": outer}}, train=loader(96), **options)
+        return kit.model.net[0].weight
+
+    def nesterov(parameters):
+        return torch.optim.SGD(parameters, 0.7, 0.9, nesterov=True)
+
+    whole = ended_at(nesterov, ModelCheckpoint(kit.folder, "{epoch}", save_top_k=-1))
+    torch.testing.assert_close(whole, ended_at("nesterov"))
+    torch.testing.assert_close(whole, ended_at(nesterov, ckpt_path=kit.folder / "epoch=0.ckpt"))
 
 
 @case(ddp=False)

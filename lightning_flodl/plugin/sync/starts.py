@@ -1,0 +1,154 @@
+"""How a rank gets from the average to the next window's start.
+
+A start beyond the average may break what the script keeps true of its weights: a mask, a norm, a simplex. So a
+window's first gradient is computed at the average, and the move is made just before that optimizer's step. Whatever
+the script does after a step to restore its constraint then follows the move too. A script that keeps its constraint
+by editing a gradient gets no move for that tensor.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+from torch.optim import LBFGS, Optimizer
+
+from ...core.averaging.layout import TRAINED
+from ...core.averaging.outer import Lead
+from ...core.options import OuterFactory, Settings
+from ...core.protocol.messages import Commit
+from ...rank import torch_internals
+from ...rank.gradient_watch import GradientWatch
+from ...rank.matrices import hidden_matrices
+from ...rank.outer_optimizer import OuterOptimizer, State
+from ...rank.reducer import Reducer
+from ..lightning.types import Trainer
+from .optimizers import is_foreign
+
+
+def _is_plain(optimizer: Optimizer) -> bool:
+    """Whether it is known to add its step to whatever the weights are once their gradient is there."""
+    return not is_foreign(optimizer) and not isinstance(optimizer, LBFGS)
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [each for group in optimizer.param_groups for each in group["params"]]
+
+
+def _stepped(optimizer: Optimizer) -> list[Tensor]:
+    groups = (group for group in optimizer.param_groups if group.get("lr") != 0)
+    return [each for group in groups for each in group["params"] if each.requires_grad]
+
+
+class Starts:
+    """One fit's. If the start `is_direct`, it is loaded in place of the average. `outer` is the user's optimizer."""
+
+    def __init__(self, trainer: Trainer, reducer: Reducer, settings: Settings, outer: OuterFactory | None) -> None:
+        self.outer = None if outer is None else OuterOptimizer(outer, reducer.device)
+        self.is_direct = False
+        self._trainer = trainer
+        self._reducer = reducer
+        self._settings = settings
+        self._moving: set[int] = set()
+        self._watches: dict[int, GradientWatch] = {}
+        self._share = 1.0
+        self._edits_gradients = False
+
+    def outer_state(self) -> State | None:
+        return None if self.outer is None else self.outer.state()
+
+    def load_outer_state(self, state: State | None) -> None:
+        if self.outer is not None:
+            self.outer.load(state)
+
+    def choose_rule(self, *, is_projection_late: bool) -> bool:
+        """Say whether this segment extrapolates. An adaptive optimizer is known by its options.
+
+        In lockstep the average comes before the batch's last hooks. Then the script's projection `is_projection_late`,
+        unless it may be part of the optimizer's step.
+        """
+        optimizers, reducer = self._trainer.optimizers, self._reducer
+        groups: list[dict[str, Any]] = [group for optimizer in optimizers for group in optimizer.param_groups]
+        adaptive = all("eps" in group or "betas" in group for group in groups)
+        reducer.extrapolates = self._settings.extrapolates(adaptive=adaptive)
+        are_bare = not any(is_foreign(each) or torch_internals.has_step_hooks(each) for each in optimizers)
+        self.is_direct = is_projection_late and are_bare and not self._edits_gradients
+        if reducer.extrapolates and not self._settings.sync:
+            # Muon has flattened each of its steps already.
+            flattened = [each for each in optimizers if _is_plain(each) and type(each).__name__ != "Muon"]
+            among = {id(parameter) for optimizer in flattened for parameter in _parameters(optimizer)}
+            reducer.matrices = hidden_matrices(self._trainer.lightning_module, among)
+        return reducer.extrapolates
+
+    @contextmanager
+    def during_segment(self) -> Iterator[None]:
+        reducer = self._reducer
+        if self.outer is not None and reducer.layout.trained_regions:
+            self.outer.bind(reducer.layout)
+            self.outer.follow(reducer.trained_averages())
+            reducer.outer_values = self.outer.values
+        try:
+            yield
+        finally:
+            self.call_off()
+
+    def accept(self, commit: Commit, ranks: int) -> None:
+        """Take a round's result. A rank on its own trains plainly."""
+        reducer = self._reducer
+        reducer.accept(commit)
+        if self.outer is not None and reducer.outer_values is not None and commit.round:
+            (self.outer.step if ranks > 1 else self.outer.follow)(reducer.trained_averages())
+
+    def merge(self, lead: Lead | None) -> None:
+        """Take the average in under the steps that were taken ahead of it. That can break a constraint too."""
+        alpha = self._settings.averaging.easgd_alpha
+        is_put_off = lead is not None and alpha is None and all(map(_is_plain, self._trainer.optimizers))
+        self._reducer.merge(alpha, lead, puts_off=is_put_off)
+        self.prepare(1.0 if alpha is None else alpha)
+
+    def go_ahead(self) -> bool:
+        """Set out from the average, after hooks have had it. Not if they have changed it, or frozen a part of it."""
+        reducer = self._reducer
+        if not reducer.extrapolates or reducer.cohort.size == 1:
+            return True
+        before = self._moving
+        self._moving = {id(each) for optimizer in self._trainer.optimizers for each in _stepped(optimizer)}
+        if before - self._moving or TRAINED in reducer.changed_kinds():
+            return False
+        if self.is_direct:
+            if reducer.start is not None:
+                reducer.load_trained()
+            self._watch(share=0.0)  # One step shows whether the script edits its gradients.
+        else:
+            self.prepare()
+        return True
+
+    def prepare(self, share: float = 1.0) -> None:
+        """Have each optimizer's next step begin with this share of the move."""
+        if self._reducer.start is not None and not self.is_direct:
+            self._watch(share)
+
+    def call_off(self) -> None:
+        for watch in self._watches.values():
+            watch.close()
+        self._watches = {}
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        """The gradient is final, and the script's hooks have had their say."""
+        if self._reducer.owes_merge:
+            self._reducer.finish_merge(_parameters(optimizer))
+        if (watch := self._watches.pop(id(optimizer), None)) is not None:
+            watch.close()
+            stepped = [each for each in _stepped(optimizer) if each.grad is not None]
+            unedited = watch.unedited(stepped)
+            if self._share:
+                self._reducer.move(unedited, self._share)
+            elif len(unedited) < len(stepped):
+                self._edits_gradients, self.is_direct = True, False
+
+    def _watch(self, share: float) -> None:
+        self.call_off()
+        self._share = share
+        # The search of L-BFGS holds its losses against the one at the first gradient.
+        optimizers = (each for each in self._trainer.optimizers if not isinstance(each, LBFGS))
+        self._watches = {id(each): GradientWatch(_parameters(each)) for each in optimizers}

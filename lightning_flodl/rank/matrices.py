@@ -1,0 +1,29 @@
+"""Which of a model's tensors have their steps flattened. A wrong choice costs speed, and never the result."""
+
+import math
+from collections.abc import Collection
+
+from torch import nn
+
+from .tensors import walk
+
+# A narrower matrix is an adapter, a first layer or a classifier's head.
+LEAST_SIDE = 16
+# The cost grows with the shorter side, and the memory that is needed meanwhile with the whole size.
+MOST_SIDE, MOST_VALUES = 4096, 2**24
+
+
+def hidden_matrices(root: nn.Module, among: Collection[int]) -> frozenset[str]:
+    """The names of the layers' weight matrices and kernels, `among` the parameters with these ids.
+
+    Embeddings are left out, and so is a head that is tied to one.
+    """
+    embeddings = (each for each in root.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
+    tables = {id(parameter) for embedding in embeddings for parameter in embedding.parameters()}
+    names = set()
+    for name, tensor, _, key in walk(root):
+        if id(tensor) in among and id(tensor) not in tables and "weight" in key and tensor.ndim > 1:
+            shorter_side = min(tensor.shape[0], math.prod(tensor.shape[1:]))
+            if LEAST_SIDE <= shorter_side <= MOST_SIDE and tensor.numel() <= MOST_VALUES and not tensor.is_complex():
+                names.add(name)
+    return frozenset(names)
