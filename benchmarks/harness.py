@@ -23,14 +23,12 @@ from rig.processes import ROOT, free_port
 RUN_SECONDS = 3600
 
 
-def on_ranks(
-    function: str, ranks: int, *arguments: Any, network: Any = None, proxy: Any = None, path: Sequence[Path] = ()
-) -> Any:
+def on_ranks(function: str, ranks: int, *arguments: Any, network: Any = None, proxy: Any = None) -> Any:
     """Call "module:name" on every rank, for rank 0's result. On a `network`, or with a `proxy`, each is a host."""
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder) / "result.json"
         shared = {"MASTER_PORT": str(free_port()), "FLODL_SECRET": secrets.token_hex(16), "BENCHMARK_RANKS": str(ranks)}
-        folders = [*map(str, (*path, ROOT)), os.environ.get("PYTHONPATH", "")]
+        folders = [str(ROOT), os.environ.get("PYTHONPATH", "")]
         shared |= {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(folders)}
         processes = []
         try:

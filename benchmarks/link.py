@@ -1,6 +1,6 @@
 """A slow link between two hosts, emulated by a proxy: time to a good model, the cost of quantizing, and a large join.
 
-`time` takes the fast rank's losses alone from the quality benchmark's study "long", in --out.
+`time` takes the fast rank's losses alone from the quality benchmark's study "alone", in --out.
 """
 
 from __future__ import annotations
@@ -49,7 +49,7 @@ def _over(run: Run, rate: float | None = None, delay: float = 0.0) -> dict[str, 
 
 
 def time_to_loss(options: argparse.Namespace) -> None:
-    workload, sleep = options.workload, sleep_for(options.workload, options.device)
+    workload, sleep = options.workload, sleep_for(options.device)
     solo = Run(workload, "alone", "solo", options.steps, 0, options.device, clock=sleep)
     alone = quality_tables.curve(quality_tables.read(options.out), solo, "alone", "solo")
     step = _alone(replace(solo, steps=300))["solo_step"]

@@ -2,7 +2,7 @@
 
 Results collect in --out, a file for each run. A run that has its file is not made again, and a file that was made with
 other options is refused. The studies "clock", "real" and "slices" need a quiet machine, and give each run two cores.
-"slices" needs the results of "short".
+A loss becomes a time through the results of the study "alone".
 """
 
 from __future__ import annotations
@@ -10,21 +10,18 @@ from __future__ import annotations
 import argparse
 import json
 import os
-import threading
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
 from .harness import on_ranks, side_by_side
-from .quality_plan import LONG, Run, plan
+from .quality_plan import LONG, STUDIES, Run, plan
 from .quality_tables import tables
+from .workloads import WORKLOADS
 
-PACED, TIMED = ("long", "window", "eight", "short", "harm", "guard"), ("clock", "real", "slices")
-WORKLOADS = ("gpt", "convnet", "finetune", "perceptron", "idle")
-# Runs share their processes, whose start is dear, up to this many steps in a row.
-STEPS_IN_A_JOB = 25_000
+# Each of them plays several runs at once.
+PROCESSES_ON_A_GPU = 3
 
 
 def is_missing(run: Run, out: Path) -> bool:
@@ -36,65 +33,38 @@ def is_missing(run: Run, out: Path) -> bool:
     return False
 
 
-def jobs_of(runs: list[Run]) -> list[list[Run]]:
-    """The longest come first. Within a job DDP does, since our group replaces its own for good."""
-    alike: dict[object, list[list[Run]]] = defaultdict(lambda: [[]])
-    for run in sorted(runs, key=lambda run: (run.system != "ddp", -run.steps)):
-        jobs = alike[(run.ranks, run.device, "unguarded" in run.system) if run.clock is None else run]
-        job = next((job for job in jobs if _length([*job, run]) <= STEPS_IN_A_JOB), None)
-        jobs.append([run]) if job is None else job.append(run)
-    return sorted((job for jobs in alike.values() for job in jobs if job), key=_length, reverse=True)
-
-
-def _length(job: list[Run]) -> int:
-    """Many ranks that wait for each other are slower."""
-    return sum(run.steps * max(1, run.ranks // 2) for run in job)
-
-
-def run_job(job: list[Run], out: Path) -> None:
-    path = [Path(__file__).with_name("unguarded")] if "unguarded" in job[0].system else []
-    on_ranks("benchmarks.quality_runs:measure_all", job[0].ranks, list(map(asdict, job)), str(out), path=path)
-
-
-def run_all(jobs: list[list[Run]], out: Path, processes: int) -> None:
-    slots, turn = threading.Semaphore(processes), threading.Lock()
-
-    def carry_out(job: list[Run]) -> None:
-        ranks = job[0].ranks
-        with turn:
-            for _ in range(needed := min(ranks, processes)):
-                slots.acquire()
-        try:
-            run_job(job, out)
-        finally:
-            slots.release(needed)
-
+def play(runs: list[Run], out: Path, processes: int) -> None:
+    """The longest runs come first."""
+    runs = sorted(runs, key=lambda run: -run.batches)
+    jobs = [list(map(asdict, runs[first::processes])) for first in range(min(processes, len(runs)))]
     with ThreadPoolExecutor(processes) as pool:
-        for future in [pool.submit(carry_out, job) for job in jobs]:
-            future.result()
+        list(pool.map(lambda job: on_ranks("benchmarks.played:play_all", 1, job, str(out)), jobs))
+
+
+def run_for_real(run: Run, out: Path) -> None:
+    on_ranks("benchmarks.quality_runs:measure_and_store", len(run.speeds), asdict(run), str(out))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--studies", nargs="*", default=[*PACED, *TIMED], choices=[*PACED, *TIMED])
-    parser.add_argument("--workloads", nargs="*", default=WORKLOADS, choices=WORKLOADS)
-    parser.add_argument("--cuda", nargs="*", default=[], choices=WORKLOADS, help="the workloads that run on the GPU")
+    parser.add_argument("--studies", nargs="*", default=STUDIES, choices=STUDIES)
+    parser.add_argument("--workloads", nargs="*", default=["gpt", "convnet"], choices=WORKLOADS)
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--mode", default="cpu_cadence")
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--processes", type=int, default=os.cpu_count(), help="how many ranks may run at once")
+    parser.add_argument("--seeds", type=int, nargs="*", default=[0, 1, 2])
+    parser.add_argument("--processes", type=int, help="how many processes play runs")
     parser.add_argument("--out", type=Path, default=Path("benchmarks/out/quality"))
     options = parser.parse_args()
     (out := options.out.absolute()).mkdir(parents=True, exist_ok=True)
     pairs = [
-        Run(workload, "2.5:1", options.mode, LONG, seed, "cuda" if workload in options.cuda else "cpu")
-        for seed in range(options.seeds)
+        Run(workload, "2.5:1", options.mode, LONG, seed, options.device, played=True)
+        for seed in options.seeds
         for workload in options.workloads
     ]
-    phases = [[study for study in phase if study in options.studies] for phase in (PACED, TIMED)]
-    planned = [[run for study in phase for pair in pairs for run in plan(study, pair)] for phase in phases]
-    paced, timed = ([run for run in runs if is_missing(run, out)] for runs in planned)
-    run_all(jobs_of(paced), out, options.processes)
-    side_by_side([partial(run_job, [run], out) for run in timed])
+    runs = [run for study in options.studies for pair in pairs for run in plan(study, pair) if is_missing(run, out)]
+    processes = options.processes or (PROCESSES_ON_A_GPU if options.device == "cuda" else os.cpu_count() or 1)
+    play([run for run in runs if run.played], out, processes)
+    side_by_side([partial(run_for_real, run, out) for run in runs if not run.played])
     print(tables(out, options.mode))
 
 

@@ -16,24 +16,30 @@ COHORTS = {
 }
 UNEVEN = ("2.5:1", "1:1:0.4:0.4", "10:1")
 LONG = 8000
-# The fastest rank's steps in a window of a paced run. By the clock the tuner chooses 40 for the GPT, and 86 for the
-# convnet.
-WINDOW, TUNED_WINDOW = 50, 40
+# The fastest rank's steps in a window of a run that does not go by the clock.
+WINDOW = 50
 HARMFUL_RATE = 20
+# The fast rank's steps for the workloads that only show that the outer step does no harm.
+HARM_STEPS = {"resnet20": 5000, "resnet18": 2500, "muon": 3000, "tables": 4000, "gan": 6000}
+FINE_TUNE_STEPS = 400
+PLAYED = ("alone", "long", "short", "control", "harm", "eight", "constant", "guard")
+STUDIES = (*PLAYED, "paced", "clock", "real", "slices")
 
 
-def sleep_for(workload: str, device: str) -> float:
+def sleep_for(device: str) -> float:
     """Seconds added to a fast rank's step, by the clock. They make up a step that takes hardly any time itself."""
-    return 0.008 if workload == "idle" else 0.02 if device == "cuda" else 0.001
+    return 0.02 if device == "cuda" else 0.001
 
 
 @dataclass(frozen=True)
 class Run:
     """The fastest rank takes `steps`. `system` is solo, ddp, or a mode, perhaps with "+" and a variant.
 
-    A variant is an outer rule, a wire type, "unguarded", or "samples" for that way to deal.
+    A run that is `played` has no Trainer and no processes. Its variant may be "0.3.0" for that release's outer step,
+    "control" for one rank with the outer step of a pair, or "unguarded". Its averages come the share `late` of a window
+    late, and unless it `decays` its rate stays at its peak. The variant of another run is a wire type, or "samples".
 
-    A run by the `clock` has default settings, and its steps take that many more seconds. Others go by `ratios`,
+    A run by the `clock` has default settings, and its steps take that many more seconds. Others have fixed shares,
     in a `window` of so many of the fastest rank's steps.
     """
 
@@ -46,65 +52,92 @@ class Run:
     rate: float = 1
     clock: float | None = None
     window: int = WINDOW
+    played: bool = False
+    late: float = 0.0
+    decays: bool = True
 
     @property
     def speeds(self) -> tuple[float, ...]:
         return COHORTS[self.cohort]
 
     @property
-    def ranks(self) -> int:
-        """The GPT has no BatchNorm, so one process with all the ranks' samples in a batch takes DDP's steps."""
-        return 1 if (self.system, self.workload) == ("ddp", "gpt") else len(self.speeds)
+    def variant(self) -> str:
+        return self.system.partition("+")[2]
 
     @property
     def batches(self) -> int:
         return round(self.steps * (len(self.speeds) if self.system == "ddp" else sum(self.speeds)))
 
     @property
+    def how(self) -> str:
+        if self.clock is not None:
+            return "by the clock" if self.clock else "unslowed"
+        notes = ["played" if self.played else "paced"]
+        notes += [f"windows of {self.window}"] * (self.window != WINDOW)
+        notes += [f"{self.late:g} late"] * bool(self.late)
+        notes += ["constant rate"] * (not self.decays)
+        return ", ".join(notes)
+
+    @property
     def name(self) -> str:
-        pace = "paced" if self.clock is None else "clock" if self.clock else "unslowed"
-        parts = (self.workload, self.cohort, self.system, self.steps, f"x{self.rate:g}", pace, self.seed)
-        parts += (f"window{self.window}",) * (self.window != WINDOW)
-        return "-".join(map(str, parts)).replace(":", "_").replace(" ", "_")
+        parts = (self.workload, self.cohort, self.system, self.steps, f"x{self.rate:g}", self.how, self.seed)
+        return "-".join(map(str, parts)).replace(":", "_").replace(", ", "-").replace(" ", "_")
 
 
-def _beside_restore(run: Run) -> list[Run]:
-    return [run, replace(run, system=f"{run.system}+restore")]
+def _beside_last_release(run: Run) -> list[Run]:
+    return [run, replace(run, system=f"{run.system}+0.3.0")]
+
+
+def _beside_ddp(run: Run) -> list[Run]:
+    """DDP gets as many samples."""
+    return [run, replace(run, system="ddp", steps=run.batches // len(run.speeds))]
 
 
 def plan(study: str, pair: Run) -> list[Run]:
-    """`pair` is the long run at 2.5:1, from which a study's runs differ."""
-    solo, sleep = replace(pair, cohort="alone", system="solo"), sleep_for(pair.workload, pair.device)
+    """`pair` is the long run at 2.5:1, played, from which a study's runs differ."""
+    solo = replace(pair, cohort="alone", system="solo")
+    control = replace(solo, system=f"{pair.system}+control")
+    by_clock = {"played": False, "clock": sleep_for(pair.device)}
     match study, pair.workload:
-        case "harm", "finetune":
-            return _beside_restore(replace(pair, steps=2500))
-        case "clock", "idle" if not pair.seed:
-            cohorts = [solo, *(replace(pair, cohort=cohort) for cohort in UNEVEN)]
-            return [replace(run, steps=3000, clock=sleep) for run in cohorts]
+        case "alone", "gpt" | "convnet":
+            lengths = (LONG, 14_000, 24_000) + (1000, 1400, 3000, 5000) * (pair.workload == "gpt")
+            ddp = [replace(pair, system="ddp", steps=steps) for steps in (5000, 9000)]
+            return [*(replace(solo, steps=steps) for steps in lengths), *ddp]
+        case "alone", "large_gpt":
+            return [*[replace(solo, steps=4000)] * (not pair.seed), replace(solo, steps=6500)]
+        case "long", "gpt" | "convnet":
+            return [*_beside_last_release(pair), *(replace(pair, cohort=cohort) for cohort in UNEVEN[1:])]
+        case "short", "gpt":
+            return [*_beside_last_release(replace(pair, steps=1000)), replace(pair, steps=3000)]
+        case "control", "gpt" | "convnet":
+            return [control]
+        case "control", "large_gpt" if not pair.seed:
+            return [replace(control, steps=4000)]
+        case "harm", "gpt" | "convnet":
+            return _beside_last_release(replace(pair, steps=4000, rate=3))
+        case "harm", "distilgpt2" | "lora":
+            run, peer = _beside_last_release(replace(pair, steps=FINE_TUNE_STEPS))
+            return [run, peer, replace(peer, steps=3 * FINE_TUNE_STEPS // 2)]
+        case "harm", workload if workload in HARM_STEPS:
+            return _beside_last_release(replace(pair, steps=HARM_STEPS[workload]))
+        case "eight", "gpt" | "convnet":
+            eight = replace(pair, cohort="eight equal", steps=3000)
+            return [*_beside_ddp(eight), _beside_last_release(eight)[1]]
+        case "constant", "gpt" | "convnet":
+            constant = replace(pair, steps=4000, decays=False)
+            return [run for cohort in UNEVEN[:2] for run in _beside_ddp(replace(constant, cohort=cohort))]
         case "guard", "perceptron":
             hot = replace(pair, cohort="1:1:0.4:0.4", steps=2500, rate=HARMFUL_RATE)
-            return [*_beside_restore(hot), replace(hot, system=f"{hot.system}+unguarded")]
-        case _, "finetune" | "perceptron" | "idle":
-            return []
-        case "long", _:
-            alone = [replace(solo, steps=steps) for steps in (LONG, 12_000, 19_000)]
-            ddp = [replace(pair, system="ddp", steps=steps) for steps in (4000, 7000)]
-            return [*alone, *ddp, *(replace(pair, cohort=cohort) for cohort in UNEVEN)]
-        case "window", "gpt":
-            return [replace(pair, cohort="1:1:0.4:0.4", window=TUNED_WINDOW)]
-        case "eight", _:
-            eight = replace(pair, cohort="eight equal", steps=4000 if pair.workload == "gpt" else 3000)
-            return [replace(eight, system="ddp"), eight]
-        case "short", "gpt":
-            return [*(replace(solo, steps=steps) for steps in (1000, 1400, 3000, 4200)), replace(pair, steps=3000)]
-        case "harm", _:
-            return [*_beside_restore(replace(pair, steps=1000)), *_beside_restore(replace(pair, steps=4000, rate=3))]
-        case "clock", _:
-            return [*[replace(solo, clock=sleep)] * (not pair.seed), replace(pair, clock=sleep)]
+            return [*_beside_last_release(hot), replace(hot, system=f"{hot.system}+unguarded")]
+        case "paced", "large_gpt":
+            return [replace(pair, steps=4000, played=False)]
+        case "clock", "gpt" | "convnet":
+            return [*[replace(solo, **by_clock)] * (not pair.seed), replace(pair, **by_clock)]
         case "slices", "gpt":
-            short = replace(pair, steps=3000, clock=sleep)
-            alone = [replace(solo, steps=3000, clock=sleep)] * (not pair.seed)
+            short = replace(pair, steps=3000, **by_clock)
+            alone = [replace(solo, steps=3000, **by_clock)] * (not pair.seed)
             return [*alone, short, replace(short, system=f"{pair.system}+samples")]
         case "real", "convnet" if not pair.seed:
-            return [replace(pair, cohort=HALF_CORE, clock=0.0), replace(solo, clock=0.0)]
+            unslowed = {"played": False, "clock": 0.0}
+            return [replace(pair, cohort=HALF_CORE, **unslowed), replace(solo, **unslowed)]
     return []

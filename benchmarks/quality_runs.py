@@ -10,23 +10,20 @@ from typing import Any
 
 import lightning as L
 
-from lightning_flodl.core.options import OUTER_RULES
 from lightning_flodl.wire.quantize import BITS
 
 from . import harness
 from .pace import Neighbour, Slowed
 from .quality_plan import Run
-from .workloads import BATCH, WORKLOADS
+from .workloads import WORKLOADS
 
 VALIDATIONS = 4
 
 
 def _options(run: Run) -> dict[str, Any]:
-    rule = run.system.partition("+")[2]
-    averaging = {"wire_dtype": rule} if rule in BITS else {"outer": rule if rule in OUTER_RULES else "auto"}
-    options: dict[str, Any] = {"averaging": averaging}
-    if rule == "samples":
-        options["pacing"] = {"deal": rule}
+    options: dict[str, Any] = {"averaging": {"wire_dtype": run.variant} if run.variant in BITS else {}}
+    if run.variant == "samples":
+        options["pacing"] = {"deal": run.variant}
     elif run.clock is None:
         options["pacing"] = {"ratios": run.speeds, "window": round(run.window * min(run.speeds))}
     return options
@@ -35,16 +32,16 @@ def _options(run: Run) -> dict[str, Any]:
 def measure(run: Run) -> dict[str, Any]:
     L.seed_everything(run.seed, verbose=False)
     workload, steps = WORKLOADS[run.workload], run.batches // len(run.speeds)
-    pace = Slowed(run.clock or 0.0, 1 / run.speeds[harness.rank()] if run.clock else 1.0, BATCH)
+    pace = Slowed(run.clock or 0.0, 1 / run.speeds[harness.rank()] if run.clock else 1.0, workload.batch)
     limits = {"max_steps": steps, "max_epochs": -1, "num_sanity_val_steps": 0}
     limits |= {"val_check_interval": -(-steps // VALIDATIONS), "check_val_every_n_epoch": None}
     limits["max_steps"] = limits["val_check_interval"] * VALIDATIONS
-    system = run.system.partition("+")[0] if run.ranks > 1 else "solo"
+    system = run.system.partition("+")[0]
     trainer = harness.trainer(
         system, run.device, pace, *[Neighbour()] * (run.clock == 0), elche=_options(run), **limits
     )
-    trainer.fit(workload.model(run.rate), *workload.loaders(len(run.speeds) // run.ranks))
-    result = {"loss": trainer.callback_metrics["val_loss"].item(), "seconds": pace.seconds}
+    trainer.fit(workload.model(run.rate), *workload.loaders())
+    result = {"loss": trainer.callback_metrics["loss"].item(), "seconds": pace.seconds}
     if reports := pace.reports:
         result["steps"] = [sum(each) for each in zip(*(report.steps for report in reports), strict=True)]
         computed = map(sum, zip(*(report.compute_seconds for report in reports), strict=True))
@@ -59,9 +56,12 @@ def measure(run: Run) -> dict[str, Any]:
     return result
 
 
-def measure_all(runs: list[dict[str, Any]], out: str) -> None:
-    for run in (Run(**each) for each in runs):
-        result = measure(run)
-        if harness.rank() == 0:
-            (Path(out) / f"{run.name}.json").write_text(json.dumps({"run": asdict(run), "result": result}))
-            print(f"{run.name}: loss {result['loss']:.4f} in {result['seconds']:.0f} s", flush=True)
+def store(run: Run, result: dict[str, Any], out: str) -> None:
+    (Path(out) / f"{run.name}.json").write_text(json.dumps({"run": asdict(run), "result": result}))
+    print(f"{run.name}: loss {result['loss']:.4f} in {result['seconds']:.0f} s", flush=True)
+
+
+def measure_and_store(run: dict[str, Any], out: str) -> None:
+    result = measure(Run(**run))
+    if harness.rank() == 0:
+        store(Run(**run), result, out)

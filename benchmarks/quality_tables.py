@@ -30,7 +30,7 @@ def steps_to(loss: float, losses: dict[int, float]) -> float:
 
 def curve(results: Results, like: Run, cohort: str, system: str) -> dict[int, float]:
     """The seeds' mean loss after each number of steps."""
-    like = replace(like, cohort=cohort, system=system, clock=None, window=WINDOW)
+    like = replace(like, cohort=cohort, system=system, clock=None, window=WINDOW, played=True, late=0.0)
     runs = [run for run in results if run == replace(like, steps=run.steps, device=run.device)]
     return {run.steps: mean(seed["loss"] for seed in results[run]) for run in runs}
 
@@ -48,53 +48,36 @@ def _step_seconds(results: Results, workload: str, cohort: str, system: str, *, 
     return mean(seed["seconds"] / run.steps for run in runs for seed in results[run]) if runs else math.nan
 
 
+def _time_in_fast_steps(results: Results, run: Run, seed: dict[str, Any]) -> float:
+    """A run that does not go by the clock is granted free averaging."""
+    if run.clock is None:
+        return run.steps
+    return seed["seconds"] / _step_seconds(results, run.workload, "alone", "solo", slept=run.clock != 0)
+
+
 def _times(results: Results, mode: str) -> Iterator[Row]:
-    yield "workload", "speeds", "how", "loss", "throughput", "time, of the fast rank's alone", "time, of DDP's"
+    """DDP is granted free communication."""
+    yield "workload", "speeds", "steps", "system", "how", "throughput", "time, of the fast rank's alone", "of DDP's"
     for run, seeds in results.items():
         alone = curve(results, run, "alone", "solo")
-        if (
-            run.system not in (mode, f"{mode}+samples")
-            or len(set(run.speeds)) == 1
-            or run.steps < min(alone, default=math.inf)
-        ):
+        if not run.system.startswith(mode) or run.cohort == "eight equal" or len(alone) < 2:
             continue
-        paced, slept = run.clock is None, run.clock != 0
-        solo, own = (
-            _step_seconds(results, "idle" if paced else run.workload, cohort, system, slept=slept)
-            for cohort, system in (("alone", "solo"), (run.cohort, run.system))
-        )
-        own = max(own, solo) if paced else own  # More than all of the throughput is the machine's drift.
-        # In steps of the fast rank alone. DDP is granted free communication.
-        times = [(run.steps * own if paced else seed["seconds"]) / solo for seed in seeds]
-        ddp, pairs = curve(results, run, run.cohort, "ddp"), list(zip(times, seeds, strict=True))
-        of_ddp = [time * min(run.speeds) / steps_to(seed["loss"], ddp) for time, seed in pairs if run.steps == LONG]
+        times = [(_time_in_fast_steps(results, run, seed), seed["loss"]) for seed in seeds]
+        ddp = curve(results, run, run.cohort, "ddp") if run.steps == LONG else {}
         yield (
-            run.workload,
-            run.cohort,
-            f"{run.steps} steps, {f'windows of {run.window}' if paced else 'by the clock'}"
-            + ", in slices" * (run.system != mode),
-            _spread([seed["loss"] for seed in seeds], 3),
-            f"{solo / own:.1%}" if slept else "",
-            _spread(time / steps_to(seed["loss"], alone) for time, seed in pairs),
-            _spread(of_ddp),
+            *(run.workload, run.cohort, str(run.steps), run.system, run.how),
+            f"{run.steps / mean(time for time, _ in times):.1%}" if run.clock else "",
+            _spread(time / steps_to(loss, alone) for time, loss in times),
+            _spread(time * min(run.speeds) / steps_to(loss, ddp) for time, loss in times),
         )
 
 
-def _losses(results: Results) -> Iterator[Row]:
-    yield "workload", "speeds", "steps", "rate", "system", "clock", "loss", "steps in a window", "windows under guard"
+def _scores(results: Results) -> Iterator[Row]:
+    digits = {"loss": 4, "accuracy": 4, "prose": 3, "window": 0, "guarded": 2}
+    yield "workload", "speeds", "steps", "rate", "system", "how", *digits
     for run, seeds in results.items():
-        windows = [
-            _spread([seed.get(name, math.nan) for seed in seeds], n) for name, n in (("window", 0), ("guarded", 2))
-        ]
-        names = (
-            run.workload,
-            run.cohort,
-            str(run.steps),
-            f"{run.rate:g}",
-            run.system,
-            "" if run.clock is None else "yes",
-        )
-        yield *names, _spread([seed["loss"] for seed in seeds], 3), *windows
+        scores = [_spread([seed.get(name, math.nan) for seed in seeds], count) for name, count in digits.items()]
+        yield run.workload, run.cohort, str(run.steps), f"{run.rate:g}", run.system, run.how, *scores
 
 
 def _markdown(rows: Iterable[Row]) -> str:
@@ -112,4 +95,4 @@ def read(out: Path) -> Results:
 
 def tables(out: Path, mode: str) -> str:
     results = read(out)
-    return f"{_markdown(_times(results, mode))}\n\n{_markdown(_losses(results))}"
+    return f"{_markdown(_times(results, mode))}\n\n{_markdown(_scores(results))}"

@@ -1,9 +1,10 @@
 """Which of a model's tensors have their steps flattened. A wrong choice costs speed, and never the result."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Iterable
 
 from torch import nn
+from torch.optim import LBFGS, Optimizer
 
 from .tensors import walk
 
@@ -13,11 +14,21 @@ LEAST_SIDE = 16
 MOST_SIDE, MOST_VALUES = 4096, 2**24
 
 
-def hidden_matrices(root: nn.Module, among: Collection[int]) -> frozenset[str]:
-    """The names of the layers' weight matrices and kernels, `among` the parameters with these ids.
+def _gains_from_flattening(optimizer: Optimizer) -> bool:
+    """Muon has flattened each of its steps already, and an optimizer from elsewhere may have."""
+    is_torchs = type(optimizer).__module__.startswith("torch.optim.")
+    return is_torchs and not isinstance(optimizer, LBFGS) and type(optimizer).__name__ != "Muon"
+
+
+def hidden_matrices(root: nn.Module, optimizers: Iterable[Optimizer]) -> frozenset[str]:
+    """The names of the layers' weight matrices and kernels.
 
     Embeddings are left out, and so is a head that is tied to one.
     """
+    groups = (
+        group for optimizer in optimizers if _gains_from_flattening(optimizer) for group in optimizer.param_groups
+    )
+    among = {id(parameter) for group in groups for parameter in group["params"]}
     embeddings = (each for each in root.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
     tables = {id(parameter) for embedding in embeddings for parameter in embedding.parameters()}
     names = set()

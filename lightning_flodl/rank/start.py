@@ -1,6 +1,7 @@
 """The start: the point ahead of the average from which the ranks go on. Each rank computes it on its own device."""
 
 import math
+import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
@@ -78,6 +79,7 @@ class Start(TrainedValues):
     def __init__(self, model: Layout, flat: Tensor, device: torch.device) -> None:
         super().__init__(model, flat)
         self.fingerprint = 0
+        self.flattening_seconds = 0.0
         self._device = device
         self._batches: dict[frozenset[str], list[_Batch]] = {}
 
@@ -92,6 +94,7 @@ class Start(TrainedValues):
             most = _GPU_BATCH if self._device.type == "cuda" else _CPU_BATCH
             self._batches = {matrices: list(_batches(self.layout.tensors, matrices, most))}
         prints = []
+        began = time.perf_counter()
         for batch in self._batches[matrices]:
             start, average = self._fetch(batch, self.views), self._fetch(batch, averages)
             flattens = lead.flatten > 0 and batch.rows > 0
@@ -109,6 +112,7 @@ class Start(TrainedValues):
                 prints.append(start.view(torch.int32).view(len(batch.parts), -1)[:, :_FINGERPRINTED].sum())
             torch_internals.copy_all(batch.of(self.views), batch.split(start))
         self.fingerprint = int(torch.stack(prints).sum()) if prints else 0
+        self.flattening_seconds = time.perf_counter() - began if prints else 0.0
 
     def _fetch(self, batch: _Batch, views: Sequence[Tensor]) -> Tensor:
         parts = batch.of(views)

@@ -30,6 +30,8 @@ ON_THE_GPU = [
     *("weight_averaging", "tensors_that_appear_late", "evaluation_is_shared_by_speed"),
     *("pieces_end_at_ddps_parameters", "frozen_tensors_take_no_place", "a_frozen_tensor_that_begins_to_change"),
     *("slices_end_at_ddps_parameters", "callbacks_keep_one_state_and_no_epoch_is_empty"),
+    *("constraints_on_weights_hold_in_every_step", "all_ranks_flatten_to_the_same_start"),
+    *("an_outer_optimizer_is_the_named_rule_and_resumes", "copies_of_a_model_travel_by_the_reducer"),
 ]
 # The suite runs every case in these. In the other modes it runs those that a reducer bears on, and leaves the rest to
 # the long tier.

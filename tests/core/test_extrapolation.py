@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lightning_flodl.core.averaging import guard, mass
-from lightning_flodl.core.averaging.extrapolation import RAMP, Extrapolation
+from lightning_flodl.core.averaging.extrapolation import MOST_FLATTENING_STEPS, RAMP, Extrapolation, Strength
 
 
 def measured(start, ends, weights):
@@ -17,8 +17,8 @@ def measured(start, ends, weights):
 class Cohort:
     """`walk` takes a rank from a point through a number of steps."""
 
-    def __init__(self, walk, done=0):
-        self.rule, self.done, self._walk = Extrapolation(1.0), done, walk
+    def __init__(self, walk, done=0, **strength):
+        self.rule, self.done, self._walk = Extrapolation(1.0, Strength(**strength)), done, walk
         self.average, self.start = np.ones(64), np.ones(64)
 
     def window(self, *counts, loss=None, strayed=False, late=0.0):
@@ -43,12 +43,37 @@ def at_random(scatter):
 
 
 @pytest.mark.parametrize("counts", [(25, 10), (25, 25, 10, 10), (30, 3), (25,) * 8, (25, 0)])
-def test_late_in_a_run_the_cohort_moves_as_far_as_all_its_steps(counts):
-    cohort = Cohort(downhill, done=10 * RAMP)
+def test_at_the_power_1_the_cohort_moves_as_far_as_all_its_steps(counts):
+    cohort = Cohort(downhill, done=10 * RAMP, power=1)
     for _ in range(100):
         before = cohort.average
         cohort.window(*counts)
     assert cohort.average - before == pytest.approx(1e-4 * sum(counts), rel=1e-3)
+
+
+@pytest.mark.parametrize(("counts", "momentum"), [((25, 25), 0.72), ((25,) * 8, 7 / 8), ((36, 9), 1 - (27 / 45) ** 2)])
+def test_momentum_follows_the_square_of_the_gain_up_to_a_limit(counts, momentum):
+    cohort = Cohort(downhill, done=10 * RAMP)
+    assert [cohort.window(*counts) for _ in range(5)][-1].momentum == pytest.approx(momentum)
+
+
+def test_flattening_stops_once_it_has_cost_too_much_twice():
+    cohort = Cohort(downhill)
+    cohort.rule.observe_cost(100 * MOST_FLATTENING_STEPS)
+    assert cohort.window(25, 10).flatten == Strength().flatten
+    cohort.rule.observe_cost(2 * MOST_FLATTENING_STEPS)
+    assert cohort.window(25, 10).flatten == 0
+
+
+def test_a_hitch_does_not_stop_flattening():
+    cohort = Cohort(downhill)
+    for steps in (100, 1, 100, 100):
+        cohort.rule.observe_cost(steps)
+    assert cohort.window(25, 10).flatten == Strength().flatten
+
+
+def test_single_steps_are_not_flattened():
+    assert Cohort(downhill).window(1, 1).flatten == 0
 
 
 def test_an_average_that_comes_late_is_not_stretched_or_levelled_and_has_more_momentum():
@@ -60,13 +85,13 @@ def test_an_average_that_comes_late_is_not_stretched_or_levelled_and_has_more_mo
 
 @pytest.mark.parametrize(("done", "steps"), [(0, 25), (10 * RAMP, 1)])
 def test_early_and_over_short_windows_it_restores_the_steps_length(done, steps):
-    cohort = Cohort(at_random(0.001), done)
+    cohort = Cohort(at_random(0.001), done, power=1)
     lead = [cohort.window(*[steps] * 4) for _ in range(2)][-1]
     assert lead.momentum == pytest.approx(0.75 * 50 / RAMP * (steps > 1)) and 1.8 < 1 + lead.stretch < 2.4
 
 
 def test_a_sliver_of_a_window_keeps_the_momentum_and_a_death_lowers_it():
-    cohort = Cohort(downhill, done=10 * RAMP)
+    cohort = Cohort(downhill, done=10 * RAMP, power=1)
     usual = [cohort.window(30, 30, 30) for _ in range(20)][-1].momentum
     assert usual == pytest.approx(2 / 3) == pytest.approx(cohort.window(1, 0, 0).momentum, abs=0.01)
     assert cohort.window(30, 30).momentum == pytest.approx(1 / 2, abs=0.01)
@@ -88,7 +113,7 @@ def test_what_a_hook_did_is_not_continued():
 def test_the_guard_reads_the_same_scatter_in_any_cohort(counts, scatter, backed_off):
     cohort = Cohort(at_random(scatter), done=10 * RAMP)
     lead = [cohort.window(*counts) for _ in range(40)][-1]
-    assert cohort.rule.guard.backed_off == backed_off == (not lead.momentum)
+    assert cohort.rule.guard.backed_off == backed_off == (not lead.momentum) == (not lead.flatten)
 
 
 def test_a_noisy_loss_that_falls_never_fires_the_guard():
@@ -97,6 +122,17 @@ def test_a_noisy_loss_that_falls_never_fires_the_guard():
         for window in range(1000):
             watching.observe(0.0, (0.3 + 20 / (window + 10)) * rng.gamma(4))
             assert not watching.backed_off
+
+
+@pytest.mark.parametrize("odd", [float("nan"), float("inf")])
+def test_one_loss_that_is_not_finite_does_not_blind_the_guard(odd):
+    watching = guard.Guard()
+    for loss in [1.0, 1.01] * 10 + [odd] + [1.0, 1.01] * 10:
+        watching.observe(0.0, loss)
+    assert not watching.backed_off
+    for _ in range(guard.RISEN_WINDOWS):
+        watching.observe(0.0, 2.0)
+    assert watching.backed_off == 1
 
 
 def test_the_guard_mends_a_run_that_momentum_would_blow_up(monkeypatch):

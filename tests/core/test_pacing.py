@@ -55,3 +55,15 @@ def test_the_guard_holds_growth_until_the_learning_rate_drops():
     for _ in range(12):
         tuner.observe(1e-5, 0.01, 0.01, full=True, alone=False)
     assert tuner.window == 1
+
+
+@pytest.mark.parametrize(
+    ("overhead", "step", "most", "window"),
+    [(0.006, 0.01, 20, 20), (0.02, 0.01, 20, 38), (0.007, 10.0, 1000, 3), (5.0, 10.0, 1000, 10)],
+    ids=["the outer rule's most", "unless averaging needs more", "half a minute", "unless it needs longer"],
+)
+def test_a_window_is_no_longer_than_it_needs_to_be(overhead, step, most, window):
+    tuner = Tuner(Pacing(overhead_target=0.05), 500)
+    for _ in range(10):
+        tuner.observe(overhead, step, 0.0, full=True, alone=False, least=10, most=most)
+    assert tuner.window == window

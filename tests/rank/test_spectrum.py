@@ -68,5 +68,7 @@ def test_only_the_layers_wide_matrices_are_flattened():
     )
     model.tied.weight = model.table.weight
     model.places = nn.Parameter(torch.zeros(64, 64))
-    among = {id(each) for name, each in model.named_parameters() if not name.startswith("other")}
-    assert hidden_matrices(model, among) == {"attention.in_proj_weight", "attention.out_proj.weight", "kernel.weight"}
+    among = [each for name, each in model.named_parameters() if not name.startswith("other")]
+    optimizers = [torch.optim.AdamW(among), torch.optim.LBFGS(model.other_optimizers.parameters())]
+    wide = {"attention.in_proj_weight", "attention.out_proj.weight", "kernel.weight"}
+    assert hidden_matrices(model, optimizers) == wide

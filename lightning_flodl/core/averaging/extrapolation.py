@@ -1,13 +1,15 @@
 """The rule "extrapolate": how far ahead of the average the ranks start their next window.
 
 A mean of steps moves only as far as one rank does. Early in a run that is all that can be had, so the mean step is
-stretched as by "restore". Later, samples limit progress, and momentum carries the cohort as far as all its steps
-together. The average itself stays the weighted mean, and so keeps every convex constraint that the ranks keep.
+stretched as by "restore". Later, samples limit progress, and momentum carries the cohort further than all its steps
+together. Throughout, the step of each weight matrix is flattened, which `rank.spectrum` explains. The average itself
+stays the weighted mean, and so keeps every convex constraint that the ranks keep.
 """
 
 import math
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from . import mass
 from .guard import Guard
@@ -20,18 +22,41 @@ SHORT_WINDOW, LONG_WINDOW = 4, 20
 # A move this many times the longest of late was made by a hook, such as a reset, and is not to be continued.
 JUMP = 4.0
 # An average that comes this share of a window late is neither stretched nor levelled: the ranks have moved on from it.
-# Its momentum aims at this much higher a power of the cohort's gain.
-LATE, LATE_POWER = 1 / 3, 1.25
-POWER, MOST_MOMENTUM, FLATTEN = 2.0, 0.72, 0.5
+LATE = 1 / 3
+# Short windows give a better model. Longer ones than this are for averages that cost more than they may.
+MOST_STEPS = 50
+# Flattening that takes longer than this many steps needs windows so long that they lose what it gains.
+MOST_FLATTENING_STEPS = 10
 _MEMORY = 0.8
 
 
-class Extrapolation:
-    """One fit's. All that it knows follows from the clock or from the last few windows, so none of it is stored."""
+@dataclass(frozen=True)
+class Strength:
+    """The rule's measured constants. The quality benchmark plays others beside them.
 
-    def __init__(self, gamma: float) -> None:
+    Momentum makes the cohort go as far as one rank, times the cohort's gain to this `power`. For an average that comes
+    late it is the `late_power`. Beyond `most_momentum` it grows only as far as the power 1 needs. A matrix's step moves
+    the share `flatten` of the way to the flattened one.
+    """
+
+    power: float = 2.0
+    late_power: float = 1.25
+    most_momentum: float = 0.72
+    flatten: float = 0.5
+
+
+class Extrapolation:
+    """Works out how far ahead of the average the next window starts. A resume rebuilds it, so it is not saved."""
+
+    def __init__(self, gamma: float, strength: Strength | None = None) -> None:
         self.guard = Guard()
-        self._gamma, self._ramp, self._length, self._timely = gamma, 0.0, 0.0, 1.0
+        self.flattens = True
+        self._costs: deque[float] = deque(maxlen=8)
+        self._strength = strength or Strength()
+        self._gamma = gamma
+        self._ramp = 0.0
+        self._length = 0.0
+        self._timely = 1.0
         self._steps: dict[int, float] = {}
         self._moves: deque[float] = deque(maxlen=8)
 
@@ -46,9 +71,18 @@ class Extrapolation:
         return self._gamma * (1 - self._timely * self._blend / 2)
 
     @property
-    def least_steps(self) -> float:
-        """The steps that a window should give the fastest rank."""
-        return 1.25 * LONG_WINDOW * self._ramp
+    def wanted_steps(self) -> tuple[float, float]:
+        """The least and the most steps that a window should give the fastest rank."""
+        return 1.25 * LONG_WINDOW * self._ramp, MOST_STEPS
+
+    def observe_cost(self, steps: float) -> None:
+        """The ranks have flattened a step, which took as long as this many steps of the fastest.
+
+        The first time is no measure, since kernels are loaded in it.
+        """
+        self._costs.append(steps)
+        if len(self._costs) > 1 and min(self._costs) > MOST_FLATTENING_STEPS:
+            self.flattens = False
 
     def lead(
         self,
@@ -80,9 +114,10 @@ class Extrapolation:
         weights = {member: mass.mass_of(count, self.gamma) for member, count in self._steps.items()}
         mean_steps = sum(weights[member] * count for member, count in self._steps.items()) / sum(weights.values())
         gain = sum(self._steps.values()) / mean_steps
-        power = POWER * timely + LATE_POWER * (1 - timely)
-        momentum = self._blend * min(max(0.0, 1 - gain**-power), max(MOST_MOMENTUM, 1 - 1 / gain))
-        flatten = FLATTEN * min(1.0, (self._length - 1) / (SHORT_WINDOW - 1))
+        strength = self._strength
+        power = strength.power * timely + strength.late_power * (1 - timely)
+        momentum = self._blend * min(max(0.0, 1 - gain**-power), max(strength.most_momentum, 1 - 1 / gain))
+        flatten = self.flattens * strength.flatten * min(1.0, (self._length - 1) / (SHORT_WINDOW - 1))
         trust = 1 - self.guard.backed_off
         return Lead(stretch, momentum * trust, max(0.0, flatten) * trust, bounds)
 

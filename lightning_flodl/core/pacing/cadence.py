@@ -22,6 +22,7 @@ STRETCH = 1.3
 SIDECAR_SECONDS = 0.004
 # Such a reduce is hidden by a window that is this many times as long.
 COVER = 2.0
+ANY_LENGTH = (0.0, math.inf)
 # Each member's steps, and the seconds after which ranks stop, done or not; 0 means never.
 Shares = tuple[dict[int, int], float]
 
@@ -147,13 +148,13 @@ class Cadence:
         divergence: float,
         overlapped: bool,
         done: float,
-        least_steps: float = 0.0,
+        wanted: tuple[float, float] = ANY_LENGTH,
         is_equal: bool = False,
     ) -> None:
         """Learn from a window that took `seconds`, and after which the share `done` of the fit is over.
 
-        It is `overlapped` if ranks went on during its reduce. The outer rule wants `least_steps` of the fastest rank,
-        which takes no more than the others if the dealing `is_equal`.
+        It is `overlapped` if ranks went on during its reduce. The outer rule has `wanted` at least and at most so many
+        steps of the fastest rank, which takes no more than the others if the dealing `is_equal`.
         """
         samples, full, self._full = cost_samples(steps, timings), self._full, False
         for member, sample in samples.items():
@@ -180,14 +181,16 @@ class Cadence:
             if len(self._reduces) == self._reduces.maxlen:  # The first windows wait because nothing is known yet.
                 self._stalled = 0.8 * self._stalled + 0.2 * overhead
             overhead = self._stalled + min(reduce_seconds, SIDECAR_SECONDS)
-        least = math.ceil(least_steps * (1.0 if is_equal else min(costs.values()) / anchor))
+        slowest_speed = 1.0 if is_equal else min(costs.values()) / anchor
+        least = math.ceil(wanted[0] * slowest_speed)
+        most = max(least, wanted[1] * slowest_speed)
         if overlapped:  # A window that is shorter than its reduce ends no sooner for that.
             self._reduces.append(reduce_seconds)
             self._covering = int(COVER * median_low(self._reduces) / anchor)
         alone = self._alone or len(steps) == 1  # The others may have no data left.
         covering = self._covering if overlapped else 0
         self.tuner.observe(
-            overhead, anchor, divergence, full=full, alone=alone, done=done, least=least, covering=covering
+            overhead, anchor, divergence, full=full, alone=alone, done=done, least=least, most=most, covering=covering
         )
 
     def _planning_costs(self, members: Sequence[int]) -> tuple[dict[int, float], bool]:

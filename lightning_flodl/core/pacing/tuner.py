@@ -39,19 +39,21 @@ class Tuner:
         alone: bool,
         done: float = 0.0,
         least: int = 0,
+        most: float = math.inf,
         covering: int = 0,
     ) -> None:
         """`overhead` is the seconds that the window's end cost, and `done` the share of the fit that is over.
 
-        A window cut short by a stop is not `full`. The outer rule asks for `least` steps, and a reduce that goes on
-        beside the ranks' steps needs `covering` ones.
+        A window cut short by a stop is not `full`. The outer rule asks for `least` steps, and for no more than
+        `most`, which may take the whole of `overhead_target`. A reduce beside the ranks' steps needs `covering` ones.
         """
         pacing = self._pacing
         if pacing.window is not None:
             return
         self._overheads.append(overhead)
         target, cost = pacing.overhead_target, median_low(self._overheads)
-        longest = max(int(LONGEST_SECONDS / anchor_cost), math.ceil(cost / anchor_cost * (1 / target - 1)), covering)
+        needed = math.ceil(cost / anchor_cost * (1 / target - 1))
+        longest = max(int(LONGEST_SECONDS / anchor_cost), needed, covering)
         if alone:
             self.alone = self._bounded(min(longest, math.ceil(cost / anchor_cost / (ALONE * target))))
             return
@@ -65,4 +67,5 @@ class Tuner:
             self.window = min(wanted, 2 * self.window, pacing.max_window)
         elif share < SHRINK_BELOW * aim:
             self.window = max(wanted, self.window // 2, pacing.min_window)
+        longest = max(int(min(longest, most)), needed, covering)
         self.window = self._bounded(min(longest, max(self.window, least, covering)))

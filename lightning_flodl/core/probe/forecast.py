@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from statistics import harmonic_mean
 
+from ..averaging.extrapolation import MOST_STEPS
 from ..options import Settings
-from ..pacing.cadence import Cadence
+from ..pacing.cadence import ANY_LENGTH, Cadence
 from ..pacing.speed import Timing
 from . import dealing
 from .costs import Costs
@@ -99,6 +100,7 @@ class _Cohort:
             divergence=0.0,
             overlapped=self._overlapped,
             done=done,
+            wanted=(0.0, MOST_STEPS) if self._settings.extrapolates(adaptive=False) else ANY_LENGTH,
         )
         return steps, seconds
 

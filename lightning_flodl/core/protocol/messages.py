@@ -412,7 +412,7 @@ class Report(Message, kw_only=True):
     """A rank's window is over and its snapshot is ready. `bequest` is for the others, should the rank be lost.
 
     `ranges` are its part of a lead's bounds. It has `strayed` if it did not begin at the cohort's start, and
-    `start` is the fingerprint of what it took that start to be.
+    `start` is the fingerprint of what it took that start to be. `flattening` is the seconds that it needed for that.
     """
 
     standing: Standing
@@ -425,6 +425,7 @@ class Report(Message, kw_only=True):
     ranges: tuple[float, ...] = ()
     strayed: bool = False
     start: int = 0
+    flattening: float = 0.0
     reading: Reading | None = None
 
 

@@ -10,7 +10,7 @@ from ..averaging.outer import Lead
 from ..cohort.commands import Note, Outbox
 from ..cohort.membership import Roster
 from ..options import Settings
-from ..pacing.cadence import Cadence, Shares
+from ..pacing.cadence import ANY_LENGTH, Cadence, Shares
 from ..pacing.ledger import Ledger, Reading
 from ..pacing.slices import SliceLedger
 from ..pacing.sources import SourceLedger, StreamLedger
@@ -206,11 +206,21 @@ class Segment:
         strayed = len(starts) > 1 or any(report.strayed for report in reports)
         cohort_steps = ticks.earlier * ticks.nominal + self.ledger.done
         late = window.reduce_seconds / window.seconds if self._overlapped and window.seconds else 0.0
+        self._weigh_flattening(rule)
         products = (steps, done.ranks, done.mean, ranges)
         lead = rule.lead(*products, done=cohort_steps, loss=window.loss, strayed=strayed, late=late)
         if trusted and rule.guard.backed_off:
             self._outbox.put(Note("guard", f"extrapolation backs off, since {rule.guard.cause}"))
         return lead
+
+    def _weigh_flattening(self, rule: Extrapolation) -> None:
+        """A run with fixed shares is repeatable, so the clock has no say in it."""
+        costs = [cost for cost in self._cadence.costs(self.reports).values() if cost]
+        longest = max(report.flattening for report in self.reports.values())
+        if longest and costs and rule.flattens and not self._settings.pacing.ratios:
+            rule.observe_cost(longest / min(costs))
+            if not rule.flattens:
+                self._outbox.put(Note("guard", f"steps are no longer flattened, which took {longest:.2g} s a window"))
 
     def _remaining(self, working: list[int]) -> float:
         """The steps that are left before the stop."""
@@ -325,7 +335,7 @@ class Segment:
             overlapped=overlapped,
             done=begin.share_of_fit(self.ledger.done),
             is_equal=self.is_in_step,
-            least_steps=self.extrapolation.least_steps if self.extrapolation else 0.0,
+            wanted=self.extrapolation.wanted_steps if self.extrapolation else ANY_LENGTH,
         )
         ahead = [overlapped and not report.standing.blocking for report in reports]
         counted = zip(reports, steps.values(), strict=True)

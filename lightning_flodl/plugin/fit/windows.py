@@ -158,6 +158,7 @@ class Windows:
                 ranges=self._reducer.ranges() if standing.steps else (),
                 strayed=self._strayed,
                 start=self._reducer.start.fingerprint if self._reducer.start else 0,
+                flattening=self._reducer.start.flattening_seconds if self._reducer.start else 0.0,
                 reading=None if self._clock.extent.dealt else self._reading,
             )
             self._link.send(report)

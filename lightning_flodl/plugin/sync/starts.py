@@ -74,10 +74,7 @@ class Starts:
         are_bare = not any(is_foreign(each) or torch_internals.has_step_hooks(each) for each in optimizers)
         self.is_direct = is_projection_late and are_bare and not self._edits_gradients
         if reducer.extrapolates and not self._settings.sync:
-            # Muon has flattened each of its steps already.
-            flattened = [each for each in optimizers if _is_plain(each) and type(each).__name__ != "Muon"]
-            among = {id(parameter) for optimizer in flattened for parameter in _parameters(optimizer)}
-            reducer.matrices = hidden_matrices(self._trainer.lightning_module, among)
+            reducer.matrices = hidden_matrices(self._trainer.lightning_module, optimizers)
         return reducer.extrapolates
 
     @contextmanager

@@ -27,7 +27,10 @@ def steps_by_rank(kit):
 
 def assert_by_speed(kit):
     steps = steps_by_rank(kit)
-    assert not kit.windowed or steps[0] > 2 * steps[1], ([each.steps for each in kit.trace.reports], kit.last.strategy._setup.state.progress.sign)
+    assert not kit.windowed or steps[0] > 2 * steps[1], (
+        [each.steps for each in kit.trace.reports],
+        kit.last.strategy._setup.state.progress.sign,
+    )
 
 
 def sliced(kit):

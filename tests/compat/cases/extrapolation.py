@@ -50,15 +50,16 @@ def hooks_see_the_average_and_steps_start_ahead_of_it(kit):
         def __init__(self):
             self.ahead, self.checked, self.shown = 0, 0, None
 
-        def on_train_batch_start(self, trainer, module, *_):
-            self.ahead += self.shown is not None and not vector(module).equal(self.shown)
-            self.shown = None
-
         def on_before_optimizer_step(self, trainer, module, optimizer):
             self.hook = optimizer.register_step_post_hook(lambda *_: self.stepped(module))
 
         def stepped(self, module):
+            """With no momentum, the step is known, and so is the point from which it was taken."""
             self.own = vector(module)
+            steps = [0.01 * each.grad / (each.grad.abs() + 1e-8) for each in module.parameters()]
+            origin = self.own + parameters_to_vector(steps).cpu()
+            self.ahead += self.shown is not None and not origin.allclose(self.shown, atol=1e-6)
+            self.shown = None
             self.hook.remove()
 
         def on_window_end(self, trainer, module, report):
@@ -70,7 +71,8 @@ def hooks_see_the_average_and_steps_start_ahead_of_it(kit):
             self.checked += 1
 
     watching, blocking = Watching(), {"max_overshoot": 0} if kit.system == "cpu_async" else {}
-    kit.fit(Net(adam, norm=False), watching, val_check_interval=20, elche=kit.uneven(**blocking), **ONE_EPOCH)
+    model = Net(lambda module: torch.optim.Adam(module.parameters(), 0.01, betas=(0.0, 0.0)), norm=False)
+    kit.fit(model, watching, val_check_interval=20, elche=kit.uneven(**blocking), **ONE_EPOCH)
     assert watching.checked == 200 // kit.ranks // 20 and max(everyone(watching.ahead)) > 0
 
 
