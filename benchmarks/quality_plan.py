@@ -20,7 +20,7 @@ LONG = 8000
 WINDOW = 50
 HARMFUL_RATE = 20
 # The fast rank's steps for the workloads that only show that the outer step does no harm.
-HARM_STEPS = {"resnet20": 5000, "resnet18": 2500, "muon": 3000, "tables": 4000, "gan": 6000}
+HARM_STEPS = {"resnet20": 4000, "resnet18": 2500, "muon": 3000, "tables": 4000, "gan": 6000}
 FINE_TUNE_STEPS = 400
 PLAYED = ("alone", "long", "short", "control", "harm", "eight", "constant", "guard")
 STUDIES = (*PLAYED, "paced", "clock", "real", "slices")
@@ -121,11 +121,11 @@ def plan(study: str, pair: Run) -> list[Run]:
         case "harm", workload if workload in HARM_STEPS:
             return _beside_last_release(replace(pair, steps=HARM_STEPS[workload]))
         case "eight", "gpt" | "convnet":
-            eight = replace(pair, cohort="eight equal", steps=3000)
+            eight = replace(pair, cohort="eight equal", steps=2500)
             return [*_beside_ddp(eight), _beside_last_release(eight)[1]]
         case "constant", "gpt" | "convnet":
             constant = replace(pair, steps=4000, decays=False)
-            return [run for cohort in UNEVEN[:2] for run in _beside_ddp(replace(constant, cohort=cohort))]
+            return [*_beside_ddp(constant), *_beside_ddp(replace(constant, cohort=UNEVEN[1], steps=2500))]
         case "guard", "perceptron":
             hot = replace(pair, cohort="1:1:0.4:0.4", steps=2500, rate=HARMFUL_RATE)
             return [*_beside_last_release(hot), replace(hot, system=f"{hot.system}+unguarded")]

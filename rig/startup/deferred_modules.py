@@ -132,8 +132,11 @@ def _after_torch(torch):
     _importer.has_torch = True
 
 
-def install():
+def is_known_build():
     spec = PathFinder.find_spec("torch")
-    if spec and any(Path(spec.origin).parents[1].glob(f"torch-{RELEASE}.*+cpu.dist-info")):
-        sys.meta_path.insert(0, _importer)
-        register_post_import_hook(_after_torch, "torch")
+    return bool(spec) and any(Path(spec.origin).parents[1].glob(f"torch-{RELEASE}.*+cpu.dist-info"))
+
+
+def install():
+    sys.meta_path.insert(0, _importer)
+    register_post_import_hook(_after_torch, "torch")

@@ -24,8 +24,9 @@ if os.environ.get("FLODL_TEST_DEFER_IMPORTS"):
     import deferred_compiler
     import deferred_modules
 
-    deferred_compiler.install()
-    deferred_modules.install()
+    if deferred_modules.is_known_build():
+        deferred_compiler.install()
+        deferred_modules.install()
 
 if os.environ.get("FLODL_TEST_SKIP_FSYNC"):
     os.fsync = lambda descriptor: None

@@ -29,6 +29,7 @@ from lightning.pytorch.demos.boring_classes import BoringModel
 class Model(BoringModel):
     def on_train_batch_end(self, *_):
         while self.global_step == 7 and not os.path.exists("go on"):
+            self.trainer.progress_bar_callback.refresh()  # Lightning forgets an update that comes while it draws.
             time.sleep(0.05)
 
     def on_train_end(self):
@@ -87,7 +88,7 @@ def test_a_script_that_only_names_the_strategy_has_a_moving_bar(processes):
     script = "trainer(strategy='elche', limit_train_batches=9).fit(Model())\ntrainer(max_steps=1).fit(Model())"
     (processes.folder / "train.py").write_text(MODEL + script)
     screen = Screen(processes, *CLI, "launch", *HERE, "train.py")
-    bar = re.compile(r"\[.*?:0\] Epoch 0.*━.* [67]/9")
+    bar = re.compile(r"\[.*?:0\] Epoch 0.*━.* 7/9")
     wait_until(lambda: any(map(bar.match, screen.lines)) or screen.process.poll() is not None, "a bar in mid-epoch")
     (processes.folder / "go on").touch()
     assert screen.end() == 0, screen.lines

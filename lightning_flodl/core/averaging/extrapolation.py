@@ -42,7 +42,7 @@ class Strength:
     power: float = 2.0
     late_power: float = 1.25
     most_momentum: float = 0.72
-    flatten: float = 0.5
+    flatten: float = 0.75
 
 
 class Extrapolation:

@@ -135,7 +135,8 @@ class Cadence:
             return self._pacing.max_overshoot
         cost = self._speeds[member].cost
         # Enough for the slowest rank to finish a step, and for a slow reduce, but not to lengthen the next window.
-        seconds = self._anchor + min(2 * self._reduce_seconds, (self.tuner.window - 1) * self._anchor)
+        window = self.tuner.alone if self._alone else self.tuner.window
+        seconds = self._anchor + min(2 * self._reduce_seconds, (window - 1) * self._anchor)
         return min(steps, math.ceil(seconds / cost)) if cost else 0
 
     def observe(

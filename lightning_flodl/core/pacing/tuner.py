@@ -55,7 +55,7 @@ class Tuner:
         needed = math.ceil(cost / anchor_cost * (1 / target - 1))
         longest = max(int(LONGEST_SECONDS / anchor_cost), needed, covering)
         if alone:
-            self.alone = self._bounded(min(longest, math.ceil(cost / anchor_cost / (ALONE * target))))
+            self.alone = self._bounded(min(longest, max(covering, math.ceil(cost / anchor_cost / (ALONE * target)))))
             return
         if full:
             self._rises = self._rises + 1 if divergence > max(self._divergence, GUARD_ABOVE) else 0

@@ -297,7 +297,7 @@ class Segment:
         return self._tick >= self.begin.ticks.stop and not self._skipping
 
     def _look_ahead(self, shares: dict[int, int], spare: float) -> dict[int, int]:
-        if not self._overlapped or self._pausing or len(self._roster.active) == 1:
+        if not self._overlapped or self._pausing or len(self._roster.active) == 1 == self.begin.ticks.nominal:
             return {}
         if not self._by_speed.allows_steps_ahead(self.ledger.done):
             return {}

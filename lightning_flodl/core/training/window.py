@@ -204,4 +204,4 @@ class Window:
             self.steps = 0
             return Adopt(commit, How.RESTART, outcome)
         alone = len(report.steps) == 1 and report.steps[0]
-        return Adopt(commit, How.MERGE if self.steps else How.KEEP if alone else How.LOAD, outcome)
+        return Adopt(commit, How.KEEP if alone else How.MERGE if self.steps else How.LOAD, outcome)
