@@ -20,7 +20,7 @@ from torch import Tensor
 from lightning_flodl.core.averaging import mass
 from lightning_flodl.core.averaging.extrapolation import Extrapolation, Strength
 from lightning_flodl.core.averaging.outer import Lead
-from lightning_flodl.rank.matrices import hidden_matrices
+from lightning_flodl.rank.matrices import hidden_matrices, is_mostly_tables
 from lightning_flodl.rank.start import Start
 from lightning_flodl.rank.tensors import ranges_of, views_of
 
@@ -87,6 +87,7 @@ class Cohort:
 
     def __init__(self, run: Run, ranks: list[PlayedRank], counts: list[int], strength: Strength | None) -> None:
         self.rule = Extrapolation(1.0, strength)
+        self.rule.is_mostly_tables = is_mostly_tables(ranks[0].model)
         self.matrices = hidden_matrices(ranks[0].model, ranks[0].optimizers)
         self.average = Values(ranks[0])
         self._last_average = Values(ranks[0])

@@ -20,6 +20,18 @@ def _gains_from_flattening(optimizer: Optimizer) -> bool:
     return is_torchs and not isinstance(optimizer, LBFGS) and type(optimizer).__name__ != "Muon"
 
 
+def _tables(root: nn.Module) -> set[int]:
+    embeddings = (each for each in root.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
+    return {id(parameter) for embedding in embeddings for parameter in embedding.parameters()}
+
+
+def is_mostly_tables(root: nn.Module) -> bool:
+    """Whether embeddings hold more than half of the trained values."""
+    tables = _tables(root)
+    sizes = {id(tensor): tensor.numel() for _, tensor, *_ in walk(root) if tensor.requires_grad}
+    return 2 * sum(size for key, size in sizes.items() if key in tables) > sum(sizes.values())
+
+
 def hidden_matrices(root: nn.Module, optimizers: Iterable[Optimizer]) -> frozenset[str]:
     """The names of the layers' weight matrices and kernels.
 
@@ -29,8 +41,7 @@ def hidden_matrices(root: nn.Module, optimizers: Iterable[Optimizer]) -> frozens
         group for optimizer in optimizers if _gains_from_flattening(optimizer) for group in optimizer.param_groups
     )
     among = {id(parameter) for group in groups for parameter in group["params"]}
-    embeddings = (each for each in root.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
-    tables = {id(parameter) for embedding in embeddings for parameter in embedding.parameters()}
+    tables = _tables(root)
     names = set()
     for name, tensor, _, key in walk(root):
         if id(tensor) in among and id(tensor) not in tables and "weight" in key and tensor.ndim > 1:

@@ -57,8 +57,14 @@ def test_momentum_follows_the_square_of_the_gain_up_to_a_limit(counts, momentum)
     assert [cohort.window(*counts) for _ in range(5)][-1].momentum == pytest.approx(momentum)
 
 
+def test_a_model_that_is_mostly_tables_gets_the_momentum_of_the_power_1():
+    cohort = Cohort(downhill, done=10 * RAMP)
+    cohort.rule.is_mostly_tables = True
+    assert [cohort.window(25, 25) for _ in range(5)][-1].momentum == pytest.approx(1 / 2)
+
+
 def test_flattening_stops_once_it_has_cost_too_much_twice():
-    cohort = Cohort(downhill)
+    cohort = Cohort(at_random(0.01))
     cohort.rule.observe_cost(100 * MOST_FLATTENING_STEPS)
     assert cohort.window(25, 10).flatten == Strength().flatten
     cohort.rule.observe_cost(2 * MOST_FLATTENING_STEPS)
@@ -66,21 +72,30 @@ def test_flattening_stops_once_it_has_cost_too_much_twice():
 
 
 def test_a_hitch_does_not_stop_flattening():
-    cohort = Cohort(downhill)
+    cohort = Cohort(at_random(0.01))
     for steps in (100, 1, 100, 100):
         cohort.rule.observe_cost(steps)
     assert cohort.window(25, 10).flatten == Strength().flatten
 
 
 def test_single_steps_are_not_flattened():
-    assert Cohort(downhill).window(1, 1).flatten == 0
+    assert Cohort(at_random(0.01)).window(1, 1).flatten == 0
 
 
-def test_an_average_that_comes_late_is_not_stretched_or_levelled_and_has_more_momentum():
+def test_a_gentle_fine_tune_is_not_flattened_but_the_end_of_a_decay_is():
+    scatters = [0.0012]
+    cohort = Cohort(lambda point, steps: at_random(scatters[-1])(point + 1e-9 * steps, steps))
+    assert not any(cohort.window(25, 10).flatten for _ in range(20))
+    for scatter in (0.004, 0.0006):
+        scatters.append(scatter)
+        assert cohort.window(25, 10).flatten == Strength().flatten
+
+
+def test_an_average_that_comes_late_is_not_stretched_or_levelled():
     assert Cohort(at_random(0.001)).window(25, 10, late=0.5).stretch == 0
     cohort = Cohort(downhill, done=10 * RAMP)
     lead = [cohort.window(25, 10, late=0.5) for _ in range(3)][-1]
-    assert cohort.rule.gamma == 1 and lead.momentum == pytest.approx(1 - (35**2 / (25**2 + 10**2)) ** -1.25)
+    assert cohort.rule.gamma == 1 and lead.momentum == pytest.approx(1 - (35**2 / (25**2 + 10**2)) ** -2)
 
 
 @pytest.mark.parametrize(("done", "steps"), [(0, 25), (10 * RAMP, 1)])

@@ -172,9 +172,7 @@ def main():
     L.seed_everything(0, verbose=False)
     OUT.mkdir(exist_ok=True)
     strategy = ElCheStrategy(SPEC.get("mode", "cpu_cadence"), **SPEC.get("strategy", {}))
-    saver = ModelCheckpoint(
-        Path("checkpoints").absolute(), "{step}", every_n_train_steps=SPEC.get("save_every", 25), save_top_k=-1
-    )
+    saver = ModelCheckpoint(Path("checkpoints").absolute(), "{step}", every_n_train_steps=25, save_top_k=-1)
     options = {"accelerator": "cpu", "max_epochs": EPOCHS, "val_check_interval": 40, "log_every_n_steps": 5}
     if "requeue_signal" in SPEC:
         options["plugins"] = [SLURMEnvironment(requeue_signal=signal.Signals[SPEC["requeue_signal"]])]

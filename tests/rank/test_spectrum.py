@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_flodl.rank.matrices import hidden_matrices
+from lightning_flodl.rank.matrices import hidden_matrices, is_mostly_tables
 from lightning_flodl.rank.spectrum import flattened
 
 
@@ -72,3 +72,10 @@ def test_only_the_layers_wide_matrices_are_flattened():
     optimizers = [torch.optim.AdamW(among), torch.optim.LBFGS(model.other_optimizers.parameters())]
     wide = {"attention.in_proj_weight", "attention.out_proj.weight", "kernel.weight"}
     assert hidden_matrices(model, optimizers) == wide
+
+
+def test_only_trained_embeddings_make_a_model_mostly_tables():
+    model = nn.Sequential(nn.Embedding(100, 8), nn.Linear(8, 8))
+    assert is_mostly_tables(model)
+    model[0].requires_grad_(False)
+    assert not is_mostly_tables(model)

@@ -27,6 +27,9 @@ LATE = 1 / 3
 MOST_STEPS = 50
 # Flattening that takes longer than this many steps needs windows so long that they lose what it gains.
 MOST_FLATTENING_STEPS = 10
+# A fine-tune whose steps never carry a rank this share of the model's norm from the others loses by flattening.
+# That of distilgpt2 has 0.0006, and training from the start has 0.01 or more.
+LEAST_SCATTER = 0.002
 _MEMORY = 0.8
 
 
@@ -34,13 +37,11 @@ _MEMORY = 0.8
 class Strength:
     """The rule's measured constants. The quality benchmark plays others beside them.
 
-    Momentum makes the cohort go as far as one rank, times the cohort's gain to this `power`. For an average that comes
-    late it is the `late_power`. Beyond `most_momentum` it grows only as far as the power 1 needs. A matrix's step moves
-    the share `flatten` of the way to the flattened one.
+    Momentum makes the cohort go as far as one rank, times the cohort's gain to this `power`. Beyond `most_momentum` it
+    grows only as far as the power 1 needs. A matrix's step moves the share `flatten` of the way to the flattened one.
     """
 
     power: float = 2.0
-    late_power: float = 1.25
     most_momentum: float = 0.72
     flatten: float = 0.75
 
@@ -51,12 +52,14 @@ class Extrapolation:
     def __init__(self, gamma: float, strength: Strength | None = None) -> None:
         self.guard = Guard()
         self.flattens = True
+        self.is_mostly_tables = False
         self._costs: deque[float] = deque(maxlen=8)
         self._strength = strength or Strength()
         self._gamma = gamma
         self._ramp = 0.0
         self._length = 0.0
         self._timely = 1.0
+        self._has_wide_steps = False
         self._steps: dict[int, float] = {}
         self._moves: deque[float] = deque(maxlen=8)
 
@@ -106,7 +109,9 @@ class Extrapolation:
         timely = max(0.0, 1 - late / LATE)
         stretch = mass.restoring_scale(ranks, mean) ** ((1 - self._blend) * timely) - 1
         if not (strayed or jumped):
-            self.guard.observe(self._scatter(steps, ranks, mean), loss)
+            scatter = self._scatter(steps, ranks, mean)
+            self._has_wide_steps |= scatter > LEAST_SCATTER
+            self.guard.observe(scatter, loss)
         self._follow(steps, done)
         self._timely = timely
         if strayed or jumped:
@@ -115,9 +120,11 @@ class Extrapolation:
         mean_steps = sum(weights[member] * count for member, count in self._steps.items()) / sum(weights.values())
         gain = sum(self._steps.values()) / mean_steps
         strength = self._strength
-        power = strength.power * timely + strength.late_power * (1 - timely)
+        power = 1.0 if self.is_mostly_tables else strength.power  # Embeddings lose by more momentum.
         momentum = self._blend * min(max(0.0, 1 - gain**-power), max(strength.most_momentum, 1 - 1 / gain))
-        flatten = self.flattens * strength.flatten * min(1.0, (self._length - 1) / (SHORT_WINDOW - 1))
+        flatten = 0.0
+        if self.flattens and self._has_wide_steps:
+            flatten = strength.flatten * min(1.0, (self._length - 1) / (SHORT_WINDOW - 1))
         trust = 1 - self.guard.backed_off
         return Lead(stretch, momentum * trust, max(0.0, flatten) * trust, bounds)
 

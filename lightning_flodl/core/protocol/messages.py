@@ -332,6 +332,7 @@ class Needs(Message, kw_only=True):
     With `exact`, its clock counts on the cohort having DDP's ranks.
     If it has an `own_tick`, all ranks take every tick, and this one goes on from there. With `mixed`, ranks that step
     on slices all have one mass. If it has a `quota`, it takes just so many steps in the segment.
+    Its trained values are `mostly_tables` if embeddings hold more than half of them.
     """
 
     prefetch: int = 0
@@ -340,6 +341,7 @@ class Needs(Message, kw_only=True):
     last_step: bool = False
     ends_epoch: bool = False
     extrapolates: bool = False
+    mostly_tables: bool = False
     exhausted: bool = False
     even: bool = False
     wants: int = 0

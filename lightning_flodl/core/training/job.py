@@ -92,6 +92,7 @@ class Job:
         segment = self.segment = kind(begins, self._settings, roster, self._outbox, self._cadence, ledger)
         if all(each.needs.extrapolates for each in begins.values()):
             segment.extrapolation = self._extrapolation
+            self._extrapolation.is_mostly_tables = begin.needs.mostly_tables
         segment.calls_collectives = bool(previous and previous.calls_collectives)
         for member, plan in segment.plan(next(self._numbers), now).items():
             self._outbox.tell([member], plan)

@@ -11,6 +11,7 @@ from ...core.protocol.messages import Begin, Needs, Outcome, Pace, Stretch
 from ...core.training.phase import Phase
 from ...core.training.window import State
 from ...rank.cohort import Cohort, Record
+from ...rank.matrices import is_mostly_tables
 from ..checkpoint import copies
 from ..checkpoint.restart import Boundary
 from ..clock.clockwork import ClockReading
@@ -208,6 +209,7 @@ class Epoch:
                 last_step=aligned or awaits_last or awaits_first or bool(self._callbacks.subclassed),
                 ends_epoch=ends_epoch,
                 extrapolates=self._model.starts.choose_rule(is_projection_late=lockstep and self._has_stock_step()),
+                mostly_tables=is_mostly_tables(self._model.module),
                 even=clock.has_own_batches and extent.steps < math.inf,
                 exhausted=self._source.exhausted,
                 wants=self._source.wants,

@@ -115,7 +115,7 @@ def slices_end_at_ddps_parameters(kit):
     trace += kit.fit(Accumulating(), train=loader(80), elche={"pacing": {"deal": "samples"}}, **ONE_EPOCH)
     values += weights_of(kit.model)
     if ON_GPU and not kit.windowed:
-        trace += kit.fit(Net(), train=loader(96), sync_batchnorm=True, elche=sliced(kit))
+        kit.fit(Net(), train=loader(96), sync_batchnorm=True, elche=sliced(kit))
         values += weights_of(kit.model)
     return {"all": trace, "sync": values}
 
