@@ -74,6 +74,12 @@ class Launcher(StockLauncher):
         if strategy.runs_alone:
             connectors.leave_samplers_alone(trainer)
             return function(*args, **kwargs)
+        if trainer.state.fn == "predict" and strategy.expects_all_predictions and self.call is None:
+            if session is None and (access := from_agent()):  # The run waits for this rank to reach a Trainer.
+                Session(access, None, self.patience)
+                self.flavor.limit_threads(strategy.num_processes)
+            with strategy.alone_in_a_call():
+                return function(*args, **kwargs)
         if session is not None and session.is_in_call and self.call is None:
             raise ValueError(
                 "This Trainer has ElCheStrategy, and was called from a hook of another Trainer that has it too. "

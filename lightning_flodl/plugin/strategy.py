@@ -16,6 +16,7 @@ from ..core import overrides
 from ..core.errors import quoted
 from ..core.options import MOST_RANKS_PER_HOST, Averaging, Pacing, Resilience, micro_batches, plain_groups, suggest
 from ..core.values import is_none, items
+from ..rank import visibility
 from ..rank.group import Op
 from ..sidecar import config
 from ..wire import files, stamps
@@ -114,6 +115,7 @@ class StrategyBase(Reusable):
         self._unsynchronized: Unsynchronized | None = None
         self._kernel_flags = KernelFlags()
         self.asks_for_one_device = False
+        self.expects_all_predictions = False
         self.runs_alone = False
         self._chosen_devices: list[torch.device] = []
         super().__init__(
@@ -135,10 +137,11 @@ class StrategyBase(Reusable):
         return f"ElCheStrategy(mode={self.mode!r}){'' if self.launcher else self.flavor.other_tree}"
 
     @contextmanager
-    def being_connected(self, asked: object) -> Iterator[None]:
+    def being_connected(self, asked: object, *, is_imposed: bool) -> Iterator[None]:
         """Lightning chooses the accelerator and the precision by the first device, so it is shown a GPU first."""
         given = self.parallel_devices
         self.asks_for_one_device = devices.is_one(given or asked)
+        self.expects_all_predictions = is_imposed and (self.asks_for_one_device or asked == "auto")
         self._chosen_devices = given or []
         if given:
             self.parallel_devices = sorted(given, key=lambda device: device.type == "cpu")
@@ -154,10 +157,23 @@ class StrategyBase(Reusable):
             return
         wants_one = self.asks_for_one_device and self.num_nodes == 1
         if wants_one and (session.is_in_call or not session.began_with_one_device):
-            self.runs_alone = True
-            self.parallel_devices = [devices.for_lone_trainer(self._chosen_devices[0], session)]
-            self._environment = cast(pl.ClusterEnvironment, Place((0, 0, 0, 1)))
-            self.num_nodes = 1
+            self._leave_cohort(devices.for_lone_trainer(self._chosen_devices[0], session))
+
+    @contextmanager
+    def alone_in_a_call(self) -> Iterator[None]:
+        before = (self.runs_alone, self.parallel_devices, self._environment, self.num_nodes)
+        self._leave_cohort(self.root_device)
+        try:
+            with visibility.seeing(visibility.Sight.NOTHING):
+                yield
+        finally:
+            self.runs_alone, self.parallel_devices, self._environment, self.num_nodes = before
+
+    def _leave_cohort(self, device: torch.device) -> None:
+        self.runs_alone = True
+        self.parallel_devices = [device]
+        self._environment = cast(pl.ClusterEnvironment, Place((0, 0, 0, 1)))
+        self.num_nodes = 1
 
     @property
     def _session(self) -> sessions.Session | None:

@@ -95,3 +95,27 @@ def test_launch_starts_a_command(install, processes):
     path = install(OWN)
     launcher = processes.cli("launch", "--bind", "127.0.0.1", "--port", 0, "--devices", 1, "--resume", "trainit", "-x")
     launcher.fails(f"STARTED {[path, '-x']}")
+
+
+KNOWS_NO_RANKS = """
+import sys, torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.demos.boring_classes import BoringModel
+
+trainer = Trainer(accelerator="cpu", max_steps=2, logger=False, enable_checkpointing=False, enable_progress_bar=False)
+model = BoringModel()
+for call in sys.argv[1:]:
+    rows = getattr(trainer, call)(model, torch.utils.data.DataLoader(torch.zeros(11, 32), 2))
+    print("RESULT", call, rows and sum(map(len, rows)), trainer.world_size)
+"""
+
+
+@pytest.mark.parametrize("calls", [["predict"], ["predict", "fit", "predict"]])
+def test_a_script_that_knows_nothing_of_the_strategy_gets_all_predictions(processes, calls):
+    (processes.folder / "command.py").write_text(KNOWS_NO_RANKS)
+    processes.env[script.STRATEGY_VARIABLE] = "elche"
+    output = processes.cli(
+        "launch", "--bind", "127.0.0.1", "--port", 0, "--devices", 2, "command.py", *calls
+    ).succeeds()
+    assert output.count("RESULT predict 11 2") == 2 * calls.count("predict")
+    assert output.count("RESULT fit None 2") == output.count("mode cpu_cadence, 2 ranks") * 2 == 2 * calls.count("fit")

@@ -84,9 +84,10 @@ def test_single_steps_are_not_flattened():
 
 def test_a_gentle_fine_tune_is_not_flattened_but_the_end_of_a_decay_is():
     scatters = [0.0012]
-    cohort = Cohort(lambda point, steps: at_random(scatters[-1])(point + 1e-9 * steps, steps))
+    rng = np.random.default_rng(0)
+    cohort = Cohort(lambda point, steps: point + scatters[-1] * steps**0.5 * rng.normal(size=64))
     assert not any(cohort.window(25, 10).flatten for _ in range(20))
-    for scatter in (0.004, 0.0006):
+    for scatter in (0.004, 0.0012):
         scatters.append(scatter)
         assert cohort.window(25, 10).flatten == Strength().flatten
 

@@ -6,6 +6,7 @@ later one a copy. A copy or a pickle holds only what the user gave, and the rest
 
 import copy
 import functools
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -55,16 +56,23 @@ class Origin:
 class Reusable(DDPStrategy):
     origin: Origin
     asks_for_one_device: bool
+    expects_all_predictions: bool
     runs_alone: bool
 
     def decide_on_running_alone(self) -> None:
         raise NotImplementedError
 
+    def alone_in_a_call(self) -> AbstractContextManager[None]:
+        raise NotImplementedError
+
     def rebuild(self, **arguments: Any) -> None:
         raise NotImplementedError
 
-    def being_connected(self, asked: object) -> AbstractContextManager[None]:
-        """Encloses Lightning's choice of a Trainer's accelerator and plugins. `asked` is its `devices`."""
+    def being_connected(self, asked: object, *, is_imposed: bool) -> AbstractContextManager[None]:
+        """Encloses Lightning's choice of a Trainer's accelerator and plugins. `asked` is its `devices`.
+
+        The strategy `is_imposed` if it comes from the environment, and so the script may know nothing of it.
+        """
         raise NotImplementedError
 
     def keep_origin(self, options: dict[str, Any], earlier: set[str]) -> None:
@@ -139,7 +147,8 @@ def take_part_in_building(connectors: ModuleType, build_named: Callable[[object]
             stock(self, *args, **kwargs)
             return
         own = given.for_a_trainer()
-        with own.being_connected(kwargs.get("devices")):
+        is_imposed = kwargs.get("strategy") == os.environ.get("PL_TRAINER_STRATEGY")
+        with own.being_connected(kwargs.get("devices"), is_imposed=is_imposed):
             stock(self, *args, **kwargs | {"strategy": own})
         self.in_use = InUse(own)
 
