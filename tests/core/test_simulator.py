@@ -174,6 +174,14 @@ def test_async_windows_are_at_once_twice_as_long_as_a_slow_reduce():
     assert done.reports[1].steps[0] > 85
 
 
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_async_still_hides_the_reduce_after_a_death(ranks):
+    done = simulate([0.01] * ranks, 6000, "cpu_async", reduce_seconds=0.3, faults=[(3.0, "kill")])
+    after = [report for report in done.reports if len(report.steps) < ranks][2:-2]
+    assert done.fired["kill"] and len(after) > 2
+    assert max(max(report.wait_seconds) for report in after) < 0.03
+
+
 def test_async_hides_the_reduce():
     times = [
         simulate([0.01, 0.025], mode=mode, pacing={"window": 6}, reduce_seconds=0.05).now

@@ -77,6 +77,22 @@ def test_a_host_joins_and_another_leaves(processes, mode):
     assert all(end["steps"] > 100 for end in run.assert_finished(ranks=2, nominal=2))
 
 
+def test_an_outer_optimizers_state_outlives_all_ranks_that_began(processes):
+    run = Run(processes, hold=True, own_outer=True, faults=[kill("step", 0, 3, "io"), kill("step", 1, 70)])
+    launcher = run.launch(2, "--max-restarts", 1)
+    launcher.says("joined the cohort")
+    run.let_go()
+    launcher.succeeds()
+    run.assert_fired()
+    counts = {}
+    for note in run.notes("outer_steps"):
+        counts.setdefault(note["pid"], []).append(note["outer_steps"])
+    first, second, joiner = sorted(counts.values(), key=lambda steps: (steps[0], len(steps)))[:3]
+    assert first[0] == second[0] == 1 and joiner[0] == first[-1] + 1 and joiner[0] in second
+    saved = torch.load(run.folder / "checkpoints" / "step=150.ckpt", weights_only=True)["elche"]["outer_optimizer"]
+    assert saved["state_dict"]["state"][0]["steps"] == max(map(max, counts.values()))
+
+
 def test_a_crashed_rank_is_restarted(processes):
     run = Run(processes, hold=True, faults=[kill("step", 0, 3, "io")])
     launcher = run.launch(2, "--max-restarts", 1)

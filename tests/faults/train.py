@@ -154,6 +154,19 @@ class Model(Counting):
         note(end=self.global_step, counts=self.counts, model=fingerprint(self), steps=self.steps, lr=rate)
 
 
+class Tallying(torch.optim.SGD):
+    """An outer optimizer that goes to the mean, and counts its steps in its state."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, 1.0)
+
+    def step(self):
+        state = self.state[self.param_groups[0]["params"][0]]
+        state["steps"] = state.get("steps", 0) + 1
+        note(outer_steps=state["steps"])
+        super().step()
+
+
 def die_in_a_reduce(model, trainer):
     """Once the snapshot is handed in, and before the average has come."""
     for kind in Reducer.__subclasses__():
@@ -171,7 +184,8 @@ def die_in_a_reduce(model, trainer):
 def main():
     L.seed_everything(0, verbose=False)
     OUT.mkdir(exist_ok=True)
-    strategy = ElCheStrategy(SPEC.get("mode", "cpu_cadence"), **SPEC.get("strategy", {}))
+    outer = {"averaging": {"outer": Tallying}} if SPEC.get("own_outer") else {}
+    strategy = ElCheStrategy(SPEC.get("mode", "cpu_cadence"), **SPEC.get("strategy", {}), **outer)
     saver = ModelCheckpoint(Path("checkpoints").absolute(), "{step}", every_n_train_steps=25, save_top_k=-1)
     options = {"accelerator": "cpu", "max_epochs": EPOCHS, "val_check_interval": 40, "log_every_n_steps": 5}
     if "requeue_signal" in SPEC:
