@@ -57,7 +57,8 @@ class Heavy(L.LightningModule):
 
 
 def on_cpu(mib: int, rounds: int) -> list[float]:
-    model, pacing = Heavy(mib), {"window": 1, "ratios": [2, 1]}
+    model = Heavy(mib)
+    pacing = {"window": 1, "ratios": [2, 1]}
     harness.trainer("cpu_cadence", "cpu", max_epochs=1, elche={"pacing": pacing}).fit(
         model, DataLoader(range(3 * rounds))
     )
@@ -88,7 +89,8 @@ def on_gpu(system: str) -> list[float]:
         def on_train_end(self, trainer: Any, module: Any) -> None:
             self.times = []
             for _ in range(30 * (system != "solo")):
-                reducer, started = trainer.strategy.call.model.reducer, time.perf_counter()
+                reducer = trainer.strategy.call.model.reducer
+                started = time.perf_counter()
                 reducer.snapshot()
                 reducer.ready(block=True)
                 between = time.perf_counter()

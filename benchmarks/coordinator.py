@@ -31,7 +31,10 @@ class Host:
     def __init__(self, context: zmq.Context, address: str, number: int, ranks: int, folder: str, chunks: bool) -> None:
         hello = m.Hello(f"host{number}", ("cpu",) * ranks)
         self.control, self.data, _ = uplink.connect(context, address, SECRET, lambda: hello, 30, bool)
-        self.folder, self.ranks, self.chunks, self.windows = folder, ranks, chunks, 0
+        self.folder = folder
+        self.ranks = ranks
+        self.chunks = chunks
+        self.windows = 0
         self.members: list[int] = []
         self.plans: dict[int, m.Plan] = {}
 
@@ -42,7 +45,8 @@ class Host:
         reports = []
         for member, plan in self.plans.items():
             cost = (0.01, 0.025)[member % 2] * random.uniform(0.98, 1.02)
-            standing, timing = m.Standing(window=plan.terms.window, steps=plan.steps), Timing(cost * plan.steps, cost)
+            standing = m.Standing(window=plan.terms.window, steps=plan.steps)
+            timing = Timing(cost * plan.steps, cost)
             reports.append((member, m.Report(standing=standing, timing=timing, loss=random.random())))
         self.control.send(m.FromRanks(tuple(reports)))
         self.plans = {}
@@ -69,7 +73,8 @@ class Host:
                 ticks = m.Ticks(nominal=self.size, tick=0, stop=math.inf)
                 self._all(m.Begin(stretch=stretch, ticks=ticks, needs=m.Needs(prefetch=4), pace=m.Pace()))
             case m.Commit():
-                self.plans, self.windows = message.plans, self.windows + 1
+                self.plans = message.plans
+                self.windows = self.windows + 1
         if len(self.plans) == self.ranks:
             self._report()
 
@@ -81,14 +86,16 @@ def main() -> None:
     parser.add_argument("--windows", type=int, default=300)
     parser.add_argument("--chunks", action="store_true", help="also reduce a model of one tiny chunk")
     options = parser.parse_args()
-    address, size = f"tcp://127.0.0.1:{free_port()}", options.hosts * options.ranks
+    address = f"tcp://127.0.0.1:{free_port()}"
+    size = options.hosts * options.ranks
     coordinator = config.start(config.CoordinatorConfig([address], SECRET, "benchmark", size, os.getpid()))
     context = zmq.Context()
     try:
         with tempfile.TemporaryDirectory() as folder:
             hosts = [Host(context, address, n, options.ranks, folder, options.chunks) for n in range(options.hosts)]
             endpoints = [(host, endpoint) for host in hosts for endpoint in (host.control, host.data)]
-            marks, deadline = [], time.monotonic() + 300
+            marks = []
+            deadline = time.monotonic() + 300
             for goal in (20, 20 + options.windows):
                 while hosts[-1].windows < goal:
                     assert time.monotonic() < deadline, "the coordinator has stopped answering"

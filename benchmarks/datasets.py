@@ -19,7 +19,8 @@ Data = tuple[TensorDataset, TensorDataset]
 # Runs that are compared need one text, and the standard library differs between Pythons.
 TEXT = os.environ.get("GPT_TEXT")
 DISTILGPT2 = os.environ.get("DISTILGPT2", "distilbert/distilgpt2")
-PACKAGES_BYTES, BYTES_OF_A_FILE = 70_000_000, 40_000
+PACKAGES_BYTES = 70_000_000
+BYTES_OF_A_FILE = 40_000
 NOISE_WIDTH = 32
 
 

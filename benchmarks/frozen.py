@@ -30,7 +30,9 @@ STEPS = 24
 
 class Watch(L.Callback):
     def __init__(self) -> None:
-        self.traffic, self.averages, self.stepped = 0, [], 0.0
+        self.traffic = 0
+        self.averages = []
+        self.stepped = 0.0
 
     def on_train_batch_start(self, *_: Any) -> None:
         self.traffic = self.traffic or sum(psutil.net_io_counters(pernic=True).get("eth0", (0, 0))[:2])
@@ -61,7 +63,8 @@ def _lora() -> L.LightningModule:
 
 def fine_tune(system: str, steps: int, mark: str) -> tuple[int, int]:
     """The bytes that crossed before the first step, and those of the adapters."""
-    model, watch = _lora(), Watch()
+    model = _lora()
+    watch = Watch()
     trainer = harness.trainer(system, "cpu", watch, max_steps=steps, limit_val_batches=0)
     model.on_train_start = Path(mark).touch
     trainer.fit(model, DataLoader(torch.randint(50_000, (4 * steps, 64)), 2))
@@ -70,7 +73,8 @@ def fine_tune(system: str, steps: int, mark: str) -> tuple[int, int]:
 
 def memory(system: str) -> tuple[float, float]:
     """The peak and the median in training, of the proportional set sizes of all processes."""
-    mark, sizes = Path(tempfile.gettempdir(), f"flodl-benchmark-{time.time_ns()}"), []
+    mark = Path(tempfile.gettempdir(), f"flodl-benchmark-{time.time_ns()}")
+    sizes = []
     (run := Thread(target=harness.on_ranks, args=("benchmarks.frozen:fine_tune", 2, system, STEPS, str(mark)))).start()
     while run.is_alive():
         with suppress(psutil.Error):
@@ -83,9 +87,11 @@ def memory(system: str) -> tuple[float, float]:
 
 def averaging() -> list[float]:
     """The steps are next to nothing, so that no rank waits for another's."""
-    lora, times = _lora(), []
+    lora = _lora()
+    times = []
     for model in [lora, AdaptersAlone([each.shape for each in lora.parameters() if each.requires_grad])] * 2:
-        trained, watch = [each for each in model.parameters() if each.requires_grad], Watch()
+        trained = [each for each in model.parameters() if each.requires_grad]
+        watch = Watch()
         model.training_step = lambda _, trained=trained: sum(each.sum() for each in trained)
         options = {"max_steps": 300, "limit_val_batches": 0, "elche": {"pacing": {"window": 1}}}
         harness.trainer("cpu_cadence", "cpu", watch, **options).fit(model, DataLoader(range(600)))
@@ -95,7 +101,8 @@ def averaging() -> list[float]:
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    (ddp_peak, ddp), (peak, ours) = memory("ddp"), memory("cpu_cadence")
+    (ddp_peak, ddp) = memory("ddp")
+    (peak, ours) = memory("cpu_cadence")
     print(f"memory: {ours:.0f} MiB, {ours / ddp:.2f} of DDP's; at the peak {peak:.0f} MiB, {peak / ddp_peak:.2f}")
     with closing(Network(2)) as network:
         sent, adapters = harness.on_ranks("benchmarks.frozen:fine_tune", 2, "cpu_cadence", 2, "mark", network=network)

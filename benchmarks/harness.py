@@ -60,7 +60,8 @@ def on_ranks(function: str, ranks: int, *arguments: Any, network: Any = None, pr
 
 def side_by_side(jobs: Sequence[Callable[[], Any]]) -> list[Any]:
     """Timed jobs, each on two cores of its own. Peers that run at the same time see the machine drift alike."""
-    cores, free = sorted(os.sched_getaffinity(0)), queue.SimpleQueue()
+    cores = sorted(os.sched_getaffinity(0))
+    free = queue.SimpleQueue()
     for at in range(0, max(1, len(cores) - 1), 2):
         free.put(cores[at : at + 2])
 

@@ -15,7 +15,8 @@ from rig.processes import CLI, ROOT, SECRET, Processes
 
 class Launched:
     def __init__(self, processes: Processes, spec: dict[str, Any]) -> None:
-        self.processes, self.folder = processes, processes.folder
+        self.processes = processes
+        self.folder = processes.folder
         self.script = [ROOT / "benchmarks" / "steady.py", json.dumps({**spec, "folder": str(self.folder)})]
         processes.env["FLODL_SECRET"] = SECRET
 

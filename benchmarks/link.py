@@ -31,7 +31,8 @@ from .quality_plan import LONG, Run, sleep_for
 from .workloads import WORKLOADS
 
 # One float32 model takes as long as this many fast steps, as GPT-2 does at 100 Mbit/s.
-STEPS_PER_MODEL, DELAY = 250, 0.02
+STEPS_PER_MODEL = 250
+DELAY = 0.02
 JOIN_RATE = 100e6 / 8
 
 
@@ -49,7 +50,8 @@ def _over(run: Run, rate: float | None = None, delay: float = 0.0) -> dict[str, 
 
 
 def time_to_loss(options: argparse.Namespace) -> None:
-    workload, sleep = options.workload, sleep_for(options.device)
+    workload = options.workload
+    sleep = sleep_for(options.device)
     solo = Run(workload, "alone", "solo", options.steps, 0, options.device, clock=sleep)
     alone = quality_tables.curve(quality_tables.read(options.out), solo, "alone", "solo")
     step = _alone(replace(solo, steps=300))["solo_step"]
@@ -59,7 +61,8 @@ def time_to_loss(options: argparse.Namespace) -> None:
     runs = [replace(solo, cohort="2.5:1", system=system, seed=seed) for seed in options.seeds]
     peer, *results = harness.side_by_side([partial(_alone, solo), *(partial(_over, run, rate, DELAY) for run in runs)])
     for run, result in zip(runs, results, strict=True):
-        (fast, slow), solo_step = result["step"], peer["seconds"] / solo.steps
+        (fast, slow) = result["step"]
+        solo_step = peer["seconds"] / solo.steps
         throughput = sum(result["steps"]) / result["seconds"] * solo_step / (1 + fast / slow)
         ratio = result["seconds"] / solo_step / quality_tables.steps_to(result["loss"], alone)
         print(
@@ -93,26 +96,31 @@ def _peaks(root: psutil.Process) -> dict[int, int]:
 
 def join(options: argparse.Namespace) -> None:
     """A third of the state is the model, and the rest Adam's moments."""
-    state, port = options.state_mib * 2**20, free_port()
+    state = options.state_mib * 2**20
+    port = free_port()
     with (
         closing(Proxy(port, JOIN_RATE, DELAY)) as proxy,
         launched(mib=options.state_mib / 3, step=0.5, adam=True, strategy={"pacing": {"window": 2}}) as run,
     ):
         run.launch("--devices", 2, "--bind", "127.0.0.1", "--port", port)
         run.windows(4)
-        launcher, near = psutil.Process(run.launcher.process.pid), run.steps().keys()
-        before, started = _peaks(launcher), time.time()
+        launcher = psutil.Process(run.launcher.process.pid)
+        near = run.steps().keys()
+        before = _peaks(launcher)
+        started = time.time()
         run.join(f"127.0.0.1:{proxy.port}", "--devices", 1)
         while not any(times for pid, times in run.steps().items() if pid not in near):
             assert time.time() < started + 600 and run.launcher.process.poll() is None, run.launcher.output
             time.sleep(1)
-        took, steps = time.time() - started, run.steps()
+        took = time.time() - started
+        steps = run.steps()
         rise = max(peak - before.get(pid, 0) for pid, peak in _peaks(launcher).items())
         pause = max(later - earlier for pid in near for earlier, later in pairwise([*steps[pid], time.time()]))
         while len((windows := run.windows())[-1]["members"]) < 3:
             run.windows(len(windows) + 1)
         proxy.rate = None
-    wire, transfer = state / 3 / JOIN_RATE, windows[-1]["reduce_seconds"]
+    wire = state / 3 / JOIN_RATE
+    transfer = windows[-1]["reduce_seconds"]
     print(
         f"{options.state_mib} MiB of state at 100 Mbit/s: joined after {took:.0f} s; the others' longest pause was "
         f"{pause:.1f} s, {pause / transfer:.2f} of the model's transfer in the next average and {pause / wire:.2f} of "

@@ -97,7 +97,8 @@ class MuonGPT(GPT):
 class Tables(Model):
     """Predicts a byte from hashes of the one to four before it. Its embeddings are 96% of its parameters."""
 
-    ROWS, WIDTH = 2**13, 32
+    ROWS = 2**13
+    WIDTH = 32
 
     def __init__(self, factor: float) -> None:
         super().__init__()
@@ -278,7 +279,8 @@ class GAN(Model):
         return nn.Sequential(*hidden, nn.Linear(256, outputs))
 
     def loss(self, batch: Batch) -> Tensor:
-        real, made = batch[0], self.generator(batch[1])
+        real = batch[0]
+        made = self.generator(batch[1])
         critics_loss = softplus(-self.critic(real)) + softplus(self.critic(made.detach()))
         held_still = {name: each.detach() for name, each in self.critic.named_parameters()}
         return critics_loss.mean() + softplus(-functional_call(self.critic, held_still, made)).mean()

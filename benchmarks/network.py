@@ -48,8 +48,10 @@ def traffic() -> None:
     for wire_dtype in ("float32", "bfloat16", "int8", "int4"):
         options = {"pacing": {"window": 4}, "averaging": {"wire_dtype": wire_dtype}}
         with closing(Network(2)) as network, cohort(network, [1, 3], step=0.1, **options) as run:
-            first, before = len(run.windows(len(run.windows(2)) + 1)), network.traffic(1)
-            count, after = len(run.windows(first + 10)) - first, network.traffic(1)
+            first = len(run.windows(len(run.windows(2)) + 1))
+            before = network.traffic(1)
+            count = len(run.windows(first + 10)) - first
+            after = network.traffic(1)
             sent, received = ((new - old) / count / MIB / 2**20 for new, old in zip(after, before, strict=True))
             print(f"a host with 3 ranks, {wire_dtype}: sends {sent:.3f} models per window, receives {received:.3f}")
 

@@ -24,7 +24,8 @@ class Pace(L.Callback):
     """
 
     def __init__(self, sleep: Callable[[float], float]) -> None:
-        self.sleep, self.seconds = sleep, 0.0
+        self.sleep = sleep
+        self.seconds = 0.0
         self.starts: list[float] = []
         self.reports: list[Any] = []
 
@@ -71,7 +72,8 @@ class Slowed(Recording):
 
     def __init__(self, seconds: float, factor: float, batch_size: int | None = None) -> None:
         super().__init__(lambda _: 0.0)
-        self._added, self._factor = seconds, factor
+        self._added = seconds
+        self._factor = factor
         self._batch_size = batch_size
         self._work: deque[float] = deque(maxlen=50)
         self._woke: float | None = None

@@ -23,7 +23,8 @@ from lightning_flodl.views.record import as_text
 from rig.processes import CLI, ROOT, SECRET, Processes, free_port
 from rig.proxy import Proxy
 
-DELAY, FAST = 0.02, 0.05
+DELAY = 0.02
+FAST = 0.05
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,8 @@ def _script(cohort: Cohort) -> list[str]:
 def _finished(cohort: Cohort, words: list[str], *, far: bool) -> Iterator[Path]:
     """Runs a command of ours, with the `far` host if there is one. Its folder has its standard output as `answer`."""
     with tempfile.TemporaryDirectory() as name, closing(Processes(Path(name))) as processes, ExitStack() as stack:
-        processes.env["FLODL_SECRET"], port = SECRET, free_port()
+        processes.env["FLODL_SECRET"] = SECRET
+        port = free_port()
         command = [*CLI, *words, "--bind", "127.0.0.1", "--port", port, *_script(cohort)]
         started = processes.start("sh", "-c", 'exec "$@" > answer', "sh", *command)
         if far:
@@ -102,7 +104,8 @@ def compare(name: str, workers: int) -> list[tuple[str, ...]]:
         runs["given"] = (["launch", *_all_ranks(cohort)], bool(cohort.mbit))
 
     def row(kind: str) -> tuple[str, ...]:
-        plan, (words, far) = report[kind], runs[kind]
+        plan = report[kind]
+        (words, far) = runs[kind]
         real = train(cohort, words, far=far) if cohort.trains else None
         outcome = (f"{real:.1f}", f"{plan['throughput'] / real - 1:+.1%}") if real else ("-", "-")
         setting = f"{kind}: ranks {plan['ranks']}, {plan['mode']}, {plan['deal']}, {plan['wire_dtype']}"
@@ -115,7 +118,8 @@ def compare(name: str, workers: int) -> list[tuple[str, ...]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cohorts", nargs="*", default=list(COHORTS), choices=COHORTS)
-    names, workers = parser.parse_args().cohorts, max(1, len(os.sched_getaffinity(0)) // 2)
+    names = parser.parse_args().cohorts
+    workers = max(1, len(os.sched_getaffinity(0)) // 2)
     with ThreadPoolExecutor(workers) as pool:
         rows = [row for each in pool.map(lambda name: compare(name, workers), names) for row in each]
     print(as_text([("cohort", "probe took", "run", "forecast, steps/s", "real", "error"), *rows]))

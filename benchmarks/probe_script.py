@@ -23,7 +23,8 @@ BATCH = 32
 class Sleeper(L.LightningModule):
     def __init__(self, mib: float, seconds: float, fixed: float, takes_turns: bool) -> None:
         super().__init__()
-        self.weights, self.seconds = torch.nn.Parameter(torch.rand(int(mib * 2**18))), seconds
+        self.weights = torch.nn.Parameter(torch.rand(int(mib * 2**18)))
+        self.seconds = seconds
         self.fixed = fixed
         self.takes_turns = takes_turns
 
@@ -37,7 +38,8 @@ class Sleeper(L.LightningModule):
 
 
 if __name__ == "__main__":
-    spec, rank = json.loads(sys.argv[1]), int(os.environ["RANK"])
+    spec = json.loads(sys.argv[1])
+    rank = int(os.environ["RANK"])
     L.seed_everything(0, verbose=False)
     model = Sleeper(spec["mib"], spec["steps"][rank], spec["fixed"], spec["takes_turns"])
     strategy = ElCheStrategy(mode=spec["mode"])

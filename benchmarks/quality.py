@@ -27,7 +27,8 @@ PROCESSES_ON_A_GPU = 3
 def is_missing(run: Run, out: Path) -> bool:
     if not (path := out / f"{run.name}.json").exists():
         return True
-    made, wanted = asdict(Run(**json.loads(path.read_text())["run"])), asdict(run)
+    made = asdict(Run(**json.loads(path.read_text())["run"]))
+    wanted = asdict(run)
     if other := [f"{name}={made.get(name)}, not {value}" for name, value in wanted.items() if made.get(name) != value]:
         raise SystemExit(f"{path} was made with {'; '.join(other)}. Give these options another --out.")
     return False

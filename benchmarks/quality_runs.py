@@ -31,7 +31,8 @@ def _options(run: Run) -> dict[str, Any]:
 
 def measure(run: Run) -> dict[str, Any]:
     L.seed_everything(run.seed, verbose=False)
-    workload, steps = WORKLOADS[run.workload], run.batches // len(run.speeds)
+    workload = WORKLOADS[run.workload]
+    steps = run.batches // len(run.speeds)
     pace = Slowed(run.clock or 0.0, 1 / run.speeds[harness.rank()] if run.clock else 1.0, workload.batch)
     limits = {"max_steps": steps, "max_epochs": -1, "num_sanity_val_steps": 0}
     limits |= {"val_check_interval": -(-steps // VALIDATIONS), "check_val_every_n_epoch": None}
@@ -47,7 +48,8 @@ def measure(run: Run) -> dict[str, Any]:
         computed = map(sum, zip(*(report.compute_seconds for report in reports), strict=True))
         result["step"] = [seconds / steps for seconds, steps in zip(computed, result["steps"], strict=True)]
         waited = map(sum, zip(*(report.wait_seconds for report in reports), strict=True))
-        result["waited"], result["reduce"] = list(waited), median(report.reduce_seconds for report in reports)
+        result["waited"] = list(waited)
+        result["reduce"] = median(report.reduce_seconds for report in reports)
         result["window"] = median(max(report.steps) for report in reports)
         result["divergence"] = median(max(report.divergence) for report in reports)
         result["guarded"] = sum(report.backed_off > 0 for report in reports) / len(reports)

@@ -19,7 +19,8 @@ from . import harness
 from .pace import Neighbour, Pace
 
 BATCH = 32
-FAST_STEP_SECONDS, SLOWDOWN = 0.05, 2.5
+FAST_STEP_SECONDS = 0.05
+SLOWDOWN = 2.5
 SYSTEMS = (
     ("ddp", ""),
     ("cpu_sync", "samples"),
@@ -68,10 +69,13 @@ def compare(part: str, steps: int) -> list[str]:
     def alone() -> float:
         return 1 / fit("solo", "", part, 20 if harness.rank() else 40).step
 
-    lines, ddp_seconds, after = [], 0.0, alone()
+    lines = []
+    ddp_seconds = 0.0
+    after = alone()
     for system, deal in SYSTEMS:
         seconds = fit(system, deal, part, steps).seconds
-        before, after = after, alone()
+        before = after
+        after = alone()
         speeds = harness.everyone((before + after) / 2)
         ddp_seconds = ddp_seconds or seconds
         share = 2 * steps / seconds / sum(speeds)

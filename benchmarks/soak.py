@@ -11,7 +11,8 @@ import psutil
 
 from .launched import Launched, launched
 
-RANKS, STEP = 3, 0.05
+RANKS = 3
+STEP = 0.05
 
 
 def memory(run: Launched) -> tuple[float, float]:
@@ -30,10 +31,12 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
     options = parser.parse_args()
     devices = ",".join(["cuda:0" if options.device == "cuda" else "cpu"] * RANKS)
-    kills, memories = [], []
+    kills = []
+    memories = []
     with launched(mib=4, step=STEP, device=options.device, strategy={"mode": options.mode}) as run:
         run.launch("--bind", "127.0.0.1", "--port", 0, "--devices", devices, "--max-restarts", options.kills)
-        first, started = len(run.windows(5)), time.time()
+        first = len(run.windows(5))
+        started = time.time()
         for _ in range(options.kills):
             time.sleep(options.every / 4)
             memories.append(memory(run))
@@ -44,7 +47,9 @@ def main() -> None:
             victim.kill()
             kills.append((time.time(), victim.pid))
             time.sleep(options.every * 3 / 4)
-        rows, ended, steps = run.windows()[first:], time.time(), run.steps()
+        rows = run.windows()[first:]
+        ended = time.time()
+        steps = run.steps()
         events = (run.folder / "run" / "events.jsonl").read_text()
     times = [each for each in steps.values() if len(each) > 1]
     cost = median(later - earlier for each in times for earlier, later in pairwise(each))

@@ -22,7 +22,8 @@ from lightning_flodl import ElCheStrategy
 class Steady(L.LightningModule):
     def __init__(self, spec: dict[str, Any]) -> None:
         super().__init__()
-        self.automatic_optimization, self.spec = False, spec
+        self.automatic_optimization = False
+        self.spec = spec
         self.weights = torch.nn.Parameter(torch.rand(int(spec["mib"] * 2**18)))
         self.log_file = (Path(spec["folder"]) / f"steps.{os.getpid()}").open("w", buffering=1)
 
@@ -44,6 +45,7 @@ class Steady(L.LightningModule):
 
 if __name__ == "__main__":
     spec = json.loads(sys.argv[1])
-    strategy, devices = (ElCheStrategy(**spec["strategy"]), spec.get("device", "cpu"))
+    strategy = ElCheStrategy(**spec["strategy"])
+    devices = spec.get("device", "cpu")
     trainer = L.Trainer(accelerator=devices, strategy=strategy, max_epochs=-1, barebones=True)
     trainer.fit(Steady(spec), DataLoader(range(200_000)))

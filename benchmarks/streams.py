@@ -20,7 +20,9 @@ from .pace import Pace, calibrate
 from .throughput import Model
 
 LIBRARIES = ("datasets", "webdataset", "litdata")
-SHARDS, BATCH, EPOCHS = 64, 4, 2
+SHARDS = 64
+BATCH = 4
+EPOCHS = 2
 
 
 class Counts(Model):
@@ -36,17 +38,20 @@ def epochs(library: str, folder: str, samples: int) -> str:
     """The ranks' solo speeds are those of the same model on data that cost nothing."""
 
     def solo(sleep: float) -> Pace:
-        pace, batches = Pace(lambda _: sleep), DataLoader([{"cls": 0}] * 150 * BATCH, BATCH)
+        pace = Pace(lambda _: sleep)
+        batches = DataLoader([{"cls": 0}] * 150 * BATCH, BATCH)
         harness.trainer("solo", "cpu", pace, max_steps=150).fit(Counts(samples), batches)
         return pace
 
     sleep, before, _ = calibrate(solo, 0.02, 2.5 if harness.rank() else 1)
-    model, pace = Counts(samples), Pace(lambda _: sleep)
+    model = Counts(samples)
+    pace = Pace(lambda _: sleep)
     loader = DataLoader(libraries.recipe(library, f"{folder}/data"), BATCH, num_workers=2)
     harness.trainer("cpu_cadence", "cpu", pace, max_epochs=EPOCHS).fit(model, loader)
     speeds = harness.everyone((before + 1 / solo(sleep).step) / 2)
     once = "each sample once" if visits(model.visits.rows) == [1] * samples * EPOCHS else "SAMPLES LOST OR REPEATED"
-    share, steps = EPOCHS * samples / BATCH / pace.seconds / sum(speeds), [f"{1000 / each:.0f}" for each in speeds]
+    share = EPOCHS * samples / BATCH / pace.seconds / sum(speeds)
+    steps = [f"{1000 / each:.0f}" for each in speeds]
     return f"{library}: {share:.1%} of summed solo, with steps of {' and '.join(steps)} ms; {once}"
 
 

@@ -53,12 +53,15 @@ def cohort(device: str, slowdown: float, steps: int) -> list[str]:
         return fit("solo", device, round(2 / max(sleep, 0.01)), lambda _: sleep)
 
     sleep, after, _ = calibrate(solo, 0.008, slowdown if harness.rank() else 1)
-    lines, ddp = [], 0.0
+    lines = []
+    ddp = 0.0
     for system in SYSTEMS:
         count = steps if "cadence" in system or "async" in system else steps // 6
         rate = 2 * count / fit(system, device, count, lambda _: sleep).seconds
-        before, after = after, 1 / solo(sleep).step
-        ddp, speeds = ddp or rate, harness.everyone((before + after) / 2)
+        before = after
+        after = 1 / solo(sleep).step
+        ddp = ddp or rate
+        speeds = harness.everyone((before + after) / 2)
         lines.append(f"{system:13} {rate / sum(speeds):6.1%} of summed solo, {ddp / rate:.2f} of DDP's time")
     return [f"steps of {' and '.join(f'{1000 / speed:.1f}' for speed in speeds)} ms", *lines]
 

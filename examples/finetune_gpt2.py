@@ -18,7 +18,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, get_constant_sched
 
 from lightning_flodl import ElCheStrategy
 
-MODEL, CONTEXT = "distilbert/distilgpt2", 64
+MODEL = "distilbert/distilgpt2"
+CONTEXT = 64
 
 
 class Source(L.LightningDataModule):

@@ -48,7 +48,8 @@ class GPT(L.LightningModule):
     def __init__(self, width: int = 64, depth: int = 2, context: int = 64, lr: float = 3e-3) -> None:
         super().__init__()
         self.save_hyperparameters()
-        self.tokens, self.places = nn.Embedding(256, width), nn.Embedding(context, width)
+        self.tokens = nn.Embedding(256, width)
+        self.places = nn.Embedding(context, width)
         self.blocks = nn.Sequential(*(Block(width) for _ in range(depth)), nn.LayerNorm(width), nn.Linear(width, 256))
         for embedding in (self.tokens, self.places):
             nn.init.normal_(embedding.weight, std=0.02)

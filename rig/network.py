@@ -31,8 +31,10 @@ class Network:
 
     def __init__(self, hosts, delay_ms=0):
         stem = f"flodl{uuid.uuid4().hex[:6]}"
-        self.names, self._switch = [f"{stem}h{host}" for host in range(hosts)], f"{stem}sw"
-        self._helpers, self._folder = [], tempfile.TemporaryDirectory()
+        self.names = [f"{stem}h{host}" for host in range(hosts)]
+        self._switch = f"{stem}sw"
+        self._helpers = []
+        self._folder = tempfile.TemporaryDirectory()
         try:
             self._build(delay_ms)
         except BaseException:

@@ -60,7 +60,8 @@ class Started:
 
     def until(self, condition, what):
         def met():
-            ended, result = self.process.poll() is not None, condition()
+            ended = self.process.poll() is not None
+            result = condition()
             assert result or not ended, f"it ended before {what}:\n{self.output[-6000:]}"
             return result
 

@@ -15,9 +15,15 @@ class Proxy:
     """`rate` is in bytes per second each way, over all connections, and `delay` in seconds each way."""
 
     def __init__(self, target, rate=None, delay=0.0):
-        self.rate, self.delay, self.carried, self.connections = rate, delay, [0, 0], 0
-        self.target, self._free_at, self._lock = target, [0.0, 0.0], threading.Lock()
-        self._sockets, self._forgotten = [], set()
+        self.rate = rate
+        self.delay = delay
+        self.carried = [0, 0]
+        self.connections = 0
+        self.target = target
+        self._free_at = [0.0, 0.0]
+        self._lock = threading.Lock()
+        self._sockets = []
+        self._forgotten = set()
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         _start(self._accept)

@@ -124,7 +124,8 @@ def run(options: Namespace) -> int:
     cluster = clusters.read(options.cluster) if options.cluster else clusters.Cluster()
     with ExitStack() as stack:
         try:
-            both, bind = options.bind == "*" and socket.has_dualstack_ipv6(), options.bind.strip("[]*")
+            both = options.bind == "*" and socket.has_dualstack_ipv6()
+            bind = options.bind.strip("[]*")
             family = socket.AF_INET6 if both or ":" in bind else socket.AF_INET
             listener = socket.create_server((bind, options.port), family=family, dualstack_ipv6=both)
             threading.Thread(target=_answer, args=[stack.enter_context(listener)], daemon=True).start()

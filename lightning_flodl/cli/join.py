@@ -20,7 +20,8 @@ from . import parsing
 from .script import script_command, shell_line
 
 # With --persist: the pause before the next try, which doubles while tries keep failing.
-LEAST_PAUSE, MOST_PAUSE = 1.0, 60.0
+LEAST_PAUSE = 1.0
+MOST_PAUSE = 60.0
 log = logging.getLogger(__name__)
 
 
@@ -83,7 +84,8 @@ class _Host:
 
     def persist(self) -> int:
         """A new run may have a new secret, so its file is read for each try."""
-        pause, tried = LEAST_PAUSE, False
+        pause = LEAST_PAUSE
+        tried = False
         while True:
             started = time.monotonic()
             try:
@@ -94,8 +96,10 @@ class _Host:
                 if not tried:
                     raise
                 log.warning(error)
-            tried, pause = True, LEAST_PAUSE if time.monotonic() - started > MOST_PAUSE else pause
-            resume_at, pause = time.monotonic() + pause, min(MOST_PAUSE, 2 * pause)
+            tried = True
+            pause = LEAST_PAUSE if time.monotonic() - started > MOST_PAUSE else pause
+            resume_at = time.monotonic() + pause
+            pause = min(MOST_PAUSE, 2 * pause)
             while time.monotonic() < resume_at and not self.agent.leave_asked:
                 time.sleep(0.1)
             config = replace(self._config, secret=secrets.find(self._options.secret_file), address=new_address())
@@ -106,10 +110,12 @@ class _Host:
 
 
 def run(options: Namespace) -> int:
-    address, devices = parsing.host_and_port(options.address), parsing.devices(options.devices)
+    address = parsing.host_and_port(options.address)
+    devices = parsing.devices(options.devices)
     if not devices:
         raise UsageError("--devices 0 leaves this host nothing to do. Use 1 or more; only `launch` can go without.")
-    command, secret = script_command(options.script), secrets.find(options.secret_file)
+    command = script_command(options.script)
+    secret = secrets.find(options.secret_file)
     config = parsing.agent(f"tcp://{address}", secret, devices, command, options)
     config = replace(config, name=options.name or config.name, order=1, connect_timeout=options.join_timeout)
     host = _Host(replace(config, script=options.script), options)

@@ -30,7 +30,8 @@ from .script import script_command, shell_line
 
 # A listed host is started by us, so it has no reason to wait long for the coordinator.
 LISTED_JOIN_TIMEOUT = "--join-timeout=20"
-EXIT_SECONDS, SEND_SECONDS = 45.0, 0.2
+EXIT_SECONDS = 45.0
+SEND_SECONDS = 0.2
 log = logging.getLogger(__name__)
 
 
@@ -76,7 +77,8 @@ class _Agents:
 
     def __init__(self, server: Server, on_signal: str) -> None:
         self.processes: dict[subprocess.Popen[bytes], clusters.RemoteHost | None] = {}
-        self._server, self._on_signal = server, on_signal
+        self._server = server
+        self._on_signal = on_signal
         self._signals: list[int] = []
         self._suspending = False
 
@@ -126,7 +128,8 @@ class Hosts:
     """Those that the options name. They are checked here, before anything is written or started."""
 
     def __init__(self, options: Namespace) -> None:
-        self.options, self.devices = options, parsing.devices(options.devices)
+        self.options = options
+        self.devices = parsing.devices(options.devices)
         self.cluster = clusters.read(options.cluster) if options.cluster else clusters.Cluster()
         self._command = script_command(options.script) if self.devices else []
         parsing.micro_batches(options.micro_batch, len(self.devices))
@@ -140,11 +143,14 @@ class Hosts:
 
     def serve(self, server: Server, secret: Secret, greet: Callable[[str], None], on_signal: str) -> bool:
         """Start them, and say whether the run finished. `greet` gets the public address."""
-        options, agents, patience = self.options, _Agents(server, on_signal), 0.0
+        options = self.options
+        agents = _Agents(server, on_signal)
+        patience = 0.0
         try:
             _copy_project(self.cluster, secret.text)
             port = urlsplit(server.listen(f"tcp://{parsing.with_port(self._bind, options.port)}")).port or 0
-            private, public = server.listen(config.new_address()), parsing.with_port(self.named, port)
+            private = server.listen(config.new_address())
+            public = parsing.with_port(self.named, port)
             greet(public)
             needed = "a copy of the secret file" if secret.file else secrets.VARIABLE
             how = ["--secret-file", str(secret.file)] if secret.file else []
@@ -173,9 +179,12 @@ class Hosts:
 
 
 def run(options: Namespace) -> int:
-    hosts, name, resumes = Hosts(options), config.new_run_name(), options.resume is not None
+    hosts = Hosts(options)
+    name = config.new_run_name()
+    resumes = options.resume is not None
     folder = resume.folder_of(options.resume, options.run_dir, options.script) if resumes else options.run_dir
-    folder, folders = (folder or RUNS / name).absolute(), Folders(name)
+    folder = (folder or RUNS / name).absolute()
+    folders = Folders(name)
     folders.open_own(folder, options.script, fixed=options.run_dir is not None, resume=resumes)
     secret = secret_of(options.secret_file, folder, keep=resumes)
     name = folders.states.run

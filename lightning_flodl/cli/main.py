@@ -235,9 +235,11 @@ def _is_script(word: str) -> bool:
 
 def _script_at(words: Sequence[str]) -> int:
     """Where the script begins."""
-    at, positionals = 1, int(words[0] == "join")
+    at = 1
+    positionals = int(words[0] == "join")
     while at < len(words) and not words[at].startswith("-m"):
-        word, following = words[at], "".join(words[at + 1 : at + 2])
+        word = words[at]
+        following = "".join(words[at + 1 : at + 2])
         if word == "--":
             return at + 1
         if word == resume.OPTION:
@@ -253,7 +255,8 @@ def _script_at(words: Sequence[str]) -> int:
 def _options(words: Sequence[str]) -> argparse.Namespace:
     options, unknown = parser().parse_known_args(words)
     if unknown:
-        command, word = options.command, unknown[0].partition("=")[0]
+        command = options.command
+        word = unknown[0].partition("=")[0]
         known = [name for name in COMMANDS[command][2].split() if ARGUMENTS[name]["help"] != argparse.SUPPRESS]
         fix = suggest(word, [name for name in known if name.startswith("-")])
         if (command, word) == ("join", "--set"):

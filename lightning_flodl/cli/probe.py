@@ -43,10 +43,12 @@ def _measure(hosts: launch.Hosts, addresses: list[str]) -> Findings | None:
 
     The run's folder, with its record and its secret, lasts only as long as this call.
     """
-    options, name = hosts.options, config.new_run_name()
+    options = hosts.options
+    name = config.new_run_name()
     admission = replace(hosts.admission, overrides=(*hosts.admission.overrides, config.PROBE))
     with tempfile.TemporaryDirectory(prefix="flodl-probe-") as temporary:
-        folder, folders = Path(temporary), Folders(name)
+        folder = Path(temporary)
+        folders = Folders(name)
         os.environ[FOLDER] = temporary
         folders.open_own(folder, options.script, fixed=True, resume=False)
         secret = launch.secret_of(options.secret_file, folder, keep=False)

@@ -39,7 +39,8 @@ def _placed(findings: Findings, ranks: Sequence[Rank]) -> list[str]:
 
 
 def _overrides(given: Sequence[str], findings: Findings, plan: Plan) -> list[str]:
-    before, after = findings.settings, plan.settings
+    before = findings.settings
+    after = plan.settings
     values = {MODE: after.mode}
     if after.averaging.wire_dtype != "float32" or len({rank.host for rank in plan.ranks}) > 1:
         values[WIRE_DTYPE] = after.averaging.wire_dtype

@@ -175,7 +175,10 @@ def _listed(ranks: list[int]) -> str:
 
 def _throughputs(report: Report) -> str:
     """The times are all for the steps that the fit has with every rank."""
-    alone, ddp, samples, given = report["fastest_alone"], report["ddp"], report["step_samples"], report["given"]
+    alone = report["fastest_alone"]
+    ddp = report["ddp"]
+    samples = report["step_samples"]
+    given = report["given"]
     runs = {"the fastest rank alone": alone, "DDP": ddp}
     plans = [("", given)]
     if report["sliced"] not in (None, given, report["advised"]):

@@ -27,7 +27,8 @@ _HOW_TO_SEE_MORE = f"To see hosts, ranks and speeds, pass --secret-file or set {
 
 
 def _ask(address: str, secret: str, verb: str) -> str:
-    context, deadline = zmq.Context(), time.monotonic() + ANSWER_SECONDS
+    context = zmq.Context()
+    deadline = time.monotonic() + ANSWER_SECONDS
     try:
         endpoint = uplink.dial(context, f"tcp://{address}", secret, deadline, bool)
         endpoint.send(Control(verb))

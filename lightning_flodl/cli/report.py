@@ -18,7 +18,8 @@ def _verdict(call: Call) -> list[str]:
 
 
 def run(options: Namespace) -> int:
-    folder, history = options.run_dir, History()
+    folder = options.run_dir
+    history = History()
     if not record.files_in(folder):
         inside = sorted(folder.glob("*/*.jsonl")) + sorted(folder.glob("elche/*/*.jsonl"))
         inside = [path.parent for path in inside if record.files_in(path.parent)]

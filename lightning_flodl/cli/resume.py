@@ -33,7 +33,8 @@ def _newest_run_of(script: Sequence[str]) -> Path | None:
 
 def line(words: Sequence[str], script: Sequence[str], folder: Path) -> str:
     """`words` are those of the command that started the run, which end with its `script`."""
-    options, kept = iter(words[: len(words) - len(script)]), []
+    options = iter(words[: len(words) - len(script)])
+    kept = []
     for word in options:
         if word == OPTION:  # With the folder that follows it, if one does.
             kept += [after for after in [next(options, "")] if after.startswith("-")]

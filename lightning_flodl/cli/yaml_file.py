@@ -9,7 +9,8 @@ import yaml
 
 from ..core.errors import UsageError, quoted, shortened
 
-MOST_BYTES, MOST_DEPTH = 2**17, 16
+MOST_BYTES = 2**17
+MOST_DEPTH = 16
 # With every alias written out. A value counts as its characters and one more.
 MOST_EXPANDED = 2**20
 # YAML would take `[::1]` for a list, or refuse it.
@@ -33,8 +34,10 @@ class _Loader(yaml.BaseLoader):
         self._aliased: set[yaml.Node] = set()
 
     def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
-        event, before = self.peek_event(), self._expanded  # type: ignore[no-untyped-call]
-        where, self._depth = f"line {event.start_mark.line + 1},", self._depth + 1
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        before = self._expanded
+        where = f"line {event.start_mark.line + 1},"
+        self._depth = self._depth + 1
         if self._depth > MOST_DEPTH:
             raise UsageError(f"{where} is nested more than {MOST_DEPTH} deep. A cluster file needs 5 levels.")
         node = super().compose_node(parent, index)
@@ -65,7 +68,8 @@ class _Loader(yaml.BaseLoader):
         merged: dict[Hashable, object] = {}
         own: dict[Hashable, object] = {}
         for key_node, value_node in node.value:
-            key, value = self.construct_object(key_node, True), self.construct_object(value_node, True)
+            key = self.construct_object(key_node, True)
+            value = self.construct_object(value_node, True)
             if not isinstance(key, str) or key in own:
                 problem = f"the key {quoted(key)} is repeated, or is no word"
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=key_node.start_mark)

@@ -11,7 +11,8 @@ from .options import Resilience, heartbeat_interval
 from .protocol import messages as m, states
 
 # How long ranks have to save and exit once nothing else is asked of them.
-EXIT_SECONDS, SAVE_SECONDS = 30.0, 600.0
+EXIT_SECONDS = 30.0
+SAVE_SECONDS = 600.0
 Signal = Enum("Signal", "KILL INTERRUPT")
 
 
@@ -75,8 +76,12 @@ class Agent:
         self.verdict: m.Finish | None = None
         self.lost_coordinator = False
         self.leaving = self._ended_cleanly = False
-        self._admitted, self._children, self._vital, self._address = admitted, children, vital, address
-        self._restarts, self._vacancies = restarts, len(children)
+        self._admitted = admitted
+        self._children = children
+        self._vital = vital
+        self._address = address
+        self._restarts = restarts
+        self._vacancies = len(children)
         self._unseated: dict[int, tuple[bytes, m.Attach]] = {}
         self._members: dict[bytes, int] = {}
         self._unreported: set[int] = set()
@@ -162,7 +167,8 @@ class Agent:
                 self._welcome()
             case m.Evict(member) if rank := self.ranks.get(member):
                 # The user's own process is made to raise in its Trainer call, and killed only if that does not work.
-                rank.dismissed, rank.interrupted = True, not rank.child and rank.peer is not None
+                rank.dismissed = True
+                rank.interrupted = not rank.child and rank.peer is not None
                 self.instructions.append(Act(member, Signal.INTERRUPT if rank.interrupted else Signal.KILL))
                 rank.kill_at = now + EXIT_SECONDS if rank.interrupted else rank.kill_at
             case m.Finish():
@@ -206,18 +212,21 @@ class Agent:
         if self.verdict is not None:
             return
         if leave and not self.leaving:
-            self.leaving, self._vacancies = True, 0
+            self.leaving = True
+            self._vacancies = 0
             self.send_up(m.Leave())
         if abandoned and not self.ranks:
             self._vacancies = 0
         if now - self._heard > self.timeout:
             self.lose_coordinator(f"it sent no heartbeat for {self.timeout:g} s", now)
         elif now - self._last_beat >= heartbeat_interval(self.timeout):
-            self._last_beat, pulses = now, {}
+            self._last_beat = now
+            pulses = {}
             for member, rank in self.ranks.items():
                 paused = suspended or sightings[member].blocked
                 if paused or sightings[member].beats != rank.beats:
-                    rank.beats, rank.progressed_at = sightings[member].beats, now
+                    rank.beats = sightings[member].beats
+                    rank.progressed_at = now
                 # A frozen rank is this agent's to kill, after which the run goes on. It must not count as stuck first.
                 seconds = max(0.0, rank.running_at - rank.progressed_at)
                 pulses[member] = (m.PAUSED if paused else sightings[member].activity, seconds)
@@ -248,7 +257,8 @@ class Agent:
             self.instructions.append(ToRank(rank.peer, message))
 
     def _welcome(self) -> None:
-        run, address = self._admitted.run, self._address
+        run = self._admitted.run
+        address = self._address
         for member, rank in self.ranks.items():
             if rank.peer is None and rank.seat.slot in self._unseated:
                 rank.peer, attach = self._unseated.pop(rank.seat.slot)
@@ -270,7 +280,8 @@ class Agent:
             self.send_up(m.Vacancy(rank.seat.slot))
 
     def _finish(self, verdict: m.Finish, saver: Rank | None, now: float) -> None:
-        self.verdict, abort = verdict, m.Abort(reason="coordinator", text=verdict.text, alone=True)
+        self.verdict = verdict
+        abort = m.Abort(reason="coordinator", text=verdict.text, alone=True)
         self.instructions += [ToRank(peer, abort) for peer, _ in self._unseated.values()]
         for member, rank in self.ranks.items():
             if rank.child and (rank.peer is None or (rank.seat.joining and verdict.ok)):

@@ -39,8 +39,10 @@ Event = Received | Lost | Tick | m.Stop
 
 class Coordinator:
     def __init__(self, admission: Admission, run: str, now: float, *, supervised: bool = True) -> None:
-        self.admission, self.run = admission, run
-        self.phase, self.verdict = "waiting", ""
+        self.admission = admission
+        self.run = run
+        self.phase = "waiting"
+        self.verdict = ""
         self.exit_code = exit_codes.FINISHED
         self.start_asked = False
         # Says whether the cohort must not form yet, though it has its ranks.
@@ -83,7 +85,8 @@ class Coordinator:
                         # A signal that reaches every process also kills some, and it stays the reason.
                         stop = self._stopping[0] if self._stopping else m.Stop(error.reason, str(error))
                         text = stop.text if stop.text == str(error) else f"{stop.text}\nMeanwhile: {error}"
-                        self.job, self._stopping = None, None
+                        self.job = None
+                        self._stopping = None
                         self.survival.shut_down(stop.reason, text, now)
             self._wind_down()
         elif isinstance(event, Received):
@@ -112,7 +115,8 @@ class Coordinator:
                 self._stopping = self._stopping or (event, self._now)
 
     def _on_tick(self) -> None:
-        survival, timeout = self.survival, self.settings.resilience.heartbeat_timeout
+        survival = self.survival
+        timeout = self.settings.resilience.heartbeat_timeout
         for host in list(self.roster.hosts.values()):
             if self._now - host.heard > timeout:
                 survival.lose_host(host.id, f"its host sent no heartbeat for {timeout:g} s")
@@ -164,7 +168,8 @@ class Coordinator:
         return states.WORKING_MEMBER if self.job else states.STARTING_MEMBER
 
     def _on_rank_message(self, member: int, item: m.Message) -> None:
-        roster, shutdown = self.roster, self.survival.shutdown
+        roster = self.roster
+        shutdown = self.survival.shutdown
         match item:
             case m.Report() | m.Staged() | m.Broken() if self.job:
                 self.job.take(member, item)
@@ -220,7 +225,8 @@ class Coordinator:
         if self.gathering:
             self._form()
             return
-        roster, segment = self.roster, self.job.segment if self.job else None
+        roster = self.roster
+        segment = self.job.segment if self.job else None
         if not roster.active:
             return
         if self.job and self.job.sign:
@@ -247,7 +253,9 @@ class Coordinator:
         return self._now - max(asked_at, self._saved_at) > HAND_IN_SECONDS
 
     def _form(self) -> None:
-        roster, admission, ranks = self.roster, self.admission, self.roster.slots
+        roster = self.roster
+        admission = self.admission
+        ranks = self.roster.slots
         hosts = sorted(roster.hosts.values(), key=lambda host: (not host.hello.local, host.hello.order))
         names = (OWN_HOST if host.hello.local else host.hello.name for host in hosts)
         self.phase = admission.phase(ranks, names, self._now - self._opened, self.start_asked)
@@ -264,7 +272,8 @@ class Coordinator:
             for host in hosts:
                 while host.vacant:
                     roster.active.append(roster.add_member(host).id)
-            roster.first_size, view = ranks, roster.view()
+            roster.first_size = ranks
+            view = roster.view()
             for member in roster.members.values():
                 self.outbox.put(c.Send(member.host, m.Seat(member=member.id, slot=member.slot, view=view)))
             self.outbox.put(c.Note("start", f"starting {ranks} rank(s) on {len(hosts)} host(s)"))
@@ -287,9 +296,11 @@ class Coordinator:
                 self._is_training = self._fault_is_lasting = False
                 self._saving = None
                 self.survival.open_job(settings, fits=first.fit > 0)
-                self.settings, self.phase = settings, "training"
+                self.settings = settings
+                self.phase = "training"
                 self.job = Job(settings, roster, self.outbox, self._numbers, self._now)
-                roster.busy, self._description = set(roster.active), None
+                roster.busy = set(roster.active)
+                self._description = None
                 self.outbox.put(first)
             case m.Seed() if self.job:
                 self.job.seeds = cast(dict[int, m.Seed], requests)
@@ -304,8 +315,10 @@ class Coordinator:
 
     def _gather(self, gathers: dict[int, m.Gather], first: m.Gather) -> None:
         roster = self.roster
-        fresh, asking = [], sorted(roster.asking) if first.admit else []
-        roster.asking, roster.served = roster.asking - set(asking), roster.served | set(asking)
+        fresh = []
+        asking = sorted(roster.asking) if first.admit else []
+        roster.asking = roster.asking - set(asking)
+        roster.served = roster.served | set(asking)
         if first.admit:
             leaving = [member for member in roster.active if member in roster.leaving]
             if leaving:

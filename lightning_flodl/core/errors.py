@@ -11,7 +11,9 @@ MOST_QUOTED = 100
 # All controls but the tab and the line feed, those that reorder text, and what stands for a byte that is no text.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _BRIEF = reprlib.Repr()
-_BRIEF.maxlevel, _BRIEF.maxstring, _BRIEF.maxother = 2, MOST_QUOTED, MOST_QUOTED
+_BRIEF.maxlevel = 2
+_BRIEF.maxstring = MOST_QUOTED
+_BRIEF.maxother = MOST_QUOTED
 
 
 def harmless(text: str) -> str:
@@ -54,7 +56,8 @@ class RunAborted(RuntimeError):
 
     def __init__(self, message: str, reason: str = "", checkpoint: str | None = None) -> None:
         super().__init__(harmless(message))
-        self.reason, self.checkpoint = reason, checkpoint
+        self.reason = reason
+        self.checkpoint = checkpoint
 
 
 class RunStopped(RunAborted, SystemExit):

@@ -12,12 +12,17 @@ from .values import Choice, FileName, Kind, Listed, Name, Number, Switch, Whole,
 MODES = ("cpu_sync", "cpu_cadence", "cpu_async", "nccl_sync", "nccl_cadence")
 DEALS = ("auto", "batches", "samples", "equal")
 OUTER_RULES = ("auto", "extrapolate", "mean", "restore", "nesterov", "slowmo")
-MOST_COUNT, MOST_SECONDS, MOST_RANKS, MOST_RANKS_PER_HOST = 10**9, 10**6, 2**16, 256
+MOST_COUNT = 10**9
+MOST_SECONDS = 10**6
+MOST_RANKS = 2**16
+MOST_RANKS_PER_HOST = 256
 _MOMENTUM_DEFAULTS = {"nesterov": (0.7, 0.9), "slowmo": (1.0, 0.4)}
 _Group = TypeVar("_Group", "Pacing", "Averaging", "Resilience")
 # From a list of parameters to a torch optimizer.
 OuterFactory = Callable[[list[Any]], Any]
-_FROM_ZERO, _FROM_ONE, _SECONDS = Whole(0, MOST_COUNT), Whole(1, MOST_COUNT), Number(0.1, MOST_SECONDS)
+_FROM_ZERO = Whole(0, MOST_COUNT)
+_FROM_ONE = Whole(1, MOST_COUNT)
+_SECONDS = Number(0.1, MOST_SECONDS)
 
 # What each option takes. One whose default is None takes that too.
 KINDS: dict[str, Kind] = {
@@ -50,7 +55,8 @@ MICRO_BATCH = Listed(Whole(1, MOST_COUNT), 1, MOST_RANKS, "one size, or one per 
 
 def suggest(word: object, known: Iterable[str]) -> str:
     """The fix for a word that is not among the known ones."""
-    names, text = list(known), word[:MOST_QUOTED].lower() if isinstance(word, str) else ""
+    names = list(known)
+    text = word[:MOST_QUOTED].lower() if isinstance(word, str) else ""
     close = [name for name in names if name.endswith(f".{text}")] or difflib.get_close_matches(text, names, n=1)
     return (f'Did you mean "{close[0]}"? ' if close else "") + f"Choose from: {', '.join(names)}."
 
@@ -65,7 +71,9 @@ def _refuse(group: object, name: str, wanted: str) -> ValueError:
 
 def _read(group: _Group) -> None:
     for option in fields(group):
-        value, kind, optional = getattr(group, option.name), KINDS[option.name], option.default is None
+        value = getattr(group, option.name)
+        kind = KINDS[option.name]
+        optional = option.default is None
         if option.name == "outer" and callable(value):
             continue
         try:
@@ -250,7 +258,8 @@ class Settings:
             )
         if self.mode not in MODES:
             raise ValueError(f"mode={quoted(self.mode)} does not exist. {suggest(self.mode, MODES)}")
-        pacing, averaging = self.pacing, self.averaging
+        pacing = self.pacing
+        averaging = self.averaging
         misplaced = (
             (not self.asynchronous and pacing.max_overshoot is not None, pacing, "max_overshoot", "cpu_async"),
             (not self.asynchronous and averaging.easgd_alpha is not None, averaging, "easgd_alpha", "cpu_async"),

@@ -23,7 +23,8 @@ def key_of(word: str) -> str:
 
 
 def _read(word: str) -> tuple[str, str]:
-    key, text = key_of(word), word.partition("=")[2].strip()
+    key = key_of(word)
+    text = word.partition("=")[2].strip()
     if not text:
         raise ValueError(f"{quoted(word)} has no value. Write it as KEY=VALUE, such as pacing.window=20.")
     if key not in KEYS:
@@ -53,7 +54,8 @@ def settings(words: Iterable[str], mode: str, **groups: object) -> Settings:
 
     What the words rule out goes back to its default, as the script's `window` does under `mode=cpu_sync`.
     """
-    script, given = plain_groups(**groups), dict(map(_read, words))
+    script = plain_groups(**groups)
+    given = dict(map(_read, words))
     own = {"mode": mode, **{f"{name}.{key}": value for name in _GROUPS for key, value in script[name].items()}}
     if given and _is_valid(own):
         for dropped in chain.from_iterable(combinations(_DEPENDENT, n) for n in range(len(_DEPENDENT) + 1)):

@@ -68,7 +68,8 @@ class Join:
     refuse: Callable[[str], NoReturn]
 
     def __call__(self, parts: Sequence[Any], path: str = "") -> object:
-        first, sizes = parts[0], self.sizes
+        first = parts[0]
+        sizes = self.sizes
         if any(type(part) is not type(first) for part in parts):
             return self._unjoined(path)
         if isinstance(first, Number) or (isinstance(first, Tensor | np.ndarray) and not first.ndim):
@@ -104,7 +105,8 @@ class Join:
 
     def _is_per_sample(self, parts: Sequence[Any], path: str) -> bool | None:
         """Of sequences that all have as many entries as samples, and so may have fields too. None if that is open."""
-        first, size = parts[0], len(parts[0])
+        first = parts[0]
+        size = len(parts[0])
         if self.kind == "batch":
             # Inside a batch, a list of three images with three channels is likelier than three fields.
             nested = isinstance(first, tuple) and all(isinstance(each, list | tuple) for each in first) and not path
@@ -116,8 +118,10 @@ class Join:
 
     def _sequence(self, parts: Sequence[Any], path: str) -> object:
         """It has an entry per sample, or per field."""
-        kind, lengths = type(parts[0]), list(map(len, parts))
-        named, alike = hasattr(kind, "_fields"), len(set(lengths)) == 1
+        kind = type(parts[0])
+        lengths = list(map(len, parts))
+        named = hasattr(kind, "_fields")
+        alike = len(set(lengths)) == 1
         per_sample = lengths == list(self.sizes) and not named and (not alike or self._is_per_sample(parts, path))
         if per_sample:
             return kind(chain.from_iterable(parts))

@@ -52,13 +52,17 @@ class Reader(Dataset[Loaded]):
     """The worker's side. A `batch_size` of None means that each sample is a batch."""
 
     def __init__(self, shards: AnyShards, batch_size: int | None, collate: Collate, *, drop_last: bool) -> None:
-        self._shards, self._batch_size, self._collate, self._drop_last = shards, batch_size, collate, drop_last
+        self._shards = shards
+        self._batch_size = batch_size
+        self._collate = collate
+        self._drop_last = drop_last
         self._open: dict[int, Reading[object]] = {}
         self._read: dict[int, list[object]] = {}
         self._ended: set[int] = set()
 
     def __getitem__(self, request: Request) -> Loaded:
-        live, size = {ticket.number for ticket in request.tickets}, self._batch_size or 1
+        live = {ticket.number for ticket in request.tickets}
+        size = self._batch_size or 1
         self._open = {number: each for number, each in self._open.items() if number in live}
         self._read = {number: each for number, each in self._read.items() if number in live}
         self._ended &= live
@@ -73,7 +77,9 @@ class Reader(Dataset[Loaded]):
             lacking -= self._take(ticket.number, lacking)
         if 0 < lacking < size and not request.flush:
             return Loaded({}, dry=request)
-        read, self._read, dry = self._read, {}, request if lacking else None
+        read = self._read
+        self._read = {}
+        dry = request if lacking else None
         spans = {number: (len(samples), number in self._ended) for number, samples in read.items()}
         samples = [sample for each in read.values() for sample in each]
         if not samples or (lacking and self._drop_last):
@@ -110,20 +116,25 @@ class Lane:
     """The rank's side. torch asks for a request each time that it hands a batch over, and gets the present one."""
 
     def __init__(self, loader: DataLoader[object], number: int, collate: Collate) -> None:
-        self.request, self.dry_on = Request((), flush=False), cast(Request | None, None)
-        self._loader, self._number, self._collate = loader, number, collate
+        self.request = Request((), flush=False)
+        self.dry_on = cast(Request | None, None)
+        self._loader = loader
+        self._number = number
+        self._collate = collate
         self._batches: Iterator[Loaded] | None = None
 
     @property
     def is_idle(self) -> bool:
-        dry, request = self.dry_on, self.request
+        dry = self.dry_on
+        request = self.request
         spent = dry is not None and dry.flush >= request.flush and set(dry.tickets).issuperset(request.tickets)
         return spent or not request.tickets
 
     def start(self) -> None:
         if self._batches is not None:
             return
-        own, shards = self._loader, cast(AnyShards, self._loader.dataset)
+        own = self._loader
+        shards = cast(AnyShards, self._loader.dataset)
         start = own.worker_init_fn and _Start(own.worker_init_fn, self._number, own.num_workers, shards)
         loader = DataLoader(
             Reader(shards, own.batch_size, self._collate, drop_last=own.drop_last),
@@ -147,4 +158,5 @@ class Lane:
 
     def stop(self) -> None:
         """torch ends the worker when its iterator goes."""
-        self._batches, self.dry_on = None, None
+        self._batches = None
+        self.dry_on = None

@@ -43,7 +43,8 @@ class Splitting:
             return self.collate(samples)
         ends = pairwise(-(-len(samples) * number // count) for number in range(count + 1))
         made = [(self.collate(samples[start:stop]), stop - start) for start, stop in ends]
-        parts, sizes = [part for part, _ in made if part is not None], [n for part, n in made if part is not None]
+        parts = [part for part, _ in made if part is not None]
+        sizes = [n for part, n in made if part is not None]
         kept = [(part, size) for part, size in zip(parts, _kept_samples(parts, sizes), strict=True) if size]
         return Pieces([part for part, _ in kept], [size for _, size in kept]) if kept else None
 

@@ -53,8 +53,10 @@ class Shards(IterableDataset[Sample], Generic[Source, Sample]):
             raise ValueError(f"Shards takes from 1 to {MOST_SOURCES:,} sources, and got {found}.")
         if not callable(read):
             raise TypeError(f"Shards(read={_BRIEF.repr(read)}) is not valid: pass a function that takes a source.")
-        self.read, self.shuffle = read, shuffle
-        self._place, self._passes = (0, 1), 0
+        self.read = read
+        self.shuffle = shuffle
+        self._place = (0, 1)
+        self._passes = 0
         self._seed: int | None = None
 
     def __getstate__(self) -> dict[str, object]:
@@ -62,7 +64,8 @@ class Shards(IterableDataset[Sample], Generic[Source, Sample]):
         return vars(self) | {"_place": self._rank_and_size(), "_seed": Shards.epoch_seed()}
 
     def __iter__(self) -> Iterator[Sample]:
-        (rank, ranks), worker = self._rank_and_size(), get_worker_info()
+        (rank, ranks) = self._rank_and_size()
+        worker = get_worker_info()
         # A loader's workers share a seed, which is new for each pass unless they are persistent.
         seed = int(torch.randint(2**62, ())) if worker is None else worker.seed - worker.id
         seed = self._passes + (seed if (given := self._seed or Shards.epoch_seed()) is None else given)
@@ -90,8 +93,11 @@ class Reading(Generic[Sample]):
     """
 
     def __init__(self, shards: Shards[Any, Sample], number: int, seed: int) -> None:
-        self.count, self.has_ended = 0, False
-        self._shards, self._source, self._generators = shards, shards.sources[number], OwnGenerators(seed, number)
+        self.count = 0
+        self.has_ended = False
+        self._shards = shards
+        self._source = shards.sources[number]
+        self._generators = OwnGenerators(seed, number)
         self._samples: Iterator[Sample] | None = None
 
     def take(self, most: int) -> list[Sample]:
@@ -103,7 +109,8 @@ class Reading(Generic[Sample]):
         except Exception as error:
             where = f"{_BRIEF.repr(self._source)} failed after {self.count + len(taken)} samples"
             raise ReadFailed(f"Reading {where}. {type(error).__name__}: {error}") from error
-        self.count, self.has_ended = self.count + len(taken), len(taken) < most
+        self.count = self.count + len(taken)
+        self.has_ended = len(taken) < most
         return taken
 
     def skip_towards(self, offset: int, seconds: float) -> bool:

@@ -16,10 +16,15 @@ from torch.utils.data import DataLoader, Dataset
 from .. import ElCheStrategy
 from ..views.record import as_text
 
-CONTEXT, BATCH, VALIDATION = 12, 32, 65536
+CONTEXT = 12
+BATCH = 32
+VALIDATION = 65536
 # Each step also waits this long, as for a GPU. Two ranks that only compute would slow each other on a small machine.
-DEVICE_SECONDS, SLOWDOWN = 0.002, 2.5
-DDP, ELCHE, SOLO = "DDP", "El Che", "fast rank alone"
+DEVICE_SECONDS = 0.002
+SLOWDOWN = 2.5
+DDP = "DDP"
+ELCHE = "El Che"
+SOLO = "fast rank alone"
 # Batches, as a share of the fast rank's alone. The two ranks have 1.4 times its speed, and El Che spends part of that
 # on more batches. DDP runs at the slow rank's pace, and takes as long even for these.
 BATCHES = {DDP: 0.5, ELCHE: 1.2, SOLO: 1.0}
@@ -58,14 +63,16 @@ class NextByte(lightning.LightningModule):
 
     def training_step(self, batch: Tensor) -> Tensor:
         # CPU time leaves out the waiting for other ranks, which a slower device would not stretch.
-        work, factor = time.thread_time() - self.cpu_time, SLOWDOWN if self.global_rank else 1.0
+        work = time.thread_time() - self.cpu_time
+        factor = SLOWDOWN if self.global_rank else 1.0
         time.sleep(factor * (work + DEVICE_SECONDS) - work)
         self.cpu_time = time.thread_time()
         self.batches += 1
         return nn.functional.cross_entropy(self.net(batch[:, :-1]), batch[:, -1])
 
     def on_train_end(self) -> None:
-        seconds, counts = time.perf_counter() - self.began, self.trainer.strategy.all_gather(torch.tensor(self.batches))
+        seconds = time.perf_counter() - self.began
+        counts = self.trainer.strategy.all_gather(torch.tensor(self.batches))
         if self.trainer.is_global_zero:
             RESULT.write_text(json.dumps([seconds, *counts.flatten().tolist()]))
 
@@ -82,12 +89,15 @@ def _train(system: str, batches: int, texts: list[Tensor]) -> Result:
     trainer = lightning.Trainer(
         accelerator="cpu", devices=1 if system == SOLO else 2, strategy=strategy, max_epochs=1, barebones=True
     )
-    model, (held_out, rest) = NextByte(), texts
+    model = NextByte()
+    (held_out, rest) = texts
     trainer.fit(model, DataLoader(Snippets(rest, batches * BATCH), BATCH, collate_fn=torch.as_tensor))
     snippets = Snippets(held_out, VALIDATION).__getitems__(list(range(VALIDATION)))
     with torch.no_grad():
-        logits, target = model.net(snippets[:, :-1]), snippets[:, -1]
-    loss, accuracy = nn.functional.cross_entropy(logits, target), (logits.argmax(1) == target).float().mean()
+        logits = model.net(snippets[:, :-1])
+        target = snippets[:, -1]
+    loss = nn.functional.cross_entropy(logits, target)
+    accuracy = (logits.argmax(1) == target).float().mean()
     seconds, *counts = json.loads(RESULT.read_text())
     return Result(seconds, loss.item(), accuracy.item(), counts)
 

@@ -94,7 +94,10 @@ class Call:
     """The driver of `lightning.connectors`. `model` exists once the strategy is set up, and in a `fit` `data` too."""
 
     def __init__(self, setup: Setup, trainer: Trainer, session: Session) -> None:
-        self._setup, self._trainer, self._session, self._cohort = setup, trainer, session, session.cohort
+        self._setup = setup
+        self._trainer = trainer
+        self._session = session
+        self._cohort = session.cohort
         self._overrides = Overrides()
         self._led = session.cohort.leads
         self._fitting: Fitting | None = None
@@ -112,7 +115,8 @@ class Call:
         # The run folder is written by a sidecar, which knows no remote file system.
         root = files.local_path(trainer.default_root_dir) or Path.cwd()
         self._run_dir = files.local_path(setup.run_dir) or root / "elche" / session.run
-        self._place, self._resume = RunPlace(), ""
+        self._place = RunPlace()
+        self._resume = ""
         self._journal = Journal(session.cohort)
         self._halting = Halting(trainer, session, setup.state, self._target)
         self.on_requeue = self._halting.on_requeue
@@ -141,11 +145,15 @@ class Call:
 
     def set_up_model(self) -> None:
         """Check that the ranks match, and give them rank 0's state."""
-        trainer, cohort, session = self._trainer, self._cohort, self._session
-        settings, state = self._setup.settings, self._setup.state
+        trainer = self._trainer
+        cohort = self._cohort
+        session = self._session
+        settings = self._setup.settings
+        state = self._setup.state
         if self._is_passed_over:
             return
-        state.basis, fits = cohort.agree(state.basis), trainer.state.fn == "fit"
+        state.basis = cohort.agree(state.basis)
+        fits = trainer.state.fn == "fit"
         connectors.make_numbers_plain(trainer)
         described = signature.of_setup(trainer, settings, session.jobs)
         if self._setup.outer is not None:
@@ -176,7 +184,10 @@ class Call:
             model.unify(None if fits else ())
 
     def _open(self) -> None:
-        trainer, cohort, setup, overrides = self._trainer, self._cohort, self._setup, self._overrides
+        trainer = self._trainer
+        cohort = self._cohort
+        setup = self._setup
+        overrides = self._overrides
         cohort.watchers.append(self._on_new_view)
         devices.take(trainer.strategy.root_device, self._session)
         connectors.hand_to(self, trainer, setup.flavor, overrides)
@@ -195,9 +206,12 @@ class Call:
             self._earlier().pass_over(overrides)
         self._start_up.attend(overrides)
         if not cohort.joining:
-            cohort.phase, cohort.noted = Phase.TOGETHER, set()
+            cohort.phase = Phase.TOGETHER
+            cohort.noted = set()
             fit = setup.state.number if trainer.state.fn == "fit" else 0
-            folder, chosen, kind = str(self._run_dir), setup.run_dir is not None, getattr(trainer.state.fn, "value", "")
+            folder = str(self._run_dir)
+            chosen = setup.run_dir is not None
+            kind = getattr(trainer.state.fn, "value", "")
             cohort.link.send(Configure(setup.settings, folder, chosen, fit, kind, self._identity))
             configured = cohort.link.wait(states.CONFIGURING)
             cohort.adopt(configured.view)
@@ -215,7 +229,9 @@ class Call:
 
     def _place_loggers(self) -> None:
         """All ranks' loggers get rank 0's folders. In a fit that an earlier start has begun, those are the old ones."""
-        cohort, loggers, place = self._cohort, self.callbacks.loggers, self._place
+        cohort = self._cohort
+        loggers = self.callbacks.loggers
+        place = self._place
         if place.continues:
             self.callbacks.spare_saved_config()
         if self._trainer.state.fn == "fit" and cohort.leads and not cohort.alone:
@@ -243,8 +259,11 @@ class Call:
         summary = self._journal.summary() if self._fitting else ""
         cohort.exchange(CallEnd(), regroup=True)
         self._inherit_checkpoints()
-        spreading, kept, fitting = self._spreading(), KeptFiles({}), self._fitting
-        offer, apart = partial(spreading.offer, remote=not self._session.local), len(set(cohort.view.nodes)) > 1
+        spreading = self._spreading()
+        kept = KeptFiles({})
+        fitting = self._fitting
+        offer = partial(spreading.offer, remote=not self._session.local)
+        apart = len(set(cohort.view.nodes)) > 1
         if fitting and apart:
             spreading.spread(kept := cohort.share(KeptFiles, offer))
         elif not fitting:
@@ -257,7 +276,8 @@ class Call:
 
     def _close(self) -> None:
         self._cohort.watchers.remove(self._on_new_view)
-        self._setup.state.fall_back, self._setup.state.validating = None, None
+        self._setup.state.fall_back = None
+        self._setup.state.validating = None
         if self.data is not None:
             self.data.close()
         if self.model is not None:
@@ -265,7 +285,8 @@ class Call:
             self.model.close()
 
     def _take(self, place: RunPlace) -> None:
-        self._place, self._setup.state.run = place, place.run
+        self._place = place
+        self._setup.state.run = place.run
         self._setup.state.fit = place.fit or self._setup.state.fit
         self._setup.state.runs_again = bool(place.mark)
         self._run_dir = Path(place.folder) if self._session.local and place.folder else self._run_dir
@@ -307,7 +328,8 @@ class Call:
             return None, False
         name = os.fspath(path) if isinstance(path, str | os.PathLike) else None  # An open file has none.
         chosen = self._cohort.share(CheckpointPath, lambda: self._resumed() or CheckpointPath(name))
-        self._resume, self._setup.state.is_own = "", chosen.own
+        self._resume = ""
+        self._setup.state.is_own = chosen.own
         if self._place.continues and not chosen.own and self._fitting is None:
             self._start_over()
         return path if chosen.path == name else chosen.path, chosen.own
@@ -344,7 +366,8 @@ class Call:
 
     def training_loader_prepared(self, loader: Loader) -> Loader:
         """A batch sampler that plans once need not keep its sampler, so we cannot find it there."""
-        injected, self._injected = self._injected, None
+        injected = self._injected
+        self._injected = None
         return loader if self.data is None else self.data.prepared(loader, injected)
 
     def _on_new_view(self) -> None:

@@ -30,7 +30,8 @@ _FITS = itertools.count(1)
 
 def _in_worker(function: MethodType, access: Access, outcomes: Outcomes, /, *args: object, **kwargs: object) -> object:
     """What a spawned or forked worker runs. `function` is a method of that worker's copy of the Trainer."""
-    trainer, slot = cast(Trainer, function.__self__), int(os.environ["LOCAL_RANK"])
+    trainer = cast(Trainer, function.__self__)
+    slot = int(os.environ["LOCAL_RANK"])
     launcher = cast(Launcher, trainer.strategy.launcher)
     launcher.flavor.count_as_worker_launcher(Launcher)
     unshare([trainer.lightning_module, *trainer.callbacks])
@@ -54,8 +55,10 @@ def _in_worker(function: MethodType, access: Access, outcomes: Outcomes, /, *arg
 class Launcher(StockLauncher):
     def __init__(self, strategy: Reusable, setup: Setup, start_method: str) -> None:
         self.call: Call | None = None
-        self.patience, self.flavor = setup.settings.stall_timeout, setup.flavor
-        self._strategy, self._setup = strategy, setup
+        self.patience = setup.settings.stall_timeout
+        self.flavor = setup.flavor
+        self._strategy = strategy
+        self._setup = setup
         self._environment = cast(EnvironmentBase, strategy.cluster_environment)
         self._workers = None if start_method == "popen" else setup.flavor.worker_launcher(strategy, start_method)
         if probed.is_probed():
@@ -69,7 +72,9 @@ class Launcher(StockLauncher):
         """The agent ends the ranks that it started."""
 
     def launch(self, function: Callable[..., object], *args: object, **kwargs: Any) -> object:
-        strategy, trainer, session = self._strategy, kwargs.pop("trainer"), sessions.current()
+        strategy = self._strategy
+        trainer = kwargs.pop("trainer")
+        session = sessions.current()
         strategy.decide_on_running_alone()
         if strategy.runs_alone:
             connectors.leave_samplers_alone(trainer)
@@ -88,7 +93,8 @@ class Launcher(StockLauncher):
         if trainer.state.fn == "fit":
             self._setup.state.number = next(_FITS)
         if session is None:
-            access, external = from_agent(), self._environment.creates_processes_externally
+            access = from_agent()
+            external = self._environment.creates_processes_externally
             if access is None and self._workers is not None and not external:
                 return self._launch_workers(self._workers, cast(MethodType, function), *args, trainer=trainer, **kwargs)
             session = Session(access, None, self.patience) if access else self._start(external=external)
@@ -128,7 +134,8 @@ class Launcher(StockLauncher):
         return Sidecars(self._environment, names, nodes, external=external), here, ranks
 
     def _start(self, *, external: bool) -> Session:
-        environment, slot = self._environment, self._environment.local_rank()
+        environment = self._environment
+        slot = self._environment.local_rank()
         if slot and not external:
             raise RuntimeError(
                 "Lightning attempted to launch new distributed processes with `local_rank > 0`. Unset LOCAL_RANK, or "
@@ -153,7 +160,8 @@ class Launcher(StockLauncher):
     def _launch_workers(self, workers: WorkerLauncher, function: MethodType, *args: object, **kwargs: Any) -> object:
         sidecars, here, ranks = self._sidecars(external=False)
         sidecars.start([None] * here, None, ranks, vital=False)
-        patience, outcomes = 10.0, Outcomes()
+        patience = 10.0
+        outcomes = Outcomes()
         try:
             return workers.launch(partial(_in_worker, function, sidecars.access(0), outcomes), *args, **kwargs)
         except (ProcessRaisedException, ProcessExitedException) as error:

@@ -103,7 +103,9 @@ class StrategyBase(Reusable):
             checkpoint_io: As for `DDPStrategy`.
             precision_plugin: As for `DDPStrategy`.
         """
-        earlier, words, sizes = set(vars(self)), config.overrides(), micro_batches(micro_batch)
+        earlier = set(vars(self))
+        words = config.overrides()
+        sizes = micro_batches(micro_batch)
         groups = plain_groups(pacing, averaging, resilience)
         self.settings, outer = overrides.settings(words, mode, **groups).split_outer()
         self.mode = self.settings.mode
@@ -194,7 +196,8 @@ class StrategyBase(Reusable):
 
     @property
     def root_device(self) -> torch.device:
-        known, local_rank = self.parallel_devices or [], self.local_rank
+        known = self.parallel_devices or []
+        local_rank = self.local_rank
         if local_rank < len(known):
             return known[local_rank]
         if known and known[0].type == "cpu":
@@ -297,7 +300,8 @@ class StrategyBase(Reusable):
         if self.runs_alone:
             super().save_checkpoint(checkpoint, cast(str, filepath), storage_options)
             return
-        state, session = self._setup.state, self._session
+        state = self._setup.state
+        session = self._session
         if state.progress is not None:
             checkpoint[KEY] = state.progress.to_dict()
             if "optimizer_states" in checkpoint:
@@ -337,7 +341,8 @@ class StrategyBase(Reusable):
             copies.drop(session.cohort.link, filepath)
 
     def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> Checkpoint:
-        stock, session = partial(super().load_checkpoint, weights_only=weights_only), self._session
+        stock = partial(super().load_checkpoint, weights_only=weights_only)
+        session = self._session
         if self.call is None or session is None or self.lightning_module is None:
             return stock(checkpoint_path)
         trainer = cast(pl.Trainer, self.lightning_module.trainer)

@@ -68,7 +68,10 @@ class Cohort:
     """
 
     def __init__(self, link: Link, seat: Seat) -> None:
-        self.link, self.member, self.view, self.joining = link, seat.member, seat.view, seat.joining
+        self.link = link
+        self.member = seat.member
+        self.view = seat.view
+        self.joining = seat.joining
         self.phase = Phase.ALONE if seat.joining else Phase.TOGETHER
         self.noted: set[Phase] = set()
         self.fresh: tuple[int, ...] = ()
@@ -107,7 +110,8 @@ class Cohort:
 
     def isolate(self, *, leading: bool) -> None:
         """From here on this rank acts alone, and writes files only if it is `leading`."""
-        self.phase, host = Phase.ALONE, self.view.hosts[self.rank]
+        self.phase = Phase.ALONE
+        host = self.view.hosts[self.rank]
         if leading:
             self.adopt(View((self.member,), (host,), (0,)))
         elif self.leads:
@@ -115,7 +119,8 @@ class Cohort:
 
     @contextmanager
     def during(self, phase: Phase) -> Iterator[None]:
-        before, self.phase = self.phase, phase
+        before = self.phase
+        self.phase = phase
         try:
             yield
         finally:
@@ -185,7 +190,8 @@ class Cohort:
         if not self.meets(name, caller):
             return [value] * (1 if needs is None else self.size)
         site = user_site()
-        parts, members = self._gather(name, value, site), self.view.members
+        parts = self._gather(name, value, site)
+        members = self.view.members
         if needs is None:
             return list(parts.values())
         for member in members if needs == EVERY_RANK else members[needs : needs + 1]:
@@ -195,7 +201,8 @@ class Cohort:
 
     def await_admission(self) -> None:
         self._await_others()
-        self.joining, self.phase = False, Phase.TOGETHER
+        self.joining = False
+        self.phase = Phase.TOGETHER
 
     def _gather(self, tag: str, value: _T, site: str = "", regroup: bool = False, admit: bool = False) -> dict[int, _T]:
         if self.alone:
@@ -206,6 +213,7 @@ class Cohort:
     def _await_others(self) -> Gathered:
         gathered = self.link.wait(states.MEETING)
         if gathered.view is not None:
-            self.fresh, self.asking = gathered.fresh or self.fresh, gathered.asking
+            self.fresh = gathered.fresh or self.fresh
+            self.asking = gathered.asking
             self.adopt(gathered.view)
         return gathered

@@ -13,7 +13,8 @@ from .tensors import describe, walk
 # A smaller buffer costs less to average than to watch, and is likely to change.
 LEAST_BUFFER_BYTES = 2**16
 # A window's check reads this many bytes of each tensor. Windows 1, 4, 16 and so on read them all.
-_GLIMPSE_BYTES, _THOROUGH_EVERY = 256, 4
+_GLIMPSE_BYTES = 256
+_THOROUGH_EVERY = 4
 _ROW = 1021  # Odd, so that a flip of every sign does not cancel out.
 
 
@@ -83,7 +84,8 @@ class Frozen:
     def keep(self, names: Collection[str]) -> None:
         """The rest are in the layout from now on."""
         self.prints = {name: each for name, each in self.prints.items() if name in names or name in self.opaque}
-        self.thawed, self.steps = set(), 0
+        self.thawed = set()
+        self.steps = 0
         self._note()
 
     def after_window(self, steps: int) -> None:
@@ -130,4 +132,5 @@ class Frozen:
                 data = _bytes(tensor.data)
                 start = max(0, len(data) - _GLIMPSE_BYTES) // 2
                 self._views.setdefault(data.device, []).append(data[start : start + _GLIMPSE_BYTES])
-        self._marks, self._seen = self._current_marks(), self._glimpse()
+        self._marks = self._current_marks()
+        self._seen = self._glimpse()

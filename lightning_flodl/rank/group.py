@@ -130,7 +130,8 @@ class LocalGroup(dist.ProcessGroup):
         return None
 
     def _run(self, name: str, given: Tensors, outputs: Tensors, route: Route, needs: int = EVERY_RANK) -> dist.Work:
-        rank, own = self.rank(), Part([portable(tensor) for tensor in given], _forms(outputs))
+        rank = self.rank()
+        own = Part([portable(tensor) for tensor in given], _forms(outputs))
         if (parts := self._collect(name, own, needs)) is None:
             unchanged = needs != EVERY_RANK and not given
             return _fill(name, rank, outputs, outputs if unchanged else route([own.given] * self.size(), rank))
@@ -158,7 +159,8 @@ class LocalGroup(dist.ProcessGroup):
     allreduce_coalesced = allreduce
 
     def reduce(self, tensors: list[Tensor], opts: Options) -> dist.Work:
-        total, root = _for_all(_folder(opts)), opts.rootRank
+        total = _for_all(_folder(opts))
+        root = opts.rootRank
         outputs = tensors if root == self.rank() else []
         return self._run("reduce", tensors, outputs, lambda given, rank: total(given, rank) if rank == root else [])
 
@@ -186,11 +188,14 @@ class LocalGroup(dist.ProcessGroup):
         return self.gather([pieces] if opts.rootRank == self.rank() else [], [tensor], opts)
 
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Options) -> dist.Work:
-        root, own = opts.rootRank, inputs[0] if inputs else []
+        root = opts.rootRank
+        own = inputs[0] if inputs else []
         return self._run("scatter", own, outputs, lambda given, rank: given[root][rank : rank + 1], root)
 
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Options) -> dist.Work:
-        folded, size, flat = _folder(opts), self.size(), [tensor for tensors in inputs for tensor in tensors]
+        folded = _folder(opts)
+        size = self.size()
+        flat = [tensor for tensors in inputs for tensor in tensors]
         return self._run("reduce_scatter", flat, outputs, lambda given, rank: folded([x[rank::size] for x in given]))
 
     def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Options) -> dist.Work:
@@ -232,7 +237,10 @@ class CohortGroup(LocalGroup):
 
     def __init__(self, store: CohortStore, name: str, label: str) -> None:
         super().__init__(store.cohort.rank, store.cohort.size)  # type: ignore[call-arg]
-        self._cohort, self._name, self._label, self._mail = store.cohort, name, label, Mail(store, name)
+        self._cohort = store.cohort
+        self._name = name
+        self._label = label
+        self._mail = Mail(store, name)
 
     def rank(self) -> int:
         return self._cohort.rank
@@ -246,7 +254,8 @@ class CohortGroup(LocalGroup):
     def getGroupName(self) -> str:
         return self._name
 
-    getRank, getSize = rank, size
+    getRank = rank
+    getSize = size
     group_name = property(getGroupName)
 
     def _get_backend(self, device: torch.device) -> "CohortGroup":

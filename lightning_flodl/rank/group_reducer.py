@@ -44,7 +44,8 @@ class GroupReducer(Reducer):
     def snapshot(self) -> None:
         self._copy_out()
         self._take_ranges()
-        self._spent, self.finite = False, True
+        self._spent = False
+        self.finite = True
         regions = self.layout.regions
         for region in regions:
             values = region_of(self.flat, region)
@@ -54,7 +55,8 @@ class GroupReducer(Reducer):
             return
         self._copy_out()  # A constant infinity fails that test too, so look again, value by value.
         for region in regions:
-            values, start = region_of(self.flat, region), self._last(region)
+            values = region_of(self.flat, region)
+            start = self._last(region)
             values.copy_(torch.where(bits_of(start) == bits_of(values), 0, start - values))
             self.finite &= bool(values.isfinite().all())
 
@@ -65,7 +67,8 @@ class GroupReducer(Reducer):
 
     def wait(self) -> Commit:
         link = self.cohort.link
-        message, self._following = self._following or link.wait(states.REDUCING), None
+        message = self._following or link.wait(states.REDUCING)
+        self._following = None
         while isinstance(message, Reduce):
             try:
                 link.send(self._take_part(message))
@@ -80,7 +83,8 @@ class GroupReducer(Reducer):
         return message
 
     def accept(self, commit: Commit) -> None:
-        reduce, self._following = self._staged, commit.following
+        reduce = self._staged
+        self._following = commit.following
         if reduce is None or reduce.round != commit.round:
             return
         if reduce.seed:
@@ -139,7 +143,8 @@ class GroupReducer(Reducer):
         if self._spent:  # An abandoned collective may still write to the old buffer.
             self._new_flat(self.layout)
             (self._copy_out if reduce.seed else self.snapshot)()
-        self._spent, self._staged = True, None
+        self._spent = True
+        self._staged = None
         if reduce.seed:
             options = dist.BroadcastOptions()
             options.rootRank = reduce.group.index(next(iter(reduce.weights)))
@@ -157,10 +162,12 @@ class GroupReducer(Reducer):
             regions = list(alike)
             span = self.flat[regions[0].offset : regions[-1].end].view(getattr(torch, dtype))
             self._group.run(reduce, f"all_reduce of {dtype}", methodcaller("allreduce", [span]))
-        mean, start = self._sample(partial(region_of, self.flat)), self._sample(partial(self._origin, ahead=True))
+        mean = self._sample(partial(region_of, self.flat))
+        start = self._sample(partial(self._origin, ahead=True))
         if self._in_place_of_average(ahead=True):  # Steps are measured from where the ranks began.
             lead = start - self._sample(partial(region_of, self.average))
-            own, mean = own + lead, mean + lead
+            own = own + lead
+            mean = mean + lead
         dd, dm, db, mm, mb, bb = (each * sample_stride(self.layout) for each in _products(own, mean, start))
         self._staged = reduce
         ranks = {self.cohort.member: mass.Products(dd, dm, db)} if weight else {}

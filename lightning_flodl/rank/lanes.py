@@ -17,7 +17,10 @@ from .reducer import Reducer
 from .tensors import Tensors, describe
 
 # The model has lane 0. The optimizers have one each, from the last of these on.
-UNFROZEN, CALLBACKS, MOVING_AVERAGES, OPTIMIZERS = 1, 2, 3, 4
+UNFROZEN = 1
+CALLBACKS = 2
+MOVING_AVERAGES = 3
+OPTIMIZERS = 4
 # A smaller tensor is pickled with the rest of a state.
 _LEAST_VALUES = 2**12
 
@@ -119,7 +122,8 @@ class Lanes:
         """The tensors that are not `averaged` come from the first rank with a mass. Says whether there was one."""
         if lane not in self._reducers:
             self._reducers[lane] = self._make(lane)
-        reducer, holder = self._reducers[lane], nn.Module()
+        reducer = self._reducers[lane]
+        holder = nn.Module()
         for number, tensor in enumerate(tensors):
             holder.register_buffer(str(number), tensor.detach())
         specs = [

@@ -51,7 +51,8 @@ class Link:
         self.waited = 0.0
         self.bequests: list[Bequest] = []
         self.saves_if_orphaned = False
-        self.courier, self._address = Courier(), address
+        self.courier = Courier()
+        self._address = address
         self._context = zmq.Context()
         self._endpoint = Endpoint(self._context, key).dial(address)
         self.clock = AwakeClock()
@@ -141,7 +142,8 @@ class Link:
 
     def check_agent(self) -> None:
         """Only the time in which this rank was looking counts, so a pause of the whole machine is no silence."""
-        limit, now = max(_LEAST_SILENCE, 2 * self.heartbeat_timeout), self.clock.now()
+        limit = max(_LEAST_SILENCE, 2 * self.heartbeat_timeout)
+        now = self.clock.now()
         if self.pulse.touched != self._heard[0]:
             self._heard = (self.pulse.touched, now)
         elif now - self._heard[1] > limit:

@@ -17,7 +17,8 @@ class Mail:
     """One group's messages. Routes are between members, which keep their numbers when ranks are renumbered."""
 
     def __init__(self, store: CohortStore, group: str) -> None:
-        self.store, self._group = store, group
+        self.store = store
+        self._group = group
         self._counts: Counter[tuple[int, int, int]] = Counter()
 
     def send(self, tensors: list[Tensor], rank: int, tag: int) -> None:
@@ -54,7 +55,9 @@ class Mail:
 class Receipt(dist.Work):
     def __init__(self, store: CohortStore, sources: Sequence[int], look: Callable[[], int | None]) -> None:
         super().__init__()
-        self._store, self._sources, self._look = store, sources, look
+        self._store = store
+        self._sources = sources
+        self._look = look
         self._source: int | None = None
 
     def is_completed(self) -> bool:

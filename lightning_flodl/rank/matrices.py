@@ -11,7 +11,8 @@ from .tensors import walk
 # A narrower matrix is an adapter, a first layer or a classifier's head.
 LEAST_SIDE = 16
 # The cost grows with the shorter side, and the memory that is needed meanwhile with the whole size.
-MOST_SIDE, MOST_VALUES = 4096, 2**24
+MOST_SIDE = 4096
+MOST_VALUES = 2**24
 
 
 def _gains_from_flattening(optimizer: Optimizer) -> bool:

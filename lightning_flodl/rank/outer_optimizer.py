@@ -37,7 +37,8 @@ class OuterOptimizer:
         trained = trained_part(layout)
         if self._optimizer is not None and self._loaded is None and self._model_layout == layout:
             return
-        earlier, self._loaded = self.state(), None
+        earlier = self.state()
+        self._loaded = None
         self._model_layout: Layout = layout
         self.values = TrainedValues(layout, torch.zeros(trained.nbytes, dtype=torch.uint8, device=self._device))
         self._parameters = [nn.Parameter(view) for view in self.values.views]
@@ -100,7 +101,8 @@ class OuterOptimizer:
         ]
 
     def _take_over(self, optimizer: Optimizer, earlier: State) -> None:
-        tensors, saved = self._tensors(optimizer), earlier["state_dict"]
+        tensors = self._tensors(optimizer)
+        saved = earlier["state_dict"]
         if earlier["kind"] != type(optimizer).__name__:
             warnings.warn(
                 f"The checkpoint has the state of an outer {earlier['kind']}, and the script has a "

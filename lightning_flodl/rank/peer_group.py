@@ -87,7 +87,9 @@ class PeerGroup:
 
     def close(self) -> None:
         """Ending a group can block on a dead peer, so it happens off this thread."""
-        held, self._held, self._key = self._held, [], None
+        held = self._held
+        self._held = []
+        self._key = None
 
         def end() -> None:
             with suppress(RuntimeError):
@@ -108,7 +110,8 @@ class PeerGroup:
         return work.is_completed()
 
     def _await(self, done: Callable[[], bool], seconds: float, what: str) -> None:
-        link, started = self._cohort.link, self._cohort.link.clock.now()
+        link = self._cohort.link
+        started = self._cohort.link.clock.now()
         while not done():
             link.pulse.beat(WAITING)
             waited = link.clock.now() - started
@@ -131,7 +134,8 @@ class PeerGroup:
         return answer.value
 
     def _form(self, reduce: Reduce, rank: int) -> None:
-        size, key = len(reduce.group), f"group {reduce.round}"
+        size = len(reduce.group)
+        key = f"group {reduce.round}"
         timeout = timedelta(seconds=self._form_seconds)
         address = _own_address(self._far or (self._store("get", _ADDRESS_KEY) or b"127.0.0.1").decode())
         store = None
@@ -169,4 +173,5 @@ class PeerGroup:
 
         forming = _in_background(form)
         self._await(forming.done, self._form_seconds, "forming the group")
-        self._held, self._key = [forming.result()], (reduce.generation, reduce.group)
+        self._held = [forming.result()]
+        self._key = (reduce.generation, reduce.group)

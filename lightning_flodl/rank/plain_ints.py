@@ -31,7 +31,8 @@ def _plain(value: object, kind: type[int]) -> object:
     if not _holds(value, kind):
         return value
     if isinstance(value, dict):
-        pairs, copied = [(_plain(key, kind), _plain(each, kind)) for key, each in value.items()], value.copy()
+        pairs = [(_plain(key, kind), _plain(each, kind)) for key, each in value.items()]
+        copied = value.copy()
         copied.clear()
         copied.update(pairs)
         return copied

@@ -53,7 +53,8 @@ class Reducer(ABC):
         """Give every rank `source`'s model, and its state of the outer rule."""
         if not self.seeded or tensors.layout != self.layout:
             self._allocate(tensors.layout)
-        self.tensors, self.seeded = tensors, False
+        self.tensors = tensors
+        self.seeded = False
         self._momentum = momentum
         self.outer_values = None
         if not keeps_start:
@@ -65,14 +66,16 @@ class Reducer(ABC):
         self.cohort.link.send(Seed(tensors.layout, source, keeps_start, digest))
         self.accept(self.wait())
         self.load()
-        self.seeded, self._momentum = True, None
+        self.seeded = True
+        self._momentum = None
 
     def pool(self, tensors: Tensors, mass: float) -> bool:
         """On a lane other than the model's: set these tensors to their average. Says whether any rank had a mass."""
         is_new = not self.seeded or tensors.layout != self.layout
         if is_new:
             self._allocate(tensors.layout)
-        self.tensors, self.seeded = tensors, True
+        self.tensors = tensors
+        self.seeded = True
         self.snapshot()
         self.ready(block=True)
         if is_new:
@@ -115,7 +118,8 @@ class Reducer(ABC):
     @torch.no_grad()
     def move(self, parameters: Iterable[Tensor], share: float) -> None:
         """Add this share of the way from the average to the start. A value that has been set to zero stays so."""
-        tensors, origins = self.tensors.current(self.views), self._origin_views(ahead=True)
+        tensors = self.tensors.current(self.views)
+        origins = self._origin_views(ahead=True)
         for index in self.tensors.indices_of(parameters):
             for tensor, start, average in in_pieces(tensors[index], origins[index], self.average_views[index]):
                 way = start.to(tensor.device, non_blocking=True) - average.to(tensor.device, non_blocking=True)
@@ -142,7 +146,8 @@ class Reducer(ABC):
     def _origin_views(self, *, ahead: bool) -> list[Tensor]:
         if (values := self._in_place_of_average(ahead=ahead)) is None:
             return self.average_views
-        trained, pairs = iter(values.views), zip(self.average_views, self.layout.tensors, strict=True)
+        trained = iter(values.views)
+        pairs = zip(self.average_views, self.layout.tensors, strict=True)
         return [next(trained) if spec.kind == TRAINED else view for view, spec in pairs]
 
     def _lead(self, lead: Lead | None, lasts: list[Tensor]) -> None:
@@ -208,7 +213,10 @@ class Reducer(ABC):
     def close(self) -> None:
         """Give the memory back now: this object is in cycles, and may wait long for the collector."""
         self.flat = self.average = torch.empty(0, dtype=torch.uint8)
-        self.views, self.average_views, self.start, self.seeded = [], [], None, False
+        self.views = []
+        self.average_views = []
+        self.start = None
+        self.seeded = False
         self.outer_values = None
 
     @abstractmethod

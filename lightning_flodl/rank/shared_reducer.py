@@ -73,8 +73,10 @@ class SharedReducer(Reducer):
             if len(self._sides) == 2:
                 self._release(self._sides.pop(next(iter(self._sides))))
             self._sides[handle.inode] = self._map(memory, self.layout)
-        side, lasts = self._sides[handle.inode], self.average_views
-        self.average, self.average_views = side.bytes, side.views
+        side = self._sides[handle.inode]
+        lasts = self.average_views
+        self.average = side.bytes
+        self.average_views = side.views
         if self.seeded and commit.round:
             had_start = self.start is not None
             self._lead(commit.lead, lasts)
@@ -170,14 +172,17 @@ class SharedReducer(Reducer):
         for mapped in (self._slot, *self._sides.values(), self._start_room):
             if mapped is not None:
                 self._release(mapped)
-        self._slot, self._sides, self._start_room = None, {}, None
+        self._slot = None
+        self._sides = {}
+        self._start_room = None
         self._unmerged = set()
         super().close()
 
     def _allocate(self, layout: Layout) -> None:
         self.close()
         self._slot = self._map(Memory.create(layout.nbytes), layout)
-        self.flat, self.views = self._slot.bytes, self._slot.views
+        self.flat = self._slot.bytes
+        self.views = self._slot.views
         if self._stream is not None:
             self.flat = torch.zeros(layout.nbytes, dtype=torch.uint8, device=self.device)
             self.views = views_of(self.flat, layout)

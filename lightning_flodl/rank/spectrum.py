@@ -11,7 +11,9 @@ from torch import Tensor
 
 ROUNDS = 5
 # Each round turns a singular value s into LINEAR * s + CUBIC * s**3 + QUINTIC * s**5.
-_LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.775, 2.0315
+_LINEAR = 3.4445
+_CUBIC = -4.775
+_QUINTIC = 2.0315
 # Rows are scaled to this length before they are rounded. TF32 holds whole numbers up to 2048.
 _WHOLE_LENGTH = 2000.0
 _LEAST_LENGTH = 1e-20

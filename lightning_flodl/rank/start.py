@@ -15,7 +15,8 @@ from . import spectrum, torch_internals
 from .tensors import region_of, views_of
 
 # So many values are worked on at once: few enough for a CPU's cache, and enough to keep a GPU busy.
-_CPU_BATCH, _GPU_BATCH = 2**18, 2**22
+_CPU_BATCH = 2**18
+_GPU_BATCH = 2**22
 # A value stands still if it has moved by no more than this share of what flattening would add to it.
 _STILL = 1e-5
 _FINGERPRINTED = 256
@@ -62,11 +63,13 @@ def _batches(specs: Sequence[TensorSpec], matrices: Collection[str], most: int) 
         else:
             alike[is_wide, 0, 0] += [_Part(index, first, min(most, count - first)) for first in range(0, count, most)]
     for (_, rows, _), parts in alike.items():
-        batch, size = _Batch([], rows), 0
+        batch = _Batch([], rows)
+        size = 0
         for part in parts:
             if batch.parts and size + part.count > most:
                 yield batch
-                batch, size = _Batch([], rows), 0
+                batch = _Batch([], rows)
+                size = 0
             batch.parts.append(part)
             size += part.count
         if batch.parts:
@@ -96,7 +99,8 @@ class Start(TrainedValues):
         prints = []
         began = time.perf_counter()
         for batch in self._batches[matrices]:
-            start, average = self._fetch(batch, self.views), self._fetch(batch, averages)
+            start = self._fetch(batch, self.views)
+            average = self._fetch(batch, averages)
             flattens = lead.flatten > 0 and batch.rows > 0
             step = torch.sub(average, start, out=start)
             change = self._fetch(batch, lasts).neg_().add_(average) if lead.momentum or flattens else None

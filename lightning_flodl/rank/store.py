@@ -10,7 +10,8 @@ import torch.distributed as dist
 from ..core.training.phase import Caller
 from .cohort import Cohort, RankLost, user_site
 
-_POLL_SECONDS, _LOSS_SECONDS = 0.005, 0.5
+_POLL_SECONDS = 0.005
+_LOSS_SECONDS = 0.5
 # A thread of every NCCL group asks for this key once a second.
 _NCCL_DUMP_KEY = "exception_dump"
 _T = TypeVar("_T")
@@ -21,7 +22,9 @@ class CohortStore(dist.Store):
 
     def __init__(self, cohort: Cohort, prefix: str, timeout: float) -> None:
         super().__init__()
-        self.cohort, self._prefix, self._seconds = cohort, prefix, timeout
+        self.cohort = cohort
+        self._prefix = prefix
+        self._seconds = timeout
 
     def ask(self, name: str, op: str, key: str, value: bytes = b"") -> bytes | None:
         """One operation, for the user's call `name`."""
@@ -34,7 +37,8 @@ class CohortStore(dist.Store):
 
     def poll(self, what: str, look: Callable[[], _T | None], members: Sequence[int], timeout: timedelta | None) -> _T:
         """Wait until `look` finds something, which it cannot without these members."""
-        cohort, seconds = self.cohort, timeout.total_seconds() if timeout else self._seconds
+        cohort = self.cohort
+        seconds = timeout.total_seconds() if timeout else self._seconds
         started = checked = time.monotonic()
         lost: list[int] = []
         while (found := look()) is None:
@@ -46,7 +50,8 @@ class CohortStore(dist.Store):
                     f"{what} waited {now - started:.1f} s for {others or 'another rank'} in vain."
                 )
             if now - checked > _LOSS_SECONDS:
-                checked, lost = now, [each for each in members if cohort.link.store("get", f"lost {each}") is not None]
+                checked = now
+                lost = [each for each in members if cohort.link.store("get", f"lost {each}") is not None]
             time.sleep(_POLL_SECONDS)
         return found
 

@@ -17,7 +17,8 @@ class OneThreadCohort(Cohort):
 
     def __init__(self, link: Link, seat: Seat) -> None:
         super().__init__(link, seat)
-        self.thread, self._pid = threading.current_thread(), os.getpid()
+        self.thread = threading.current_thread()
+        self._pid = os.getpid()
 
     @property
     def on_own_thread(self) -> bool:

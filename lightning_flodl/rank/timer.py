@@ -31,7 +31,8 @@ class WindowTimer:
 
     def step_begins(self) -> None:
         if self._start is None:
-            self._start, self._host_start = self._mark(), time.perf_counter()
+            self._start = self._mark()
+            self._host_start = time.perf_counter()
 
     def step_ended(self) -> None:
         if self._first is None and self._start is not None:

@@ -120,7 +120,8 @@ def gloo_group(store: dist.Store, rank: int, size: int, timeout: timedelta, addr
     if address is None:
         return cast(dist.ProcessGroup, gloo(store, rank, size, timeout))
     options = gloo._Options()  # type: ignore[attr-defined]
-    options._devices, options._timeout = [gloo.create_device(hostname=address)], timeout
+    options._devices = [gloo.create_device(hostname=address)]
+    options._timeout = timeout
     return cast(dist.ProcessGroup, gloo(store, rank, size, options))
 
 

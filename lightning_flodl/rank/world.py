@@ -24,7 +24,8 @@ class World:
     """`patch` replaces an attribute for as long as this process is in the cohort."""
 
     def __init__(self, cohort: OneThreadCohort, timeout: float, patch: torch_internals.Patch) -> None:
-        self._cohort, self._timeout = cohort, timeout
+        self._cohort = cohort
+        self._timeout = timeout
         # C++ holds no reference to the Python side of these objects.
         self._stores: list[CohortStore] = []
         self._groups: list[CohortGroup] = []
@@ -53,7 +54,8 @@ class World:
         torch_internals.resize_groups(CohortGroup)
 
     def _create(self, options: torch_internals.BackendOptions, _: object) -> dist.ProcessGroup:
-        ranks, name = list(options.global_ranks_in_group), options.group_id
+        ranks = list(options.global_ranks_in_group)
+        name = options.group_id
         if ranks and ranks != list(range(self._cohort.size)):
             return torch_internals.gloo_group(options.store, options.group_rank, len(ranks), options.timeout, None)
         self._groups.append(group := CohortGroup(self._stores[-1], name, f" of group {name}" if ranks else ""))

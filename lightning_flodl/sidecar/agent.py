@@ -62,7 +62,8 @@ class AgentShell:
         return self._config.overrides
 
     def run(self) -> int:
-        config, context = self._config, zmq.Context()
+        config = self._config
+        context = zmq.Context()
         address = "" if config.local else urlsplit(config.coordinator).netloc.rpartition(":")[0]
         children = [command is not None for command in config.commands]
         _check_open_files(len(children))
@@ -85,7 +86,9 @@ class AgentShell:
                 partial(Relay, self._tell_of_round, self._data.send, near=config.local)
             )
             self._carrier = Carrier(self._data.send, self._deliver)
-            self._host, now, restarts = admitted.name, self._clock.now(), config.max_restarts
+            self._host = admitted.name
+            now = self._clock.now()
+            restarts = config.max_restarts
             self._core = core = Agent(admitted, children, now, vital=config.vital, address=address, restarts=restarts)
             self.held = Held(admitted.run, config.name, config.script)
             state = self.held.newest() if config.script else None
@@ -127,7 +130,8 @@ class AgentShell:
             self._last_words = abort.text
 
     def _hello(self) -> m.Hello:
-        config, token = self._config, b""
+        config = self._config
+        token = b""
         if config.local:
             self._courier, token = Courier.dial(config.coordinator)
         return m.Hello(
@@ -157,7 +161,8 @@ class AgentShell:
         return self.leave_asked or (owner is not None and linux.process_state(owner) == "gone")
 
     def _serve(self) -> None:
-        core, processes = self._core, self._processes
+        core = self._core
+        processes = self._processes
         outputs = {each.fd: each for process in processes.values() for each in process.outputs if not each.ended}
         uplinks = [self._control, self._data] if core.verdict is None else []
         for ready in outputs.keys() & poll([self._local, *(each.endpoint for each in uplinks)], outputs, TICK_SECONDS):
@@ -196,7 +201,8 @@ class AgentShell:
         return None
 
     def _share(self, member: int, share: m.Share) -> None:
-        relay, receive = self._relays[share.lane], partial(Memory.receive, self._processes[member].courier)
+        relay = self._relays[share.lane]
+        receive = partial(Memory.receive, self._processes[member].courier)
         if share.slot is None:
             return relay.release(member)
         with suppress(FileNotFoundError):  # The rank has just died, and the next tick says so.
@@ -226,7 +232,8 @@ class AgentShell:
                 case m.Message():
                     self._control.send(instruction)
                 case Act(member, m.Seat(slot=slot)):
-                    rank, command = self._core.ranks[member], self._config.commands[slot]
+                    rank = self._core.ranks[member]
+                    command = self._config.commands[slot]
                     self._processes[member] = Process(self._config.owner if rank.vital else None)
                     try:
                         if command is not None:

@@ -53,7 +53,8 @@ class Average:
     def take_step(self, piece: Piece, reduce: Reduce, scale: float) -> None:
         """Turn a staged piece of the mean step into that piece of the next average."""
         if not reduce.seed:
-            last, new = piece.side(self.committed.bytes), piece.side(self.staged.bytes)
+            last = piece.side(self.committed.bytes)
+            new = piece.side(self.staged.bytes)
             outer_step(reduce.rule, piece.region, new.values, scale, last, new, np.subtract)
 
     def bound(self, lead: Lead) -> None:

@@ -18,7 +18,9 @@ class Carrier:
     """Ranks that ask for one key at the same time share its transfer."""
 
     def __init__(self, send: Callable[[m.Message], None], tell: Tell) -> None:
-        self.outgoing, self._send, self._tell = Outgoing(send), send, tell
+        self.outgoing = Outgoing(send)
+        self._send = send
+        self._tell = tell
         self._numbers = itertools.count()
         self._senders: dict[int, Asker] = {}
         self._fetches: dict[int, tuple[str, list[Asker], Incoming]] = {}

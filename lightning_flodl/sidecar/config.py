@@ -12,15 +12,20 @@ from pathlib import Path
 from ..wire import linux, secret as secrets_
 
 # How an agent tells the ranks that it starts who they are.
-AGENT, AGENT_KEY, SLOT, DEVICES = "FLODL_AGENT", "FLODL_AGENT_KEY", "FLODL_SLOT", "FLODL_DEVICES"
-MICRO_BATCH, OVERRIDES = "FLODL_MICRO_BATCH", "FLODL_SET"
+AGENT = "FLODL_AGENT"
+AGENT_KEY = "FLODL_AGENT_KEY"
+SLOT = "FLODL_SLOT"
+DEVICES = "FLODL_DEVICES"
+MICRO_BATCH = "FLODL_MICRO_BATCH"
+OVERRIDES = "FLODL_SET"
 # The devices that a script found it could not use, which the ranks that it starts leave out too.
 UNUSABLE = "FLODL_UNUSABLE_DEVICES"
 # `probe` sends this word among the overrides. Its ranks get it as a variable, which a script may read too.
 PROBE = "FLODL_PROBE"
 # The agent looks for these words of an error in the output of a rank that has ended.
 TRAINS_ALONE = "each rank would train a model of its own"
-DEFAULT_PORT, JOIN_SECONDS = 1337, 300.0
+DEFAULT_PORT = 1337
+JOIN_SECONDS = 300.0
 LOG_FORMAT = "flodl: %(message)s"
 _BOOT = "import sys; sys.path[0] = sys.argv[1]; from lightning_flodl.sidecar.main import main; main(sys.argv[2])"
 

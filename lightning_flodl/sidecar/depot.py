@@ -13,7 +13,8 @@ from .saves import Saves
 
 class Depot:
     def __init__(self, saves: Saves, send: Callable[[int, m.Message], None]) -> None:
-        self._saves, self._send = saves, send
+        self._saves = saves
+        self._send = send
         self._arriving: dict[tuple[int, int], tuple[m.Put, Incoming]] = {}
         self._stored: dict[str, Incoming] = {}
         self._lasting: set[str] = set()

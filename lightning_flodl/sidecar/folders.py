@@ -42,12 +42,14 @@ class Folders:
         self.is_resumed = False
         self._last_fit = 0
         self.states = States(Path(), run)
-        self._run, self._fixed = run, False
+        self._run = run
+        self._fixed = False
         self._claims: dict[Path, BinaryIO | None] = {}
 
     def open_own(self, folder: Path, script: Sequence[str], *, fixed: bool, resume: bool) -> None:
         self._claim(folder)
-        self.own, self._fixed = folder, fixed
+        self.own = folder
+        self._fixed = fixed
         self.is_resumed = resume
         if not resume:
             self._warn_of_earlier_run(folder)
@@ -86,7 +88,8 @@ class Folders:
 
     def open_fit(self, count: int, identity: Identity) -> OpenedFit:
         """For the script's fit of that `count`. Raises UsageError if it stands in the place of the one to resume."""
-        known, state = self.states.fits, self.resume
+        known = self.states.fits
+        state = self.resume
         fit = fits.recognize(sorted(known.values(), key=lambda each: each.number), self._last_fit, identity)
         if fit is None and state is not None:
             self._pass_over(state, identity)

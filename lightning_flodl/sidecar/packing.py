@@ -21,7 +21,8 @@ class Packer:
     """
 
     def __init__(self, layout: Layout, *, near: bool = False) -> None:
-        self._nbytes, self._near = layout.model_bytes, near
+        self._nbytes = layout.model_bytes
+        self._near = near
         self._errors: list[np.ndarray] = []
         self._has_staged = False
 

@@ -8,7 +8,8 @@ from ..core.protocol.messages import Struct
 
 # A chunk on the wire is small, to keep a slow link's pipeline short. Within a host, pieces still fit the cache,
 # and are large enough that folding threads rarely meet at the GIL.
-CHUNK_BYTES, LOCAL_BYTES = 2**18, 2**20
+CHUNK_BYTES = 2**18
+LOCAL_BYTES = 2**20
 
 
 class Piece(Struct):

@@ -28,7 +28,8 @@ _HINTS = {
 
 
 def environment(config: AgentConfig, rank: Rank) -> dict[str, str]:
-    view, slot = rank.seat.view, rank.seat.slot
+    view = rank.seat.view
+    slot = rank.seat.slot
     env = {name: value for name, value in os.environ.items() if name not in (secret.VARIABLE, output.TERMINALS)}
     env |= {AGENT: config.address, AGENT_KEY: config.key, SLOT: str(slot), "LOCAL_RANK": str(slot)}
     env |= {"RANK": str(rank.rank), "WORLD_SIZE": str(len(view.members)), "NODE_RANK": str(view.nodes[rank.rank])}
@@ -54,21 +55,26 @@ class Process:
         self.courier = Courier()
 
     def start(self, command: list[str], config: AgentConfig, rank: Rank, host: str) -> None:
-        env, arm, cwd, null = environment(config, rank), linux.dying_with_parent(), config.cwd, subprocess.DEVNULL
+        env = environment(config, rank)
+        arm = linux.dying_with_parent()
+        cwd = config.cwd
+        null = subprocess.DEVNULL
         ends: dict[int, int] = {}
         with ExitStack() as stack:
             for target in (output.STDOUT, output.STDERR) if config.supervised else ():
                 passed_on, ends[target] = connect(target, lambda: output.encoded(f"[{host}:{rank.rank}] "))
                 stack.callback(os.close, ends[target])
                 self.outputs.append(passed_on)
-            out, err = ends.get(output.STDOUT), ends.get(output.STDERR)
+            out = ends.get(output.STDOUT)
+            err = ends.get(output.STDERR)
             self._child = subprocess.Popen(
                 command, cwd=cwd, env=env, stdin=null, stdout=out, stderr=err, start_new_session=True, preexec_fn=arm
             )
         self._pid = self._child.pid
 
     def watch(self, attach: Attach, courier: Courier) -> None:
-        self._pid, self.courier = self._pid or attach.pid, courier
+        self._pid = self._pid or attach.pid
+        self.courier = courier
         with suppress(OSError):
             self._pulse = Pulse(Memory.receive(courier, attach.pulse))
             self._pulse.touch()

@@ -40,8 +40,11 @@ class Records:
         clock: Callable[[], float] = time.monotonic,
         claim: Callable[[Path], object] = bool,
     ) -> None:
-        self.folder, self.history, self.failed = folder, History(), False
-        self._clock, self._claim = clock, claim
+        self.folder = folder
+        self.history = History()
+        self.failed = False
+        self._clock = clock
+        self._claim = claim
         self._files: dict[str, BinaryIO] = {}
         self._held: deque[Row] = deque(maxlen=MOST_HELD)
         self._holding = False
@@ -63,8 +66,10 @@ class Records:
         if folder != self.folder:
             self.close()
             self._held.clear()
-            self.folder, self.failed = folder, False
-        self._started, self._job = self._clock(), f"{max(time.time(), float(self._job) + 0.001):.3f}"
+            self.folder = folder
+            self.failed = False
+        self._started = self._clock()
+        self._job = f"{max(time.time(), float(self._job) + 0.001):.3f}"
         self._holding = not ours
         while self._held and ours:
             self._append(CALLS, self._held.popleft())
@@ -110,7 +115,8 @@ class Records:
                 self._claim(self.folder)
                 for name in missing:
                     (self.folder / name).unlink(missing_ok=True)
-                    old, new = self._files[name], self._open(self.folder, name)
+                    old = self._files[name]
+                    new = self._open(self.folder, name)
                     with old:
                         old.seek(0)
                         shutil.copyfileobj(old, new)

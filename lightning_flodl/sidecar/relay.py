@@ -20,7 +20,9 @@ from .pieces import LOCAL_BYTES, Piece
 
 # Chunks on their way: of the root's own host, and of all others together, whose links may be long.
 # This bounds the root's memory.
-NEAR_IN_FLIGHT, IN_FLIGHT, LEAST_IN_FLIGHT = 16, 256, 8
+NEAR_IN_FLIGHT = 16
+IN_FLIGHT = 256
+LEAST_IN_FLIGHT = 8
 MAX_THREADS = 8
 PIECES_PER_THREAD = 4
 
@@ -33,7 +35,9 @@ class Relay:
     def __init__(
         self, tell: Callable[[Staged | Spoiled], None], stream: Callable[[Chunk], None], *, near: bool = False
     ) -> None:
-        self._tell, self._stream, self._near = tell, stream, near
+        self._tell = tell
+        self._stream = stream
+        self._near = near
         self._slots: dict[int, np.ndarray] = {}
         self._layout: Layout | None = None
         self._average: Average | None = None
@@ -49,7 +53,8 @@ class Relay:
         linux.keep_freed_memory(16 * LOCAL_BYTES)
 
     def share(self, member: int, layout: Layout, slot: Memory, start: Memory | None = None) -> None:
-        self._slots[member], self._layout = slot.bytes, layout
+        self._slots[member] = slot.bytes
+        self._layout = layout
         self._starts.pop(member, None)
         if start is not None:
             self._starts[member] = start.bytes
@@ -73,7 +78,8 @@ class Relay:
             vars(self).pop("_packer", None)
 
     def reduce(self, reduce: Reduce) -> None:
-        self._reduce, self._began = None, time.thread_time()
+        self._reduce = None
+        self._began = time.thread_time()
         if self._layout is None or not reduce.weights.keys() <= self._slots.keys():
             return states.PAST.ignore(reduce)  # A contributor has just died, and the round will be repeated.
         self._next = self._average
@@ -81,12 +87,14 @@ class Relay:
             self._next = Average(self._layout)
             self._packer = Packer(self._layout, near=self._near)
         self._packer.open()
-        self._reduce, self._pieces = reduce, self._next.open(reduce)
+        self._pieces = self._next.open(reduce)
+        self._reduce = reduce
         self._sent = self._received = 0
         self._guarded(self._send_more if reduce.hosts else self._reduce_alone)
 
     def chunk(self, chunk: Chunk) -> None:
-        reduce, average = self._reduce, self._next
+        reduce = self._reduce
+        average = self._next
         if reduce is None or average is None or chunk.round != reduce.round:
             return states.PAST.ignore(chunk)
         piece = self._pieces[chunk.index]
@@ -99,7 +107,8 @@ class Relay:
 
     def commit(self, commit: Commit) -> Commit:
         """Adds the memory in which ranks find the average."""
-        reduce, average = self._staged, self._next
+        reduce = self._staged
+        average = self._next
         if reduce is not None and average is not None and commit.round == reduce.round:
             if reduce.hosts:
                 self._in_parallel(reduce, average.pieces, lambda part, _: average.take_step(part, reduce, commit.scale))
@@ -107,7 +116,9 @@ class Relay:
                 average.bound(commit.lead)
             average.commit(commit.round)
             self._packer.commit(reduce)
-            self._average, self._reduce, self._staged = average, None, None
+            self._average = average
+            self._reduce = None
+            self._staged = None
         return replace(commit, average=self._average.committed.handle if self._average else None)
 
     def _guarded(self, work: Callable[[Reduce, Average], None]) -> None:
@@ -144,7 +155,8 @@ class Relay:
         most = NEAR_IN_FLIGHT if self._near else max(LEAST_IN_FLIGHT, IN_FLIGHT // max(1, reduce.hosts - 1))
         limit = min(len(self._pieces), self._received + most)
         while self._sent < limit:
-            piece, data = self._pieces[self._sent], b""
+            piece = self._pieces[self._sent]
+            data = b""
             if reduce.weights and not reduce.has_seed:
                 out = self._scratch[-1][: piece.stop - piece.start].view(piece.region.dtype)
                 self._fold(piece, reduce, average, out, self._scratch[0])

@@ -32,13 +32,17 @@ class Root:
         if self._average is None or self._average.layout != order.layout or order.reduce.anew:
             if self._average is not None and not order.reduce.lane:
                 self._keep(self._average.committed)
-            self._average, self._packer = Average(order.layout), Packer(order.layout)
+            self._packer = Packer(order.layout)
+            self._average = Average(order.layout)
         assert self._packer is not None
         self._packer.open()
-        self._open, self._pieces, self._waiting = order, self._average.open(order.reduce), {}
+        self._pieces = self._average.open(order.reduce)
+        self._open = order
+        self._waiting = {}
 
     def chunk(self, host: int, chunk: Chunk) -> None:
-        order, average = self._open, self._average
+        order = self._open
+        average = self._average
         if order is None or average is None or self._packer is None or chunk.round != order.reduce.round:
             return states.PAST.ignore(chunk)
         parts = self._waiting.setdefault(chunk.index, {})
@@ -46,7 +50,8 @@ class Root:
         if len(parts) < len(order.hosts):
             return
         del self._waiting[chunk.index]
-        piece, reduce = self._pieces[chunk.index], order.reduce
+        piece = self._pieces[chunk.index]
+        reduce = order.reduce
         total = piece.of(average.staged.bytes)
         total[:] = 0
         for each in order.hosts:  # A fixed order, so that a run can be repeated bit for bit.
@@ -67,7 +72,9 @@ class Root:
             self._keep(Memory(fd, handle.nbytes))
 
     def commit(self, committed: Committed) -> None:
-        commit, order, average = committed.commit, self._open, self._average
+        commit = committed.commit
+        order = self._open
+        average = self._average
         if commit.round and commit.outcome is None and self._commits:  # A seed moves no clock.
             self._commits.append(replace(committed, progress=self._commits[-1].progress))
         elif commit.round:

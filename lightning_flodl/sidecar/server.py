@@ -134,7 +134,8 @@ class Server:
             if isinstance(event, m.Message):
                 self._on_message(peer, event)
             elif isinstance(event, Closed) and peer in self._hosts:
-                host, cause = self._hosts[peer], f"the link to its host ended ({event.cause})"
+                host = self._hosts[peer]
+                cause = f"the link to its host ended ({event.cause})"
                 if peer == self._control[host]:
                     self.handle(Lost(host, cause))
                 else:
@@ -183,7 +184,8 @@ class Server:
                 self._courier = self._desk.claim(message.courier) if message.local and self._desk else self._courier
                 self.handle(Received(host, message))
             case m.DataHello(host) if host in self._control:
-                self._hosts[peer], self._data[host] = host, peer
+                self._hosts[peer] = host
+                self._data[host] = peer
                 self._listener.send(message, peer)
             case m.Control(verb):
                 self._listener.send(self._obey(verb), peer)
@@ -202,7 +204,8 @@ class Server:
             return m.Finish(False, f"The coordinator has no command {verb!r}. Install the same release on both hosts.")
         if not core.gathering:
             return m.Finish(False, f"The run is already {core.phase}.")
-        ranks, least = core.roster.slots, core.admission.min_ranks
+        ranks = core.roster.slots
+        least = core.admission.min_ranks
         if ranks < least:
             return m.Finish(False, f"Only {ranks} of at least {least} rank(s) have joined: add more.")
         core.start_asked = True
@@ -210,7 +213,8 @@ class Server:
         return m.Finish(True, f"Starting with {ranks} rank(s).")
 
     def _carry_out(self, command: c.Command) -> None:
-        roster, outbox = self.core.roster, self.core.outbox
+        roster = self.core.roster
+        outbox = self.core.outbox
         match command:
             case c.Send(host, message):
                 self._send(self._control, host, message)
@@ -254,7 +258,8 @@ class Server:
                 outbox.tell(roster.active, m.Released(self._recover(command)))
 
     def _open_job(self, configure: m.Configure) -> None:
-        roster, folders = self.core.roster, self.folders
+        roster = self.core.roster
+        folders = self.folders
         chosen = configure.run_dir_chosen and roster.host_of(roster.active[0]).hello.local
         self._roots.clear()
         try:
@@ -266,7 +271,8 @@ class Server:
         except UsageError as error:
             return self.handle(m.Stop("resume", str(error)))
         fit, continues, resume = opened
-        view, overrides = roster.view(), self.core.admission.overrides
+        view = roster.view()
+        overrides = self.core.admission.overrides
         earlier_job = fit.job if continues else ""
         job = self.records.open_job(folder, configure, view, overrides, ours=folders.holds(folder), after=earlier_job)
         states = folders.states
@@ -310,7 +316,8 @@ class Server:
 
     def _announce(self, mode: str, view: m.View, folder: Path) -> str:
         """The start-up line for rank 0 to print, unless it was said before. `launch` prints it itself."""
-        said, self._announced = self._announced, (mode, folder)
+        said = self._announced
+        self._announced = (mode, folder)
         if said == self._announced:
             return ""
         line = text.start_line(mode, view.hosts, str(folder), self.core.admission.overrides)

@@ -35,7 +35,8 @@ class Status:
     """`link` holds the view token. It is random, since one made from the secret would let its holder test guesses."""
 
     def __init__(self, core: Coordinator, records: Records) -> None:
-        self._core, self._records = core, records
+        self._core = core
+        self._records = records
         self._proof = f"view={secrets.token_hex(16)}".encode()
         self.link = f"/?{self._proof.decode()}"
         self._cache: dict[bytes, tuple[float, bytes]] = {}
@@ -57,7 +58,8 @@ class Status:
             if path == b"/":
                 records = self._records
                 html = page.render(self._core.run, records.history, phase=self._core.phase, now=records.elapsed)
-                response, keep = _response("200 OK", "text/html", encoded(html)), FRESH_SECONDS
+                response = _response("200 OK", "text/html", encoded(html))
+                keep = FRESH_SECONDS
             else:
                 response = _response("200 OK", "application/json", json.dumps(self.state()).encode())
                 keep = _STATE_SECONDS
@@ -65,11 +67,14 @@ class Status:
         return response
 
     def state(self) -> Row:
-        core, roster, call = self._core, self._core.roster, self._last_call()
+        core = self._core
+        roster = self._core.roster
+        call = self._last_call()
         cohort = {}
         devices = {host.id: list(host.hello.devices) for host in roster.hosts.values()}
         for rank, member in enumerate(roster.active):
-            host, slot = roster.host_of(member), roster.members[member].slot
+            host = roster.host_of(member)
+            slot = roster.members[member].slot
             known = call.members.get(member) or Member(rank, host.name)
             devices[host.id][slot] = known.device or devices[host.id][slot]
             cohort[member] = replace(known, rank=rank, device=devices[host.id][slot])
@@ -91,7 +96,8 @@ class Status:
 
     def sum_up(self) -> str:
         """What a `fit` ends with. Empty if one rank did it all."""
-        call, records = self._last_call(), self._records
+        call = self._last_call()
+        records = self._records
         if not call.last or len(call.members) == 1:
             return ""
         records.check()

@@ -7,12 +7,14 @@ from contextlib import suppress
 
 from ..wire import linux, output
 
-_TAIL_BYTES, _READ_BYTES = 2000, 2**16
+_TAIL_BYTES = 2000
+_READ_BYTES = 2**16
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 # What moves the cursor, erases or switches a mode: any control sequence but those for colour.
 _MOVES = re.compile(rb"(?:\x1b\[[0-9;?]*[A-Za-ln-z])*")
 _UP = re.compile(rb"\x1b\[[0-9]*A")
-_HIDE_CURSOR, _SHOW_CURSOR = b"\x1b[?25l", b"\x1b[?25h"
+_HIDE_CURSOR = b"\x1b[?25l"
+_SHOW_CURSOR = b"\x1b[?25h"
 _LEAST_COLUMNS = 20
 
 
@@ -21,7 +23,9 @@ class Output:
 
     def __init__(self, fd: int, target: int, prefix: Callable[[], bytes]) -> None:
         os.set_blocking(fd, False)
-        self.fd, self._target, self._prefix = fd, target, prefix
+        self.fd = fd
+        self._target = target
+        self._prefix = prefix
         self.tail = self._rest = b""
         self.ended = False
 
@@ -37,9 +41,11 @@ class Output:
         self.tail = (self.tail + data)[-_TAIL_BYTES:]
         text = self._rest + data
         end = self._ready(text)
-        text, self._rest = text[:end], text[end:]
+        self._rest = text[end:]
+        text = text[:end]
         if self._rest and (not data or len(self._rest) > _READ_BYTES):
-            text, self._rest = text + self._rest + b"\n", b""
+            text = text + self._rest + b"\n"
+            self._rest = b""
         output.outlet(self._target).write(b"".join(map(self._marked, _LINE.findall(text))))
         return len(data)
 
@@ -61,7 +67,8 @@ class Output:
 class Terminal(Output):
     """From a terminal of the rank's own, narrower than ours by the prefix. Rich draws its bars on nothing else."""
 
-    _unfinished, _cursor_hidden = b"", False
+    _unfinished = b""
+    _cursor_hidden = False
 
     def fit(self) -> None:
         if size := output.terminal(self._target):
@@ -90,7 +97,9 @@ class Terminal(Output):
             self._cursor_hidden = line.rfind(_HIDE_CURSOR) > line.rfind(_SHOW_CURSOR)
         moves = _MOVES.match(line)
         assert moves is not None
-        text, before, self._unfinished = line[moves.end() :], self._unfinished, b""
+        text = line[moves.end() :]
+        before = self._unfinished
+        self._unfinished = b""
         if not moves[0] and text != b"\r":
             text = before + text  # Another rank's line may have taken its place meanwhile.
         if not text.strip(b"\r\n"):

@@ -8,7 +8,8 @@ from .slices import CHECKPOINT, EPOCH, OTHER, Slice, merged
 # A rank whose speed is below this share of the mean adds less than averaging with it tends to cost.
 WORTH_KEEPING = 0.1
 # Something limits the run if it costs the first share of the time, or costs most where the second is lost in all.
-NOTICEABLE, WASTEFUL = 0.1, 0.2
+NOTICEABLE = 0.1
+WASTEFUL = 0.2
 # Below this speedup, the fastest rank alone would do better.
 LOSING = 0.97
 # For so long after a change of ranks, one pause could pass for a limit.
@@ -24,7 +25,8 @@ def _either(*fixes: str) -> str:
 
 def _losses(span: Slice) -> dict[str, float]:
     """The cohort's seconds by what they were lost to. The wait before a stop belongs to what it stopped for."""
-    lost, pauses = span.lost.copy(), span.pauses.copy()
+    lost = span.lost.copy()
+    pauses = span.pauses.copy()
     stopped_for = {each: pauses[each] for each in ("validation", CHECKPOINT) if pauses[each]}
     waited = lost.pop("stops", 0.0) if stopped_for else 0.0
     lost |= {each: seconds * (1 + waited / sum(stopped_for.values())) for each, seconds in stopped_for.items()}
@@ -39,17 +41,22 @@ class _Adviser:
     """For a `span` of the call. A record with no settings gets no advice on them."""
 
     def __init__(self, call: Call, span: Slice) -> None:
-        self._call, self._span, self._settings = call, span, call.settings
+        self._call = call
+        self._span = span
+        self._settings = call.settings
         works = self._works = merged(call.slices).by_member()
         self._speeds = {member: works[member].speed for member in call.cohort if works[member].speed}
         self._slowest = min(self._speeds, key=self._speeds.__getitem__, default=call.cohort[0])
 
     def advise(self, *, settling: bool) -> str:
-        lost, span = _losses(self._span), self._span
+        lost = _losses(self._span)
+        span = self._span
         seconds = span.timed_seconds + sum(span.pauses.values())
-        cause, wasted = max(lost, key=lost.__getitem__), sum(lost.values()) / seconds
+        cause = max(lost, key=lost.__getitem__)
+        wasted = sum(lost.values()) / seconds
         limited = lost[cause] / seconds >= NOTICEABLE or wasted >= WASTEFUL
-        speed, total = self._speeds.get(self._slowest, 0.0), sum(self._speeds.values())
+        speed = self._speeds.get(self._slowest, 0.0)
+        total = sum(self._speeds.values())
         weak = 0 < speed * len(self._speeds) < WORTH_KEEPING * total and self._call.last.get("data") != "streams"
         if weak and (not limited or cause in ("rank", "epochs", "stops")):
             return (
@@ -78,14 +85,13 @@ class _Adviser:
                 said = f"Short epochs limit the run: their starts and ends cost {share} of its time"
                 fix = "put more steps into an epoch, or do less in the hooks and loaders that begin and end one"
             case "validation":
-                said, fix = (
-                    f"Validation limits the run, at {share} of its time",
-                    "validate less often, or on fewer batches",
-                )
+                said = f"Validation limits the run, at {share} of its time"
+                fix = "validate less often, or on fewer batches"
                 if self._settings and self._settings.pacing.share_evaluation is False and not self._settings.sync:
                     fix += ", or let it be shared out by speed"
             case "checkpoint":
-                said, fix = f"Checkpoints limit the run, at {share} of its time", "save less often, or to a faster disk"
+                said = f"Checkpoints limit the run, at {share} of its time"
+                fix = "save less often, or to a faster disk"
             case "stops":
                 said = f"Stops between windows limit the run, at {share} of its time"
                 fix = "have hooks stop the ranks less often" if self._settings else "validate and save less often"
@@ -134,7 +140,8 @@ class _Adviser:
         # Neither a longer window nor an overlap helps with an average for which all ranks stand still.
         if 2 * self._span.cut > self._span.windows:
             return ["put more steps between one stop and the next, such as an epoch's end"]
-        pacing, fixes = settings.pacing, []
+        pacing = settings.pacing
+        fixes = []
         if pacing.window is not None:
             fixes.append("let the tuner choose how long windows are")
         elif self._call.last["window_size"] >= pacing.max_window:

@@ -15,11 +15,16 @@ CLASSES = {activity: activity for activity in (*IN_WINDOW, "checkpoint", "other"
     **dict.fromkeys(("start-up", "ending"), "start"),
     "epoch change": "epoch",
 }
-MOST_LANES, MOST_CELLS = 32, 1200
-_WIDTH, _LANE, _BAR, _CHART = 1000, 26, 21, 110
+MOST_LANES = 32
+MOST_CELLS = 1200
+_WIDTH = 1000
+_LANE = 26
+_BAR = 21
+_CHART = 110
 _MARKED = ("death", "left", "join", "rejected", "abort")
 # A bar shows its steps if it has this much of the width for each digit: on a wide screen, and on any.
-_WIDE_DIGIT, _NARROW_DIGIT = 0.014, 0.04
+_WIDE_DIGIT = 0.014
+_NARROW_DIGIT = 0.04
 
 
 def _marks(call: Call, start: float, end: float) -> str:
@@ -39,7 +44,9 @@ def _figure(labels: Iterable[str], height: int, shapes: str, over: str, start: f
 
 def _boxes(parts: Sequence[tuple[str, float]], left: float, width: float, top: int, stacked: bool) -> dict[str, str]:
     """One window's parts follow each other. Those of several have no order, and are stacked by their shares."""
-    boxes, before, total = {}, 0.0, sum(seconds for _, seconds in parts)
+    boxes = {}
+    before = 0.0
+    total = sum(seconds for _, seconds in parts)
     for activity, seconds in parts:
         if (share := seconds / total if total else 0.0) > 0.002:
             x, y = (left, top + _BAR * (1 - before - share)) if stacked else (left + width * before, top)
@@ -51,18 +58,24 @@ def _boxes(parts: Sequence[tuple[str, float]], left: float, width: float, top: i
 
 def timeline(call: Call, pieces: Sequence[Slice], kind: str) -> str:
     """A lane for each rank. One that took part in none of a slice's windows has a gap there."""
-    start, end = pieces[0].start, pieces[-1].end
+    start = pieces[0].start
+    end = pieces[-1].end
     seen = {member for piece in pieces for members in piece.work for member in members} | set(call.cohort)
     lanes = sorted(seen, key=lambda member: (member not in call.cohort, call.members[member].rank))[:MOST_LANES]
     if len(lanes) * len(pieces) > MOST_CELLS:
         pieces = coarser(pieces, (end - start) * len(lanes) / MOST_CELLS)
-    scale, paths, counts = 1 / max(end - start, 1e-9), defaultdict(list), []
+    scale = 1 / max(end - start, 1e-9)
+    paths = defaultdict(list)
+    counts = []
     there = set(next((members for piece in pieces for members in piece.work), lanes))
     for piece in pieces:
-        left, width, works = (piece.start - start) * scale, (piece.end - piece.start) * scale, piece.by_member()
+        left = (piece.start - start) * scale
+        width = (piece.end - piece.start) * scale
+        works = piece.by_member()
         there = set(works) or there
         for lane, member in ((lane, member) for lane, member in enumerate(lanes) if member in there):
-            work, top = works.get(member), lane * _LANE
+            work = works.get(member)
+            top = lane * _LANE
             parts = [*zip(IN_WINDOW, work or (), strict=False), *piece.pauses.items()]
             for activity, box in _boxes(parts, _WIDTH * left, _WIDTH * width, top, piece.pieces > 1).items():
                 paths[CLASSES.get(activity, "other")].append(box)
@@ -82,8 +95,10 @@ def chart(call: Call, title: str, series: Series) -> str:
     """Over the whole call, so that all charts have the timeline's axis."""
     if not (points := series.points()):
         return ""
-    low, high = min(0.0, *(value for _, value in points)), max(0.0, *(value for _, value in points))
-    across, up = _WIDTH / max(call.end, 1e-9), (_CHART - 10) / ((high - low) or 1.0)
+    low = min(0.0, *(value for _, value in points))
+    high = max(0.0, *(value for _, value in points))
+    across = _WIDTH / max(call.end, 1e-9)
+    up = (_CHART - 10) / ((high - low) or 1.0)
     places = [f"{time * across:.1f} {_CHART - 5 - (value - low) * up:.1f}" for time, value in points]
     dots = f'<path class="dots" d="{"".join(f"M{place}h0" for place in places)}"/>' if len(places) <= 40 else ""
     shapes = f'<path class="line" d="M{" ".join(places)}"/>{dots}'

@@ -84,7 +84,8 @@ def figures(call: Call, now: float | None = None, cohort: Mapping[int, Member] |
     lately = merged(each for each in call.recent if each.end >= call.cohort_since)
     paced = lately if now is not None and lately.windows else whole
     members, present = (call.members, set(call.cohort)) if cohort is None else (cohort, set(cohort))
-    totals, works = whole.by_member(), paced.by_member()
+    totals = whole.by_member()
+    works = paced.by_member()
     steps = sum(works.get(member, _IDLE).full_steps for member in members)
     sliced = call.deal == "samples"
     ranks = [
@@ -98,7 +99,8 @@ def figures(call: Call, now: float | None = None, cohort: Mapping[int, Member] |
         )
         for each in sorted(members, key=lambda each: (each not in present, members[each].rank))
     ]
-    seconds, rate = call.end if now is None else now, throughput(paced)
+    seconds = call.end if now is None else now
+    rate = throughput(paced)
     return Figures(
         ranks=ranks,
         steps_per_second=rate.steps_per_second,

@@ -11,17 +11,19 @@ from .record import Row
 from .series import Series
 from .slices import END, EPOCH, EVALUATIONS, MOST_SLICES, OTHER, START, Slice
 
-RECENT_PIECES, MOST_EVENTS, MOST_LOSSES = 100, 100, 4
+RECENT_PIECES = 100
+MOST_EVENTS = 100
+MOST_LOSSES = 4
 # So many of the last calls are kept whole, and so many as a line each.
-WHOLE_CALLS, LISTED_CALLS = 8, 1000
+WHOLE_CALLS = 8
+LISTED_CALLS = 1000
 # The most characters that are kept of an event, and of the one that says why a call ended.
-EVENT_LENGTH, ERROR_LENGTH = 300, 4000
-LOSS, WINDOW, REDUCE, DIVERGENCE = (
-    "Training loss",
-    "Window size, in steps of the slowest rank",
-    "Reduce time, in ms",
-    "Largest divergence",
-)
+EVENT_LENGTH = 300
+ERROR_LENGTH = 4000
+LOSS = "Training loss"
+WINDOW = "Window size, in steps of the slowest rank"
+REDUCE = "Reduce time, in ms"
+DIVERGENCE = "Largest divergence"
 
 
 @dataclass
@@ -61,14 +63,18 @@ class Call:
     """
 
     def __init__(self, job: str, number: int) -> None:
-        self.job, self.number, self.kind = job, number, ""
+        self.job = job
+        self.number = number
+        self.kind = ""
         self.settings: Settings | None = None
         self.overrides: list[str] = []
         self.members: dict[int, Member] = {}
         self.cohort: tuple[int, ...] = ()
         self.last: Row = {}
         self.end = self.cohort_since = 0.0
-        self.finished, self.error, self.doing = False, "", ""
+        self.finished = False
+        self.error = ""
+        self.doing = ""
         self.slices: list[Slice] = []
         self.settled = [Slice(0.0, 0.0), Slice(0.0, 0.0)]
         self.recent: deque[Slice] = deque(maxlen=RECENT_PIECES)
@@ -107,7 +113,9 @@ class Call:
             case None:
                 self._on_window(row)
             case "call":
-                self.kind, self.settings, self.overrides = row["call"], Settings.parse(**row["settings"]), row["set"]
+                self.kind = row["call"]
+                self.settings = Settings.parse(**row["settings"])
+                self.overrides = row["set"]
                 self._seat(row)
             case "device":
                 facts = (row[key] for key in ("rank", "host", "device", "name", "peak", "capacity"))
@@ -139,7 +147,8 @@ class Call:
 
     def shrink(self) -> None:
         """Keep no more than a line about the call needs."""
-        self.slices, self._slice_seconds = [slices.merged(self.slices)], float("inf")
+        self.slices = [slices.merged(self.slices)]
+        self._slice_seconds = float("inf")
         for detail in (self.recent, self.series, self.losses, self.events):
             detail.clear()
 
@@ -149,10 +158,14 @@ class Call:
             self.members.setdefault(member, Member(rank, host)).rank = rank
 
     def _on_window(self, row: Row) -> None:
-        last, time, changed = self.last, row["time"], tuple(row["members"]) != self.cohort
-        begins_epoch, self.doing = row["epoch"] != last.get("epoch"), ""
+        last = self.last
+        time = row["time"]
+        changed = tuple(row["members"]) != self.cohort
+        begins_epoch = row["epoch"] != last.get("epoch")
+        self.doing = ""
         if changed:
-            self._is_settled, self.cohort_since = False, time
+            self._is_settled = False
+            self.cohort_since = time
             self.settled = [slices.merged(self.settled), Slice(0.0, 0.0)]
         if not last or last.get("ends", True):
             starts = not (last and set(row["members"]) <= set(self.cohort))
@@ -163,7 +176,8 @@ class Call:
         in_step = self._deal_in(row) != "batches"
         is_first = changed or not last
         self._take(slices.of_window(row, start, is_first=is_first, begins_epoch=begins_epoch, in_step=in_step))
-        self.last, self._is_settled = row, not self.error
+        self.last = row
+        self._is_settled = not self.error
         self.outlook.add(time, row.get("done", 0.0), afresh=changed or not last)
         self.outlook.deadline = row.get("deadline")
         self.series[LOSS].add(time, row["loss"])
@@ -178,7 +192,8 @@ class Call:
         # No window follows, so the call has lasted until its last event.
         if not self.finished and (ends or self.error):
             self._pause(row["time"], self.doing or END)
-            self.error, self.doing = self.error or text, ""
+            self.error = self.error or text
+            self.doing = ""
         self.events.append({"time": row["time"], "kind": row["kind"], "text": text})
         self.all_events += 1
 

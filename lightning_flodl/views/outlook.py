@@ -30,11 +30,13 @@ class Outlook:
         if afresh:
             self._first = self._newer = self._last
         elif moved and time - self._first.time >= 2 * (self._newer.time - self._first.time):
-            self._older, self._newer = self._newer, self._last
+            self._older = self._newer
+            self._newer = self._last
 
     def seconds_left(self, now: float) -> float | None:
         """None until the fit has shown its pace, or if nothing limits it."""
-        older, last = self._older, self._last
+        older = self._older
+        last = self._last
         end = math.inf if self.deadline is None else self.deadline
         if last.done > older.done:
             end = min(end, last.time + (1 - last.done) * (last.time - older.time) / (last.done - older.done))

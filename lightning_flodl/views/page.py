@@ -96,7 +96,9 @@ def _events(call: Call, *, live: bool) -> str:
 
 
 def _section(call: Call, now: float | None, *, live: bool) -> str:
-    shown, last, advice = figures(call, now), call.last, advise(call, running=now is not None)
+    shown = figures(call, now)
+    last = call.last
+    advice = advise(call, running=now is not None)
     about = [_ending(call, running=now is not None), *([call.settings.mode] if call.settings else [])]
     about += [f"deal {call.deal}"] if call.deal != "batches" and call.kind == "fit" else []
     about += [f"epoch {last['epoch']}", f"step {last['global_step']}", f"window {last['window']}"] if last else []
@@ -121,8 +123,10 @@ def _kind(call: Call) -> str:
 
 
 def _listed(call: Call, *, linked: bool, running: bool, live: bool) -> list[str]:
-    whole, name = merged(call.slices), f"{call.number}. {escape(_kind(call))}"
-    speedup, cause = throughput(whole).speedup, "" if live else call.error.rpartition("\n")[2][:160]
+    whole = merged(call.slices)
+    name = f"{call.number}. {escape(_kind(call))}"
+    speedup = throughput(whole).speedup
+    cause = "" if live else call.error.rpartition("\n")[2][:160]
     return [
         f'<a href="#call{call.number}">{name}</a>' if linked else name,
         text.duration(call.end),
@@ -149,8 +153,11 @@ def render_phase(phase: str) -> str:
 
 def render(run: str, history: History, *, phase: str = "", now: float | None = None) -> str:
     """With a `phase` the page is live: it reloads itself, and starts with the last call, which is `now` seconds old."""
-    calls, live = [*history.calls], bool(phase)
-    running, sections, size = {call: now for call in calls[-1:] if not call.is_over}, {}, 0
+    calls = [*history.calls]
+    live = bool(phase)
+    running = {call: now for call in calls[-1:] if not call.is_over}
+    sections = {}
+    size = 0
     for call in reversed(calls[-WHOLE_CALLS:]):
         if size < ENOUGH_BYTES:
             sections[call] = _section(call, running.get(call), live=live)

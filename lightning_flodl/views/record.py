@@ -12,7 +12,10 @@ from ..core.errors import UsageError, harmless
 from ..core.version import RECORD_FORMAT, check_format
 
 Row = dict[str, Any]  # One JSON object.
-WINDOWS, CALLS, EVENTS, EPOCHS = "windows.jsonl", "calls.jsonl", "events.jsonl", "epochs.jsonl"
+WINDOWS = "windows.jsonl"
+CALLS = "calls.jsonl"
+EVENTS = "events.jsonl"
+EPOCHS = "epochs.jsonl"
 
 
 def _rows(path: Path) -> Iterator[Row]:

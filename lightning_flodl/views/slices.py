@@ -11,7 +11,11 @@ from .record import Row
 
 # What a rank does in a window, and what all ranks do between windows.
 IN_WINDOW = ("compute", "loading", "averaging", "waiting")
-START, EPOCH, CHECKPOINT, OTHER, END = "start-up", "epoch change", "checkpoint", "other", "ending"
+START = "start-up"
+EPOCH = "epoch change"
+CHECKPOINT = "checkpoint"
+OTHER = "other"
+END = "ending"
 EVALUATIONS = ("validation", "test", "prediction")
 MOST_SLICES = 120
 
@@ -64,8 +68,10 @@ class Slice:
     work: dict[tuple[int, ...], np.ndarray] = field(default_factory=dict)
 
     def add(self, other: "Slice") -> None:
-        self.end, self.pieces = other.end, self.pieces + other.pieces
-        self.windows, self.cut = self.windows + other.windows, self.cut + other.cut
+        self.end = other.end
+        self.pieces = self.pieces + other.pieces
+        self.windows = self.windows + other.windows
+        self.cut = self.cut + other.cut
         self.timed_steps += other.timed_steps
         self.timed_seconds += other.timed_seconds
         for own, others in ((self.pauses, other.pauses), (self.lost, other.lost)):
@@ -136,7 +142,9 @@ def of_window(row: Row, start: float, *, is_first: bool, begins_epoch: bool, in_
     The window that `is_first` with its cohort has a new rank's warm-up, or the wait for a lost one. Ranks that are
     `in_step` all take the same steps.
     """
-    seconds, reduce, fetches = row["time"] - start, row["reduce_seconds"], row.get("fetch_seconds")
+    seconds = row["time"] - start
+    reduce = row["reduce_seconds"]
+    fetches = row.get("fetch_seconds")
     per_rank = (row["steps"], row["compute_seconds"], row["wait_seconds"], row["step_seconds"])
     steps, stepping, waits, costs = np.array(per_rank, float)
     sizes = np.array(row.get("batch_sizes") or np.ones_like(steps))

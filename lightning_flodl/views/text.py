@@ -33,7 +33,9 @@ def memory(peak: int, capacity: int) -> str:
 
 
 def _cells(rank: RankFigures) -> tuple[str, ...]:
-    peak, capacity, name = rank["peak_memory"], rank["memory_capacity"], rank["device_name"]
+    peak = rank["peak_memory"]
+    capacity = rank["memory_capacity"]
+    name = rank["device_name"]
     return (
         "gone" if rank["rank"] is None else str(rank["rank"]),
         rank["host"],
@@ -61,7 +63,9 @@ def shares(activities: Mapping[str, float]) -> list[tuple[str, float]]:
 
 def facts(figures: Figures) -> list[tuple[str, str]]:
     """The throughput and the time, each with its label."""
-    lines, left, done = [], figures["seconds_left"], figures["done"]
+    lines = []
+    left = figures["seconds_left"]
+    done = figures["done"]
     if rate := figures["steps_per_second"]:
         speedup = figures["speedup"] if len(figures["ranks"]) > 1 else None
         against = f", {speedup:.2f} times the fastest rank alone" if speedup else ""
@@ -81,7 +85,8 @@ def summary(figures: Figures, advice: str) -> str:
 
 
 def start_line(mode: str, hosts: Sequence[str], folder: str, overrides: Sequence[str]) -> str:
-    ranks, count = len(hosts), len(set(hosts))
+    ranks = len(hosts)
+    count = len(set(hosts))
     where = f"{ranks} rank{'s' * (ranks > 1)} on {count} host{'s' * (count > 1)}"
     options = "".join(f" --set {word}" for word in overrides)
     return as_text([[f"El Che: mode {mode}, {where}, run folder {folder}{',' * bool(options)}{options}"]])

@@ -9,7 +9,8 @@ from typing import BinaryIO
 from ..core.protocol.messages import Message, Part
 from .line import Line
 
-PART_BYTES, IN_FLIGHT_BYTES = 2**18, 2**23
+PART_BYTES = 2**18
+IN_FLIGHT_BYTES = 2**23
 
 
 @dataclass
@@ -38,7 +39,8 @@ class Outgoing:
                 data = os.pread(sending.file.fileno(), min(PART_BYTES, sending.size - sending.offset), sending.offset)
                 error = "" if data or not sending.size else "the file was cut short while it was being sent"
             except OSError as failure:
-                data, error = b"", str(failure)
+                data = b""
+                error = str(failure)
             sending.offset += len(data)
             last = bool(error) or sending.offset == sending.size
             self._send(Part(transfer=sending.number, data=data, last=last, error=error))

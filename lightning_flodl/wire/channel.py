@@ -54,7 +54,8 @@ class Channel:
 
     def reply(self) -> bytes:
         """Handshake bytes that are due to the peer."""
-        reply, self._reply = self._reply, b""
+        reply = self._reply
+        self._reply = b""
         return reply
 
     def seal(self, payload: bytes) -> list[bytes]:
@@ -122,7 +123,8 @@ class Channel:
             raise ProtocolError("the peer's key is not valid") from error
         transcript = self._greeting + greeting if self._dialer else greeting + self._greeting
         keys = HKDF(SHA256(), 64, salt=shared, info=transcript).derive(self._secret)
-        up, down = AESGCM(keys[:32]), AESGCM(keys[32:])
+        up = AESGCM(keys[:32])
+        down = AESGCM(keys[32:])
         self._ciphers = (up, down) if self._dialer else (down, up)
         if self._dialer:
             self._reply += self.seal(b"")[0]

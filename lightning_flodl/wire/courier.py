@@ -12,7 +12,9 @@ from contextlib import suppress
 from ..core.protocol.messages import Handle
 from . import linux
 
-_TOKEN_BYTES, _MOST_WAITING, _SECONDS = 16, 512, 10.0
+_TOKEN_BYTES = 16
+_MOST_WAITING = 512
+_SECONDS = 10.0
 
 
 class Courier:

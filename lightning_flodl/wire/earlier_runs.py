@@ -18,7 +18,8 @@ def make_room(path: str, run: str, step: int, resumed: Collection[str] = ()) -> 
     try:
         system, name = url_to_fs(path)
         facts = json.loads(system.cat_file(name + METADATA))
-        writer, saved_at = str(facts.get("run") or "earlier"), int(facts["step"])
+        writer = str(facts.get("run") or "earlier")
+        saved_at = int(facts["step"])
     except Exception:  # There is no stop. Each file system has its own errors for that.
         return
     if writer == run or (writer in resumed and saved_at <= step) or not system.exists(name):

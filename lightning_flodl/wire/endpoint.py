@@ -20,10 +20,15 @@ MAX_STRANGERS = 256
 STRANGER_SECONDS = 10.0
 MAX_REQUEST = 8192
 _READS_PER_CALL = 128
-_EVENTS, _POLLIN, _DONTWAIT, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.DONTWAIT), int(zmq.SNDMORE)
+_EVENTS = int(zmq.EVENTS)
+_POLLIN = int(zmq.POLLIN)
+_DONTWAIT = int(zmq.DONTWAIT)
+_MORE = int(zmq.SNDMORE)
 # pyzmq's own `send` spends most of its time on enum flags.
 _Raw: Any = zmq.backend.Socket
-_send, _recv, _get = _Raw.send, _Raw.recv, _Raw.get
+_send = _Raw.send
+_recv = _Raw.recv
+_get = _Raw.get
 
 
 class Opened(Struct):
@@ -94,7 +99,8 @@ class Endpoint:
 
     def take_heard(self) -> set[bytes]:
         """The authenticated peers from which any byte has come since the last call."""
-        heard, self._heard = self._heard, set()
+        heard = self._heard
+        self._heard = set()
         return heard
 
     def hang_up(self, peer: bytes) -> None:
@@ -120,12 +126,14 @@ class Endpoint:
 
     def _read(self) -> list[tuple[bytes, list[bytes]]]:
         """ZeroMQ reads 8 KiB at a time, so each peer's pieces are taken together. No pieces stand for a notice."""
-        socket, runs = self.socket, []
+        socket = self.socket
+        runs = []
         latest: dict[bytes, list[bytes]] = {}
         for _ in range(_READS_PER_CALL):
             if not _get(socket, _EVENTS) & _POLLIN:
                 break
-            peer, data = _recv(socket, _DONTWAIT), _recv(socket, _DONTWAIT)
+            peer = _recv(socket, _DONTWAIT)
+            data = _recv(socket, _DONTWAIT)
             if not data:
                 latest.pop(peer, None)
                 runs.append((peer, list[bytes]()))

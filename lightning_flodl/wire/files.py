@@ -13,7 +13,8 @@ from typing import BinaryIO
 from ..core.version import METADATA_FORMAT, __version__, check_format
 from . import linux
 
-METADATA, SPARE_FOLDER = ".meta.json", "lightning-flodl-saved-"
+METADATA = ".meta.json"
+SPARE_FOLDER = "lightning-flodl-saved-"
 
 
 def local_path(path: object) -> Path | None:

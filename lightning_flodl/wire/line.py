@@ -50,7 +50,8 @@ class Line:
 
     def connect(self, endpoint: Endpoint, peer: bytes, received: int) -> None:
         """The other end has `received` so many messages."""
-        self._connection, self.closed_at = (endpoint, peer), None
+        self._connection = (endpoint, peer)
+        self.closed_at = None
         self._drop_up_to(received)
         self.fruitless += bool(self._unconfirmed)
         self.confirm()
@@ -84,7 +85,8 @@ class Line:
 
     def _drop_up_to(self, received: int) -> None:
         while self._confirmed < received and self._unconfirmed:
-            self._confirmed, self.fruitless = self._confirmed + 1, 0
+            self._confirmed = self._confirmed + 1
+            self.fruitless = 0
             self.in_flight -= len(self._unconfirmed.popleft())
 
 
@@ -181,11 +183,17 @@ class Dialer:
 
     def __init__(self, context: Context, secret: str, address: str, now: float) -> None:
         self.line = Line(now)
-        self._context, self._secret, self._token = context, secret, secrets.token_bytes(16)
-        self._is_near, self._is_new, self._has_ended = address.startswith("ipc:"), True, False
+        self._context = context
+        self._secret = secret
+        self._token = secrets.token_bytes(16)
+        self._is_near = address.startswith("ipc:")
+        self._is_new = True
+        self._has_ended = False
         self._several = len(addresses := addresses_of(address)) > 1
-        self._addresses, self._ready = cycle(addresses), deque[Event]()
-        self._address, self._dialed_at = next(self._addresses), now
+        self._addresses = cycle(addresses)
+        self._ready = deque[Event]()
+        self._address = next(self._addresses)
+        self._dialed_at = now
         self.endpoint = Endpoint(context, secret).dial(self._address)
 
     def send(self, message: Message) -> None:
@@ -239,7 +247,8 @@ class Dialer:
         self.line.disconnect()
         self.endpoint.socket.setsockopt(zmq.LINGER, 0)
         self.endpoint.socket.close()
-        self.endpoint, self._dialed_at = Endpoint(self._context, self._secret).dial(self._address), now
+        self.endpoint = Endpoint(self._context, self._secret).dial(self._address)
+        self._dialed_at = now
 
     def _end(self, cause: str) -> None:
         self._ready += [] if self._has_ended else [Closed(cause)]

@@ -23,7 +23,8 @@ from ..core.errors import UsageError
 
 _PR_SET_PDEATHSIG = 1
 _MFD_CLOEXEC = 1
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 _THIS_PROCESS = Path("/proc/self")
 
 

@@ -12,8 +12,10 @@ from contextlib import suppress
 
 from ..core.errors import harmless
 
-STDOUT, STDERR = 1, 2
-TERMINALS, CLEAN_LINE = "FLODL_TERMINALS", b"\r\x1b[K"
+STDOUT = 1
+STDERR = 2
+TERMINALS = "FLODL_TERMINALS"
+CLEAN_LINE = b"\r\x1b[K"
 MOST_BYTES = 2**26
 # At the exit, a reader that takes nothing for this long loses the rest.
 PATIENCE = 30.0
@@ -25,7 +27,9 @@ class Outlet:
     """A thread passes the bytes on. What a blocked reader leaves beyond MOST_BYTES, or a closed one at all, is lost."""
 
     def __init__(self, fd: int) -> None:
-        self._fd, self._held, self._dropping = fd, 0, False
+        self._fd = fd
+        self._held = 0
+        self._dropping = False
         self._queue: deque[bytes] = deque()
         self._changed = threading.Condition()
         threading.Thread(target=self._pass_on, name="flodl-output", daemon=True).start()
@@ -33,7 +37,8 @@ class Outlet:
 
     def write(self, data: bytes) -> None:
         with self._changed:
-            dropped, self._dropping = self._dropping, self._held > MOST_BYTES // (1 + self._dropping)
+            dropped = self._dropping
+            self._dropping = self._held > MOST_BYTES // (1 + self._dropping)
             data = data if not self._dropping else b"" if dropped else _GAP
             self._queue += [data[at : at + _PIECE_BYTES] for at in range(0, len(data), _PIECE_BYTES)]
             self._held += len(data)

@@ -11,7 +11,8 @@ _LEAST_SCALE = np.float32(2.0**-120)
 
 def encode(values: np.ndarray, bits: int, error: np.ndarray) -> bytes:
     """Writes to `error` what the rounding has left out of the float32 `values`."""
-    count, levels = len(values), 2 ** (bits - 1) - 1
+    count = len(values)
+    levels = 2 ** (bits - 1) - 1
     blocks = (np.pad(values, (0, -count % BLOCK)) if count % BLOCK else values).reshape(-1, BLOCK)
     work = np.abs(blocks)
     # The bits of floats that are not negative are ordered as they are, and integers are compared faster.

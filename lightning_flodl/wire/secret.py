@@ -10,7 +10,8 @@ from pathlib import Path
 from ..core.errors import UsageError
 
 VARIABLE = "FLODL_SECRET"
-MIN_LENGTH, MAX_LENGTH = 16, 2**13
+MIN_LENGTH = 16
+MAX_LENGTH = 2**13
 
 
 def make() -> str:

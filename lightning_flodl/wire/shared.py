@@ -21,7 +21,8 @@ class Memory:
 
     def __init__(self, fd: int, nbytes: int) -> None:
         weakref.finalize(self, os.close, fd)
-        self.fd, self.handle = fd, Handle(os.fstat(fd).st_ino, nbytes)
+        self.fd = fd
+        self.handle = Handle(os.fstat(fd).st_ino, nbytes)
         self.map = mmap.mmap(fd, nbytes)
         self.bytes = np.frombuffer(self.map, np.uint8)
 
@@ -56,7 +57,8 @@ class Pulse:
 
     def beat(self, activity: int, position: int = -1) -> None:
         cells = self._cells
-        cells[self._ACTIVITY], cells[self._POSITION] = activity, position
+        cells[self._ACTIVITY] = activity
+        cells[self._POSITION] = position
         cells[self._COUNT] += 1
 
     def read(self) -> tuple[int, int, int]:

@@ -73,7 +73,9 @@ class States:
     """
 
     def __init__(self, folder: Path, run: str, script: Sequence[str] = ()) -> None:
-        self.folder, self.run, self.script = folder, run, list(script)
+        self.folder = folder
+        self.run = run
+        self.script = list(script)
         self._places = [str(folder)]
         self._saved: list[State] = []
         self.fits: dict[int, Fit] = {}
@@ -83,13 +85,15 @@ class States:
     @classmethod
     def read(cls, folder: Path) -> "States":
         """A folder without the file, as release 0.2.0 left it, has a run with no name."""
-        states, path = cls(folder, ""), folder / NAME
+        states = cls(folder, "")
+        path = folder / NAME
         if not path.exists():
             return states
         try:
             stored = json.loads(path.read_bytes())
             check_format(stored.get("version"), STATES_FORMAT, str(path), UsageError)
-            states.script, states.run = stored["script"], stored["run"]
+            states.script = stored["script"]
+            states.run = stored["run"]
             states._places = [str(folder / place) for place in stored["places"]]
             states._saved = [State(**each | {"path": states._found(each["path"])}) for each in stored["saved"]]
             states.fits = {each["number"]: _fit_of(each) for each in stored.get("fits", ())}
@@ -139,7 +143,8 @@ class States:
         """None for a file that another run has written."""
         for record in (record for place in self._places for record in Path(place).glob(f"*{files.METADATA}")):
             with suppress(OSError, ValueError, LookupError, TypeError):
-                facts, path = json.loads(record.read_bytes()), str(record).removesuffix(files.METADATA)
+                facts = json.loads(record.read_bytes())
+                path = str(record).removesuffix(files.METADATA)
                 state = State(facts.get("fit", 1), int(facts["step"]), facts["kind"] == "checkpoint", path)
                 is_ours = self._is_ours(facts.get("run"), path)
                 if is_ours and "about_fit" in facts:  # On another host than the launcher's, nothing else tells of it.

@@ -4,6 +4,7 @@ import msgpack
 import pytest
 from hypothesis import given, settings, strategies as st
 
+from lightning_flodl.core.options import Pacing, Settings
 from lightning_flodl.core.protocol import messages as m
 from lightning_flodl.core.version import PROTOCOL
 from lightning_flodl.wire import channel as channels
@@ -94,5 +95,5 @@ def test_only_messages_come_out_of_the_codec(data):
 
 
 def test_nested_messages_round_trip():
-    message = m.FromRanks(((3, m.Configure(m.Settings("cpu_async", m.Pacing(ratios=[2, 1])), "run")),))
+    message = m.FromRanks(((3, m.Configure(Settings("cpu_async", Pacing(ratios=[2, 1])), "run")),))
     assert decode(Encoder().encode(message)) == message

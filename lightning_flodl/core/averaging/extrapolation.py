@@ -18,7 +18,8 @@ from .outer import Lead
 # Momentum is whole after this many steps of the fastest rank.
 RAMP = 1500
 # On top of the optimizer's own, momentum over short windows oscillates. It grows between these lengths, in steps.
-SHORT_WINDOW, LONG_WINDOW = 4, 20
+SHORT_WINDOW = 4
+LONG_WINDOW = 20
 # A move this many times the longest of late was made by a hook, such as a reset, and is not to be continued.
 JUMP = 4.0
 # An average that comes this share of a window late is neither stretched nor levelled: the ranks have moved on from it.
@@ -103,7 +104,8 @@ class Extrapolation:
 
         The ranks step on for the share `late` of a window before they get its average.
         """
-        bounds, move = tuple(map(min, zip(*ranges, strict=True))), mean.mm / max(steps.values())
+        bounds = tuple(map(min, zip(*ranges, strict=True)))
+        move = mean.mm / max(steps.values())
         jumped = len(self._moves) > 1 and move > JUMP**2 * max(self._moves)
         self._moves.append(move)
         timely = max(0.0, 1 - late / LATE)

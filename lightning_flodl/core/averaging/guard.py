@@ -5,17 +5,22 @@ from collections import deque
 
 # How far one step carries a rank from the others, as a share of the model's norm. At a sound learning rate it is
 # below 0.018. Where extrapolation lost to plain averaging it was above 0.03.
-SCATTER_SOUND, SCATTER_HARMFUL = 0.022, 0.03
+SCATTER_SOUND = 0.022
+SCATTER_HARMFUL = 0.03
 # The loss has risen if this many windows in a row end this many of its usual changes above its usual level.
-RISEN_WINDOWS, RISEN_BY = 3, 4.0
-_RECOVERY, _SMOOTHING, _SETTLED = 0.02, 0.1, 10
+RISEN_WINDOWS = 3
+RISEN_BY = 4.0
+_RECOVERY = 0.02
+_SMOOTHING = 0.1
+_SETTLED = 10
 
 
 class Guard:
     """`backed_off` is the share of the momentum that is withheld, and `cause` says why."""
 
     def __init__(self) -> None:
-        self.backed_off, self.cause = 0.0, ""
+        self.backed_off = 0.0
+        self.cause = ""
         self._scatter = self._for_loss = self._level = self._change = 0.0
         self._recent: deque[float] = deque(maxlen=RISEN_WINDOWS)
         self._seen = 0

@@ -14,7 +14,8 @@ EXACT = "exact"  # All other buffers, and parameters that are not floating: one 
 
 WIDTH = {"float32": 4, "float64": 8, "uint8": 1}
 _ALIGNMENT = 64
-_SAMPLE, _BLOCK = 2**17, 64
+_SAMPLE = 2**17
+_BLOCK = 64
 
 
 class Values(Protocol):

@@ -94,5 +94,6 @@ class Outbox:
         self.put(*[Send(host, ToRanks(tuple(group), item)) for host, group in self._roster.by_host(members).items()])
 
     def take(self) -> list[Command]:
-        commands, self._commands = self._commands, []
+        commands = self._commands
+        self._commands = []
         return commands

@@ -14,7 +14,9 @@ ANY = "*"
 HYPERPARAMETER = "hyperparameter "
 # What follows a text that names a file or a folder on the rank's own host. Two such texts may differ.
 EXISTS = " (a path that exists there)"
-SPLIT, BATCH_SIZE, SOURCES = "the split", "batch size", "the sources"
+SPLIT = "the split"
+BATCH_SIZE = "batch size"
+SOURCES = "the sources"
 _SHOWN = 5
 _ROUNDING = 1e-6
 

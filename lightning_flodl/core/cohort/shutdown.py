@@ -15,23 +15,28 @@ class Shutdown:
 
     def __init__(self, reason: str, text: str, roster: Roster, outbox: Outbox, now: float, patience: float) -> None:
         self._patience = patience
-        self.reason, self.text = reason, text
+        self.reason = reason
+        self.text = text
         self.released = False
         self.saver: int | None = None
         self.can_save: dict[int, bool] = {}
-        self._roster, self._outbox, self._since = roster, outbox, now
+        self._roster = roster
+        self._outbox = outbox
+        self._since = now
         outbox.tell(roster.active, Abort(reason=reason, text=text))
         outbox.put(Note("abort", text))
 
     def saved(self, saver: int, path: str | None) -> None:
-        self.saver, self.can_save[saver] = None, False
+        self.saver = None
+        self.can_save[saver] = False
         if path is not None:
             self.released = True
             self._outbox.tell(self._roster.active, Released(path))
             self._outbox.put(Note("saved", f"{self._roster.name(saver)} saved {path}"))
 
     def stuck(self, now: float) -> list[int]:
-        roster, waited = self._roster, now - self._since
+        roster = self._roster
+        waited = now - self._since
         needed = not self.released and not any(self.can_save.values()) and waited < self._patience
         late = [member for member in roster.active if member not in self.can_save and waited > HALT_SECONDS]
         return [member for member in late if not (needed and member in roster.busy)]

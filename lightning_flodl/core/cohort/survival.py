@@ -21,8 +21,12 @@ class Survival:
         self.shutdown: Shutdown | None = None
         self.standstill = Standstill(roster)
         self.was_refused = False
-        self._roster, self._outbox, self._on_loss, self._supervised = roster, outbox, on_loss, supervised
-        self._settings, self._failures = Settings(), 0
+        self._roster = roster
+        self._outbox = outbox
+        self._on_loss = on_loss
+        self._supervised = supervised
+        self._settings = Settings()
+        self._failures = 0
         self._any_finished = self._script_ended = False
         self._failed = self._killed = ""
 
@@ -41,7 +45,10 @@ class Survival:
             raise CannotGoOn("script", "The script's own process has ended, and the other ranks cannot go on.")
         for member in list(self._roster.joining):
             self.dismiss(member, "late", f"the cohort finished its `fit` before {self._roster.name(member)} was ready")
-        self._settings, self._failures, self.shutdown, self._killed = settings, 0, None, ""
+        self._settings = settings
+        self._failures = 0
+        self.shutdown = None
+        self._killed = ""
         if fits and (ranks := len(self._roster.active)) < (least := settings.resilience.min_ranks):
             self.was_refused = True
             raise CannotGoOn(
@@ -70,7 +77,8 @@ class Survival:
             raise CannotGoOn(fail.reason, f"{self._roster.name(member)} ended the run:\n{fail.text}")
 
     def on_exit(self, exited: m.Exited) -> None:
-        member, who = exited.member, self._roster.name(exited.member)
+        member = exited.member
+        who = self._roster.name(exited.member)
         if exited.code and exited.attached and member in self._roster.active and member not in self._roster.busy:
             # Outside a Trainer call no other rank takes over its work. A kill is let off if another call follows.
             text = f"{who} did not finish the script: {exited.cause}."
@@ -109,7 +117,8 @@ class Survival:
 
     def _is_awaited(self, member: int, activity: int) -> bool:
         """Whether anything waits for this rank. If not, its time is the script's own, or a debugger's."""
-        roster, shutdown = self._roster, self.shutdown
+        roster = self._roster
+        shutdown = self.shutdown
         if member not in roster.active:
             return member in roster.joining
         if roster.requests or (shutdown is not None and member == shutdown.saver):
@@ -124,7 +133,8 @@ class Survival:
         if seconds <= standstill_limit(self._settings):
             return
         self.standstill.note_progress()
-        roster, shutdown = self._roster, self.shutdown
+        roster = self._roster
+        shutdown = self.shutdown
         if shutdown is not None and shutdown.saver in roster.active:
             missing = [member for member in roster.active if member == shutdown.saver]
         else:
@@ -171,7 +181,8 @@ class Survival:
             self._on_loss(member, position)
 
     def _on_death(self, member: int, cause: str, position: int, *, counts: bool = True) -> None:
-        roster, most = self._roster, self._settings.resilience.max_failures
+        roster = self._roster
+        most = self._settings.resilience.max_failures
         if member in roster.joining or self.shutdown:
             self._remove(member)
             return

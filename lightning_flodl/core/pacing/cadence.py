@@ -13,7 +13,8 @@ from .tuner import Tuner
 MAX_RATIO = 64
 # Speeds drift by a few percent from window to window. So ranks get this many times the steps that they are expected to
 # take, and stop by the clock. Where the steps are fixed, only a rank that is late by DEADLINE stops early.
-SPARE, DEADLINE = 1.1, 1.2
+SPARE = 1.1
+DEADLINE = 1.2
 # A rank left idle for this many of its own steps gets one, in case it has become faster.
 PROBE_AFTER = 20
 # A tuned window may stretch this much to reach a stop, so that no sliver is left before it.
@@ -83,7 +84,8 @@ class Cadence:
         window that uses up `remaining`. Unless it is None, so may those that step before then.
         An `elastic` window is as long as the slowest rank's steps, and the others take as many as fit.
         """
-        (costs, unmeasured), self._alone = self._planning_costs(members), len(members) == 1
+        (costs, unmeasured) = self._planning_costs(members)
+        self._alone = len(members) == 1
         ahead = {member: count for member, count in ahead.items() if member in costs}
         steps = self._by_speed(costs, unmeasured, max((count * costs[m] for m, count in ahead.items()), default=0.0))
         for member, count in ahead.items():
@@ -157,7 +159,9 @@ class Cadence:
         It is `overlapped` if ranks went on during its reduce. The outer rule has `wanted` at least and at most so many
         steps of the fastest rank, which takes no more than the others if the dealing `is_equal`.
         """
-        samples, full, self._full = cost_samples(steps, timings), self._full, False
+        samples = cost_samples(steps, timings)
+        full = self._full
+        self._full = False
         for member, sample in samples.items():
             self._speeds[member].observe(sample)
         self._idle = {m: self._idle.get(m, 0.0) + seconds for m in steps if m not in samples}
@@ -175,7 +179,9 @@ class Cadence:
             fill += timing.first / cost - 1 if timing.first > cost else 0.0
             slack += (longest - timing.busy) / cost
             stalled += (timing.blocked + timing.copy) / cost
-        fill, slack, stalled = fill / rate, slack / rate, stalled / rate
+        fill = fill / rate
+        slack = slack / rate
+        stalled = stalled / rate
         # Whole steps cannot end together. A longer window cures up to a step of that slack, and no more.
         overhead = fill + (stalled if overlapped else max(0.0, seconds - longest) + min(slack, anchor / 2))
         if overlapped:  # Its waits come in bursts, which the tuner's median would not see.
@@ -212,18 +218,22 @@ class Cadence:
         # Steps that one rank may have taken ahead set the window's length for all.
         window = max(self.tuner.window, 0.0 if self._ratios else ahead_seconds / anchor)
         ratios = [anchor / cost if anchor < MAX_RATIO * cost else MAX_RATIO for cost in costs.values()]
-        tuned, least = self._pacing.window is None and not self._ratios, self._pacing.min_window
+        tuned = self._pacing.window is None and not self._ratios
+        least = self._pacing.min_window
         if tuned and unmeasured:  # A long window on a guess would leave a new rank idle, or hold up the others.
             window = least
         elif tuned and self._last_total:
             window = min(window, max(self._covering, 2 * self._last_total / sum(ratios)))
-        steps, carry = {}, self._carry
+        steps = {}
+        carry = self._carry
         for member, ratio in zip(costs, ratios, strict=True):
             owed = window * ratio + carry.get(member, 0.0)
             count = round(owed)
             if count < least:
-                count, owed = least, max(owed, least - 0.5)
-            steps[member], carry[member] = count, owed - count
+                count = least
+                owed = max(owed, least - 0.5)
+            steps[member] = count
+            carry[member] = owed - count
         return steps
 
     def _least(

@@ -18,7 +18,8 @@ from .speed import Speed, Timing
 # BatchNorm cannot train on fewer samples.
 LEAST_SLICE = 2
 # A global batch grows by this share of its size to pay off a debt, or up to the second near the epoch's end.
-USUAL_GROWTH, MOST_GROWTH = 0.25, 0.5
+USUAL_GROWTH = 0.25
+MOST_GROWTH = 0.5
 # New sizes must make a step this much faster, since a device may tune or compile its kernels anew for each.
 LEAST_GAIN = 1.02
 
@@ -185,7 +186,8 @@ class SliceLedger:
         """The samples of steps that are not accepted become a debt."""
         if not steps:
             return
-        samples, lease = self.samples(member, steps), self._leases[member]
+        samples = self.samples(member, steps)
+        lease = self._leases[member]
         last_tick, _ = lease[steps - 1]
         del lease[:steps]
         self._state = self.batches.after(self._state, last_tick + 1, samples if accepted else ())
@@ -197,7 +199,8 @@ class SliceLedger:
         self._debt = spans.merged([*self._debt, *own_samples(step for _, step in lease)])
 
     def _take_batches(self, tick: int) -> list[Spans]:
-        batches, accumulate = self.batches, self.batches.accumulate
+        batches = self.batches
+        accumulate = self.batches.accumulate
         taken: list[Spans] = []
         if tick >= batches.ticks:
             while self._debt and len(taken) < accumulate:

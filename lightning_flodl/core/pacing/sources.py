@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from .ledger import LedgerState, Reading
 
 # A source changes hands if that ends the donor's work this much sooner. A begun one is read again up to its offset.
-GAIN, GAIN_IF_BEGUN = 0.95, 0.8
+GAIN = 0.95
+GAIN_IF_BEGUN = 0.8
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +29,8 @@ class StreamLedger:
     total = None
 
     def __init__(self, state: LedgerState, readers: Sequence[int] = ()) -> None:
-        self._state, self._readers = state, readers
+        self._state = state
+        self._readers = readers
 
     @property
     def done(self) -> int:
@@ -59,7 +61,8 @@ class SourceLedger(StreamLedger):
         self.steady = False
         self.wants: dict[int, int] = {}
         self.pinned: set[int] = set()
-        self._next, self._returned = state.cursor, sorted(state.open)
+        self._next = state.cursor
+        self._returned = sorted(state.open)
         self._leases: dict[int, list[int]] = {}
         self._lately: dict[int, int] = {}
         self._settled = False
@@ -80,7 +83,8 @@ class SourceLedger(StreamLedger):
         self._state = self._state.after(steps, reading, keeps_ended=False)
         ended = {source for source, _, ended in reading.reads if ended}
         self._leases[member] = [source for source in self._leases.get(member, ()) if source not in ended]
-        self.wants[member], self._lately[member] = reading.wants, reading.samples
+        self.wants[member] = reading.wants
+        self._lately[member] = reading.samples
 
     def release(self, member: int) -> None:
         for source in self._leases.pop(member, ()):
@@ -112,20 +116,23 @@ class SourceLedger(StreamLedger):
 
     def _balance(self, leases: Mapping[int, list[int]], costs: Mapping[int, float], held: Collection[int]) -> None:
         """Nobody knows how long a source is. Each is taken for the mean of those that have ended, or for longer."""
-        state, offsets = self._state, dict(self._state.offsets)
+        state = self._state
+        offsets = dict(self._state.offsets)
         ended = state.cursor - len(state.open)
         usual = (state.samples - sum(offsets.values())) / ended if ended else 2 * max(offsets.values(), default=0)
 
         def left(source: int) -> float:
             return max(usual - offsets.get(source, 0), usual / 20, (offsets.get(source, 0) - usual) / 2, 1)
 
-        loads, donors = {member: sum(map(left, lease)) for member, lease in leases.items()}, set(leases)
+        loads = {member: sum(map(left, lease)) for member, lease in leases.items()}
+        donors = set(leases)
         while donors:
             donor = max(donors, key=lambda member: (loads[member] * costs[member], member))
             source = min(reversed(leases[donor]), key=lambda each: offsets.get(each, 0), default=None)
             if source is None:
                 break
-            begun, size = bool(offsets.get(source)), left(source)
+            begun = bool(offsets.get(source))
+            size = left(source)
             takers = [m for m in leases if not begun or (not self.steady and loads[m] <= self._lately.get(m, 0))]
             taker = min(takers, key=lambda member: (loads[member] + size) * costs[member], default=donor)
             bound = (GAIN_IF_BEGUN if begun else GAIN) * loads[donor] * costs[donor]
@@ -137,4 +144,5 @@ class SourceLedger(StreamLedger):
             else:
                 leases[donor].remove(source)
                 leases[taker].append(source)
-                loads[donor], loads[taker] = loads[donor] - size, loads[taker] + size
+                loads[donor] = loads[donor] - size
+                loads[taker] = loads[taker] + size

@@ -32,13 +32,16 @@ class Speed:
         if sample < _LEAST_COST:
             sample = _LEAST_COST
         self.seen += 1
-        cost, history = self.cost, self._history
+        cost = self.cost
+        history = self._history
         if self.seen == 1:
             # A rank's first window holds its warm-up: it is better than nothing, and no part of the history.
             self.cost = cost or sample
             return
         if len(history) > 1:
-            last, low, high = history[-1], cost / JUMP, cost * JUMP
+            last = history[-1]
+            low = cost / JUMP
+            high = cost * JUMP
             if (sample > high and last > high) or (sample < low and last < low):
                 history.clear()
         history.append(sample)

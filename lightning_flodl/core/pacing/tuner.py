@@ -8,22 +8,26 @@ from ..options import Pacing
 
 # The tuner's aim at a fit's start and at its end, as shares of `overhead_target`. Short windows help the model most
 # early in training and hardly at all late, so that is where the allowance is spent.
-FIRST_AIM, LAST_AIM = 0.4, 0.16
+FIRST_AIM = 0.4
+LAST_AIM = 0.16
 # Shares of the aim. Between them the window stays as it is, so that noise does not move it.
-GROW_ABOVE, SHRINK_BELOW = 1.2, 0.75
+GROW_ABOVE = 1.2
+SHRINK_BELOW = 0.75
 # A rank on its own averages only to have something to recover from, so it goes straight to this much smaller share.
 ALONE = 0.05
 # A death costs a window's work, and a stop waits for its end. So it lasts no longer, unless averaging needs that.
 LONGEST_SECONDS = 30.0
 # The window does not grow once the ranks' divergence, above this level, has risen this many times in a row.
-GUARD_ABOVE, GUARD_RISES = 0.05, 3
+GUARD_ABOVE = 0.05
+GUARD_RISES = 3
 
 
 class Tuner:
     def __init__(self, pacing: Pacing, window: int = 0) -> None:
         self._pacing = pacing
         self.window = self.alone = pacing.window or self._bounded(window)
-        self._divergence, self._rises = math.inf, 0
+        self._divergence = math.inf
+        self._rises = 0
         self._overheads: deque[float] = deque(maxlen=5)
 
     def _bounded(self, window: int) -> int:
@@ -51,7 +55,8 @@ class Tuner:
         if pacing.window is not None:
             return
         self._overheads.append(overhead)
-        target, cost = pacing.overhead_target, median_low(self._overheads)
+        target = pacing.overhead_target
+        cost = median_low(self._overheads)
         needed = math.ceil(cost / anchor_cost * (1 / target - 1))
         longest = max(int(LONGEST_SECONDS / anchor_cost), needed, covering)
         if alone:

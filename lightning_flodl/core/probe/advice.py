@@ -15,14 +15,17 @@ LEAST_GAIN = 0.15
 # What a step is worth if its average comes late, as in `cpu_async`.
 LATE = 0.9
 # Windows that a link makes longer than this many fast steps are worth less, and half once they are longer by HALVING.
-LONG_WINDOW, HALVING = 100, 1000
+LONG_WINDOW = 100
+HALVING = 1000
 # A plainer setting is preferred while it is worth this much of the best.
 NEARLY = 0.97
 # `cpu_async` keeps two more models on the device, and the allocator needs some room.
 ASYNC_MODELS = 2.5
 # What a step in slices is worth, unless the script has chosen them: they change the batch that a step sees.
 SLICED = 0.95
-MODE, WIRE_DTYPE, DEAL = "mode", "averaging.wire_dtype", "pacing.deal"
+MODE = "mode"
+WIRE_DTYPE = "averaging.wire_dtype"
+DEAL = "pacing.deal"
 
 
 @dataclass(frozen=True)
@@ -153,7 +156,8 @@ def _is_slowest(group: Sequence[Rank], ranks: Sequence[Rank]) -> bool:
 
 def _ddp(findings: Findings) -> float:
     """It is granted a gradient that crosses the links wholly behind the step."""
-    ranks, links = findings.able, costs.links_of(findings, findings.able)
+    ranks = findings.able
+    links = costs.links_of(findings, findings.able)
     crossing = costs.crossing(links, findings.model_bytes) + costs.round_trip(links)
     return len(ranks) / max(crossing, *(each.step_seconds for each in ranks))
 

@@ -9,9 +9,11 @@ from .findings import Findings, Link, Rank
 WIRE_SHARES = {"float32": 1.0, "bfloat16": 1 / 2, "int8": 66 / 256, "int4": 34 / 256}
 CHUNK_BYTES = 2**18
 # Bytes of the model that one core folds, and that it quantizes at both ends of a link, in a second.
-FOLD_RATE, QUANTIZE_RATE = 2e9, 4e8
+FOLD_RATE = 2e9
+QUANTIZE_RATE = 4e8
 # Round trips to the coordinator: from a window's reports to its commit, and in the meetings at a stop.
-REDUCE_TRIPS, STOP_TRIPS = 2, 8
+REDUCE_TRIPS = 2
+STOP_TRIPS = 8
 
 
 @dataclass(frozen=True)
@@ -46,10 +48,14 @@ def probed_links(findings: Findings) -> list[Link]:
 
 def of(findings: Findings, links: Sequence[Link], wire_dtype: str) -> Costs:
     """What the probed cohort's links do not explain of its overheads is taken to stay, whoever is left out."""
-    seen, nbytes, probed = findings.overheads, findings.model_bytes, probed_links(findings)
-    trip_then, trip = round_trip(probed), round_trip(links)
+    seen = findings.overheads
+    nbytes = findings.model_bytes
+    probed = probed_links(findings)
+    trip_then = round_trip(probed)
+    trip = round_trip(links)
     reduce = max(0.0, seen.reduce - REDUCE_TRIPS * trip_then)
-    then, now = crossing(probed, nbytes, findings.settings.averaging.wire_dtype), crossing(links, nbytes, wire_dtype)
+    then = crossing(probed, nbytes, findings.settings.averaging.wire_dtype)
+    now = crossing(links, nbytes, wire_dtype)
     if not seen.averaged:
         reduce += nbytes / FOLD_RATE + now
     elif then > reduce:  # A fast link carries a reduce better than the files that it was timed with.

@@ -57,7 +57,9 @@ class _Cohort:
     """As `training.segment` plans, and as ranks of a steady speed follow."""
 
     def __init__(self, settings: Settings, work: Work, step_seconds: Sequence[float], costs: Costs) -> None:
-        self._settings, self._work, self._costs = settings, work, costs
+        self._settings = settings
+        self._work = work
+        self._costs = costs
         self._step = dict(enumerate(step_seconds))
         self._members = list(self._step)
         self._cadence = Cadence(settings.pacing, self._members)
@@ -68,7 +70,8 @@ class _Cohort:
         self._was_cut = True
 
     def windows(self) -> Iterator[_Window]:
-        ranks, done = len(self._members), 0
+        ranks = len(self._members)
+        done = 0
         length = _length(self._work, ranks)
         stepped: set[int] = set()
         while done < length:
@@ -79,7 +82,8 @@ class _Cohort:
             yield _Window(tuple(steps.values()), seconds + self._costs.stop * (stop <= done < length))
 
     def _window(self, remaining: float, owed: set[int] | None, done: float) -> tuple[dict[int, int], float]:
-        costs, step = self._costs, self._step
+        costs = self._costs
+        step = self._step
         if self._settings.sync:
             return {m: int(m < remaining) for m in step}, max(step.values()) + costs.copy + costs.reduce
         steps, limit = self._cadence.plan(self._members, remaining, self._ahead, owed, elastic=not self._overlapped)
@@ -107,7 +111,8 @@ class _Cohort:
     def _look_ahead(self, steps: dict[int, int], spare: float) -> None:
         wanted = {m: self._cadence.look_ahead(m, count) for m, count in steps.items() if self._overlapped}
         part = min(1.0, max(0.0, spare - len(wanted)) / max(1, sum(wanted.values())))
-        self._ahead, self._was_cut = {m: int(count * part) for m, count in wanted.items()}, part < 1 or not spare
+        self._ahead = {m: int(count * part) for m, count in wanted.items()}
+        self._was_cut = part < 1 or not spare
 
 
 def forecast(settings: Settings, work: Work, step_seconds: Sequence[float], costs: Costs) -> Forecast:
@@ -139,14 +144,16 @@ def _unweighted(settings: Settings) -> Settings:
 
 def _play(settings: Settings, work: Work, step_seconds: Sequence[float], costs: Costs) -> Forecast:
     ranks = len(step_seconds)
-    played, seconds = [], 0.0
+    played = []
+    seconds = 0.0
     for window in islice(_Cohort(settings, work, step_seconds, costs).windows(), WINDOWS):
         played.append(window)
         if (seconds := seconds + window.seconds) >= work.seconds:
             break
     weights = [1.0] * len(played)
     if len(played) == WINDOWS:
-        later, taken = played[WINDOWS // 2 :], sum(sum(each.steps) for each in played)
+        later = played[WINDOWS // 2 :]
+        taken = sum(sum(each.steps) for each in played)
         by_steps = (_length(work, ranks) - taken) / sum(sum(each.steps) for each in later)
         repeats = max(0.0, min(by_steps, (work.seconds - seconds) / sum(each.seconds for each in later)))
         seconds += repeats * sum(each.seconds for each in later)

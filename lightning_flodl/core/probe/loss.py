@@ -3,7 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-MEAN, TOKEN_MEAN, SUM, OTHER, UNKNOWN = "mean", "token mean", "sum", "other", "unknown"
+MEAN = "mean"
+TOKEN_MEAN = "token mean"
+SUM = "sum"
+OTHER = "other"
+UNKNOWN = "unknown"
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from .findings import Rank
 from .trial import LEAST_STEP
 
 # A rank is also timed at these multiples of the slice that it would get if time were proportional to samples.
-SMALLER, LARGER = 0.5, 1.5
+SMALLER = 0.5
+LARGER = 1.5
 
 
 def sizes_to_time(batch_size: int, own_seconds: float, all_seconds: Sequence[float]) -> list[int]:

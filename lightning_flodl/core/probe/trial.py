@@ -11,7 +11,8 @@ from ..report import WindowReport
 from .findings import Overheads
 
 # Each rank is timed for this many seconds of steps, unless that takes longer than the most.
-SECONDS, MOST_SECONDS = 6.0, 20.0
+SECONDS = 6.0
+MOST_SECONDS = 20.0
 # A rank's first steps may compile, or start workers.
 WARM_UP = 3
 LEAST_STEP = 1e-6
@@ -50,7 +51,8 @@ class Trial:
             before = sum(each.steps for each in self._timed[member])
             timed = self._timed[member][(before > 0) + (before >= WARM_UP)]
             self._latest = now + MOST_SECONDS if steps and not before else self._latest
-            timed.steps, timed.seconds = timed.steps + steps, timed.seconds + seconds * (steps > 0)
+            timed.steps = timed.steps + steps
+            timed.seconds = timed.seconds + seconds * (steps > 0)
             timed.waited += waited * (member == self._member and steps > 0)
         least = min(self._timed[member][-1].seconds for member in report.members)
         self._deadline = min(self._latest, now + SECONDS - least)
@@ -71,7 +73,8 @@ class Trial:
         def typical(values: Iterable[float]) -> float:
             return max(0.0, median_low(values))
 
-        reports, pairs = self._reports, enumerate(pairwise(self._reports), 1)
+        reports = self._reports
+        pairs = enumerate(pairwise(self._reports), 1)
         stops = [after.time - after.seconds - before.time for at, (before, after) in pairs if at in self._after_stop]
         return Overheads(
             reduce=typical(each.reduce_seconds for each in reports),

@@ -11,7 +11,9 @@ _M = TypeVar("_M", bound=m.Message)
 
 class State(Generic[_M]):
     def __init__(self, name: str, *accepted: type[_M], late: tuple[type[m.Message], ...] = ()) -> None:
-        self._name, self._accepted, self._late = name, accepted, late
+        self._name = name
+        self._accepted = accepted
+        self._late = late
 
     def accepts(self, message: m.Struct) -> TypeGuard[_M]:
         if isinstance(message, self._accepted):
@@ -47,13 +49,12 @@ AGENT = State[m.Message]("an agent", *_DATA, m.Reduce, m.Commit, m.ToRanks, m.Be
 UNSEATED_RANK = State("an agent, from a rank without a seat,", m.Attach, late=(m.Message,))
 
 # The coordinator, by the state of the sender.
-_HOST, _ROUND = (m.FromRanks, m.Beat, m.Exited, m.Fail, m.Leave), (m.Staged, m.Spoiled, m.Vacancy)
+_HOST = (m.FromRanks, m.Beat, m.Exited, m.Fail, m.Leave)
+_ROUND = (m.Staged, m.Spoiled, m.Vacancy)
 _LOST_HOST = (*_HOST, *_ROUND, m.Chunk, m.Part, m.Upload, m.Download, m.Hello, m.DataHello, m.Holds)
 _JOINER = (m.StoreOp, m.Wrote, m.Dropped, m.Discard, m.Describe, m.Fail, m.Leave)
-_MEMBER, _JOB = (
-    (*_JOINER, m.Stop, m.JobDone, m.Account, m.Device, m.Doing, m.Evaluated, m.Restart, m.Logging),
-    (m.Report, m.Staged, m.Broken, m.Gather, m.Seed, m.Pool, m.Begin, m.Configure, m.SumUp),
-)
+_MEMBER = (*_JOINER, m.Stop, m.JobDone, m.Account, m.Device, m.Doing, m.Evaluated, m.Restart, m.Logging)
+_JOB = (m.Report, m.Staged, m.Broken, m.Gather, m.Seed, m.Pool, m.Begin, m.Configure, m.SumUp)
 NEWCOMER = State[m.Message]("the coordinator, from no host,", m.Hello, m.DataHello, m.Control, late=_LOST_HOST)
 HOST = State[m.Message]("the coordinator", *_HOST, *_ROUND)
 HALTING_HOST = State[m.Message]("the coordinator, in a shutdown,", *_HOST, late=_ROUND)

@@ -43,7 +43,8 @@ class BySpeed:
         if self._accumulation > 1 and not any(kept.values()):
             return self._in_accumulations(shares, remaining), 0.0
         if reach == remaining and self._must_be_last(shares, remaining):
-            shares, seconds = self._cadence.plan_rest(working, int(remaining), kept, self.owed), 0.0
+            shares = self._cadence.plan_rest(working, int(remaining), kept, self.owed)
+            seconds = 0.0
         by_speed = shares
         if waiting and self._is_even:
             shares = finish_together(sum(shares.values()), dict.fromkeys(working, 1.0), kept)

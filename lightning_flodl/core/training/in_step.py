@@ -31,7 +31,8 @@ class InStep(Segment):
 
     def _last_tick(self, working: list[int]) -> float:
         """Streams of unequal lengths go on beyond the clock's end."""
-        stop, lacking = self.begin.ticks.stop, super()._remaining(working)
+        stop = self.begin.ticks.stop
+        lacking = super()._remaining(working)
         if self.begin.needs.ends_epoch and working and all(self.own_ticks[member] >= stop for member in working):
             return max(self.own_ticks[member] for member in working) + -(-lacking // len(working))
         return stop
@@ -53,7 +54,8 @@ class InStep(Segment):
     def _share_window(self, working: list[int], remaining: float) -> Shares:
         if not self.is_in_step or not working:
             return super()._share_window(working, remaining)
-        own, last = self.own_ticks, self._last_tick(working)
+        own = self.own_ticks
+        last = self._last_tick(working)
         front = max(own.values())
         target = max(tick + self._ahead.get(member, 0) for member, tick in own.items())
         if self.begin.needs.lockstep:
@@ -155,7 +157,8 @@ class Sliced(InStep):
     def _describe(
         self, steps: dict[int, int], done: Round | None, scale: float, number: int, fit_started: float, now: float
     ) -> WindowReport:
-        samples, batches = self._samples(steps), self.ledger.batches
+        samples = self._samples(steps)
+        batches = self.ledger.batches
         self.ledger.sizes.observe(samples, {member: report.timing for member, report in self.reports.items()})
         usual = batches.full_size * batches.accumulate / batches.nominal
         sizes = tuple(samples[member] / usual / count if count else 0.0 for member, count in steps.items())

@@ -55,8 +55,12 @@ class Job:
         self._empty_windows = 0
         self._empty_at = (-1, -1)
         self._slice_sizes = SliceSizes(settings.pacing.ratios)
-        self._settings, self._roster, self._outbox, self._numbers = settings, roster, outbox, numbers
-        self._started, self._windows = now, 0
+        self._settings = settings
+        self._roster = roster
+        self._outbox = outbox
+        self._numbers = numbers
+        self._started = now
+        self._windows = 0
         self._round: Round | None = None
         self._layout: Layout | None = None
         self._cadence: Cadence | None = None
@@ -74,7 +78,8 @@ class Job:
         self._deadly_batches: set[tuple[int, int]] = set()
 
     def begin(self, begins: Mapping[int, Begin], now: float) -> None:
-        roster, previous = self._roster, self._previous
+        roster = self._roster
+        previous = self._previous
         begin = begins[roster.active[0]]
         self._nominal = begin.ticks.nominal
         for each in begins.values():
@@ -102,13 +107,15 @@ class Job:
 
     def _ledger_for(self, begin: Begin) -> AnyLedger:
         """The last segment's is kept where it can be, since its leases match what the ranks have prefetched."""
-        stretch, previous = begin.stretch, self._previous
+        stretch = begin.stretch
+        previous = self._previous
         if not stretch.sources and stretch.total is None:
             return StreamLedger(stretch.ledger, stretch.readers)
         last = previous and (previous.ledger.total, previous.begin.stretch.sources, previous.ledger.state())
         kept = previous.ledger if previous and last == (stretch.total, stretch.sources, stretch.ledger) else None
         if stretch.global_batches is not None:
-            members, mixed = tuple(self._roster.active), begin.needs.mixed
+            members = tuple(self._roster.active)
+            mixed = begin.needs.mixed
             if isinstance(kept, SliceLedger) and (kept.members, kept.mixed) == (members, mixed):
                 return kept
             return SliceLedger(stretch.global_batches, stretch.ledger, members, self._slice_sizes, mixed=mixed)
@@ -137,7 +144,8 @@ class Job:
 
     def take(self, sender: int, message: Report | Staged | Spoiled | Broken) -> None:
         """The sender of Staged is a member in the nccl modes, and a host in the others."""
-        segment, current = self.segment, self._round
+        segment = self.segment
+        current = self._round
         if isinstance(message, Report):
             if segment is None or message.standing.window != segment.window:
                 return states.PAST.ignore(message)
@@ -155,7 +163,8 @@ class Job:
         elif isinstance(message, Staged):
             current.awaited.discard(sender)
             current.ranks.update(message.ranks)
-            current.mean, self._fold_seconds = message.mean, max(self._fold_seconds, message.seconds)
+            current.mean = message.mean
+            self._fold_seconds = max(self._fold_seconds, message.seconds)
         elif isinstance(message, Broken):
             self._regroup(message.text)
         elif segment is not None:
@@ -167,7 +176,8 @@ class Job:
         for member in members:
             if member not in segment.reports or not segment.reports[member].standing.steps:
                 continue
-            epoch, who = segment.begin.stretch.epoch, self._roster.name(member)
+            epoch = segment.begin.stretch.epoch
+            who = self._roster.name(member)
             positions = segment.stepped_on(member)
             again = tuple(position for position in positions if (epoch, position) in self._rejected_batches)
             if again or member in self._rejected_members:
@@ -231,10 +241,13 @@ class Job:
             self._deadly_batches.add((epoch, position))
 
     def advance(self, now: float) -> None:
-        roster, segment, current = self._roster, self.segment, self._round
+        roster = self._roster
+        segment = self.segment
+        current = self._round
         if self._pooling:
             if self._pooling.advance():
-                self._pooling, self._group_failures = None, 0
+                self._pooling = None
+                self._group_failures = 0
         elif self.seeds:
             if current is None:
                 self._round = self._open_seed()
@@ -278,11 +291,14 @@ class Job:
         return self._rounds.of_window(self._layout, masses, rule if len(self._roster.active) > 1 else OuterRule())
 
     def _commit(self, done: Round | None, now: float) -> None:
-        self._round, self._group_failures = None, 0
+        self._round = None
+        self._group_failures = 0
         if done is not None and done.reduce.seed:
-            self._layout, self.seeds = done.layout, {}
+            self._layout = done.layout
+            self.seeds = {}
             self._roster.fresh.clear()
-            commit, causes = Commit(round=done.reduce.round), None
+            commit = Commit(round=done.reduce.round)
+            causes = None
         else:
             commit, causes = self._conclude(done, now)
         self._fold_seconds = 0.0
@@ -310,7 +326,8 @@ class Job:
                 before = self._bequests.get(member)
                 pieces = before.pieces if before and not bequest.anew else ()
                 self._bequests[member] = replace(bequest, pieces=pieces + bequest.pieces)
-        begin, ledger = segment.begin, outcome.ledger
+        begin = segment.begin
+        ledger = outcome.ledger
         self._progress = begin.progress | {
             "ledger": {field.name: getattr(ledger, field.name) for field in fields(ledger)},
             "tallies": outcome.tallies,
@@ -321,12 +338,15 @@ class Job:
         causes = self._causes(segment, outcome)
         plans: dict[int, Plan | None] = {} if outcome.ended else {**segment.plan(next(self._numbers), now)}
         if outcome.ended:
-            self.segment, self._previous = None, segment
+            self.segment = None
+            self._previous = segment
         number = done.reduce.round if done else 0
         return Commit(round=number, scale=scale, lead=lead, outcome=outcome, plans=plans), causes
 
     def _causes(self, segment: Segment, outcome: Outcome) -> WindowCauses:
-        begin, members, done = segment.begin, outcome.report.members, outcome.ledger.done
+        begin = segment.begin
+        members = outcome.report.members
+        done = outcome.ledger.done
         ends_epoch = outcome.drained or (begin.needs.ends_epoch and done >= begin.stretch.limit)
         return WindowCauses(
             fetch_seconds=tuple([segment.reports[member].timing.fetch for member in members]),

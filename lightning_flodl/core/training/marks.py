@@ -72,7 +72,8 @@ def honour(
 
     The members in `owed` also need a step in the last window.
     """
-    shares, total = dict(shares), sum(shares.values())
+    shares = dict(shares)
+    total = sum(shares.values())
     end = min((done + total) // ticks.nominal, ticks.stop - 1)
     due = {member: bisect_right(waiting.get(member, ()), end) for member in shares}
     later = {member: max(member in owed, len(waiting.get(member, ())) - due[member]) for member in shares}
@@ -83,5 +84,6 @@ def honour(
     spare = {member: shares[member] - kept[member] - due[member] for member in shares}
     for member in shares:
         while spare[member] < 0 < spare[donor := max(spare, key=spare.__getitem__)]:
-            spare[member], spare[donor] = spare[member] + 1, spare[donor] - 1
+            spare[member] = spare[member] + 1
+            spare[donor] = spare[donor] - 1
     return {member: kept[member] + due[member] + spare[member] for member in shares}

@@ -52,7 +52,8 @@ class Pooling:
         return False
 
     def _commit(self, number: int) -> None:
-        lane, left_out = self._first.lane, tuple(sorted(self._left_out))
+        lane = self._first.lane
+        left_out = tuple(sorted(self._left_out))
         for host, members in self._roster.by_host(self._roster.active).items():
             self._outbox.put(
                 Send(host, Commit(round=number, lane=lane, left_out=left_out, plans=dict.fromkeys(members)))

@@ -82,7 +82,8 @@ class Rounds:
         return [f"the average of host {host.name}" for host in roster.hosts.values() if host.id in opened.awaited]
 
     def _order(self, masses: Mapping[int, float]) -> Reduce:
-        roster, settings = self._roster, self._settings
+        roster = self._roster
+        settings = self._settings
         hosts = len(roster.by_host(roster.active))
         needs_root = not settings.nccl and not (hosts == 1 and roster.host_of(roster.active[0]).hello.local)
         return Reduce(
@@ -97,7 +98,8 @@ class Rounds:
         )
 
     def _open(self, layout: Layout, masses: Mapping[int, float], reduce: Reduce) -> Round:
-        active, weights = self._roster.active, reduce.weights
+        active = self._roster.active
+        weights = reduce.weights
         hosts = self._roster.by_host(active)
         if self._settings.nccl:
             return Round(reduce, layout, masses, set(active), dict.fromkeys(hosts, reduce))

@@ -54,12 +54,15 @@ class Segment:
         self._optimizer_steps = dict.fromkeys(needs, 0)
         self._last_steps: dict[int, int] = {}
         self._finished: set[int] = set()
-        self._roster, self._outbox, self._cadence = roster, outbox, cadence
+        self._roster = roster
+        self._outbox = outbox
+        self._cadence = cadence
         self._settings = settings
         self._overlapped = settings.asynchronous and not begin.needs.lockstep
         may_stretch = settings.pacing.max_batch_diff is None
         self._by_speed = BySpeed(begins, cadence, may_stretch=may_stretch, elastic=not self._overlapped)
-        self._tick, self._tallies = begin.ticks.tick, begin.ticks.tallies
+        self._tick = begin.ticks.tick
+        self._tallies = begin.ticks.tallies
         self._view = roster.view()
         self._ahead: dict[int, int] = {}
         self._was_cut = self._is_cut = True
@@ -70,7 +73,8 @@ class Segment:
         return False
 
     def plan(self, window: int, now: float) -> dict[int, Plan]:
-        members, asked = self._roster.active, self.begin.needs
+        members = self._roster.active
+        asked = self.begin.needs
         if sources := self._sources:
             is_equal = asked.lockstep or self.is_in_step
             costs = dict.fromkeys(members, 1.0) if is_equal else self._cadence.expected_costs(members)
@@ -84,7 +88,8 @@ class Segment:
         steps = self._planned = {member: shares.get(member, 0) for member in members}
         total = sum(steps.values())
         self._last_steps = shares if total >= remaining else {}
-        self._was_cut, self._is_cut = self._is_cut, True
+        self._was_cut = self._is_cut
+        self._is_cut = True
         self._ahead = self._look_ahead(shares, remaining - total)
         self._deal(steps | {member: steps[member] + ahead for member, ahead in self._ahead.items()})
         # A rank with nothing to step repeats another's batch, with no mass, so that collectives find every rank.
@@ -105,7 +110,9 @@ class Segment:
             # Where hooks must see the stop on every rank, or no pause can come before it.
             whole=(asked.aligned and total >= remaining) or self._is_past_stop() or self._is_catching_up(closing),
         )
-        self.window, self._planned_at, self._closed = window, now, False
+        self.window = window
+        self._planned_at = now
+        self._closed = False
         self.reports: dict[int, Report] = {}
         self.rejected: set[int] = set()
         self.reported_at: float | None = None
@@ -164,7 +171,10 @@ class Segment:
         self, done: Round | None, scale: float, number: int, fit_started: float, now: float
     ) -> tuple[Outcome, Lead | None]:
         """Commit the accepted steps. `number` counts the windows of the fit."""
-        roster, reports, steps, ticks = self._roster, self.reports, self._steps(), self.begin.ticks
+        roster = self._roster
+        reports = self.reports
+        steps = self._steps()
+        ticks = self.begin.ticks
         has_new_view = self._view.members != tuple(roster.active)
         if has_new_view:
             self._view = roster.view()
@@ -190,7 +200,8 @@ class Segment:
         if lead and self.extrapolation:
             withheld = self.extrapolation.guard.backed_off
             report = replace(report, outer_scale=1 + lead.stretch, outer_momentum=lead.momentum, backed_off=withheld)
-        ledger, tallies = self.ledger.state(), self._tallies
+        ledger = self.ledger.state()
+        tallies = self._tallies
         return Outcome(
             report=report, ledger=ledger, tallies=tallies, tick=tick, ended=ended, drained=drained, view=view
         ), lead
@@ -198,7 +209,9 @@ class Segment:
     def _lead(self, done: Round, window: WindowReport) -> Lead | None:
         if (rule := self.extrapolation) is None:
             return None
-        ticks, steps, trusted = self.begin.ticks, self._steps(), not rule.guard.backed_off
+        ticks = self.begin.ticks
+        steps = self._steps()
+        trusted = not rule.guard.backed_off
         reports = [self.reports[member] for member, count in steps.items() if count]
         ranges = [report.ranges for report in reports]
         # A window with no lead makes the ranks' starts alike again, as after a join.
@@ -234,7 +247,8 @@ class Segment:
         return False
 
     def _share_window(self, working: list[int], remaining: float) -> Shares:
-        quotas, self._quotas = self._quotas, {}
+        quotas = self._quotas
+        self._quotas = {}
         if self.begin.needs.lockstep or not working:
             return dict.fromkeys(working[: int(min(remaining, len(working)))], 1), 0.0
         if list(quotas) == working:
@@ -315,13 +329,16 @@ class Segment:
         self, steps: dict[int, int], done: Round | None, scale: float, number: int, fit_started: float, now: float
     ) -> WindowReport:
         assert self.reported_at is not None
-        members, begin = self._view.members, self.begin
+        members = self._view.members
+        begin = self.begin
         reports = [self.reports[member] for member in members]
         timings = [report.timing for report in reports]
         ranks, mean = (done.ranks, done.mean) if done else ({}, mass.MeanProducts(0.0, 0.0, 0.0))
         products = list(map(ranks.get, members))
         divergence = mass.divergences(products, mean)
-        seconds, reduce_seconds, overlapped = now - self._planned_at, now - self.reported_at, self._overlapped
+        seconds = now - self._planned_at
+        reduce_seconds = now - self.reported_at
+        overlapped = self._overlapped
         self._cadence.observe(
             {member: report.standing.steps for member, report in zip(members, reports, strict=True)},
             # A report has the wait for the average before. No longer window cures one that a stop has caused.

@@ -79,10 +79,14 @@ class Window:
     """`sized` data have a known length. `steps` counts from the last snapshot."""
 
     def __init__(self, begin: Begin, plan: Plan, member: int, *, sized: bool) -> None:
-        self.state, self.plan = State.PLANNED, plan
+        self.state = State.PLANNED
+        self.plan = plan
         self.steps = 0
         self.averaged_early = False
-        self._ticks, self._needs, self._member, self._sized = begin.ticks, begin.needs, member, sized
+        self._ticks = begin.ticks
+        self._needs = begin.needs
+        self._member = member
+        self._sized = sized
         self._tick = self._next_tick = begin.ticks.tick
         self._handed_in = 0
         self._following: Plan | Outcome = plan
@@ -120,7 +124,9 @@ class Window:
         if isinstance(following, Outcome):
             self.state = State.ENDED
             return [following] if self.plan.own_tick is None else [Show(following.tick, is_exact=True), following]
-        self.state, self.plan, self._handed_in = State.STEPPING, following, 0
+        self.state = State.STEPPING
+        self.plan = following
+        self._handed_in = 0
         lease = Lease(following.lease[self.steps :], following.sources, following.slices[self.steps :], following.grain)
         if following.own_tick is None:
             return [lease]
@@ -147,13 +153,16 @@ class Window:
 
     def _next_step(self) -> list[Instruction]:
         """A step beyond the clock's end is its last step over again."""
-        own_tick, stop = self.plan.own_tick, self._ticks.stop
+        own_tick = self.plan.own_tick
+        stop = self._ticks.stop
         is_beyond = own_tick is not None and own_tick + self._handed_in + self.steps >= stop
         return [Show(int(stop) - 1, is_exact=True), self._step()] if is_beyond else [self._step()]
 
     def _step(self) -> Step:
         """The clock shows where the cohort will be when this step is done, if all ranks keep their pace."""
-        terms, ticks, done = self.plan.terms, self._ticks, self._handed_in + self.steps + 1
+        terms = self.plan.terms
+        ticks = self._ticks
+        done = self._handed_in + self.steps + 1
         if self.plan.own_tick is not None:
             self._next_tick = int(min(self.plan.own_tick + done, ticks.stop))
             return Step(self._next_tick, 0, 0)
@@ -180,7 +189,9 @@ class Window:
         return Show(tick)
 
     def _snapshot(self) -> Snapshot:
-        self.state, self._handed_in, self.steps = State.SNAPPED, self.steps, 0
+        self.state = State.SNAPPED
+        self._handed_in = self.steps
+        self.steps = 0
         return Snapshot(self._handed_in)
 
     def _hand_in(self, ready: Ready) -> Standing:
@@ -199,7 +210,8 @@ class Window:
 
     def _adopt(self, commit: Commit, outcome: Outcome) -> Adopt:
         report = outcome.report
-        self.state, self._following = State.AVERAGED, commit.plans[self._member] or outcome
+        self.state = State.AVERAGED
+        self._following = commit.plans[self._member] or outcome
         if report.members.index(self._member) in report.rejected:
             self.steps = 0
             return Adopt(commit, How.RESTART, outcome)

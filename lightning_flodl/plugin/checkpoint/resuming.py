@@ -30,7 +30,10 @@ from ..sync.model import MOMENTUM
 from . import restart
 from .schedule import Schedule
 
-REPLAY, RUN, FROZEN, RESTORED = "replay", "run", "frozen", "restored"
+REPLAY = "replay"
+RUN = "run"
+FROZEN = "frozen"
+RESTORED = "restored"
 # In a recovery file: the boundary that its segment leads to.
 BOUNDARY = "boundary"
 
@@ -95,7 +98,8 @@ def load_everywhere(
     digests = [each.digest for each in cohort.exchange(CheckpointHash(digest)).values()]
     if digests[0] is None or len(set(digests)) == 1:
         return load(str(local))
-    own, has_file = cache(partial(load, str(local))), digest == digests[0]
+    own = cache(partial(load, str(local)))
+    has_file = digest == digests[0]
     offered = cohort.share(CheckpointPrints, lambda: CheckpointPrints(held.prints_of(own()))).prints
     ranks = cohort.exchange(KeysHeld(set(offered) if has_file else held.matching(module, offered))).values()
 
@@ -154,8 +158,10 @@ def check_run(stored: Mapping[str, object], run: str, path: str | Path) -> None:
 def _from_recovery(trainer: Trainer, flavor: Flavor, path: str | Path) -> Checkpoint:
     with _opened(path) as file:
         layout, stored, average = recovery.read(file, str(path))
-    module, flat = trainer.lightning_module, torch.from_numpy(average)
-    restored, saved = {spec.name for spec in layout.tensors}, module.state_dict().keys()
+    module = trainer.lightning_module
+    flat = torch.from_numpy(average)
+    restored = {spec.name for spec in layout.tensors}
+    saved = module.state_dict().keys()
     frozen = {name: each for name, each in stored.get(FROZEN, {}).items() if name in saved - restored}
     if missing := {name for name, *_ in walk(module)} & saved - restored - frozen.keys():
         raise ValueError(f"The recovery file {path} is of another model: it has no {sorted(missing)[0]}.")
@@ -189,8 +195,10 @@ def position(checkpoint: Checkpoint, blank: Progress) -> tuple[int, Progress | N
 
 def adopt_ddp_position(progress: Progress, trainer: Trainer) -> None:
     """Complete a place that came from DDP, now that the accumulation is known. Its counters are still the latest."""
-    done, accumulate = progress.validated, trainer.accumulate_grad_batches
-    progress.accumulate, progress.finished = accumulate, done >= trainer.num_training_batches
+    done = progress.validated
+    accumulate = trainer.accumulate_grad_batches
+    progress.accumulate = accumulate
+    progress.finished = done >= trainer.num_training_batches
     progress.tick = progress.scheduled = -(-done // accumulate) if progress.finished else done // accumulate
     if trainer.lightning_module.automatic_optimization:
         progress.first_step -= progress.tick

@@ -42,7 +42,8 @@ class Schedule:
 
     def restore(self, clock: Clock) -> None:
         """Bring the schedulers to the clock: from their stored state, or else from the start of the fit."""
-        trainer, progress = clock.loop.trainer, clock.progress
+        trainer = clock.loop.trainer
+        progress = clock.progress
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
             if not load(trainer, self.text):

@@ -38,7 +38,10 @@ class Spreading:
     """A file goes to a folder under `spare` if its path cannot be written here, or holds a file that is not ours."""
 
     def __init__(self, cohort: Cohort, callbacks: Callbacks, own: OwnFiles, spare: Path) -> None:
-        self._cohort, self._callbacks, self._own, self._spare = cohort, callbacks, own, spare
+        self._cohort = cohort
+        self._callbacks = callbacks
+        self._own = own
+        self._spare = spare
 
     def undo_moves(self) -> None:
         """In a `fit`, ModelCheckpoint's paths decide how many collective calls it makes."""
@@ -50,10 +53,12 @@ class Spreading:
 
     def offer(self, *, remote: bool) -> KeptFiles:
         """On rank 0. The coordinator has not heard of those that a run before the resume wrote."""
-        links, digests = self._callbacks.kept_checkpoints(), {}
+        links = self._callbacks.kept_checkpoints()
+        digests = {}
         for path in self._callbacks.best_and_last():
             if (local := files.local_path(path)) and (digest := files.digest(local)):
-                digests[path], source = digest, links.get(path) or path
+                digests[path] = digest
+                source = links.get(path) or path
                 if source not in self._own.written:
                     if remote:
                         copies.send(self._cohort.link, source)
@@ -76,7 +81,8 @@ class Spreading:
 
     def bring_here(self, digests: Mapping[str, str]) -> Moved:
         here: dict[str, Path] = {}
-        moved, links = Moved({}), self._callbacks.kept_checkpoints()
+        moved = Moved({})
+        links = self._callbacks.kept_checkpoints()
         for path, digest in digests.items():
             target = local = Path(files.local_path(path) or path)
             if files.digest(local) != digest:

@@ -115,7 +115,8 @@ class Clock:
 
     def share_of_fit(self, tick: float) -> float:
         """How much of the whole `fit` is done by then, as far as `max_steps` and `max_epochs` tell."""
-        trainer, progress = self.loop.trainer, self.progress
+        trainer = self.loop.trainer
+        progress = self.progress
         tick = tick if math.isfinite(tick) else progress.tick
         shares = [0.0]
         if trainer.max_steps > 0:
@@ -160,7 +161,8 @@ class Clock:
 
     def settle(self, readings: Sequence[ClockReading]) -> None:
         """Give all ranks one count of what the script has stepped by hand."""
-        progress, is_level = self.progress, self.is_exact or self.progress.tick >= self._stop
+        progress = self.progress
+        is_level = self.is_exact or self.progress.tick >= self._stop
         most_steps = math.inf
         if habits := [each.habit for each in readings if each.habit is not None]:
             # An estimate must not jump over a checkpoint's step.
@@ -191,7 +193,9 @@ class Clock:
         self.hand.begin_step(step.tick)
         if self._looks_for_signs:
             self._signs.begin_step()
-        loop, first, every = self.loop, self.progress.first_logged, self.loop.trainer.log_every_n_steps
+        loop = self.loop
+        first = self.progress.first_logged
+        every = self.loop.trainer.log_every_n_steps
         reached = step.tick if self.is_exact or step.tick == self._stop else self.shown + 1
         mark = (first + reached) // every * every if every else 0
         loop.log_now = mark > self._logged
@@ -205,7 +209,8 @@ class Clock:
             return
         self._move_dial()
         scale = self.dial.scale
-        before, after = scale.step_at(self._shown_before), scale.step_at(self.dial.shown)
+        before = scale.step_at(self._shown_before)
+        after = scale.step_at(self.dial.shown)
         if after > before or not scale.rate:
             self._show_step(before + steps if steps < scale.rate else after + steps - int(scale.rate))
 
@@ -273,7 +278,8 @@ class Clock:
 
     def present(self, *, in_batch_end: bool = False, closing: bool = False) -> None:
         """Write the clock into Lightning's counters, which checkpoints store. The loggers' lags until `closing`."""
-        progress, batches = self.progress, self.batches()
+        progress = self.progress
+        batches = self.batches()
         logged = progress.first_logged + (progress.tick if closing else max(0, progress.tick - 1))
         total = progress.first_batch + batches
         self.loop.set_batches(batches, total, last=progress.finished, in_batch_end=in_batch_end)

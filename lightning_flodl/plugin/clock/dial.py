@@ -105,7 +105,8 @@ class Dial:
     def batch_idx(self, steps: int, within: int, *, last: bool) -> int:
         """For batch `within` a step, after `steps` of this rank's. Only its first and its last show those indices."""
         tick = (max(1, self.shown) if steps else 0) if self._from_start else self.shown
-        final, index = self._extent.batches - 1, tick * self._progress.accumulate + within
+        final = self._extent.batches - 1
+        index = tick * self._progress.accumulate + within
         self._index = int(final if last else max(self._index, min(index, final - 1)))
         return self._index
 
@@ -140,7 +141,9 @@ class Dial:
         return self._marks
 
     def _of_steps(self) -> Iterator[int]:
-        scale, tick, misses = self.scale, self.shown, 0
+        scale = self.scale
+        tick = self.shown
+        misses = 0
         while scale.rate and tick <= self._stop and misses < _MOST_MISSES:
             if (value := self.steps.first_from(scale.step_at(tick), scale.rate)) == math.inf:
                 return
@@ -152,7 +155,8 @@ class Dial:
 
     def _of_batches(self, notes: Notes, first: int) -> Iterator[int]:
         """An index shows before its step, so the tick after it is a mark too. `first` is that of the epoch's start."""
-        accumulate, last = self._progress.accumulate, self._extent.batches - 1
+        accumulate = self._progress.accumulate
+        last = self._extent.batches - 1
         tick = max(0, self.shown - 1)
         while tick <= self._stop and (index := notes.first_from(first + tick * accumulate, 1) - first) < last:
             tick = int(index) // accumulate + 1

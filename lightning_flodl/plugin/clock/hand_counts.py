@@ -77,7 +77,8 @@ class HandCounts:
     @contextmanager
     def letting_through(self) -> Iterator[None]:
         """For the clock's own calls, and for hooks that all ranks run equally often."""
-        before, self._is_catching = self._is_catching, False
+        before = self._is_catching
+        self._is_catching = False
         try:
             yield
         finally:
@@ -204,7 +205,8 @@ class HandCounts:
 
     def _as_in_full_step(self, number: int) -> int:
         """The epoch's last accumulation may be short, and any rank may get it."""
-        calls, full = self._calls[number], self._progress.accumulate
+        calls = self._calls[number]
+        full = self._progress.accumulate
         for_each_batch = min(calls // self._batches, (self.rhythms[number].usual or 0) // full)
         return calls + for_each_batch * (full - self._batches)
 

@@ -44,7 +44,8 @@ class Manual:
 
     def stepped(self, optimizer_steps: int, batch_idx: Notes, *, is_last: bool) -> None:
         cycles = batch_idx.cycles | {period for period, _ in batch_idx.periods}
-        rhythm, rate = self._hand.rhythms[OPTIMIZERS], self._steady_rate
+        rhythm = self._hand.rhythms[OPTIMIZERS]
+        rate = self._steady_rate
         self._batches_since_step += 1
         batches = self._batches_since_step
         if not optimizer_steps:

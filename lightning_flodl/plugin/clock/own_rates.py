@@ -72,7 +72,8 @@ class OwnRates:
 
     def _has_new_quotient(self) -> bool:
         """As for a rate that decays by `global_step // n`. The step before this one may have crossed the multiple."""
-        scale, before = self._dial.scale, self._shown_before
+        scale = self._dial.scale
+        before = self._shown_before
         last = scale.step_at(self._dial.shown) + 1
         first = scale.step_at(min(before, self._before_last)) - 1
         return any(last // divisor != first // divisor for divisor in self._dial.steps.divisors)

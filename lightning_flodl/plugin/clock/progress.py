@@ -16,7 +16,8 @@ from ...core.pacing.ledger import LedgerState
 from ...core.version import CHECKPOINT_FORMAT, check_format
 from ...rank.cohort import Record
 
-KEY, ANCHORS = "elche", "anchors"
+KEY = "elche"
+ANCHORS = "anchors"
 # An offset in a stream, and what its stateful loaders' `state_dict` gave there.
 Anchor = tuple[int, list[dict[str, Any]]]
 

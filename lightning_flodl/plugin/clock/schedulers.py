@@ -39,7 +39,8 @@ class Schedulers:
 
     def search(self) -> None:
         """All ranks call this as the fit and each epoch start. It looks only if parameters have got a scheduler."""
-        before, self._searched_for = self._searched_for, self._scheduled_groups()
+        before = self._searched_for
+        self._searched_for = self._scheduled_groups()
         if any(self._searched_for) and self._searched_for != before:
             found = self._find()
             ranks = self._cohort.exchange(SchedulersFound(list(found))).values()

@@ -13,7 +13,8 @@ from .rhythm import Rhythm
 from .watched import SMALL_CYCLE, Notes, Watched
 
 # A rank has too few steps if so many in a row go to values that the code waits for, which lie less than so far apart.
-CROWDED_STEPS, CROWDED_GAP = 10, 25
+CROWDED_STEPS = 10
+CROWDED_GAP = 25
 
 
 class Signs:

@@ -13,11 +13,15 @@ class Stops:
     """`first_with_hooks` is the next stop at which hooks run. None run for a plateau scheduler or `align_every`."""
 
     def __init__(self, clock: Clock, align: int | None) -> None:
-        self._clock, self._trainer, self._align = clock, clock.loop.trainer, align
+        self._clock = clock
+        self._trainer = clock.loop.trainer
+        self._align = align
         self.first_with_hooks = math.inf
 
     def next_tick(self) -> float:
-        clock, trainer, progress = self._clock, self._trainer, self._clock.progress
+        clock = self._clock
+        trainer = self._trainer
+        progress = self._clock.progress
         ticks = [clock.extent.ticks]
         if (batch := self._next_validation()) < math.inf:
             ticks.append(batch // progress.accumulate if batch < clock.extent.batches else clock.extent.ticks)
@@ -37,7 +41,8 @@ class Stops:
         clock = self._clock
         if step == math.inf:
             return math.inf
-        tick, accumulation = clock.progress.tick, clock.progress.hand_accumulation
+        tick = clock.progress.tick
+        accumulation = clock.progress.hand_accumulation
         if not (rate := clock.steps_per_tick()):
             return tick + 1
         accumulations = math.ceil((step - clock.global_step) / (rate * accumulation) - 1e-9)
@@ -45,7 +50,8 @@ class Stops:
 
     def validation_due(self, *, stopping: bool) -> int | None:
         """The count of DDP's batches at which the next validation falls, if the clock has got there."""
-        clock, progress = self._clock, self._clock.progress
+        clock = self._clock
+        progress = self._clock.progress
         reach = clock.batches()
         if not (progress.finished or stopping):
             # DDP validates in the middle of an accumulation, at the same `global_step`.
@@ -58,7 +64,8 @@ class Stops:
         return int(batch) if batch <= reach else None
 
     def _next_validation(self) -> float:
-        trainer, progress = self._trainer, self._clock.progress
+        trainer = self._trainer
+        progress = self._clock.progress
         if not self._clock.loop.validates_by_batches or not (period := trainer.val_check_batch) or period == math.inf:
             return math.inf
         offset = progress.first_batch if trainer.check_val_every_n_epoch is None else 0

@@ -53,14 +53,22 @@ class Evaluation:
     def __init__(
         self, callbacks: Callbacks, collectives: Collectives, state: FitState, settings: Settings, journal: Journal
     ) -> None:
-        self._callbacks, self._collectives, self._state, self._settings = callbacks, collectives, state, settings
-        self._trainer, self._cohort, self._journal = callbacks.trainer, collectives.cohort, journal
+        self._callbacks = callbacks
+        self._collectives = collectives
+        self._state = state
+        self._settings = settings
+        self._trainer = callbacks.trainer
+        self._cohort = collectives.cohort
+        self._journal = journal
         self._observed = self._noticed = self._shared = False
         self._watch: Watch | None = None
-        self._batches, self._cost, self._first_done = 0, 0.0, 0.0
+        self._batches = 0
+        self._cost = 0.0
+        self._first_done = 0.0
 
     def data_loaded(self, loop: EvalLoop) -> None:
-        loop.sharded_for, loop.ddp_batches = () if self._cohort.alone else self._cohort.view.members, list(loop.batches)
+        loop.sharded_for = () if self._cohort.alone else self._cohort.view.members
+        loop.ddp_batches = list(loop.batches)
 
     def run(self, loop: EvalLoop, stock: Callable[[], _T]) -> _T | list[_T]:
         if self._cohort.joining:
@@ -73,30 +81,38 @@ class Evaluation:
         return outputs
 
     def _run(self, loop: EvalLoop, stock: Callable[[], _T]) -> _T:
-        cohort, costs = self._cohort, self._state.progress.costs if self._state.progress else ()
+        cohort = self._cohort
+        costs = self._state.progress.costs if self._state.progress else ()
         self._noticed |= not cohort.noted.isdisjoint((Phase.EQUAL_BATCHES, Phase.EQUAL_HOOKS))
         step_cost = costs[cohort.rank] if len(costs) == cohort.size else 0.0
         own = EvaluationStart(self._cost, step_cost, self._observed, self._noticed)
         ranks = cohort.exchange(own, regroup=True).values()
         self._costs = next(filter(all, ([each.cost for each in ranks], [each.step_cost for each in ranks])), [])
-        self._observed, self._noticed = any(each.observed for each in ranks), any(each.noticed for each in ranks)
+        self._observed = any(each.observed for each in ranks)
+        self._noticed = any(each.noticed for each in ranks)
         if loop.sharded_for != cohort.view.members:
             loop.drop_data()
         try:
             with cohort.during(cohort.phase):
                 return stock()
         finally:
-            self._collectives.weight, self._collectives.strict = 1, False
+            self._collectives.weight = 1
+            self._collectives.strict = False
             if watch := self._watch:
-                self._noticed, self._watch = self._noticed or watch.noticed, None
+                self._noticed = self._noticed or watch.noticed
+                self._watch = None
                 watch.close()
             if loop.swapped:
                 self._callbacks.swap_averages_back()
 
     def share_out(self, loop: EvalLoop) -> None:
-        cohort, trainer, asked = self._cohort, self._trainer, self._settings.pacing.share_evaluation
+        cohort = self._cohort
+        trainer = self._trainer
+        asked = self._settings.pacing.share_evaluation
         self._shares = shares = Shares(loop, cohort)
-        self._batches, self._shared, cohort.phase = 0, False, Phase.EQUAL_HOOKS
+        self._batches = 0
+        self._shared = False
+        cohort.phase = Phase.EQUAL_HOOKS
         undecided = asked is None and trainer.state.fn == "fit" and not (self._settings.sync or self._noticed)
         if undecided and not self._observed:
             self._watch = Watch(self._callbacks, loop.combined.flattened, lambda: callers.running_hook(trainer))
@@ -109,13 +125,15 @@ class Evaluation:
         own = ShareOffer(shares.offer(), loaders.prefetch_depth(loop.combined.flattened[0]) + _PROBE_BATCHES)
         offers = cohort.exchange(own).values()
         if own.samples and [offer.samples for offer in offers] == [own.samples] * cohort.size:
-            self._shared, cohort.phase = True, self._phase_of_hooks(shared=True)
+            self._shared = True
+            cohort.phase = self._phase_of_hooks(shared=True)
             shares.split(self._costs or [1.0] * cohort.size)
             if not self._costs:
                 shares.probe(max(offer.probe for offer in offers), self._agree_on_costs)
 
     def batch(self, step: Callable[[], None]) -> None:
-        cohort, self._collectives.strict = self._cohort, False
+        cohort = self._cohort
+        self._collectives.strict = False
         cohort.link.pulse.beat(STEPPING if self._batches >= _PROBE_BATCHES else PATIENT)
         cohort.phase = Phase.SHARED_BATCHES if self._shared or self._shares.lost else Phase.EQUAL_BATCHES
         cohort.link.glance()
@@ -128,7 +146,9 @@ class Evaluation:
 
     def loader_ends(self, loop: EvalLoop) -> None:
         """The survivors run a lost rank's batches here, so that the hooks at the end have every sample."""
-        cohort, trainer, shares = self._cohort, self._trainer, self._shares
+        cohort = self._cohort
+        trainer = self._trainer
+        shares = self._shares
         if self._batches >= _PROBE_BATCHES and not trainer.sanity_checking:
             self._cost = self._measure()
         if self._watch and loop.results is not None:
@@ -147,7 +167,8 @@ class Evaluation:
             metrics.settle(self._callbacks.flavor, trainer, loop.results, list(ranks.values()), pool_means=pooled)
 
     def metrics_are_final(self) -> None:
-        cohort, living = self._cohort, self._cohort.exchange(EpochHooksEnd())
+        cohort = self._cohort
+        living = self._cohort.exchange(EpochHooksEnd())
         if self._collectives.strict and (lost := [each for each in cohort.view.members if each not in living]):
             raise RankLost(f"{cohort.name(lost[0])} was lost in the hooks that end an evaluation, which run only once.")
         self._collectives.strict = False
@@ -160,7 +181,8 @@ class Evaluation:
         return Phase.TOGETHER if asked else Phase.SHARED_HOOKS if shared else Phase.EQUAL_HOOKS
 
     def _agree_on_costs(self) -> list[float]:
-        ranks, members = self._cohort.exchange(BatchCost(self._measure())), self._cohort.view.members
+        ranks = self._cohort.exchange(BatchCost(self._measure()))
+        members = self._cohort.view.members
         costs = [ranks[member].seconds if member in ranks else 0.0 for member in members]
         return costs if all(costs) else [1.0] * len(costs)
 

@@ -28,7 +28,10 @@ class Shares:
 
     def __init__(self, loop: EvalLoop, cohort: Cohort) -> None:
         self.lost = False
-        self._loop, self._member, self._rank, self._members = loop, cohort.member, cohort.rank, cohort.view.members
+        self._loop = loop
+        self._member = cohort.member
+        self._rank = cohort.rank
+        self._members = cohort.view.members
         self._living = {member: cohort.name(member) for member in self._members}
         # For each loader: its sampler, batch size and samples, and once they are split, each rank's part.
         self._offered: list[tuple[CohortSampler, int, list[int]]] = []
@@ -56,7 +59,9 @@ class Shares:
 
     def split(self, costs: Sequence[float], probed: int = 0) -> None:
         """Each rank has run `probed` samples of the first loader already."""
-        ranks, self._parts, counts = len(costs), [], []
+        ranks = len(costs)
+        self._parts = []
+        counts = []
         for sampler, size, order in self._offered:
             head = 0 if self._parts else probed * ranks
             parts = [order[rank:head:ranks] + rest for rank, rest in enumerate(split(order[head:], size, costs))]
@@ -67,7 +72,8 @@ class Shares:
 
     def probe(self, batches: int, costs: Callable[[], list[float]]) -> None:
         """With no speeds known, every rank times a few batches, and the rest are shared out by that."""
-        (sampler, size, order), ranks = self._offered[0], len(self._members)
+        (sampler, size, order) = self._offered[0]
+        ranks = len(self._members)
 
         def indices() -> Iterator[int]:
             yield from order[self._rank : batches * size * ranks : ranks]
@@ -79,9 +85,11 @@ class Shares:
 
     def inherit(self, living: Collection[int], *, in_step: bool) -> bool:
         """Deal out the batches of the ranks that are gone, if any. `in_step`, batches make collective calls."""
-        gone, orphans = [member for member in self._living if member not in living], []
+        gone = [member for member in self._living if member not in living]
+        orphans = []
         for member in gone:
-            name, numbers = self._living.pop(member), range(len(self._loop.combined.flattened))
+            name = self._living.pop(member)
+            numbers = range(len(self._loop.combined.flattened))
             own = [self._batches(number, self._members.index(member)) for number in numbers]
             if in_step or self._loop.predicts or None in own:
                 raise RankLost(f"{name} was lost in an evaluation, and no other rank can run its batches.")
@@ -101,5 +109,6 @@ class Shares:
     def _batches(self, number: int, rank: int) -> Sequence[Indices] | None:
         if self._parts:
             return cut(self._parts[number][rank], self._offered[number][1])
-        loader, limit = self._loop.combined.flattened[number], self._loop.ddp_batches[number]
+        loader = self._loop.combined.flattened[number]
+        limit = self._loop.ddp_batches[number]
         return shard_batches(loader, rank, limit) if self._loop.sequential else None

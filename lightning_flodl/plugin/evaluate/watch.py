@@ -17,7 +17,9 @@ from ..lightning.overrides import Overrides
 from ..loaders.sampler import sampler_of
 
 # Of a longer container only the length counts, and of a larger array a spread of its values.
-_MOST_ITEMS, _MOST_VALUES, _MOST_DEPTH = 1000, 2**20, 32
+_MOST_ITEMS = 1000
+_MOST_VALUES = 2**20
+_MOST_DEPTH = 32
 _BATCH_HOOKS = ("validation_step", "on_validation_batch_start", "on_validation_batch_end")
 _FRAMEWORKS = ("lightning.", "pytorch_lightning.", "lightning_fabric.", "lightning_flodl.", "logging")
 _TORCH_OWN = set(vars(nn.Module())) - {"_modules", "_buffers"}
@@ -83,7 +85,8 @@ class Watch(Overrides):
     def __init__(self, callbacks: Callbacks, loaders: Iterable[object], hook: Callable[[], str]) -> None:
         super().__init__()
         self.noticed = False
-        self._callbacks, self._hook = callbacks, hook
+        self._callbacks = callbacks
+        self._hook = hook
         self._before: list[object] | None = None
         for sampler in {id(each): each for each in map(sampler_of, loaders) if each is not None}.values():
             self.mix_in(sampler, _LookedAt, tell=self._on_look)

@@ -80,9 +80,15 @@ class Epoch:
     ) -> None:
         clock = restarts.clock
         self._restarts = restarts
-        self.clock, self.progress, self._source, self._model = clock, clock.progress, source, model
-        self._loop, self._callbacks, self._trainer = clock.loop, clock.callbacks, clock.loop.trainer
-        self._cohort, self._state = model.reducer.cohort, state
+        self.clock = clock
+        self.progress = clock.progress
+        self._source = source
+        self._model = model
+        self._loop = clock.loop
+        self._callbacks = clock.callbacks
+        self._trainer = clock.loop.trainer
+        self._cohort = model.reducer.cohort
+        self._state = state
         self._stepper = Stepper(clock.loop, source, clock, self._cohort.link.pulse)
         self._windows = Windows(model, clock, self._stepper, reporting)
         self._stops = Stops(clock, model.settings.pacing.align_every)
@@ -129,7 +135,8 @@ class Epoch:
         if self._model.reducer.owes_merge:
             self._model.reducer.finish_merge()
         together = window.state is State.AVERAGED and self._cohort.phase is Phase.LOCKSTEP
-        progress, own = self.progress, self._windows.uncommitted
+        progress = self.progress
+        own = self._windows.uncommitted
         source = self._source
         ledger = source.with_steps(progress.ledger, own) if isinstance(source, Dealt) else self._own_ledger(len(own))
         # As after a halt, the clock stands before its stop until the ledger has got there.
@@ -178,8 +185,12 @@ class Epoch:
         return self.progress.finished or self._at_max_steps() or self._loop.stopping
 
     def _segment(self) -> Outcome | None:
-        progress, clock, extent, settings = self.progress, self.clock, self.clock.extent, self._model.settings
-        lockstep, size = settings.sync or self._callbacks.need_lockstep, self._cohort.size
+        progress = self.progress
+        clock = self.clock
+        extent = self.clock.extent
+        settings = self._model.settings
+        lockstep = settings.sync or self._callbacks.need_lockstep
+        size = self._cohort.size
         manner = self._manners.choose(self._stops.next_tick(), lockstep=lockstep)
         stop = self._stop = manner.stop
         self._restarts.boundary = Boundary(stop)
@@ -190,7 +201,8 @@ class Epoch:
             clock.advance(int(stop))
             return None
         self._callbacks.adopt()
-        aligned, total = settings.pacing.align_every is not None, int(extent.steps) if extent.dealt else None
+        aligned = settings.pacing.align_every is not None
+        total = int(extent.steps) if extent.dealt else None
         span = (clock.share_of_fit(progress.tick), clock.share_of_fit(stop))
         clock.begin_segment(stop, is_exact=manner.is_exact)
         ends_epoch = stop >= extent.ticks
@@ -263,8 +275,11 @@ class Epoch:
         return list(ranks.values())
 
     def _after_segment(self, outcome: Outcome | None) -> None:
-        trainer, clock, ranks = self._trainer, self.clock, self._meet()
-        trainer.should_stop, skipped = any(each.should_stop for each in ranks), any(each.skip_epoch for each in ranks)
+        trainer = self._trainer
+        clock = self.clock
+        ranks = self._meet()
+        trainer.should_stop = any(each.should_stop for each in ranks)
+        skipped = any(each.skip_epoch for each in ranks)
         self._settle_clock(ranks)
         if any(each.model_changed for each in ranks):
             self._model.unify_trained()
@@ -289,7 +304,8 @@ class Epoch:
         self._pass(boundary, agreed, has_hooks=has_hooks)
 
     def _settle_clock(self, ranks: list[SegmentEnd]) -> None:
-        clock, readings = self.clock, [each.clock for each in ranks]
+        clock = self.clock
+        readings = [each.clock for each in ranks]
         clock.settle(readings)
         has_new_wish = clock.dealing.agree_on_wish(each.wishes_equal for each in readings)
         if clock.dealing.agree(each.sign for each in readings) or has_new_wish:
@@ -298,7 +314,8 @@ class Epoch:
 
     def _pass(self, boundary: Boundary, agreed: dict[str, float], *, has_hooks: bool) -> None:
         """`agreed` has the step's logged values, as all ranks are to see them."""
-        loop, clock = self._loop, self.clock
+        loop = self._loop
+        clock = self.clock
         self._was_skipped = boundary.skipped
         clock.present(in_batch_end=True)
         with loop.as_batch_end(), metrics.agreed_step_values(self._trainer, agreed):
@@ -317,7 +334,8 @@ class Epoch:
         self._restarts.boundary = None
 
     def _finish_if_complete(self, *, drained: bool, skipped: bool = False) -> None:
-        progress, clock = self.progress, self.clock
+        progress = self.progress
+        clock = self.clock
         if drained and progress.ledger.done < clock.extent.steps:
             clock.advance(int(min(-(-progress.ledger.done // progress.nominal), self._stop)))
         elif drained and progress.tick < clock.extent.ticks:
@@ -327,9 +345,11 @@ class Epoch:
 
     def _validate(self, *, forced: bool) -> None:
         while (batch := self._stops.validation_due(stopping=self._at_max_steps())) is not None or forced:
-            forced, self._state.validating = False, batch or 0
+            forced = False
+            self._state.validating = batch or 0
             self._loop.validate()
-            self.progress.validated, self._state.validating = max(self.progress.validated, batch or 0), None
+            self.progress.validated = max(self.progress.validated, batch or 0)
+            self._state.validating = None
             if self._loop.stopping:
                 break
 
@@ -341,7 +361,8 @@ class Epoch:
         if self._was_skipped:  # Lightning counts the batch that a hook has refused.
             loop.count_refused_batch()
         loop.global_step = None
-        self._callbacks.batch, cohort = None, self._cohort
+        self._callbacks.batch = None
+        cohort = self._cohort
         size = cohort.size
         own = self._restarts.own
         logged = [metrics.epoch_values(loop.results), *own.earlier]

@@ -50,8 +50,13 @@ class Fitting:
         self.epoch: Epoch | None = None
         self._restarts = Restarts(state, model, data.loop)
         self.reporting = Reporting(data.loop, model.reducer.cohort, journal, self._restarts.averaged)
-        self._state, self._data, self._model, self.handover = state, data, model, handover
-        self._loop, self._trainer, self._cohort = data.loop, data.loop.trainer, model.reducer.cohort
+        self._state = state
+        self._data = data
+        self._model = model
+        self.handover = handover
+        self._loop = data.loop
+        self._trainer = data.loop.trainer
+        self._cohort = model.reducer.cohort
         self._resume: Progress | None = None
         self._earlier: Progress | None = None
         self._replay: Schedule | None = None
@@ -65,7 +70,8 @@ class Fitting:
         self.agree_on_stopping = partial(agree_on_stopping, self._trainer, self._cohort)
 
     def restored(self, checkpoint: Checkpoint) -> None:
-        loop, stored = self._loop, checkpoint.get(KEY, {})
+        loop = self._loop
+        stored = checkpoint.get(KEY, {})
         epoch, self._resume = resuming.position(checkpoint, Progress(**vars(self._state.basis)))
         self._earlier = Progress.from_dict(stored) if stored else None
         self._data.dealing.agree([self._earlier.sign if self._earlier else ""])
@@ -104,9 +110,12 @@ class Fitting:
 
     def train_started(self) -> None:
         """The hooks that start a fit and its epoch run a second time, and must not count."""
-        record, self._record = self._record, None
-        states, self._loaded_states = self._loaded_states, {}
-        callbacks, own = self._loop.callbacks, self._restarts.own
+        record = self._record
+        self._record = None
+        states = self._loaded_states
+        self._loaded_states = {}
+        callbacks = self._loop.callbacks
+        own = self._restarts.own
         filled = own.filled_lists()
         if not self._cohort.joining:
             self._clockwork.schedulers.search()
@@ -172,7 +181,8 @@ class Fitting:
         if joining := self._cohort.joining:
             progress, extent = self.handover.join()
         else:
-            resumed, self._resume = self._resume, None
+            resumed = self._resume
+            self._resume = None
             progress = self._take_up(resumed) if resumed is not None else self._fresh()
             extent = self._data.open(progress, resumed=resumed is not None)
             progress.sign = self._data.dealing.sign
@@ -193,7 +203,8 @@ class Fitting:
         epoch = self.epoch = Epoch(self._state, self._data.source, self._model, self.reporting, self._restarts)
         self._state.progress = progress
         self._state.fall_back = self.fall_back
-        was_entering, self._is_entering = self._is_entering, False
+        was_entering = self._is_entering
+        self._is_entering = False
         if not joining:
             with self._restarts.standing_still():
                 if was_entering:
@@ -207,10 +218,12 @@ class Fitting:
         self.epoch = None
 
     def _fresh(self) -> Progress:
-        trainer, earlier = self._trainer, self._earlier
+        trainer = self._trainer
+        earlier = self._earlier
         progress = Progress(**vars(self._state.basis), epoch=trainer.current_epoch, first_step=trainer.global_step)
         progress.first_batch = vars(self._loop.epochs.batch_progress.total)["processed"]
-        progress.first_logged, progress.accumulate = self._loop.logged, int(trainer.accumulate_grad_batches)
+        progress.first_logged = self._loop.logged
+        progress.accumulate = int(trainer.accumulate_grad_batches)
         if earlier is None:
             return progress
         progress = replace(progress, window=earlier.window, costs=earlier.costs)

@@ -47,12 +47,16 @@ class Manners:
         self._catch_up = (level, level - own.own_count) if makes_up else (tick, None)
 
     def choose(self, stop: float, *, lockstep: bool) -> Manner:
-        clock, progress, source = self._clock, self._clock.progress, self._source
-        catch_up, self._catch_up = self._catch_up, None
+        clock = self._clock
+        progress = self._clock.progress
+        source = self._source
+        catch_up = self._catch_up
+        self._catch_up = None
         if isinstance(source, Sliced):
             batches = source.order(progress).batches
             return Manner(stop, True, batches.ticks_begun(progress.ledger), global_batches=batches)
-        was_in_step, progress.in_step = progress.in_step, False
+        was_in_step = progress.in_step
+        progress.in_step = False
         if self._cohort.size != progress.nominal:
             return Manner(stop, False)
         if lockstep or progress.nominal == 1 or not clock.dealing.is_equal:

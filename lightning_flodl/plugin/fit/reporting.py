@@ -28,7 +28,9 @@ def _figures(report: WindowReport) -> dict[str, float]:
 
 class Reporting:
     def __init__(self, loop: TrainLoop, cohort: Cohort, journal: Journal, averaged: Callable[[], None]) -> None:
-        self._loop, self._cohort, self._journal = loop, cohort, journal
+        self._loop = loop
+        self._cohort = cohort
+        self._journal = journal
         self._averaged = averaged
 
     def has_hooks(self) -> bool:
@@ -36,7 +38,9 @@ class Reporting:
         return any(hasattr(each, "on_window_end") for each in (*trainer.callbacks, trainer.lightning_module))
 
     def window_ended(self, report: WindowReport, log: bool) -> None:
-        cohort, trainer, module = self._cohort, self._loop.trainer, self._loop.trainer.lightning_module
+        cohort = self._cohort
+        trainer = self._loop.trainer
+        module = self._loop.trainer.lightning_module
         if any(report.steps):
             self._averaged()
         # If the agent dies, so do the ranks that it started. Of the others, a host's first saves.

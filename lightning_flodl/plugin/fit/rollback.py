@@ -29,7 +29,8 @@ class Rollback:
     """The weights need no copy: they are the last average. Nor do the optimizers' moments, which no boundary moves."""
 
     def __init__(self, clock: Clock, restart: Restart) -> None:
-        callbacks, trainer = clock.callbacks, clock.loop.trainer
+        callbacks = clock.callbacks
+        trainer = clock.loop.trainer
         self._clock = clock
         self._progress = copy.copy(clock.progress)
         self._restart = replace(restart, states=values.copied(restart.states))
@@ -41,7 +42,9 @@ class Rollback:
         self._schedulers = list(trainer.lr_scheduler_configs)
 
     def carry_out(self, state: FitState, model: CohortModel) -> None:
-        clock, loop, trainer = self._clock, self._clock.loop, self._clock.loop.trainer
+        clock = self._clock
+        loop = self._clock.loop
+        trainer = self._clock.loop.trainer
         model.reducer.load()
         for owner, attributes in self._attributes:
             vars(owner).update(attributes)

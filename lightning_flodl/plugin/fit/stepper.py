@@ -21,17 +21,20 @@ class Stepper:
     """`batches` and `steps` count this rank's in the epoch. With `skip`, a hook has asked to skip the rest of it."""
 
     def __init__(self, loop: TrainLoop, source: Source, clock: Clock, pulse: Pulse) -> None:
-        self.loop, self.source = loop, source
+        self.loop = loop
+        self.source = source
         self.batches = self.steps = self.position = 0
         self.skip = self.logs_due = False
-        self._clock, self._pulse = clock, pulse
+        self._clock = clock
+        self._pulse = pulse
         self._manual_steps = 0
         self._batches_before = 0
 
     @contextmanager
     def stepping(self, after_step: Callable[[], None]) -> Iterator[None]:
         """`after_step` runs between the optimizer's step and `on_train_batch_end`."""
-        loop, clock = self.loop, self._clock
+        loop = self.loop
+        clock = self._clock
 
         def stepped() -> None:
             clock.stepped(loop.manual_steps - self._manual_steps, self.batches - self._batches_before + 1)
@@ -40,16 +43,22 @@ class Stepper:
                 after_step()
             clock.before_batch_end()
 
-        loop.accumulating, loop.after_step, loop.stepping = self.source.accumulating, stepped, True
+        loop.accumulating = self.source.accumulating
+        loop.after_step = stepped
+        loop.stepping = True
         loop.after_optimizer = lambda: clock.optimizer_stepped(loop.manual_steps - self._manual_steps)
         try:
             with clock.hand.catching_schedulers():
                 yield
         finally:
-            loop.stepping, loop.batch_idx, loop.callbacks.at_stop = False, None, bool
+            loop.stepping = False
+            loop.batch_idx = None
+            loop.callbacks.at_stop = bool
 
     def step(self, step: Step, stop: float) -> None:
-        loop, source, clock = self.loop, self.source, self._clock
+        loop = self.loop
+        source = self.source
+        clock = self._clock
         self.logs_due |= clock.begin_step(step, is_first=not self.steps)
         loop.log_now |= loop.trainer.should_stop
         activity = STEPPING if loop.steps_taken >= FIRST_STEPS else PATIENT
@@ -77,7 +86,10 @@ class Stepper:
         return loss * (self._clock.progress.accumulate if self._clock.manual is None else 1)
 
     def _run_batches(self, step: Step, *, is_eager: bool) -> None:
-        loop, source, clock, first = self.loop, self.source, self._clock, self._batches_before
+        loop = self.loop
+        source = self.source
+        clock = self._clock
+        first = self._batches_before
         progress = clock.progress
         while self.batches == first or source.accumulating():
             source.begin_batch()

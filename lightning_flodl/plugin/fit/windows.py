@@ -34,18 +34,28 @@ class Windows:
         self._waited_before = 0.0
         self.bequests = Bequests.of_fit(clock.loop, model.reducer.cohort)
         self.averaged_early = self._strayed = False
-        self._model, self._clock, self._stepper, self._reporting = model, clock, stepper, reporting
-        self._reducer, self._cohort, self._link = model.reducer, model.reducer.cohort, model.reducer.cohort.link
+        self._model = model
+        self._clock = clock
+        self._stepper = stepper
+        self._reporting = reporting
+        self._reducer = model.reducer
+        self._cohort = model.reducer.cohort
+        self._link = model.reducer.cohort.link
         self._starts = model.starts
         self._timer = WindowTimer(model.reducer.device)
         self._device_lag = 0.0  # How far a GPU was behind the host at the last window's end.
         self._unsent: Standing | None = None
         self._shows_average = self._behind = False
-        self._due_at, self._stop, self._steps_before, self._handed_in = math.inf, math.inf, 0, 0
+        self._due_at = math.inf
+        self._stop = math.inf
+        self._steps_before = 0
+        self._handed_in = 0
 
     def run(self, begin: Begin, due_at: float) -> Outcome:
         """One segment. `due_at` is when, on the monotonic clock, something wants it to end."""
-        self._due_at, self._stop, self._steps_before = due_at, begin.ticks.stop, self._stepper.steps
+        self._due_at = due_at
+        self._stop = begin.ticks.stop
+        self._steps_before = self._stepper.steps
         self.committed = begin.ticks.tick
         self.bequests.begin_segment()
         # Hooks get the average. In lockstep every step is one, and the start is all ranks' model too.
@@ -57,7 +67,8 @@ class Windows:
             self._strayed = not self._starts.go_ahead()
             while window.state is not w.State.ENDED:
                 self._handle(window, self._next_event(window.state))
-        self.window, self.averaged_early = None, window.averaged_early
+        self.window = None
+        self.averaged_early = window.averaged_early
         return self._outcome
 
     def _after_step(self, window: w.Window) -> None:
@@ -75,14 +86,16 @@ class Windows:
         elif state is w.State.WAITING:
             self._timer.suspend()
             self._report(block=True)
-            started, commit = time.perf_counter(), self._reducer.wait()
+            started = time.perf_counter()
+            commit = self._reducer.wait()
             self._timer.blocked += time.perf_counter() - started
             return commit
         elif state is w.State.AHEAD:
             self._report(block=False)
             if (message := self._link.poll()) and states.AVERAGING.accepts(message):
                 return message
-        stepper, outgrown = self._stepper, self._model.outgrown
+        stepper = self._stepper
+        outgrown = self._model.outgrown
         overdue = stepper.steps > self._steps_before and time.monotonic() >= self._due_at
         stopping = stepper.loop.stopping
         can_pause = not stepper.batches % self._clock.accumulation
@@ -126,7 +139,8 @@ class Windows:
             self._clock.averaged(self._outcome.tick)
             self._cohort.phase = Phase.TOGETHER
             self._reporting.window_ended(self._outcome.report, self._stepper.logs_due)
-            self._cohort.phase, self._stepper.logs_due = window.phase, False
+            self._cohort.phase = window.phase
+            self._stepper.logs_due = False
             self._strayed = self._behind and not self._starts.go_ahead()
 
     def _snapshot(self, window: int, steps: int) -> None:
@@ -134,7 +148,8 @@ class Windows:
         timer.suspend()
         logged = self.bequests.take(window, stepped=steps > 0)
         self._taken = (timer, self._clock.hand.hand_in(), self._stepper.loss() if steps else None, logged)
-        self._handed_in, self._reading = steps, self._stepper.source.hand_in()
+        self._handed_in = steps
+        self._reading = self._stepper.source.hand_in()
         started = time.perf_counter()
         if steps:
             self._model.snapshot(steps)
@@ -144,7 +159,8 @@ class Windows:
     def _report(self, *, block: bool) -> None:
         """The report goes once the device has finished the window's work and the snapshot."""
         if (standing := self._unsent) is not None and self._reducer.ready(block=block):
-            (timer, tallies, loss, logged), self._unsent = self._taken, None
+            (timer, tallies, loss, logged) = self._taken
+            self._unsent = None
             timing = timer.read()
             self._device_lag = max(0.0, timing.busy - timer.elapsed())
             report = Report(
@@ -164,13 +180,17 @@ class Windows:
             self._link.send(report)
 
     def _adopt(self, commit: Commit, how: w.How, outcome: Outcome) -> None:
-        reducer, progress, self._outcome = self._reducer, self._clock.progress, outcome
+        reducer = self._reducer
+        progress = self._clock.progress
+        self._outcome = outcome
         self._timer.suspend()
         started = time.perf_counter()
         self._starts.accept(commit, len(outcome.report.members))
-        progress.ledger, progress.tallies = outcome.ledger, outcome.tallies
+        progress.ledger = outcome.ledger
+        progress.tallies = outcome.tallies
         self.committed = outcome.tick
-        progress.window, progress.costs = outcome.report.window_size, outcome.report.step_seconds
+        progress.window = outcome.report.window_size
+        progress.costs = outcome.report.step_seconds
         del self.uncommitted[: None if how is w.How.RESTART else self._handed_in]
         self._cohort.adopt(outcome.view or self._cohort.view)
         self._behind = self._shows_average and not outcome.ended and how in (w.How.LOAD, w.How.RESTART)

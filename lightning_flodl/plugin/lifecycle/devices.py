@@ -78,7 +78,8 @@ def micro_batch(sizes: tuple[int | None, ...], session: Session) -> int | None:
         return int(given) or None
     if len(sizes) == 1:
         return sizes[0]
-    rank, nodes = seat.view.members.index(seat.member), seat.view.nodes
+    rank = seat.view.members.index(seat.member)
+    nodes = seat.view.nodes
     has_one_each = len(sizes) in (len(nodes), nodes.count(nodes[rank]))
     if seat.joining or (session.has_resumed and not has_one_each):  # Nothing says which of those ranks it is like.
         return min(filter(None, sizes), default=None)
@@ -111,7 +112,8 @@ def check_own(device: torch.device, accelerator_is_cpu: bool) -> None:
 
 def check(trainer: Trainer, session: Session, settings: Settings) -> dict[str, str]:
     """Returns what a joining rank must match."""
-    cohort, device = session.cohort, trainer.strategy.root_device
+    cohort = session.cohort
+    device = trainer.strategy.root_device
     ratios = settings.pacing.ratios
     seated = len(session.seat.view.members)
     is_first_cohort = not (cohort.joining or session.has_resumed)

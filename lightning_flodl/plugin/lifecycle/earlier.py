@@ -19,7 +19,8 @@ from ..lightning.whereabouts import around_loop
 from ..sync import held
 
 # The coordinator keeps each outcome for the rest of the run, and the weights that so many of the last fits ended with.
-MOST_BYTES, MOST_FITS = 2**20, 4
+MOST_BYTES = 2**20
+MOST_FITS = 4
 _WEIGHTS = "The model after the script's fit {}"
 
 
@@ -38,12 +39,18 @@ class Earlier:
     """For the script's Trainer `call` of that number, which if it is a `fit` is the one numbered so."""
 
     def __init__(self, cohort: Cohort, callbacks: Callbacks, spreading: Spreading, call: int, fit: int) -> None:
-        self._cohort, self._callbacks, self._spreading, self._trainer = cohort, callbacks, spreading, callbacks.trainer
-        self._call, self._fit, self._kind = call, fit, getattr(self._trainer.state.fn, "value", "")
+        self._cohort = cohort
+        self._callbacks = callbacks
+        self._spreading = spreading
+        self._trainer = callbacks.trainer
+        self._call = call
+        self._fit = fit
+        self._kind = getattr(self._trainer.state.fn, "value", "")
 
     def record(self, result: object, files: KeptFiles, frozen: list[Tensor]) -> None:
         """On rank 0. Predictions are each rank's own, so `predict` leaves nothing."""
-        trainer, link = self._trainer, self._cohort.link
+        trainer = self._trainer
+        link = self._cohort.link
         if self._kind == "fit":
             weights = {"state_dict": trainer.lightning_module.state_dict()}
             keys = [_WEIGHTS.format(self._fit)]
@@ -76,10 +83,8 @@ class Earlier:
             callback.load_state_dict(outcome.callbacks[callback.state_key])
         connectors.show_outcome(self._trainer, outcome.metrics, *outcome.counters)
         if self._kind == "fit":
-            module, weights = (
-                self._trainer.lightning_module,
-                bulk.get(self._cohort.link, _WEIGHTS.format(self._fit), last=False),
-            )
+            module = self._trainer.lightning_module
+            weights = bulk.get(self._cohort.link, _WEIGHTS.format(self._fit), last=False)
             module.load_state_dict(held.complete(weights, module)["state_dict"], strict=module.strict_loading)
             self._spreading.take(self._spreading.bring_here(outcome.files.digests))
         return outcome.result

@@ -78,8 +78,13 @@ class Halting:
     """`state.fall_back` is set once there is something to save."""
 
     def __init__(self, trainer: Trainer, session: Session, state: FitState, target: Callable[[], Target]) -> None:
-        self._trainer, self._session, self._state, self._target = trainer, session, state, target
-        self._cohort, self._link, self._interrupts = session.cohort, session.cohort.link, 0
+        self._trainer = trainer
+        self._session = session
+        self._state = state
+        self._target = target
+        self._cohort = session.cohort
+        self._link = session.cohort.link
+        self._interrupts = 0
         self._halted = False
         self._failures: list[str] = []
 
@@ -128,7 +133,9 @@ class Halting:
 
     def on_exception(self, error: BaseException) -> BaseException:
         """Tell the cohort, and take part in what follows. Returns what the Trainer call should raise."""
-        cohort, position, self._halted = self._cohort, self._link.pulse.read()[2], True
+        cohort = self._cohort
+        position = self._link.pulse.read()[2]
+        self._halted = True
         text = "".join(traceback.format_exception(error)).rstrip()
         if isinstance(error, RankLost):
             fail = Fail(text=str(error), reason="collective")
@@ -159,7 +166,8 @@ class Halting:
         return error
 
     def on_abort(self, abort: Abort) -> RunAborted:
-        self._halted, held = True, io.StringIO()
+        self._halted = True
+        held = io.StringIO()
         # A hook that prints must not fail on a closed terminal, or wait for a blocked one, on the way to the save.
         with redirect_stdout(held), redirect_stderr(held):
             abort, path = self._halt(abort)
@@ -183,8 +191,13 @@ class Halting:
         return f"\nThe last committed model is in {path}. Pass it as ckpt_path to resume{self._hint()}"
 
     def _halt(self, abort: Abort) -> tuple[Abort, str | None]:
-        cohort, link, fall_back = self._cohort, self._link, self._state.fall_back
-        rank, ranks, path, saved = cohort.rank, cohort.size, None, False
+        cohort = self._cohort
+        link = self._link
+        fall_back = self._state.fall_back
+        rank = cohort.rank
+        ranks = cohort.size
+        path = None
+        saved = False
         cohort.phase = Phase.ALONE
         try:
             if fall_back is not None:  # Whoever saves becomes rank 0. With nothing to save, ranks keep their numbers.
@@ -196,7 +209,8 @@ class Halting:
             if not abort.alone:
                 link.send(Halted(fall_back is not None))
                 while isinstance(order := link.wait(states.HALTED), Save):
-                    path, saved = self._save(abort, 0, ranks), True
+                    path = self._save(abort, 0, ranks)
+                    saved = True
                     link.send(Saved(path and self._hand_in(path)))
                 path = order.path
         except Halt as halt:
@@ -210,7 +224,9 @@ class Halting:
         return abort, path
 
     def _save(self, abort: Abort, rank: int, ranks: int) -> str | None:
-        trainer, progress, target = self._trainer, cast(Progress, self._state.progress), self._target()
+        trainer = self._trainer
+        progress = cast(Progress, self._state.progress)
+        target = self._target()
         facts = {"reason": abort.reason, "text": abort.text, "epoch": progress.epoch, "step": trainer.global_step}
         with suppress(Exception):  # A logger or a progress bar may be past taking over.
             self._cohort.isolate(leading=True)
@@ -242,7 +258,8 @@ class Halting:
 
     def _hint(self) -> str:
         """The end of a sentence. It is for a plain script: `launch` prints a line of its own."""
-        strategy, folder = cast(DDPStrategy, self._trainer.strategy), self._target().place.states_dir
+        strategy = cast(DDPStrategy, self._trainer.strategy)
+        folder = self._target().place.states_dir
         if not (self._session.vital and self._trainer.num_nodes == 1 and os.path.isfile(sys.argv[0])):
             return "."
         devices = ",".join(map(str, strategy.parallel_devices or ()))
@@ -250,7 +267,9 @@ class Halting:
         return f", or run:\n  {shlex.join(['flodl-lightning', 'launch', *options, *sys.argv])}"
 
     def _record_death(self, error: BaseException, text: str, position: int) -> None:
-        rank, trainer, target = self._cohort.rank, self._trainer, self._target()
+        rank = self._cohort.rank
+        trainer = self._trainer
+        target = self._target()
         who = {"kind": "death", "rank": rank, "host": self._cohort.view.hosts[rank]}
         when = {"epoch": trainer.current_epoch, "step": trainer.global_step, "position": position}
         with suppress(OSError):  # The disk may be what failed.

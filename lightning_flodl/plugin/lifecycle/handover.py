@@ -20,7 +20,8 @@ from ..sync.model import CohortModel
 from .start_up import StartUp
 from .tuning import Tuning
 
-_OPTIMIZERS, _REST = "The optimizers' state for member {}", "The cohort's state for member {}"
+_OPTIMIZERS = "The optimizers' state for member {}"
+_REST = "The cohort's state for member {}"
 
 
 class SegmentStart(Record):
@@ -62,8 +63,13 @@ class Handover:
 
     def __init__(self, data: TrainingData, model: CohortModel, signature: dict[str, str], start_up: StartUp) -> None:
         self._start_up = start_up
-        self._data, self._model, self._callbacks, self._signature = data, model, data.loop.callbacks, signature
-        self._loop, self._trainer, self._cohort = data.loop, data.loop.trainer, model.reducer.cohort
+        self._data = data
+        self._model = model
+        self._callbacks = data.loop.callbacks
+        self._signature = signature
+        self._loop = data.loop
+        self._trainer = data.loop.trainer
+        self._cohort = model.reducer.cohort
         self.schedulers = Schedulers(self._callbacks, self._cohort)
 
     def describe(self) -> None:
@@ -144,7 +150,10 @@ class Handover:
 
     def _catch_up(self, state: JoinState) -> None:
         """The epoch's start runs on the cohort's state, and what it does to saved state is undone: that has it."""
-        trainer, loop, data, progress = self._trainer, self._loop, self._data, state.progress
+        trainer = self._trainer
+        loop = self._loop
+        data = self._data
+        progress = state.progress
         own_flags = KernelFlags(trainer.optimizers)
         with connectors.restoring(trainer, loop.flavor, held.complete(state.checkpoint, self._model.module)) as undo:
             self._get_model()  # `on_load_checkpoint` may have reshaped the module, and the next hooks may read it.
@@ -167,7 +176,9 @@ class Handover:
         data.join(progress, state.extent)
 
     def _publish(self, progress: Progress, extent: Extent) -> Published:
-        trainer, cohort, tuning = self._trainer, self._cohort, Tuning.of(self._trainer)
+        trainer = self._trainer
+        cohort = self._cohort
+        tuning = Tuning.of(self._trainer)
         with cohort.during(Phase.ALONE):  # `on_save_checkpoint` may gather, and no other rank is in it.
             checkpoint = connectors.dump(trainer)
         # The model follows as a seed, with any frozen tensor in which the joining rank differs.
@@ -175,8 +186,10 @@ class Handover:
         for saved, groups in zip(checkpoint["optimizer_states"], tuning.groups, strict=False):
             if named := _named(saved, groups):
                 saved["state"] = {at: each for at, each in saved["state"].items() if at not in named}
-        unsaved, broadcasts = self._callbacks.unsaved_state(), cohort.broadcasts.contents()
-        loaded_in, schedulers = self._data.loaded_in, self.schedulers.states()
+        unsaved = self._callbacks.unsaved_state()
+        broadcasts = cohort.broadcasts.contents()
+        loaded_in = self._data.loaded_in
+        schedulers = self.schedulers.states()
         outer_state = self._model.starts.outer_state()
         state = JoinState(checkpoint, progress, extent, tuning, unsaved, loaded_in, broadcasts, schedulers, outer_state)
         bulk.put(cohort.link, map(_REST.format, cohort.fresh), state)

@@ -13,7 +13,8 @@ from ...rank import gauges
 from ...rank.cohort import Cohort
 
 # How often a rank looks at its memory, and the growth that it then tells of.
-GAUGE_SECONDS, GROWTH = 5.0, 1.01
+GAUGE_SECONDS = 5.0
+GROWTH = 1.01
 MOST_VALUES = 4
 
 
@@ -21,9 +22,11 @@ class Journal:
     """For one Trainer call. Each rank tells of its own device, and rank 0 of what the cohort does."""
 
     def __init__(self, cohort: Cohort) -> None:
-        self._cohort, self._activity = cohort, ""
+        self._cohort = cohort
+        self._activity = ""
         self._device: torch.device | None = None
-        self._peak, self._gauge_at = -1, 0.0
+        self._peak = -1
+        self._gauge_at = 0.0
         self._values: dict[str, Tensor] = {}
         self._copied: torch.cuda.Event | None = None
 
@@ -38,7 +41,8 @@ class Journal:
             self._cohort.link.send(Evaluated({name: float(value) for name, value in self._values.items()}))
             self._values = {}
         if (now := time.monotonic()) >= self._gauge_at or at_once:
-            self._gauge_at, gauge = now + GAUGE_SECONDS, gauges.read(self._device)
+            self._gauge_at = now + GAUGE_SECONDS
+            gauge = gauges.read(self._device)
             if gauge.peak > GROWTH * self._peak:
                 self._peak = gauge.peak
                 told = Device(device=str(self._device), name=gauge.name, peak=gauge.peak, capacity=gauge.capacity)
@@ -47,7 +51,8 @@ class Journal:
     @contextmanager
     def doing(self, activity: str) -> Iterator[None]:
         """If the block raises, the record ends in it."""
-        before, self._activity = self._activity, activity
+        before = self._activity
+        self._activity = activity
         try:
             self._tell(activity)
             yield

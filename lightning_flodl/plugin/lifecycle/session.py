@@ -39,7 +39,8 @@ class Session:
         self.jobs = 0
         self.ended: Abort | None = None
         self.last_abort: tuple[str, str | None] | None = None
-        self._overrides, self._flavors = Overrides(), set[Flavor]()
+        self._overrides = Overrides()
+        self._flavors = set[Flavor]()
         self._noticed_trees: set[str] = set()
         # Whether the first Trainer asked for just one device, and whether a Trainer call is running.
         self.began_with_one_device = False
@@ -47,8 +48,11 @@ class Session:
         # Whether a fit has gone on from a saved state, so that the ranks may not be those that the script expects.
         self.has_resumed = False
         self.device: torch.device | None = None
-        self.slot, self.devices, self.replaceable = access.slot, access.devices, access.started_by_agent
-        self._sidecars, self._patience = sidecars, patience
+        self.slot = access.slot
+        self.devices = access.devices
+        self.replaceable = access.started_by_agent
+        self._sidecars = sidecars
+        self._patience = patience
         link = Link(access.address, access.key)
         try:
             welcome = link.attach(access.slot, JOIN_SECONDS + 10, sidecars.check if sidecars else lambda: None)
@@ -59,8 +63,12 @@ class Session:
             if isinstance(error, Halt):
                 raise exit_codes.error_for(error.abort.text, error.abort.reason) from None
             raise
-        self.run, self.local, self.vital, self.far_address = welcome.run, welcome.local, welcome.vital, welcome.address
-        self.seat, self.cohort = welcome.seat, OneThreadCohort(link, welcome.seat)
+        self.run = welcome.run
+        self.local = welcome.local
+        self.vital = welcome.vital
+        self.far_address = welcome.address
+        self.seat = welcome.seat
+        self.cohort = OneThreadCohort(link, welcome.seat)
         self.led_at_first = self.cohort.leads
         self.files = OwnFiles()
         self.cohort.watchers.append(self._on_new_view)
@@ -112,8 +120,10 @@ class Session:
 
     def _publish_view(self) -> None:
         """Libraries that shard a stream read these, where they are set."""
-        cohort, nodes = self.cohort, self.cohort.view.nodes
-        node, hosts = nodes[cohort.rank], len(set(nodes))
+        cohort = self.cohort
+        nodes = self.cohort.view.nodes
+        node = nodes[cohort.rank]
+        hosts = len(set(nodes))
         values = {"RANK": cohort.rank, "GLOBAL_RANK": cohort.rank, "WORLD_SIZE": cohort.size, "NNODES": hosts}
         values |= {"NODE_RANK": node, "GROUP_RANK": node, "GROUP_WORLD_SIZE": hosts}
         values["LOCAL_WORLD_SIZE"] = nodes.count(node)

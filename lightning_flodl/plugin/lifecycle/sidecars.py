@@ -30,7 +30,8 @@ def from_agent() -> Access | None:
     """What our agent told a rank that it started. The key is taken, so that the rank's own children lack it."""
     if config.AGENT_KEY not in os.environ:
         return None
-    key, slot = os.environ.pop(config.AGENT_KEY), int(os.environ[config.SLOT])
+    key = os.environ.pop(config.AGENT_KEY)
+    slot = int(os.environ[config.SLOT])
     return Access(os.environ[config.AGENT], key, slot, 0, started_by_agent=True)
 
 
@@ -39,7 +40,8 @@ class Sidecars:
 
     def __init__(self, environment: ClusterEnvironment, devices: list[str], nodes: int, *, external: bool) -> None:
         """`external` ranks were started by torchrun or SLURM, and each works out the same address on its own."""
-        self._devices, self._nodes = devices, nodes
+        self._devices = devices
+        self._nodes = nodes
         # Under MPI reading the address is a broadcast, so every rank does. It is rank 0's, whose node need not be 0.
         self._main_address = environment.main_address if nodes > 1 else ""
         self._order = environment.global_rank() if external else environment.node_rank()
@@ -57,20 +59,23 @@ class Sidecars:
             self.address = linux.private_address(hashlib.sha256(repr(job).encode()).hexdigest()[:24])
             self.key = hmac.new(self._secret.encode(), self.address.encode(), "sha256").hexdigest()
         else:
-            self.address, self.key = config.new_address(), secret.make()
+            self.address = config.new_address()
+            self.key = secret.make()
 
     def access(self, slot: int) -> Access:
         return Access(self.address, self.key, slot, len(self._devices))
 
     def start(self, commands: list[list[str] | None], cwd: str | None, ranks: int, *, vital: bool) -> None:
-        first, port = self._order == 0, os.environ.get("FLODL_PORT", config.DEFAULT_PORT)
+        first = self._order == 0
+        port = os.environ.get("FLODL_PORT", config.DEFAULT_PORT)
         main = f"[{self._main_address.strip('[]')}]" if ":" in self._main_address else self._main_address
         coordinator = config.new_address() if first else f"tcp://{main}:{port}"
         if first:
             addresses = [coordinator, *([f"tcp://*:{port}"] if self._nodes > 1 else [])]
             settings = (addresses, self._secret, config.new_run_name(), ranks, os.getpid())
             self._processes.append(config.start(config.CoordinatorConfig(*settings)))
-        name, owner = socket.gethostname(), os.getpid()
+        name = socket.gethostname()
+        owner = os.getpid()
         agent = config.AgentConfig(coordinator, self._secret, name, self._devices, commands, self.address, self.key)
         agent = replace(agent, cwd=cwd, local=first, order=self._order, owner=owner, vital=vital)
         self._processes.append(config.start(agent))

@@ -41,10 +41,13 @@ class Outcomes:
 
     def aborted(self, error: ProcessRaisedException | ProcessExitedException) -> RunAborted:
         """With the reason of the worker that ended first: torch ends the others with SIGTERM."""
-        text, reason, checkpoint = str(error).strip(), "exception", None
+        text = str(error).strip()
+        reason = "exception"
+        checkpoint = None
         while self._reader.poll():
             slot, told, path = self._reader.recv()
-            reason, checkpoint = told if slot == error.error_index else reason, checkpoint or path
+            reason = told if slot == error.error_index else reason
+            checkpoint = checkpoint or path
         if reason in exit_codes.ASKED:  # The worker has said so, and has exited.
             text = f"The run was stopped ({reason})."
         if checkpoint and checkpoint not in text:

@@ -106,7 +106,9 @@ class Callbacks:
     """
 
     def __init__(self, trainer: pl.Trainer, flavor: Flavor, overrides: Overrides) -> None:
-        self.trainer, self.flavor, self.overrides = trainer, flavor, overrides
+        self.trainer = trainer
+        self.flavor = flavor
+        self.overrides = overrides
         self.batches: Callable[[], int] = int
         self.at_stop: Callable[[], bool] = bool
         self.ending = self.saving = False
@@ -202,12 +204,14 @@ class Callbacks:
 
     def users_objects(self) -> tuple[list[object], set[str]]:
         """The module, the datamodule and the user's own callbacks, with the attributes that Lightning sets on them."""
-        trainer, stock = self.trainer, ("ProgressBar", "ThroughputMonitor")
+        trainer = self.trainer
+        stock = ("ProgressBar", "ThroughputMonitor")
         owners = [trainer.lightning_module, vars(trainer).get("datamodule")]
         return [*owners, *(each for each in trainer.callbacks if not self.is_a(each, *stock))], {"_metric_attributes"}
 
     def end_batch(self, callbacks: Sequence[pl.Callback], outputs: pl.Outputs) -> None:
-        self.ending, module = True, self.trainer.lightning_module
+        self.ending = True
+        module = self.trainer.lightning_module
         try:
             with calling_as(Caller.STOCK):
                 for callback in callbacks:

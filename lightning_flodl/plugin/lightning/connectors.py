@@ -197,7 +197,8 @@ def restoring(trainer: pl.Trainer, flavor: Flavor, checkpoint: Checkpoint) -> It
 
     The block may run hooks whose effects the checkpoint already has, and then call what it is given to undo them.
     """
-    connector, attributes = trainer._checkpoint_connector, vars(trainer.lightning_module)
+    connector = trainer._checkpoint_connector
+    attributes = vars(trainer.lightning_module)
     large = {name: checkpoint[name] for name in ("state_dict", "optimizer_states")}
     states = {name: checkpoint[name] for name in checkpoint.keys() - large.keys()}
     before = {name: tree_flatten(value)[0] for name, value in attributes.items()}
@@ -228,7 +229,8 @@ def restoring(trainer: pl.Trainer, flavor: Flavor, checkpoint: Checkpoint) -> It
 
 def start_epoch(trainer: pl.Trainer, flavor: Flavor) -> None:
     """Run `on_train_epoch_start`. BaseFinetuning tunes nothing in it: its state has all that it has done."""
-    callbacks, kind = trainer.callbacks, flavor.get("callbacks:BaseFinetuning")
+    callbacks = trainer.callbacks
+    kind = flavor.get("callbacks:BaseFinetuning")
     with Overrides() as overrides:
         for each in (each for each in callbacks if isinstance(each, kind)):
             overrides.mix_in(each, KeepsItsTuning)
@@ -252,7 +254,8 @@ def stock_position(checkpoint: Checkpoint) -> tuple[int, bool, int, int, int]:
     loop = checkpoint.get("loops", {}).get("fit_loop")
     if not loop:
         return checkpoint.get("epoch", 0), False, 0, 0, checkpoint.get("global_step", 0)
-    epochs, batches = loop["epoch_progress"]["current"], loop["epoch_loop.batch_progress"]
+    epochs = loop["epoch_progress"]["current"]
+    batches = loop["epoch_loop.batch_progress"]
     done = batches["current"]["processed"]
     running = epochs["started"] > epochs["processed"]
     cut_short = epochs["processed"] > epochs["completed"] and done > 0 and not batches["is_last_batch"]

@@ -30,7 +30,10 @@ class EvalLoop:
     """`loader` numbers the running one. While `swapped`, WeightAveraging's weights are in the module."""
 
     def __init__(self, loop: pl.EvaluationLoop | pl.PredictionLoop, overrides: Overrides, driver: Driver) -> None:
-        self.loop, self.predicts, self.swapped, self.loader = loop, loop is loop.trainer.predict_loop, False, 0
+        self.loop = loop
+        self.predicts = loop is loop.trainer.predict_loop
+        self.swapped = False
+        self.loader = 0
         self.results = loop._results
         self.sharded_for: tuple[int, ...] = ()
         self.ddp_batches: list[float] = []
@@ -59,7 +62,8 @@ class EvalLoop:
     def set_batches(self, counts: Sequence[float], *, running: bool = False) -> None:
         self.batches[:] = counts
         if running and (fetcher := self.loop._data_fetcher):
-            fetcher.length, fetcher.done = int(sum(counts)), False
+            fetcher.length = int(sum(counts))
+            fetcher.done = False
 
     def drop_data(self) -> None:
         if self.loop._combined_loader is not None:
@@ -68,7 +72,8 @@ class EvalLoop:
 
     def run_further(self, batches: Further, micro_batch: int | None) -> None:
         """Run more batches of loaders that have ended."""
-        loop, ended = cast(pl.EvaluationLoop, self.loop), self.loader
+        loop = cast(pl.EvaluationLoop, self.loop)
+        ended = self.loader
         for number, group in groupby(sorted(batches, key=itemgetter(0)), itemgetter(0)):
             with closing(FedLoader(self.combined.flattened[number], micro_batch)) as loader:
                 loader.want(wanted := list(enumerate(indices for _, indices in group)))
@@ -103,7 +108,8 @@ class Driven(Given, pl.EvaluationLoop):
             self.driver.data_loaded(self.steering)
 
     def reset(self) -> None:
-        self.steering.loader, self.steering.swapped = 0, False
+        self.steering.loader = 0
+        self.steering.swapped = False
         self.driver.share_out(self.steering)
         super().reset()
 

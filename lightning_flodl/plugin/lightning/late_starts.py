@@ -40,7 +40,8 @@ def only_on_rank_zero(hook: Callable[..., object]) -> bool:
 
 class LateStarts:
     def __init__(self, trainer: pl.Trainer, overrides: Overrides) -> None:
-        self.trainer, self.overrides = trainer, overrides
+        self.trainer = trainer
+        self.overrides = overrides
         self.missed: dict[tuple[int, str], tuple[Callable[[], None], pl.RunningStage | None]] = {}
 
     def watch(self, owner: object) -> None:
@@ -60,7 +61,10 @@ class LateStarts:
 
     def catch_up(self) -> None:
         """Each sees the stage that it would have seen. An evaluation that is over needs no start."""
-        state, now, missed, self.missed = self.trainer.state, self.trainer.state.stage, self.missed, {}
+        state = self.trainer.state
+        now = self.trainer.state.stage
+        missed = self.missed
+        self.missed = {}
         try:
             for (_, name), (call, state.stage) in missed.items():
                 if state.stage in (now, "train") or name in FOR_THE_CALL:

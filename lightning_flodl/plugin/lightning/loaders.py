@@ -59,7 +59,8 @@ def index_sampler_name(loader: Loader) -> str:
 @contextmanager
 def muted(loader: Loader) -> Iterator[None]:
     """The loader keeps its length, and yields nothing."""
-    name, original = index_sampler_name(loader), index_sampler(loader)
+    name = index_sampler_name(loader)
+    original = index_sampler(loader)
     vars(loader)[name] = Feed(original)
     try:
         yield
@@ -139,7 +140,8 @@ def sized_len(collection: object) -> int | None:
 
 def set_length(fetcher: Fetcher, length: int | None) -> None:
     """With no length the fetcher must look one batch ahead, to know its last batch when it hands it out."""
-    limited, fetcher.length = fetcher.length is not None, length
+    limited = fetcher.length is not None
+    fetcher.length = length
     fetcher.done |= length is not None and length <= 0
     if length is None and limited and not fetches_itself(fetcher):
         with suppress(StopIteration):
@@ -220,7 +222,9 @@ class FedLoader:
 
     def want(self, batches: Sequence[tuple[Hashable, Indices]]) -> None:
         """Name the next batches, each by a key and its indices. What is being loaded and no longer fits is dropped."""
-        feed, kept, fits = self.feed, 0, True
+        feed = self.feed
+        kept = 0
+        fits = True
         for place, key in enumerate(list(feed.loading)):
             if key is not None:
                 fits = fits and kept < len(batches) and batches[kept][0] == key
@@ -229,10 +233,12 @@ class FedLoader:
         feed.wanted = deque(batches[kept:])
 
     def take(self) -> object:
-        feed, restarted = self.feed, False
+        feed = self.feed
+        restarted = False
         while True:
             if self.iterator is None:
-                self.iterator, restarted = iter(self.loader), True
+                self.iterator = iter(self.loader)
+                restarted = True
             # torch asks the sampler once per batch that it delivers, so a queue that has run short needs filling.
             if put := getattr(self.iterator, "_try_put_index", None):
                 for _ in range(min(len(feed.wanted), self.depth - len(feed.loading))):

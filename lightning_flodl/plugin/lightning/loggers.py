@@ -181,7 +181,8 @@ def read_csv(writer: Any) -> list[dict[str, str]]:
 
 def cut_csv(writer: Any, step: int, earlier_rows: int) -> list[dict[str, str]]:
     """Returns this fit's rows that stay. One with no epoch counts steps of its own, as validation batches do."""
-    system, path = writer._fs, writer.metrics_file_path
+    system = writer._fs
+    path = writer.metrics_file_path
     rows = read_csv(writer)
 
     def is_later(row: dict[str, str]) -> bool:

@@ -87,7 +87,8 @@ def settle(
     module = flavor.get("trainer.connectors.logger_connector.result")
     for key in sorted({key for rank in ranks for key in rank.logged}):
         parts = [rank.logged[key] for rank in ranks if key in rank.logged]
-        first, entry = parts[0], results.get(key)
+        first = parts[0]
+        entry = results.get(key)
         missing = entry is None or entry.has_reset
         if entry is None:
             meta = module._Metadata(**first.meta)
@@ -104,7 +105,9 @@ def settle(
                 entry._computed = entry.value.compute()
         elif missing or first.sync or (pool_means and first.meta["reduce_fx"] == "mean"):
             entry._computed = pooled(parts).to(trainer.strategy.root_device)
-        results[key], entry.has_reset, entry._update_count = entry, False, max(1, entry._update_count)
+        results[key] = entry
+        entry.has_reset = False
+        entry._update_count = max(1, entry._update_count)
 
 
 def depends_on_shard(results: pl.Results) -> bool:
@@ -208,7 +211,8 @@ def sync_metrics_with(overrides: Overrides, collect: Callable[[MetricPart], list
         with listening(None):
             stock_sync(*args, **kwargs)
 
-    stock_dist, stock_sync = Metric._sync_dist, Metric.sync
+    stock_dist = Metric._sync_dist
+    stock_sync = Metric.sync
     overrides.patch(Metric, "_sync_dist", sync_dist)
     overrides.patch(Metric, "sync", sync)
 
@@ -234,7 +238,8 @@ class ShowsAgreed(pl.LoggerConnector):
 
 def agreed_step_values(trainer: pl.Trainer, values: Mapping[str, float]) -> Overrides:
     """Show all ranks the same `callback_metrics`, so that a callback that monitors one takes the same branch."""
-    connector, overrides = trainer._logger_connector, Overrides()
+    connector = trainer._logger_connector
+    overrides = Overrides()
     agreed = {name: torch.tensor(value, device=trainer.strategy.root_device) for name, value in values.items()}
     for name, value in agreed.items():
         connector._callback_metrics.setdefault(name, value)

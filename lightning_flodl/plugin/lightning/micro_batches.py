@@ -36,7 +36,9 @@ class MicroBatches:
     """One Trainer call's. `parts` has the pieces of the running batch, and the first `moved` are on the device."""
 
     def __init__(self, trainer: pl.Trainer, flavor: Flavor, size: int) -> None:
-        self.trainer, self.flavor, self.size = trainer, flavor, size
+        self.trainer = trainer
+        self.flavor = flavor
+        self.size = size
         self.parts: list[object] = []
         self.sizes: list[int] = []
         self.moved = self.loader = 0
@@ -45,7 +47,8 @@ class MicroBatches:
         self.workers: WeakKeyDictionary[loaders.Loader, object] = WeakKeyDictionary()
 
     def take_over(self, overrides: Overrides) -> None:
-        trainer, epochs = self.trainer, self.trainer.fit_loop.epoch_loop
+        trainer = self.trainer
+        epochs = self.trainer.fit_loop.epoch_loop
         if trainer.state.fn == "fit" and not trainer.lightning_module.automatic_optimization:
             self.refuse("manual optimization, whose `training_step` would step the optimizers for each piece")
         fetcher = self.flavor.get("loops.fetchers:_DataFetcher")
@@ -63,7 +66,8 @@ class MicroBatches:
         raise ValueError(f"micro_batch={self.size} cannot work with {what}. {fix}")
 
     def check(self, loader: object) -> None:
-        module, stage = self.trainer.lightning_module, self.stage
+        module = self.trainer.lightning_module
+        stage = self.stage
         step = getattr(module, "training_step" if stage == "train" else "_".join((stage, "step")))
         if self.flavor.get("utilities.signature_utils:is_param_in_hook_signature")(step, "dataloader_iter", True):
             self.refuse(f"a `{step.__name__}` that takes `dataloader_iter`")
@@ -110,7 +114,10 @@ class MicroBatches:
         """Lightning gets the first piece."""
         leaves, spec = tree_flatten(batch)
         split = [leaf for leaf in leaves if isinstance(leaf, Pieces)]
-        self.parts, self.moved, self.loader, self.shown = [], 0, loader, None
+        self.parts = []
+        self.moved = 0
+        self.loader = loader
+        self.shown = None
         if not split:
             return batch
         self.sizes = split[0].sizes
@@ -121,16 +128,20 @@ class MicroBatches:
 
     def arrived(self, first: object) -> object:
         """Returns what the batch's hooks get. Only for the user's own is the whole batch put together."""
-        self.parts[0], self.moved, shown = first, 1, first
+        self.parts[0] = first
+        self.moved = 1
+        shown = first
         if self.is_looked_at():
-            self.parts, self.moved = [self.on_device(at) for at in range(len(self.parts))], len(self.parts)
+            self.parts = [self.on_device(at) for at in range(len(self.parts))]
+            self.moved = len(self.parts)
             with torch.inference_mode(False):  # A change to a tensor of that mode would leave no mark.
                 shown = Join(self.sizes, "batch", self.refuse_use)(self.parts)
             self.shown = (shown, state_of(shown))
         return shown
 
     def is_looked_at(self) -> bool:
-        trainer, ours = self.trainer, (f"{self.flavor.package}.", "lightning_flodl.plugin.")
+        trainer = self.trainer
+        ours = (f"{self.flavor.package}.", "lightning_flodl.plugin.")
         holders = [each for owner in (trainer.lightning_module, *trainer.callbacks) for each in type(owner).__mro__]
         hooks = [vars(each).get(self.hook(when)) for each in holders for when in ("start", "end")]
         homes = {getattr(hook, "__module__", None) or "" for hook in hooks if hook is not None}
@@ -141,7 +152,8 @@ class MicroBatches:
         self.refuse(f"a batch hook or a prediction that uses {what}, of which the pieces cannot be joined", fix)
 
     def on_device(self, at: int) -> object:
-        trainer, part = self.trainer, self.parts[at]
+        trainer = self.trainer
+        part = self.parts[at]
         if at < self.moved:
             return part
         part = trainer.precision_plugin.convert_input(part)
@@ -154,7 +166,9 @@ class MicroBatches:
         if self.shown and state_of(self.shown[0]) != self.shown[1]:
             fix = "Make that change in `on_after_batch_transfer`, which gets each piece."
             self.refuse(f"an `{self.hook('start')}` that changes the batch", fix)
-        results, logs, outputs = self.trainer._results, PieceLogs(self.metrics), []
+        results = self.trainer._results
+        logs = PieceLogs(self.metrics)
+        outputs = []
         with Overrides() as overrides, listening(self.refuse_collective):
             overrides.callback(REFUSE_SYNC.reset, REFUSE_SYNC.set(self.refuse_collective))
             if results is not None:
@@ -177,7 +191,8 @@ class MicroBatches:
     def evaluate(self, step: Callable[..., object], batch: object, *rest: object) -> object:
         if not self.parts:
             return step(batch, *rest)
-        outputs, self.parts = self.run(lambda _, piece: step(piece, *rest)), []
+        outputs = self.run(lambda _, piece: step(piece, *rest))
+        self.parts = []
         return Join(self.sizes, "predictions" if self.stage == "predict" else "outputs", self.refuse_use)(outputs)
 
     def without_hooks(self, *names: str) -> Overrides:
@@ -192,7 +207,8 @@ class FirstPieces:
     """A fetcher as Lightning's `advance` uses it."""
 
     def __init__(self, fetcher: pl.Fetcher, micro: MicroBatches) -> None:
-        self.fetcher, self.micro = fetcher, micro
+        self.fetcher = fetcher
+        self.micro = micro
 
     @property
     def done(self) -> bool:
@@ -236,7 +252,8 @@ class AdvancesInPieces(Given, pl.EpochLoop):
 
 class OptimizesInPieces(Given, pl.AutomaticOptimization):
     def _make_closure(self, kwargs: OrderedDict[str, Any], optimizer: Optimizer, batch_idx: int) -> Any:
-        whole, micro = super()._make_closure(kwargs, optimizer, batch_idx), self.micro
+        whole = super()._make_closure(kwargs, optimizer, batch_idx)
+        micro = self.micro
 
         def step(at: int, piece: object) -> dict[str, object]:
             result = self._training_step(OrderedDict(kwargs, batch=piece))

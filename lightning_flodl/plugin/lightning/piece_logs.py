@@ -45,7 +45,8 @@ class PieceLogs:
     def begin_piece(self, samples: int, guess: Callable[[], int]) -> None:
         """`guess` gives what Lightning takes for the piece's size."""
         self.guess = cache(guess)
-        self.samples, self.calls = samples, Counter[tuple[str, str]]()
+        self.samples = samples
+        self.calls = Counter[tuple[str, str]]()
 
     def log(self, fx: str, name: str, value: object, **options: object) -> None:
         self.calls[fx, name] += 1
@@ -60,7 +61,8 @@ class PieceLogs:
 
     def pass_on(self, results: pl.Results) -> None:
         for (fx, name, _), entries in self.entries.items():
-            values, (value, options, *_) = [entry.value for entry in entries], entries[-1]
+            values = [entry.value for entry in entries]
+            (value, options, *_) = entries[-1]
             weights, size = weights_of(entries)
             how = reduction_of(options)
             if isinstance(value, Tensor) and how in ("sum", "max", "min"):

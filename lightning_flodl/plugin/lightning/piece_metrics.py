@@ -29,7 +29,8 @@ class PieceMetrics:
     """`share` is the running piece's part of its batch."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.module, self.share = module, 1.0
+        self.module = module
+        self.share = 1.0
         self.calls: dict[int, tuple[tuple[Any, ...], dict[str, Any]]] = {}
         self.twins: dict[int, Metric] = {}
         self.fed: dict[int, Metric] = {}
@@ -48,7 +49,8 @@ class PieceMetrics:
                 overrides.patch(metric, "update", partial(self.update_mean, metric.update))
 
     def begin_piece(self, share: float) -> None:
-        self.share, self.calls = share, {}
+        self.share = share
+        self.calls = {}
 
     def update_mean(self, update: Callable[..., None], value: Any, weight: Any = None) -> None:
         """One number, such as the loss, counts once for the batch."""
@@ -62,7 +64,8 @@ class PieceMetrics:
             return
         if id(metric) not in self.twins:
             self.twins[id(metric)] = copy_without_graph(metric)
-        twin, (args, kwargs) = self.twins[id(metric)], call
+        twin = self.twins[id(metric)]
+        (args, kwargs) = call
         if id(metric) not in self.fed:
             self.fed[id(metric)] = metric
             twin.reset()
@@ -70,7 +73,9 @@ class PieceMetrics:
 
     def end_batch(self) -> None:
         """Lightning logs what a metric's last call returned."""
-        fed, self.fed, self.calls = self.fed, {}, {}
+        fed = self.fed
+        self.fed = {}
+        self.calls = {}
         for key, metric in fed.items():
             for each in self.twins[key].modules():
                 vars(each)["_to_sync"] = False

@@ -155,7 +155,8 @@ def step_on(batch: object, trainer: pl.Trainer, flavor: Flavor) -> Tensor | floa
     Only under manual optimization does an optimizer step. The batch is not an epoch's first, for which a script may
     reset a state that it carries from batch to batch.
     """
-    module, epochs = trainer.lightning_module, trainer.fit_loop.epoch_loop
+    module = trainer.lightning_module
+    epochs = trainer.fit_loop.epoch_loop
     batch = trainer.precision_plugin.convert_input(batch)
     batch = module._on_before_batch_transfer(batch, dataloader_idx=0)
     batch = flavor.get("trainer.call:_call_strategy_hook")(trainer, "batch_to_device", batch, dataloader_idx=0)

@@ -90,14 +90,16 @@ class Reusable(DDPStrategy):
 
     def for_a_trainer(self) -> Self:
         if not self.origin.taken:
-            self.origin.plugins, self.origin.taken = self.plugins_now(), True
+            self.origin.plugins = self.plugins_now()
+            self.origin.taken = True
             return self
         other = copy.copy(self)
         other.cluster_environment = self.origin.plugins["cluster_environment"]
         return other
 
     def __getstate__(self) -> dict[str, Any]:
-        origin, placed = self.origin, self.origin.taken and self.cluster_environment is not None
+        origin = self.origin
+        placed = self.origin.taken and self.cluster_environment is not None
         stored = {
             "version": STRATEGY_FORMAT,
             "arguments": origin.options | (origin.plugins if origin.taken else self.plugins_now()),
@@ -111,14 +113,16 @@ class Reusable(DDPStrategy):
         self.rebuild(**stored["arguments"])
         vars(self).update(state)
         if stored["place"]:
-            self.origin.taken, self.cluster_environment = True, cast(ClusterEnvironment, Place(stored["place"]))
+            self.origin.taken = True
+            self.cluster_environment = cast(ClusterEnvironment, Place(stored["place"]))
 
 
 class InUse:
     """A Trainer holds this, so that its own copy or pickle, as for a spawned rank, has the whole strategy."""
 
     def __init__(self, strategy: Reusable) -> None:
-        self.strategy, strategy.origin.taken = strategy, True
+        self.strategy = strategy
+        strategy.origin.taken = True
 
     def __getstate__(self) -> tuple[Reusable, dict[str, Any]]:
         names = self.strategy.origin.names - {"_lightning_optimizers"}  # Lightning's wrappers cannot be pickled.

@@ -51,8 +51,11 @@ class TrainLoop:
     """
 
     def __init__(self, callbacks: Callbacks) -> None:
-        self.callbacks, self.trainer, self.flavor = callbacks, callbacks.trainer, callbacks.flavor
-        self.fit, self.epochs = self.trainer.fit_loop, self.trainer.fit_loop.epoch_loop
+        self.callbacks = callbacks
+        self.trainer = callbacks.trainer
+        self.flavor = callbacks.flavor
+        self.fit = self.trainer.fit_loop
+        self.epochs = self.trainer.fit_loop.epoch_loop
         self.results = self.epochs._results
         self.global_step: int | None = None
         self.batch_idx: int | None = None
@@ -86,7 +89,8 @@ class TrainLoop:
     @property
     def is_limited(self) -> bool:
         """Whether `limit_train_batches` ends the epoch before the data do."""
-        limit, length = self.trainer.limit_train_batches, own_length(self.fetcher.combined_loader)
+        limit = self.trainer.limit_train_batches
+        length = own_length(self.fetcher.combined_loader)
         return limit < (length or inf) if isinstance(limit, int) else limit < 1
 
     @property
@@ -149,7 +153,8 @@ class TrainLoop:
 
     def counters(self) -> Overrides:
         """Closing it puts the count of this rank's batches back."""
-        overrides, progress = Overrides(), self.epochs.batch_progress
+        overrides = Overrides()
+        progress = self.epochs.batch_progress
         overrides.callback(progress.load_state_dict, progress.state_dict())
         overrides.callback(setattr, self, "logged", self.logged)
         steps = self.epochs.manual_optimization.optim_step_progress
@@ -175,7 +180,8 @@ class TrainLoop:
 
     def step_schedulers(self, interval: str, batches: int, *, plateau: bool = False) -> None:
         """Step them as DDP does after this many batches of the epoch."""
-        before, self.batch_idx = self.batch_idx, batches - 1
+        before = self.batch_idx
+        self.batch_idx = batches - 1
         try:
             self.epochs._update_learning_rates(interval, plateau)
         finally:
@@ -184,8 +190,10 @@ class TrainLoop:
     @contextmanager
     def as_batch_end(self) -> Iterator[None]:
         """Let a hook log and read step metrics as in `on_train_batch_end`, also on a rank that has run no batch."""
-        module, connector = self.trainer.lightning_module, self.trainer._logger_connector
-        name, module._current_fx_name = module._current_fx_name, "on_train_batch_end"
+        module = self.trainer.lightning_module
+        connector = self.trainer._logger_connector
+        name = module._current_fx_name
+        module._current_fx_name = "on_train_batch_end"
         if connector._first_loop_iter is None:
             connector._first_loop_iter = False
         try:
@@ -194,11 +202,14 @@ class TrainLoop:
             module._current_fx_name = name
 
     def validate(self) -> None:
-        trainer, connector = self.trainer, self.trainer._logger_connector
-        trainer.validating, first_loop_iter = True, connector._first_loop_iter
+        trainer = self.trainer
+        connector = self.trainer._logger_connector
+        trainer.validating = True
+        first_loop_iter = connector._first_loop_iter
         self.flavor.get("trainer.call:_call_lightning_module_hook")(trainer, "on_validation_model_zero_grad")
         self.epochs.val_loop.run()
-        trainer.training, trainer._last_val_time = True, time.monotonic()
+        trainer.training = True
+        trainer._last_val_time = time.monotonic()
         connector._first_loop_iter = first_loop_iter
 
 
@@ -277,7 +288,8 @@ class DrivenEpochs(Given, pl.EpochLoop):
 
     def _build_kwargs(self, kwargs: OrderedDict[str, Any], batch: object, batch_idx: int) -> OrderedDict[str, Any]:
         """Lightning would inspect the signature of `training_step` at every step."""
-        loop, step = self.steering, self.trainer.lightning_module.training_step
+        loop = self.steering
+        step = self.trainer.lightning_module.training_step
         if step != loop.inspected[0]:
             loop.inspected = (step, len(super()._build_kwargs(OrderedDict(), batch, batch_idx)))
         kwargs.update((("batch", batch), ("batch_idx", batch_idx))[: loop.inspected[1]])
@@ -313,7 +325,8 @@ class DrivenManual(Given, pl.ManualOptimization):
 class DrivenAutomatic(Given, pl.AutomaticOptimization):
     def _make_zero_grad_fn(self, batch_idx: int, optimizer: Optimizer) -> Callable[[], None] | None:
         """Steps differ in length, and a batch that is None runs nothing, so `batch_idx` does not tell when."""
-        spent, self.steering.gradient_is_spent = self.steering.gradient_is_spent, not self.steering.accumulating()
+        spent = self.steering.gradient_is_spent
+        self.steering.gradient_is_spent = not self.steering.accumulating()
         return super()._make_zero_grad_fn(int(not spent), optimizer)
 
 

@@ -17,7 +17,8 @@ from .sources import Dealt
 
 
 def announce(data: TrainingData, cohort: Cohort, settings: Settings) -> None:
-    source, is_equal = data.source, data.dealing.is_equal
+    source = data.source
+    is_equal = data.dealing.is_equal
     how = "in slices by speed" if settings.slices else "in turn" if is_equal else "by speed"
     if isinstance(source, Dealt):
         text = f"the training data are dealt {how}: {len(source.steps):,} steps an epoch."
@@ -50,7 +51,8 @@ def counter(data: TrainingData, progress: Progress, cohort: Cohort) -> Callable[
 
 def _skipped(data: TrainingData, progress: Progress, cohort: Cohort) -> int | None:
     """By the mean size of the batches that were read."""
-    ledger, offsets = progress.ledger, dict(progress.ledger.offsets)
+    ledger = progress.ledger
+    offsets = dict(progress.ledger.offsets)
     lost = [number for number in ledger.open if progress.readers[number] not in cohort.view.members]
     batches = sum((data.lengths[n] if n < len(data.lengths) else math.inf) - offsets.get(n, 0) for n in lost)
     return None if batches == math.inf else round(batches * ledger.samples / max(1, sum(offsets.values())))

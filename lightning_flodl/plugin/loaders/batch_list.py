@@ -76,7 +76,8 @@ class EpochList(Sequence[Step]):
             loaders = [packing.to_stored(each) for each in self.loaders]
         except TypeError:
             return None
-        table, bounds = torch.from_numpy(self.table), torch.from_numpy(self.bounds)
+        table = torch.from_numpy(self.table)
+        bounds = torch.from_numpy(self.bounds)
         return {"loaders": loaders, "table": table, "bounds": bounds, "batches": self.batches}
 
     @classmethod
@@ -143,7 +144,8 @@ def _cut_arrays(shards: list[Integers], size: int, *, drop_last: bool, padded: b
 
 
 def _shard_batches(loader: Loader, sampler: CohortSampler, progress: Progress, *, padded: bool) -> list[Batches]:
-    plain, ranks = plain_batch_sampler(loader), progress.nominal
+    plain = plain_batch_sampler(loader)
+    ranks = progress.nominal
     if plain is not None and sampler.user_sampler is None:
         indices = sampler.permutation()
         indices = np.resize(indices, len(indices) + -len(indices) % ranks) if padded else indices

@@ -66,8 +66,12 @@ class TrainingData:
         self.keeping = Keeping(loop, cohort, allow_data_loss=settings.resilience.allow_data_loss)
         self.signature: dict[str, str] = {}
         self.rng_before_iter: torch.Tensor | None = None
-        self.loop, self._trainer, self._cohort, self._state = loop, loop.trainer, cohort, state
-        self.loaded_in, self.reloads = 0, bool(loop.trainer.reload_dataloaders_every_n_epochs)
+        self.loop = loop
+        self._trainer = loop.trainer
+        self._cohort = cohort
+        self._state = state
+        self.loaded_in = 0
+        self.reloads = bool(loop.trainer.reload_dataloaders_every_n_epochs)
         self.dealing = Dealing(settings, cohort)
         self._is_lockstep = settings.sync
         self._exempt = settings.resilience.may_differ
@@ -78,7 +82,8 @@ class TrainingData:
         self._loaded_for: tuple[int, ...] = ()
         self._samples: dict[str, str] = {}
         self._randomness = self._owed_randomness = ""
-        self._stated, self._resharded = 0.0, False
+        self._stated = 0.0
+        self._resharded = False
 
     @property
     def _padded(self) -> bool:
@@ -91,9 +96,12 @@ class TrainingData:
     @contextmanager
     def loading(self, due: bool) -> Iterator[None]:
         """While Lightning asks for the loaders. If these are not `due`, they replace ones that must stay the same."""
-        cohort, dealt, own = self._cohort, isinstance(self.source, Dealt), LoaderRandomness(rng_states())
+        cohort = self._cohort
+        dealt = isinstance(self.source, Dealt)
+        own = LoaderRandomness(rng_states())
         if self._owed_randomness or not dealt:
-            self._randomness, self._owed_randomness = self._owed_randomness or own.states, ""
+            self._randomness = self._owed_randomness or own.states
+            self._owed_randomness = ""
         elif due:
             self._randomness = cohort.share(LoaderRandomness, lambda: own).states
         self.loaded_in = self._trainer.current_epoch if due else self.loaded_in
@@ -113,14 +121,17 @@ class TrainingData:
 
     def shard(self, sampler: CohortSampler, loader: loaders.Loader) -> None:
         """Before Lightning hands `sampler` to a new batch sampler, which may read it at once."""
-        cohort, nominal = self._cohort, self._state.basis.nominal
+        cohort = self._cohort
+        nominal = self._state.basis.nominal
         if loaders.has_own_batch_sampler(loader):
             sampler.serve(cohort.rank, cohort.size, padded=self._padded)
         else:
             sampler.serve(cohort.rank % nominal, nominal, padded=True)
 
     def prepared(self, loader: loaders.Loader, injected: CohortSampler | None) -> loaders.Loader:
-        sampler, number, basis = injected or sampler_of(loader), len(self._made), self._state.basis
+        sampler = injected or sampler_of(loader)
+        number = len(self._made)
+        basis = self._state.basis
         if sampler is None and own_sampler.is_candidate(loader):
             if number not in self._dealable:  # Later ones may have been made for ranks that are gone.
                 self._dealable[number] = own_sampler.is_dealable(loader, self._cohort, basis)
@@ -136,8 +147,12 @@ class TrainingData:
 
     def loaded(self) -> None:
         """Lightning has set up new loaders."""
-        trainer, cohort, fetcher = self._trainer, self._cohort, self.loop.fetcher
-        combined, made, self._made = fetcher.combined_loader, {id(each): s for each, s in self._made}, []
+        trainer = self._trainer
+        cohort = self._cohort
+        fetcher = self.loop.fetcher
+        combined = fetcher.combined_loader
+        made = {id(each): s for each, s in self._made}
+        self._made = []
         samplers = [made.get(id(loader)) for loader in combined.flattened]
         pairs = [(loader, s) for loader, s in zip(combined.flattened, samplers, strict=True) if s is not None]
         muted = bool(pairs) or any(map(has_shards, combined.flattened))
@@ -197,7 +212,8 @@ class TrainingData:
             description.check_unchanged("The checkpoint", progress, self.signature, self._samples)
         from_ddp = progress.ledger.done > 0 and not progress.dataset
         had_sources = SOURCES in progress.dataset
-        progress.dataset, progress.samples = self.signature, self._samples
+        progress.dataset = self.signature
+        progress.samples = self._samples
         while isinstance(self.source, Dealt):
             try:
                 return self._deal(self.source, progress, resumed=resumed)
@@ -253,10 +269,12 @@ class TrainingData:
         return getattr(self._trainer, "val_check_interval", None)
 
     def _restore_interval(self) -> None:
-        trainer, interval = self._trainer, self._validation_interval
+        trainer = self._trainer
+        interval = self._validation_interval
         if not isinstance(interval, int):
             return
-        trainer.val_check_batch, batches = interval, trainer.num_training_batches
+        trainer.val_check_batch = interval
+        batches = trainer.num_training_batches
         checked = trainer.check_val_every_n_epoch is not None and trainer.limit_val_batches
         if checked and 0 < batches < interval and self._cohort.size <= self._state.basis.nominal:
             raise ValueError(
@@ -268,14 +286,16 @@ class TrainingData:
         return [each.batches for each in self._cohort.exchange(StreamLength(own)).values()]
 
     def _set_length(self, batches: float) -> None:
-        trainer, interval = self._trainer, self._validation_interval
+        trainer = self._trainer
+        interval = self._validation_interval
         trainer.fit_loop.max_batches = batches
         if isinstance(interval, float):
             trainer.val_check_batch = batches if batches == math.inf else max(1, int(batches * interval))
 
     def _steadied(self, batches: float) -> float:
         """Other ranks' shards end in other short batches, which must not move the clock that schedulers were set by."""
-        size, earlier = self._cohort.size, self._state.progress
+        size = self._cohort.size
+        earlier = self._state.progress
         known = earlier.batches if earlier and earlier.batches else self._stated
         close = batches < math.inf and abs(known - batches) <= size + batches / 20
         return known if known and batches and close and size != self._state.basis.nominal else batches
@@ -309,7 +329,9 @@ class TrainingData:
         return Extent(len(steps), batches, -(-batches // progress.accumulate), dealt=True)
 
     def _check_divided(self, progress: Progress) -> None:
-        resharded, self._resharded, earlier = self._resharded, False, self._state.progress
+        resharded = self._resharded
+        self._resharded = False
+        earlier = self._state.progress
         if resharded and earlier and earlier.divided and not progress.divided:
             raise RuntimeError(
                 f"Ranks have come or gone, and the batch samplers of the {self._cohort.size} that there are now no "

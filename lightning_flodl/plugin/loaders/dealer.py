@@ -67,14 +67,18 @@ class Dealer:
     """For one set of loaders. `length` is the epoch's, as they state it, for each of the `nominal` ranks."""
 
     def __init__(self, loop: TrainLoop, cohort: Cohort, pairs: Sequence[Pair], nominal: int) -> None:
-        self._trainer, self._cohort, self._pairs = loop.trainer, cohort, pairs
-        self._mode, limit = loaders.combination(loop.fetcher.combined_loader), loop.trainer.limit_train_batches
+        self._trainer = loop.trainer
+        self._cohort = cohort
+        self._pairs = pairs
+        self._mode = loaders.combination(loop.fetcher.combined_loader)
+        limit = loop.trainer.limit_train_batches
         self._pools: dict[int, Pool | OwnShards] = {}
         lengths = [_length(loader) for loader, _ in pairs]
         pooled = [number for number, (loader, _) in enumerate(pairs) if loaders.has_own_batch_sampler(loader)]
         for number, (_, sampler) in enumerate(pairs):
             if isinstance(sampler, OwnShards):
-                self._pools[number], lengths[number] = sampler, _share(sampler.batches, nominal)
+                self._pools[number] = sampler
+                lengths[number] = _share(sampler.batches, nominal)
         pooled = [number for number in pooled if number not in self._pools]
         ranks = cohort.exchange(LoaderLengths(lengths)).values() if pooled else ()
         totals = {number: sum(each.batches[number] for each in ranks) for number in pooled}

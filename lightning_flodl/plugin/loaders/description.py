@@ -112,7 +112,8 @@ def compare_samples(
 ) -> samples.Fingerprint:
     """Returns what later ranks must match. `with_start`, a joining rank is held to what the cohort started with."""
     (first, ours), *others = cohort.exchange(Samples(own)).items()
-    nodes, common = dict(zip(cohort.view.members, cohort.view.nodes, strict=True)), ours
+    nodes = dict(zip(cohort.view.members, cohort.view.nodes, strict=True))
+    common = ours
     for member, theirs in others:
         if found := samples.difference(ours.fingerprint, theirs.fingerprint):
             if nodes[member] != nodes[first]:

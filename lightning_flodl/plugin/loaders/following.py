@@ -15,7 +15,8 @@ from ..lightning.other_trainers import another_is_running
 from ..lightning.overrides import Overrides
 from .aside import run_aside
 
-_SECONDS, _MOST_PARTS = 30.0, 100
+_SECONDS = 30.0
+_MOST_PARTS = 100
 
 
 class _Asked(BaseException):
@@ -25,7 +26,8 @@ class _Asked(BaseException):
 @contextmanager
 def noting(asked: Callable[[], None]) -> Iterator[None]:
     """The Trainer and `torch.distributed` both ask the cohort."""
-    size, look_up = vars(Cohort)["size"].fget, type(os.environ).__getitem__
+    size = vars(Cohort)["size"].fget
+    look_up = type(os.environ).__getitem__
 
     def noted_size(cohort: Cohort) -> object:
         asked()

@@ -26,7 +26,9 @@ class Keeping:
     """One `fit`'s. The loaders have `asked` for the number of ranks if the last request for them did."""
 
     def __init__(self, loop: TrainLoop, cohort: Cohort, *, allow_data_loss: bool) -> None:
-        self._loop, self._cohort, self.allowed = loop, cohort, allow_data_loss
+        self._loop = loop
+        self._cohort = cohort
+        self.allowed = allow_data_loss
         self.asked = False
         self._first_for: tuple[int, ...] = ()
         self._loaded: Anchor | None = None
@@ -72,7 +74,10 @@ class Keeping:
 
     def begin(self, stream: Stream, progress: Progress, readers: tuple[int, ...]) -> list[float]:
         """Returns the lengths of the streams."""
-        ledger, count, loaded, self._loaded = progress.ledger, len(readers), self._loaded, None
+        ledger = progress.ledger
+        count = len(readers)
+        loaded = self._loaded
+        self._loaded = None
         if ledger.offsets and ledger.cursor != count:
             self.refuse_to_resume(progress)
         if ledger.cursor != count:
@@ -84,7 +89,8 @@ class Keeping:
             loaded = (dict(progress.ledger.offsets).get(number, 0), [])
         if len(progress.anchors) != count:
             progress.anchors = ((),) * count if stream.is_stateful else ()
-        progress.readers, self._states_are_foreign = readers, False
+        progress.readers = readers
+        self._states_are_foreign = False
         length = loaders.own_length(self._loop.fetcher.combined_loader)
         stream.begin_epoch(progress, number, length, loaded)
         ranks = self._cohort.exchange(StreamStart(math.inf if length is None else length, stream.first_anchor()))
@@ -93,7 +99,8 @@ class Keeping:
 
 
 def keep_anchors(progress: Progress, anchors: Mapping[int, Anchor | None]) -> None:
-    offsets, known = dict(progress.ledger.offsets), list(progress.anchors)
+    offsets = dict(progress.ledger.offsets)
+    known = list(progress.anchors)
     for number, member in enumerate(progress.readers if known else ()):
         if (anchor := anchors.get(member)) is not None:
             earlier = (each for each in known[number] if each[0] < anchor[0])

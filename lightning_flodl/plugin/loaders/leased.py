@@ -45,11 +45,15 @@ class LeasedSources(Source):
         self, combined: CombinedLoader, micro_batch: int | None, beat: Callable[[], None], *, lockstep: bool
     ) -> None:
         self._beat = beat
-        (self._loader,), self._combined, self.fetcher = combined.flattened, combined, cast(Fetcher, self)
+        (self._loader,) = combined.flattened
+        self._combined = combined
+        self.fetcher = cast(Fetcher, self)
         self._shards = cast(AnyShards, self._loader.dataset)
         collate = loaders.collate_of(self._loader, micro_batch)
         self._lanes = deque(Lane(self._loader, n, collate) for n in range(max(1, self._loader.num_workers)))
-        self.sources, self._numbers, self._spare = len(self._shards.sources), itertools.count(), 1
+        self.sources = len(self._shards.sources)
+        self._numbers = itertools.count()
+        self._spare = 1
         # No rank may run dry in a step with collectives, even if each source has one sample.
         self._least = 2 * (self._loader.batch_size or 1) * len(self._lanes) if lockstep else 0
         self._forget()
@@ -69,12 +73,16 @@ class LeasedSources(Source):
         return max(self._least, len(self._lanes) * (1 + self._spare) + 3 * ended)
 
     def begin_epoch(self, progress: Progress) -> None:
-        self._seed, self._accumulate, self.consumed = progress.seed + progress.epoch, progress.accumulate, 0
+        self._seed = progress.seed + progress.epoch
+        self._accumulate = progress.accumulate
+        self.consumed = 0
         self._order = self._shards.in_order(range(self.sources), self._seed)
 
     def lease(self, lease: Lease) -> None:
         assert lease.sources is not None
-        offsets, self._last, self._repeats = dict(lease.sources.offsets), lease.sources.last, lease.sources.repeats
+        offsets = dict(lease.sources.offsets)
+        self._last = lease.sources.last
+        self._repeats = lease.sources.repeats
         self._at = {position: self._at.get(position, (offset, False)) for position, offset in offsets.items()}
         self._stepped = {position: each for position, each in self._stepped.items() if position in offsets}
         self._tickets = {number: position for number, position in self._tickets.items() if position in offsets}
@@ -85,13 +93,15 @@ class LeasedSources(Source):
             lane.start()
 
     def begin_step(self) -> int:
-        self._step_ends_at, self.fetch_seconds = self.consumed + self._accumulate, 0.0
+        self._step_ends_at = self.consumed + self._accumulate
+        self.fetch_seconds = 0.0
         return -1
 
     def begin_batch(self) -> None:
         self.consumed += 1
         if (loaded := self._peek()) is not None:
-            self._next, self._latest = None, loaded
+            self._next = None
+            self._latest = loaded
             self._use(loaded)
 
     def accumulating(self) -> bool:
@@ -111,7 +121,8 @@ class LeasedSources(Source):
         self._spare *= 1 + (self._peek() is None and not self._last and self._spare < self.sources)
         reads = tuple((position, *each) for position, each in self._unreported.items())
         reading = Reading(reads, self._samples, self.wants)
-        self._unreported, self._samples = {}, 0
+        self._unreported = {}
+        self._samples = 0
         return reading
 
     def rewind(self, ledger: LedgerState) -> None:
@@ -127,7 +138,10 @@ class LeasedSources(Source):
             lane.stop()
 
     def _forget(self) -> None:
-        self._at, self._stepped, self._unreported, self._tickets = {}, {}, {}, {}
+        self._at = {}
+        self._stepped = {}
+        self._unreported = {}
+        self._tickets = {}
         self._next = self._latest = None
         self._last = self._repeats = False
         self._samples = self._step_ends_at = 0
@@ -141,7 +155,8 @@ class LeasedSources(Source):
         given = set(self._tickets.values())
         free = deque(position for position, (_, ended) in self._at.items() if not ended and position not in given)
         while free and len(fewest := min(tickets.values(), key=len)) <= self._spare:
-            position, number = free.popleft(), next(self._numbers)
+            position = free.popleft()
+            number = next(self._numbers)
             self._tickets[number] = position
             fewest.append(Ticket(number, self._order[position], self._at[position][0], self._seed))
         for lane, own in tickets.items():
@@ -170,7 +185,8 @@ class LeasedSources(Source):
                     self._spare *= 2
                     self._assign()
                 continue
-            started, loaded = time.perf_counter(), lane.take()
+            started = time.perf_counter()
+            loaded = lane.take()
             self.fetch_seconds += time.perf_counter() - started
             lane.dry_on = loaded.dry
             if not self._is_good(loaded):

@@ -13,7 +13,10 @@ from ..lightning.loaders import sized_len
 
 # For each column, a few of its entries by their places.
 Entries = dict[str, dict[int, Hashable]]
-_ENTRIES, _ENOUGH_TO_OVERLAP, _LONGEST, _FIELDS = 64, 8, 2**22, 4
+_ENTRIES = 64
+_ENOUGH_TO_OVERLAP = 8
+_LONGEST = 2**22
+_FIELDS = 4
 
 
 def _columns(holder: object, name: str, length: int, depth: int = 3) -> Iterator[tuple[str, Sequence[object]]]:

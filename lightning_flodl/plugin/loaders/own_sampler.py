@@ -49,7 +49,8 @@ class OwnShards(CohortSampler):
 
     def __init__(self, loader: loaders.Loader, basis: Basis) -> None:
         super().__init__(DistributedSampler(loader.dataset, 1, 0), basis, pads=True)
-        self._loader, self._batches = loader, loaders.index_sampler(loader)
+        self._loader = loader
+        self._batches = loaders.index_sampler(loader)
         self._sharding = cast(Sharding, _sharding(self._batches))
         self.user_sampler = cast(Iterable[int], self._sharding)
 
@@ -61,7 +62,8 @@ class OwnShards(CohortSampler):
 
     def shards(self, *, trial: bool) -> list[packing.Batches]:
         """Unless it is a `trial`, this rank's comes last and from the sampler itself, which may keep a state."""
-        drawn, own = {}, self._sharding.rank
+        drawn = {}
+        own = self._sharding.rank
         for rank in sorted(range(self._sharding.num_replicas), key=own.__eq__):
             batches = self._batches
             if trial or rank != own:
@@ -92,7 +94,8 @@ def is_candidate(loader: loaders.Loader) -> bool:
 
 def is_dealable(loader: loaders.Loader, cohort: Cohort, basis: Basis) -> bool:
     """If all ranks draw the same shards, those are the true ones: each rank's own is among them."""
-    sharding, form = cast(Sharding, _sharding(loaders.index_sampler(loader))), ""
+    sharding = cast(Sharding, _sharding(loaders.index_sampler(loader)))
+    form = ""
     if (sharding.rank, sharding.num_replicas) == (cohort.rank, cohort.size) and not cohort.joining:
         with suppress(Exception):  # It cannot be copied, or has no end.
             shards = [] if _is_plain(loader) else OwnShards(loader, basis).shards(trial=True)

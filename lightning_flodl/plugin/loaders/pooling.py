@@ -12,7 +12,9 @@ from .batch_list import Drawn, copied, pooled
 from .sampler import CohortSampler
 
 # A sampler counts as endless after this many passes and indices, unless its length promises no more than the last.
-_PASSES, _LEAST_INDICES, _MOST_INDICES = 4, 2**16, 2**24
+_PASSES = 4
+_LEAST_INDICES = 2**16
+_MOST_INDICES = 2**24
 
 
 class OwnBatches(Record):
@@ -31,7 +33,8 @@ class Endless(Exception):
 
 def take(batches: Iterable[Indices], most: float, samples: int) -> packing.Batches | None:
     taken: list[Indices] = []
-    indices, enough = 0, max(_PASSES * samples, _LEAST_INDICES)
+    indices = 0
+    enough = max(_PASSES * samples, _LEAST_INDICES)
     for batch in map(copied, islice(batches, None if most == math.inf else int(most))):
         taken.append(batch)
         indices += sized_len(batch) or 1
@@ -44,8 +47,12 @@ class Pool:
     """`most` is where Lightning would stop this rank's loader."""
 
     def __init__(self, cohort: Cohort, loader: Loader, sampler: CohortSampler, most: float) -> None:
-        self._cohort, self._loader, self._sampler, self._most = cohort, loader, sampler, most
-        self._members, self._ignores_shard = cohort.view.members, False
+        self._cohort = cohort
+        self._loader = loader
+        self._sampler = sampler
+        self._most = most
+        self._members = cohort.view.members
+        self._ignores_shard = False
 
     def draw(self, seed: int, nominal: int) -> Drawn:
         shards = self._exchange(seed)

@@ -25,7 +25,8 @@ class CohortSampler(DistributedSampler[int]):
         self._run_seed = basis.seed
         self._assigned: tuple[Callable[[], Iterator[int]], int] | None = None
         self._whole = injected
-        injected.num_replicas, injected.rank = 1, 0
+        injected.num_replicas = 1
+        injected.rank = 0
 
     @property
     def samples(self) -> int:
@@ -39,8 +40,11 @@ class CohortSampler(DistributedSampler[int]):
     def serve(self, rank: int, ranks: int, *, padded: bool) -> None:
         """Lightning refuses an empty loader, so a rank that is left with no sample shows it the padding."""
         self.only_padding = not padded and rank >= self.samples
-        self.rank, self.num_replicas, self.pads = rank, ranks, padded or self.only_padding
-        self.num_samples, self.total_size = len(self), -(-self.samples // ranks) * ranks if padded else self.samples
+        self.rank = rank
+        self.num_replicas = ranks
+        self.pads = padded or self.only_padding
+        self.num_samples = len(self)
+        self.total_size = -(-self.samples // ranks) * ranks if padded else self.samples
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch

@@ -27,8 +27,11 @@ from .aside import run_aside
 # For each part of a sample, a row of numbers per sample, in hexadecimal.
 Fingerprint = dict[str, str]
 _Rows = NDArray[np.float64]
-SAMPLES, _ENOUGH_TO_DIFFER = 12, 3
-_PARTS, _PIECES, _SECONDS = 8, 4, 15.0
+SAMPLES = 12
+_ENOUGH_TO_DIFFER = 3
+_PARTS = 8
+_PIECES = 4
+_SECONDS = 15.0
 _GOLDEN = (5**0.5 - 1) / 2  # Its multiples fall into step with no period of the data.
 
 
@@ -81,7 +84,8 @@ def _differing(ours: _Rows, theirs: _Rows) -> int:
 
 
 def _fingerprint(dataset: Sequence[object]) -> Fingerprint:
-    first, second = _read(dataset), _read(dataset)
+    first = _read(dataset)
+    second = _read(dataset)
     steady = [name for name, rows in first.items() if name in second and not _differing(rows, second[name])]
     return {name: first[name].tobytes().hex() for name in steady}
 

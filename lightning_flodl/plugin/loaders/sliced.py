@@ -55,7 +55,8 @@ class SampleOrder:
 
     def by_ticks(self, ledger: LedgerState) -> LedgerState:
         """A ledger of whole batches, as one of slices. What the ticks that have begun still lack is owed."""
-        missing, cursor = set(ledger.open), ledger.cursor
+        missing = set(ledger.open)
+        cursor = ledger.cursor
         while cursor - 1 in missing:
             cursor -= 1
         end = min(len(self.steps), cursor + -cursor % self.batches.nominal)

@@ -64,7 +64,8 @@ class Dealt(Source):
     def __init__(self, combined: CombinedLoader, profiler: Profiler, micro_batch: int | None) -> None:
         self.fetcher = cast(Fetcher, self)
         self.steps: Sequence[Step] = []
-        self._combined, self._profiler = combined, profiler
+        self._combined = combined
+        self._profiler = profiler
         self._loaders = [loaders.FedLoader(loader, micro_batch) for loader in combined.flattened]
         self.depth = max(loader.depth for loader in self._loaders)
         self._lease: deque[tuple[int, Step]] = deque()
@@ -87,7 +88,8 @@ class Dealt(Source):
 
     def begin_step(self) -> int:
         position, step = self._lease.popleft()
-        self._batches, self.fetch_seconds = deque(step), 0.0
+        self._batches = deque(step)
+        self.fetch_seconds = 0.0
         return position
 
     def begin_batch(self) -> None:
@@ -97,7 +99,8 @@ class Dealt(Source):
         return bool(self._batches)
 
     def __next__(self) -> tuple[object, int, int]:
-        started, wanted = time.perf_counter(), self._wanted
+        started = time.perf_counter()
+        wanted = self._wanted
         with self._profiler.profile("[_TrainingEpochLoop].train_dataloader_next"):
             parts = [None if i is None else loader.take() for loader, i in zip(self._loaders, wanted, strict=True)]
         self.fetch_seconds += time.perf_counter() - started

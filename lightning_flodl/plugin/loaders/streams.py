@@ -21,7 +21,8 @@ def still_needed(anchors: Sequence[Anchor], offset: int) -> list[Anchor]:
 
 def anchor_for(progress: Progress, number: int) -> Anchor | None:
     """What the loaders of that stream are to load. Without one, they start afresh."""
-    anchors, offset = progress.anchors[number], dict(progress.ledger.offsets).get(number, 0)
+    anchors = progress.anchors[number]
+    offset = dict(progress.ledger.offsets).get(number, 0)
     return next((each for each in reversed(anchors) if progress.finished or each[0] <= offset), None)
 
 
@@ -30,7 +31,9 @@ class Stream(Source):
 
     def __init__(self, fetcher: Fetcher, beat: Callable[[], None], *, started: bool) -> None:
         """`started`: the iteration that `setup_data` has begun is good for the first epoch."""
-        self._own, self._beat, self._started = fetcher, beat, started
+        self._own = fetcher
+        self._beat = beat
+        self._started = started
         self.fetcher = fetcher if loaders.fetches_itself(fetcher) else cast(Fetcher, self)
         self.is_stateful = loaders.is_stateful(fetcher.combined_loader, any)
         self.number: int | None = None
@@ -53,15 +56,23 @@ class Stream(Source):
 
         `setup_data` has given the loaders the state that is `loaded`, if any.
         """
-        self._progress, self.number, self._length, self.sized = progress, number, length, length is not None
-        self._samples, self._stepped, self.consumed = 0, None, 0
+        self._progress = progress
+        self.number = number
+        self._length = length
+        self.sized = length is not None
+        self._samples = 0
+        self._stepped = None
+        self.consumed = 0
         base, states = loaded or (0, [])
         if states:
-            self._states, self._must_load = states, not self._started
+            self._states = states
+            self._must_load = not self._started
         if number is None:
-            self._idle, self._started = True, False
+            self._idle = True
+            self._started = False
             return
-        offset, ended = dict(progress.ledger.offsets).get(number, 0), number not in progress.ledger.open
+        offset = dict(progress.ledger.offsets).get(number, 0)
+        ended = number not in progress.ledger.open
         self._idle = progress.finished or (ended and (not self.is_stateful or base == offset))
         if self._idle:  # From a state at the stream's end, `setup_data` has begun the next epoch.
             self._started &= self.is_stateful
@@ -106,7 +117,9 @@ class Stream(Source):
         return () if self._stepped is None else (self._stepped,)
 
     def hand_in(self) -> Reading:
-        read, samples, self._samples = self._read(), self._samples, 0
+        read = self._read()
+        samples = self._samples
+        self._samples = 0
         return Reading(() if read is None else (read,), samples)
 
     def rewind(self, ledger: LedgerState) -> None:
@@ -115,7 +128,8 @@ class Stream(Source):
         anchor = anchor_for(self._progress, self.number) if self._progress.anchors else None
         anchor = anchor or next(iter(self._progress.anchors[self.number] if self._progress.anchors else ()), None)
         self._states, self._must_load = (anchor[1], True) if anchor else ([], False)
-        self._samples, self._stepped = 0, None
+        self._samples = 0
+        self._stepped = None
         self._seek(anchor[0] if anchor else 0, dict(ledger.offsets).get(self.number, 0))
 
     def _read(self) -> Read | None:
@@ -136,7 +150,10 @@ class Stream(Source):
         if not self._started:
             iter(self._own)
         self._must_load = self._has_run_out = False
-        self._started, self._base, self.consumed, self._step_ends_at = False, base, offset, 0
+        self._started = False
+        self._base = base
+        self.consumed = offset
+        self._step_ends_at = 0
         loaders.set_length(self._own, None if self._length is None else self._length - base)
         with suppress(StopIteration):
             while base + loaders.handed_out(self._own) < offset:

@@ -69,11 +69,13 @@ class ProbedCall(Call):
         self._timing: Timing | None = None
         self._has_own_pieces = False
         # The script may keep its predictions, so they are made as ever.
-        self._averaged, self._ignored = trainer.state.fn == "predict", list[str]()
+        self._averaged = trainer.state.fn == "predict"
+        self._ignored = list[str]()
 
     @override
     def run(self, function: Callable[[], _T]) -> _T:
-        trainer, overrides = self._trainer, self._overrides
+        trainer = self._trainer
+        overrides = self._overrides
         set_up = trainer.strategy.setup_environment
 
         def setup_environment() -> None:
@@ -104,7 +106,8 @@ class ProbedCall(Call):
 
     @override
     def set_up_model(self) -> None:
-        module, overrides = self._trainer.lightning_module, self._overrides
+        module = self._trainer.lightning_module
+        overrides = self._overrides
         if self._given.pacing.ratios:  # The forecast uses them.
             devices.check(self._trainer, self._session, self._given)
         if self._fits:
@@ -146,7 +149,8 @@ class ProbedCall(Call):
 
     @override
     def _finish(self, result: object) -> None:
-        cohort, timing = self._cohort, self._timing
+        cohort = self._cohort
+        timing = self._timing
         if timing is not None and timing.clock is not None:
             sign = timing.clock.dealing.sign or timing.clock.dealing.seen
             own = Measured(

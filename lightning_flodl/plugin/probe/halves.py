@@ -17,13 +17,18 @@ from ..lightning.overrides import Overrides
 Step = Callable[[range], float]
 
 # Relative errors up to these are put down to rounding, which is coarse in 16 bits.
-LOSS_TOLERANCE, GRADIENT_TOLERANCE = 0.02, 0.05
+LOSS_TOLERANCE = 0.02
+GRADIENT_TOLERANCE = 0.05
 # In a mean over tokens, each half has at least this share of them.
 LEAST_SHARE = 0.02
 # Each parameter's gradient is folded into so many sums. A prime does not line up with the parameter's rows.
 SUMS = 1021
 # A step that draws random numbers is repeated, until its mean loss is known to within the tolerance.
-LEAST_ROUNDS, MOST_ROUNDS, MOST_SECONDS, RANDOM_TOLERANCE, STANDARD_ERRORS = 8, 300, 5.0, 0.04, 3
+LEAST_ROUNDS = 8
+MOST_ROUNDS = 300
+MOST_SECONDS = 5.0
+RANDOM_TOLERANCE = 0.04
+STANDARD_ERRORS = 3
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)

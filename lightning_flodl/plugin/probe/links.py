@@ -13,7 +13,10 @@ from ...rank.cohort import Cohort, Record
 
 # A transfer grows until it takes about this long one way.
 SECONDS = 1.5
-LEAST_BYTES, MOST_BYTES, GROWTH, TRIES = 2**14, 2**25, 16, 4
+LEAST_BYTES = 2**14
+MOST_BYTES = 2**25
+GROWTH = 16
+TRIES = 4
 _PINGS = 5
 
 
@@ -51,7 +54,8 @@ def _time(cohort: Cohort, nbytes: int, round_trip: float, key: str) -> Link:
 
 def measure(cohort: Cohort, *, local: bool) -> tuple[Link, ...]:
     """Every rank calls it. The first of each host that is not `local` does the work."""
-    nodes, nbytes = cohort.view.nodes, LEAST_BYTES
+    nodes = cohort.view.nodes
+    nbytes = LEAST_BYTES
     works = not local and nodes.index(nodes[cohort.rank]) == cohort.rank
     round_trip = median_low(_round_trip(cohort) for _ in range(_PINGS)) if works else 0.0
     for number in range(TRIES):
@@ -59,7 +63,8 @@ def measure(cohort: Cohort, *, local: bool) -> tuple[Link, ...]:
         if works:
             link = _time(cohort, nbytes, round_trip, f"probe {cohort.member} {number}")
             wanted = int(min(SECONDS * min(link.up, link.down), MOST_BYTES))
-            own, nbytes = LinkTimed(link, wanted < 2 * nbytes), max(LEAST_BYTES, min(wanted, GROWTH * nbytes))
+            own = LinkTimed(link, wanted < 2 * nbytes)
+            nbytes = max(LEAST_BYTES, min(wanted, GROWTH * nbytes))
         else:
             cohort.exchange(Uploaded())
         ranks = cohort.exchange(own).values()

@@ -17,8 +17,12 @@ class Shrinking:
 
     def __init__(self, loop: TrainLoop, state: FitState, overrides: Overrides) -> None:
         self.wanted: int | None = None
-        self._loop, self._trainer, self._state, self._overrides = loop, loop.trainer, state, overrides
-        self._latest, convert = 1, loop.trainer.precision_plugin.convert_input
+        self._loop = loop
+        self._trainer = loop.trainer
+        self._state = state
+        self._overrides = overrides
+        self._latest = 1
+        convert = loop.trainer.precision_plugin.convert_input
 
         def counting(batch: object) -> object:
             self._latest = count_samples(batch)
@@ -46,7 +50,9 @@ class Shrinking:
 
     def apply(self) -> None:
         """Before the loaders are built again."""
-        trainer, size, self.wanted = self._trainer, self.wanted, None
+        trainer = self._trainer
+        size = self.wanted
+        self.wanted = None
         if size is None:
             return
         if self._state.micro_batch is None:

@@ -44,12 +44,18 @@ class Timing:
         self._data = data
         self._loading: deque[float] = deque(maxlen=_LOADS_KEPT)
         self._state = state
-        self.trial, self.shrinking = Trial(cohort.member), Shrinking(loop, state, parts)
+        self.trial = Trial(cohort.member)
+        self.shrinking = Shrinking(loop, state, parts)
         self.clock: Clock | None = None
-        self._loop, self._trainer, self._cohort = loop, loop.trainer, cohort
-        self._max_steps, self._max_epochs = loop.trainer.max_steps, loop.trainer.max_epochs or -1
+        self._loop = loop
+        self._trainer = loop.trainer
+        self._cohort = cohort
+        self._max_steps = loop.trainer.max_steps
+        self._max_epochs = loop.trainer.max_epochs or -1
         self._waited = self._waited_before = 0.0
-        self._computed, self._stepped, self._steps_before = False, False, 0
+        self._computed = False
+        self._stepped = False
+        self._steps_before = 0
         stock = fitting.reporting.window_ended
 
         def window_ended(report: WindowReport, *rest: Any) -> None:
@@ -65,10 +71,12 @@ class Timing:
         """One that does not fit passes for done, so that the window can end as any other."""
         if self._state.progress is not None:
             self.cutting.look_at_loaders(self._state.progress)
-        self._waited_before, self._computed = self._cohort.link.waited, False
+        self._waited_before = self._cohort.link.waited
+        self._computed = False
         if not self._fits(advance):
             self.shrinking.forget_step()
-            self._trainer.should_stop, self._loop.skipped = True, False
+            self._trainer.should_stop = True
+            self._loop.skipped = False
             if not self._computed:
                 self._loop.epochs.update_lr_schedulers("step", update_plateau_schedulers=False)
         self._stepped = True
@@ -101,26 +109,32 @@ class Timing:
         return median_low(self._loading or [0.0])
 
     def repeats_epoch(self) -> bool:
-        trainer, loop = self._trainer, self._loop
+        trainer = self._trainer
+        loop = self._loop
         if self._state.progress is not None:
             self.reading.note_epoch(self._state.progress)
         if trainer.lightning_module.automatic_optimization:  # A scheduler may refuse to go beyond the fit's end.
             loop.epochs.max_steps = int(min(trainer.estimated_stepping_batches, 2**62))
-        own, self._stepped = EpochTried(self.shrinking.wanted is not None, self._stepped), False
+        own = EpochTried(self.shrinking.wanted is not None, self._stepped)
+        self._stepped = False
         ranks = self._cohort.exchange(own, regroup=True)
         if any(each.starved for each in ranks.values()):
             self.shrinking.apply()
             loop.drop_data()
             trainer.fit_loop.setup_data()
-            self.trial, self.clock = Trial(self._cohort.member), None
-            self._steps_before, trainer.should_stop = loop.steps_taken, False
+            self.trial = Trial(self._cohort.member)
+            self.clock = None
+            self._steps_before = loop.steps_taken
+            trainer.should_stop = False
         self.trial.stopped()
         is_over = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
         return not is_over and any(each.stepped for each in ranks.values())
 
     def work(self, clock: Clock, align_every: int | None) -> Work:
         """Of the fit as the script has it."""
-        trainer, extent, rate = self._trainer, clock.extent, clock.steps_per_tick() or 1.0
+        trainer = self._trainer
+        extent = clock.extent
+        rate = clock.steps_per_tick() or 1.0
         interval = getattr(trainer, "val_check_interval", 1.0) if trainer.enable_validation else 1.0
         timers: list[Any] = clock.callbacks.of("Timer")
         periods = filter(None, [*clock.callbacks.step_periods(), align_every])

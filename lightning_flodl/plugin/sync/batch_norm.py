@@ -11,7 +11,8 @@ class Unsynchronized:
     def __init__(self, model: nn.Module, *, asked: bool, windowed: bool) -> None:
         kind = BatchNorm if asked else nn.SyncBatchNorm
         self._layers = [(name, layer) for name, layer in model.named_modules() if isinstance(layer, kind)]
-        self._asked, self._windowed = asked, windowed
+        self._asked = asked
+        self._windowed = windowed
 
     def check(self, ranks: int) -> None:
         """Before each step, since hooks freeze and thaw layers."""

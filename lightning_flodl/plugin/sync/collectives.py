@@ -27,7 +27,8 @@ class Collectives:
     """
 
     def __init__(self, cohort: Cohort) -> None:
-        self.weight, self.strict = 1, False
+        self.weight = 1
+        self.strict = False
         self.slice_size: Callable[[], int] = lambda: 1
         self.mass: Callable[[], int] = lambda: 1
         self.cohort = cohort
@@ -82,7 +83,8 @@ class Collectives:
         return self.cohort.collect(name, value, caller, EVERY_RANK if self.strict else None)
 
     def _reduce_logged(self, tensor: Tensor, op: group.Op) -> Tensor:
-        cohort, name = self.cohort, group.op_name(op)
+        cohort = self.cohort
+        name = group.op_name(op)
         if not cohort.meets("self.log", Caller.LOG):
             # One rank's value is a fair sample of a mean, and of nothing else.
             if name != "AVG" and cohort.size > 1 and not cohort.alone:

@@ -55,7 +55,8 @@ def without(checkpoint: Checkpoint, keys: Collection[str]) -> Checkpoint:
 
 
 def complete(checkpoint: Checkpoint, module: nn.Module) -> Checkpoint:
-    state, own = checkpoint.get("state_dict", {}), _tensors(module.state_dict())
+    state = checkpoint.get("state_dict", {})
+    own = _tensors(module.state_dict())
     for key, entry in list(state.items()):
         if isinstance(entry, Held):
             fits = key in own and own[key].shape == entry.shape

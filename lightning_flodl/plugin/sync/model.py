@@ -23,7 +23,8 @@ from .optimizers import OptimizerCheck
 from .starts import Starts
 
 # Keys in a checkpoint.
-MOMENTUM, OUTER_OPTIMIZER = "momentum", "outer_optimizer"
+MOMENTUM = "momentum"
+OUTER_OPTIMIZER = "outer_optimizer"
 # What this script's earlier fits have trained. Its next run may end those elsewhere, so such tensors are never frozen.
 _TRAINED_SHAPES: set[tuple[int, ...]] = set()
 
@@ -70,13 +71,16 @@ class CohortModel:
 
         self.reducer = reducer_for(0)
         self.lanes = lanes.Lanes(cohort, settings, reducer_for)
-        self.settings, self._trainer, self.module = settings, trainer, trainer.lightning_module
+        self.settings = settings
+        self._trainer = trainer
+        self.module = trainer.lightning_module
         self.loaded_momentum: Tensor | None = None
         self.frozen = Frozen(self.module, ())
         self._local: set[str] = set()
         self.starts = Starts(trainer, self.reducer, settings, outer)
         self.seeds = 0  # How often one rank's model has been made the average.
-        self.optimizer_check, self.is_remote = OptimizerCheck(cohort), bool(far_address)
+        self.optimizer_check = OptimizerCheck(cohort)
+        self.is_remote = bool(far_address)
 
     def outer_state(self) -> dict[str, object]:
         """The state of the outer rule or optimizer, as entries for a checkpoint."""
@@ -93,7 +97,8 @@ class CohortModel:
 
         Returns what all ranks must have alike, since it cannot be sent.
         """
-        fits, tensors = self._trainer.state.fn == "fit", {name: tensor for name, tensor, *_ in walk(self.module)}
+        fits = self._trainer.state.fn == "fit"
+        tensors = {name: tensor for name, tensor, *_ in walk(self.module)}
         moved = {name for name, each in tensors.items() if fits and (name in loaded or each.shape in _TRAINED_SHAPES)}
         self.frozen = Frozen(self.module, candidates(self.module) - {n for n in moved if not is_opaque(tensors[n])})
         return {f"the quantized tensor {name}": f"hash {self.frozen.prints[name]}" for name in self.frozen.opaque}
@@ -129,7 +134,8 @@ class CohortModel:
 
         That is rank 0's, or that of the first rank on which tensors have appeared or thawed in a window.
         """
-        reducer, cohort = self.reducer, self.reducer.cohort
+        reducer = self.reducer
+        cohort = self.reducer.cohort
         known = reducer.layout if reducer.seeded else None
         states = cohort.exchange(own := self._check(known, stepped))
         self._agree_on_frozen(states, stepped)
@@ -176,7 +182,8 @@ class CohortModel:
             optimizer.zero_grad()
 
     def _check(self, known: Layout | None, stepped: Collection[int] | None) -> ModelCheck:
-        reducer, frozen = self.reducer, self.frozen
+        reducer = self.reducer
+        frozen = self.frozen
         if known is not None or reducer.cohort.fresh:
             frozen.check()
         thawed = {name: each for name in frozen.thawed if (each := frozen.tensor(name)) is not None}
@@ -192,7 +199,8 @@ class CohortModel:
         layout = self._layout(stepped)
         stale = layout != known or not reducer.tensors.is_bound_to(self.module)
         kinds = {TRAINED} if stale else reducer.changed_kinds() if reducer.cohort.size > 1 else set()
-        changed, forms = bool(kinds) or self.loaded_momentum is not None, _forms(layout.tensors)
+        changed = bool(kinds) or self.loaded_momentum is not None
+        forms = _forms(layout.tensors)
         grown = known is not None and (
             reducer.tensors.outgrown or steps > 0 or not _forms(known.tensors) <= forms <= before
         )
@@ -200,7 +208,8 @@ class CohortModel:
 
     def _agree_on_frozen(self, states: Mapping[int, ModelCheck], stepped: Collection[int] | None) -> None:
         """A tensor that differs between ranks gets a place, and so is sent, and is in a recovery file."""
-        frozen, ranks = self.frozen, states.values()
+        frozen = self.frozen
+        ranks = states.values()
         alike = {name for name, own in frozen.prints.items() if all(each.frozen.get(name) == own for each in ranks)}
         if stepped is None and (trainable := self._trained(None)) - alike:  # Else they would be sent twice.
             alike -= trainable

@@ -13,9 +13,12 @@ from ...rank.cohort import Cohort, listening
 
 # Lookahead goes back to its slow weights only every few steps.
 _TRACED_STEPS = 40
-_SAMPLE, _MOST_TRACERS, _ENOUGH = 1024, 64, 8
+_SAMPLE = 1024
+_MOST_TRACERS = 64
+_ENOUGH = 8
 # A tracer is this many times the largest change in a step, and a sound step keeps this share of it.
-_SIZE, _KEPT = 100.0, 0.95
+_SIZE = 100.0
+_KEPT = 0.95
 
 
 @dataclass
@@ -50,14 +53,17 @@ class OptimizerCheck:
     """
 
     def __init__(self, cohort: Cohort) -> None:
-        self._cohort, self._generator = cohort, torch.Generator().manual_seed(0)
+        self._cohort = cohort
+        self._generator = torch.Generator().manual_seed(0)
         self._steps: dict[int, int] = {}
         self._histories: dict[int, _History] = {}
         self._traces: list[_Trace] = []
         self._planted = self._reduced = False
 
     def step(self, optimizer: Optimizer, stock: Callable[[], object]) -> object:
-        self._traces, self._planted, self._reduced = [], False, False
+        self._traces = []
+        self._planted = False
+        self._reduced = False
         try:
             with listening(partial(self._on_collective, optimizer)):
                 result = stock()
@@ -78,7 +84,8 @@ class OptimizerCheck:
     def gradient_is_known(self, optimizer: Optimizer) -> None:
         if self._planted or self._cohort.size == 1 or not is_foreign(optimizer):
             return
-        self._planted, self._steps[id(optimizer)] = True, self._steps.get(id(optimizer), 0) + 1
+        self._planted = True
+        self._steps[id(optimizer)] = self._steps.get(id(optimizer), 0) + 1
         for group in optimizer.param_groups if self._steps[id(optimizer)] <= _TRACED_STEPS else ():
             stepped = [each for each in group["params"] if each.grad is not None and each.is_floating_point()]
             decay = 2 * float(group.get("lr") or 0) * float(group.get("weight_decay") or 0)
@@ -86,24 +93,32 @@ class OptimizerCheck:
             self._traces += [self._plant(torch.atleast_1d(each.data), decay) for each in largest.values()]
 
     def _plant(self, parameter: Tensor, decay: float) -> _Trace:
-        size, history = parameter.numel(), self._histories.setdefault(parameter.data_ptr(), _History())
+        size = parameter.numel()
+        history = self._histories.setdefault(parameter.data_ptr(), _History())
         start = int(torch.randint(2 * size, (), generator=self._generator))
         flat = torch.arange(start, start + min(size, _SAMPLE), device=parameter.device)
-        places, count = torch.unravel_index(flat % size, parameter.shape), max(1, min(_MOST_TRACERS, size // 16))
-        before, traced = parameter[places].double(), tuple(index[:count] for index in places)
+        places = torch.unravel_index(flat % size, parameter.shape)
+        count = max(1, min(_MOST_TRACERS, size // 16))
+        before = parameter[places].double()
+        traced = tuple(index[:count] for index in places)
         parameter[traced] = (before[:count] + (1 - 2 * (flat[:count] % 2)) * history.size).to(parameter.dtype)
         return _Trace(parameter, places, before, parameter[traced].double() - before[:count], decay, history)
 
     @torch.no_grad()
     def _read(self, trace: _Trace) -> bool:
         """Take the tracers out again, and say whether the optimizer has now undone enough of them."""
-        parameter, offsets, history, count = trace.parameter, trace.offsets, trace.history, len(trace.offsets)
+        parameter = trace.parameter
+        offsets = trace.offsets
+        history = trace.history
+        count = len(trace.offsets)
         changes = (parameter[trace.places].double() - trace.before).nan_to_num(0, 0, 0)
         if not offsets.all():
             history.size = _SIZE * float(changes.abs().max())
-        own, before = changes[:count], trace.before[:count]
+        own = changes[:count]
+        before = trace.before[:count]
         noise = float(changes[count:].abs().max()) if len(changes) > count else 0.0
-        noise, kept = max(noise, history.size / _SIZE), float((own / offsets).nanmedian())
+        noise = max(noise, history.size / _SIZE)
+        kept = float((own / offsets).nanmedian())
         # A copy takes back the same share of every tracer. A bound stops them all at one value.
         stopped = torch.isin(before + own, history.ends.to(own)) & (own != 0)
         alike = ((own - kept * offsets).abs() <= 2 * noise) & ~stopped

@@ -67,7 +67,8 @@ class Starts:
         In lockstep the average comes before the batch's last hooks. Then the script's projection `is_projection_late`,
         unless it may be part of the optimizer's step.
         """
-        optimizers, reducer = self._trainer.optimizers, self._reducer
+        optimizers = self._trainer.optimizers
+        reducer = self._reducer
         groups: list[dict[str, Any]] = [group for optimizer in optimizers for group in optimizer.param_groups]
         adaptive = all("eps" in group or "betas" in group for group in groups)
         reducer.extrapolates = self._settings.extrapolates(adaptive=adaptive)
@@ -141,7 +142,8 @@ class Starts:
             if self._share:
                 self._reducer.move(unedited, self._share)
             elif len(unedited) < len(stepped):
-                self._edits_gradients, self.is_direct = True, False
+                self._edits_gradients = True
+                self.is_direct = False
 
     def _watch(self, share: float) -> None:
         self.call_off()
