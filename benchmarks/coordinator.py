@@ -45,9 +45,9 @@ class Host:
         reports = []
         for member, plan in self.plans.items():
             cost = (0.01, 0.025)[member % 2] * random.uniform(0.98, 1.02)
-            standing = m.Standing(window=plan.terms.window, steps=plan.steps)
+            window_end = m.WindowEnd(window=plan.terms.window, steps=plan.steps)
             timing = Timing(cost * plan.steps, cost)
-            reports.append((member, m.Report(standing=standing, timing=timing, loss=random.random())))
+            reports.append((member, m.Report(window_end=window_end, timing=timing, loss=random.random())))
         self.control.send(m.FromRanks(tuple(reports)))
         self.plans = {}
 

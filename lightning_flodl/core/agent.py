@@ -38,7 +38,7 @@ class Act(m.Struct):
     on: m.Seat | m.Attach | m.Share | m.Put | m.Get | m.JobDone | Signal | m.Exited
 
 
-# Reduce and Chunk are for the relay, Part and Uploaded for the carrier, and any other message for the coordinator.
+# Reduce and Chunk are for the relay, Part and Uploaded for bulk transfers, and any other message for the coordinator.
 Instruction = ToRank | Act | m.Message
 
 
@@ -127,7 +127,7 @@ class Agent:
             self._slowest = member
             self._unreported.discard(member)
             self._awaited.discard(member)
-            if not self._awaited or message.standing.pause or message.standing.exhausted:
+            if not self._awaited or message.window_end.pause or message.window_end.exhausted:
                 self.send_up()
             if self._following and not self._unreported:
                 self.instructions.append(self._following)

@@ -24,7 +24,7 @@ def put(link: Link, keys: Iterable[str], value: object, *, outlasts_job: bool = 
         with tempfile.TemporaryFile() as file:
             torch.save(value, file)
             file.flush()
-            request = replace(request, file=link.courier.send(file.fileno()))
+            request = replace(request, file=link.descriptor_socket.send(file.fileno()))
     except (OSError, RuntimeError) as error:  # torch hides a full disk behind an error of its own.
         cause = f"its sender could not write it to {tempfile.gettempdir()} ({error.__context__ or error})"
         request = replace(request, error=cause)
@@ -45,7 +45,7 @@ def get(link: Link, key: str, *, last: bool) -> Any:
 def fetch(link: Link, request: Get) -> BinaryIO:
     if (delivery := link.carry(request)).file is None:
         raise TransferFailed(f"{request.key} did not arrive: {delivery.text}.")
-    fd = link.courier.receive(delivery.file)
+    fd = link.descriptor_socket.receive(delivery.file)
     try:  # The host's other ranks may have the same descriptor, and with it the same offset.
         return open(linux.reopen(fd), "rb")
     finally:

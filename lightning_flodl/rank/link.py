@@ -15,17 +15,17 @@ from ..core.protocol.messages import (
     WAITING,
     Abort,
     Attach,
-    Bequest,
     Close,
     Delivery,
     Get,
     Message,
+    MetricBackup,
     Put,
     StoreOp,
     Welcome,
 )
 from ..wire.clock import AwakeClock
-from ..wire.courier import Courier
+from ..wire.descriptors import DescriptorSocket
 from ..wire.endpoint import Closed, Endpoint, Opened
 from ..wire.shared import Pulse
 
@@ -49,9 +49,9 @@ class Link:
         self.heartbeat_timeout = 30.0
         self.closed: Close | None = None
         self.waited = 0.0
-        self.bequests: list[Bequest] = []
+        self.backups: list[MetricBackup] = []
         self.saves_if_orphaned = False
-        self.courier = Courier()
+        self.descriptor_socket = DescriptorSocket()
         self._address = address
         self._context = zmq.Context()
         self._endpoint = Endpoint(self._context, key).dial(address)
@@ -70,8 +70,8 @@ class Link:
             if isinstance(event, Welcome):
                 return event
             if isinstance(event, Opened):
-                self.courier, token = Courier.dial(self._address)
-                self.send(Attach(slot, os.getpid(), self.courier.send(self.pulse.memory.fd), token))
+                self.descriptor_socket, token = DescriptorSocket.dial(self._address)
+                self.send(Attach(slot, os.getpid(), self.descriptor_socket.send(self.pulse.memory.fd), token))
             elif isinstance(event, Abort):
                 raise Halt(event)
             elif isinstance(event, Closed):
@@ -108,8 +108,8 @@ class Link:
             if isinstance(message, Close):
                 self.closed = message
                 continue
-            if isinstance(message, Bequest):
-                self.bequests.append(message)
+            if isinstance(message, MetricBackup):
+                self.backups.append(message)
                 continue
             if isinstance(message, Abort):
                 raise Halt(message)
@@ -161,7 +161,7 @@ class Link:
         return delivery
 
     def close(self) -> None:
-        self.courier.close()
+        self.descriptor_socket.close()
         self._context.destroy()
 
     def orphaned(self, cause: str) -> Halt:

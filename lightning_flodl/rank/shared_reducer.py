@@ -200,8 +200,8 @@ class SharedReducer(Reducer):
     def _share(self) -> None:
         assert self._slot is not None
         link = self.cohort.link
-        slot = link.courier.send(self._slot.memory.fd)
-        start = link.courier.send(self._start_room.memory.fd) if self.start and self._start_room else None
+        slot = link.descriptor_socket.send(self._slot.memory.fd)
+        start = link.descriptor_socket.send(self._start_room.memory.fd) if self.start and self._start_room else None
         link.send(Share(self.layout, slot, start, self.lane))
 
     def _room_for_start(self) -> Tensor:
@@ -242,7 +242,7 @@ class SharedReducer(Reducer):
     def _receive(self, handle: Handle, *, known: bool) -> Memory | None:
         """The agent passes the descriptor with every commit, and so need not know what this rank has mapped."""
         try:
-            fd = self.cohort.link.courier.receive(handle)
+            fd = self.cohort.link.descriptor_socket.receive(handle)
             return os.close(fd) if known else Memory(fd, handle.nbytes)  # type: ignore[func-returns-value]
         except OSError as error:
             raise self.cohort.link.orphaned(f"its memory is gone ({error})") from None

@@ -18,12 +18,12 @@ from ..core.errors import UsageError
 from ..core.protocol import messages as m
 from ..wire import linux
 from ..wire.clock import TICK_SECONDS, AwakeClock
-from ..wire.courier import Courier, Desk
+from ..wire.descriptors import DescriptorSocket, Desk
 from ..wire.endpoint import Closed, Endpoint, poll
 from ..wire.line import LateEnd
 from ..wire.shared import Memory, SharedMemoryShortage
 from . import uplink
-from .carrier import Asker, Carrier
+from .bulk_transfers import Asker, BulkTransfers
 from .config import AgentConfig
 from .held import Held
 from .ranks import Process
@@ -51,7 +51,7 @@ class AgentShell:
         self._config = config
         self._clock = AwakeClock()
         self._processes: dict[int, Process] = {}
-        self._courier = Courier()
+        self._descriptor_socket = DescriptorSocket()
         self._ended_data: LateEnd | None = None
         self.was_cut_off = False
         self._code_of_ranks = exit_codes.CUT_SHORT
@@ -72,7 +72,7 @@ class AgentShell:
             self._local = Endpoint(context, config.key)
             self._local.bind(config.address)
             self._desk = stack.enter_context(closing(Desk(config.address)))
-            stack.callback(lambda: self._courier.close())
+            stack.callback(lambda: self._descriptor_socket.close())
             limits = (config.connect_timeout, self._gives_up, self._clock.now)
             self._control, self._data, admitted = uplink.connect(
                 context, config.coordinator, config.secret, self._hello, *limits
@@ -85,7 +85,7 @@ class AgentShell:
             self._relays = defaultdict[int, Relay](
                 partial(Relay, self._tell_of_round, self._data.send, near=config.local)
             )
-            self._carrier = Carrier(self._data.send, self._deliver)
+            self._bulk_transfers = BulkTransfers(self._data.send, self._deliver)
             self._host = admitted.name
             now = self._clock.now()
             restarts = config.max_restarts
@@ -111,7 +111,7 @@ class AgentShell:
         if state := self.held.newest():
             with suppress(OSError):
                 file = Path(state.path).open("rb")  # noqa: SIM115
-        self._carrier.put(_NO_MEMBER, m.Put(keys=(wanted.name,), copy=True, shutdown=True), file)
+        self._bulk_transfers.put(_NO_MEMBER, m.Put(keys=(wanted.name,), copy=True, shutdown=True), file)
 
     def _on_rank_message(self, peer: bytes, message: m.Message) -> None:
         if isinstance(message, m.Fail):
@@ -133,9 +133,13 @@ class AgentShell:
         config = self._config
         token = b""
         if config.local:
-            self._courier, token = Courier.dial(config.coordinator)
+            self._descriptor_socket, token = DescriptorSocket.dial(config.coordinator)
         return m.Hello(
-            name=config.name, devices=tuple(config.devices), local=config.local, order=config.order, courier=token
+            name=config.name,
+            devices=tuple(config.devices),
+            local=config.local,
+            order=config.order,
+            descriptor_socket=token,
         )
 
     def _end_children(self) -> None:
@@ -144,13 +148,13 @@ class AgentShell:
 
     def _tell_of_round(self, message: m.Staged | m.Spoiled) -> None:
         if isinstance(message, m.Staged) and message.handle and self._config.local:
-            self._courier.send(self._relays[0].memory(message.handle).fd)
+            self._descriptor_socket.send(self._relays[0].memory(message.handle).fd)
         self._control.send(message)
 
     def _deliver(self, asker: Asker, file: BinaryIO | None, text: str) -> None:
         member, number = asker
         if (rank := self._core.ranks.get(member)) and rank.peer:
-            handle = None if file is None else self._processes[member].courier.send(file.fileno())
+            handle = None if file is None else self._processes[member].descriptor_socket.send(file.fileno())
             self._local.send(m.Delivery(number, handle, text), rank.peer)
 
     def _gives_up(self) -> bool:
@@ -184,7 +188,7 @@ class AgentShell:
                 elif isinstance(event, Closed):
                     core.lose_coordinator(event.cause, self._clock.now())
                 self._carry_out()
-        self._carrier.outgoing.pump(self._data.line)
+        self._bulk_transfers.outgoing.pump(self._data.line)
         if self._clock.tick_is_due():
             for link in uplinks:
                 link.tick(self._clock.now(), core.timeout)
@@ -197,12 +201,12 @@ class AgentShell:
 
     def _file_of(self, member: int, put: m.Put) -> BinaryIO | None:
         with suppress(OSError):
-            return None if put.file is None else open(self._processes[member].courier.receive(put.file), "rb")
+            return None if put.file is None else open(self._processes[member].descriptor_socket.receive(put.file), "rb")
         return None
 
     def _share(self, member: int, share: m.Share) -> None:
         relay = self._relays[share.lane]
-        receive = partial(Memory.receive, self._processes[member].courier)
+        receive = partial(Memory.receive, self._processes[member].descriptor_socket)
         if share.slot is None:
             return relay.release(member)
         with suppress(FileNotFoundError):  # The rank has just died, and the next tick says so.
@@ -214,7 +218,9 @@ class AgentShell:
                 case ToRank(peer, m.Commit(plans=plans) as commit):
                     for member in plans.keys() & self._processes.keys():
                         if commit.average:
-                            self._processes[member].courier.send(self._relays[commit.lane].memory(commit.average).fd)
+                            self._processes[member].descriptor_socket.send(
+                                self._relays[commit.lane].memory(commit.average).fd
+                            )
                     self._local.send(commit, peer)
                 case ToRank(peer, message):
                     if isinstance(message, m.Abort):
@@ -223,7 +229,7 @@ class AgentShell:
                 case m.Chunk():
                     self._relays[instruction.lane].chunk(instruction)
                 case m.Part() | m.Uploaded():
-                    self._carrier.take(instruction)
+                    self._bulk_transfers.take(instruction)
                 case m.Reduce():
                     try:
                         self._relays[instruction.lane].reduce(instruction)
@@ -241,13 +247,13 @@ class AgentShell:
                     except OSError as error:
                         self._core.not_started(member, str(error))
                 case Act(member, m.Attach() as attach):
-                    self._processes[member].watch(attach, self._desk.claim(attach.courier))
+                    self._processes[member].watch(attach, self._desk.claim(attach.descriptor_socket))
                 case Act(member, m.Share() as share):
                     self._share(member, share)
                 case Act(member, m.Put() as put):
-                    self._carrier.put(member, put, self._file_of(member, put))
+                    self._bulk_transfers.put(member, put, self._file_of(member, put))
                 case Act(member, m.Get() as get):
-                    self._carrier.get(member, get)
+                    self._bulk_transfers.get(member, get)
                 case Act(member, m.JobDone()):
                     for relay in self._relays.values():
                         relay.release(member)

@@ -11,7 +11,7 @@ from dataclasses import replace
 from ..core.agent import Rank, Sighting
 from ..core.protocol.messages import Attach, Exited
 from ..wire import linux, output, secret
-from ..wire.courier import Courier
+from ..wire.descriptors import DescriptorSocket
 from ..wire.shared import Memory, Pulse
 from .config import AGENT, AGENT_KEY, DEVICES, MICRO_BATCH, OVERRIDES, PROBE, SLOT, TRAINS_ALONE, AgentConfig
 from .streams import Output, connect
@@ -52,7 +52,7 @@ class Process:
         self._child: subprocess.Popen[bytes] | None = None
         self.outputs: list[Output] = []
         self._pulse: Pulse | None = None
-        self.courier = Courier()
+        self.descriptor_socket = DescriptorSocket()
 
     def start(self, command: list[str], config: AgentConfig, rank: Rank, host: str) -> None:
         env = environment(config, rank)
@@ -72,11 +72,11 @@ class Process:
             )
         self._pid = self._child.pid
 
-    def watch(self, attach: Attach, courier: Courier) -> None:
+    def watch(self, attach: Attach, descriptor_socket: DescriptorSocket) -> None:
         self._pid = self._pid or attach.pid
-        self.courier = courier
+        self.descriptor_socket = descriptor_socket
         with suppress(OSError):
-            self._pulse = Pulse(Memory.receive(courier, attach.pulse))
+            self._pulse = Pulse(Memory.receive(descriptor_socket, attach.pulse))
             self._pulse.touch()
 
     def sight(self) -> Sighting:
@@ -111,7 +111,7 @@ class Process:
     def reap(self, exited: Exited) -> Exited:
         """Add what the process left behind: its position, or a hint at the cause."""
         self.end_child()
-        self.courier.close()
+        self.descriptor_socket.close()
         if self._pulse:
             return replace(exited, position=self._pulse.read()[2])
         hints = [hint for sign, hint in _HINTS.items() if any(re.search(sign, each.tail) for each in self.outputs)]

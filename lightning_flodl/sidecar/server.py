@@ -20,13 +20,13 @@ from ..core.protocol import messages as m, states
 from ..views import text
 from ..wire import endpoint, files
 from ..wire.clock import TICK_SECONDS, AwakeClock
-from ..wire.courier import Courier, Desk
+from ..wire.descriptors import DescriptorSocket, Desk
 from ..wire.endpoint import Closed, Endpoint, poll
 from ..wire.line import LateEnd, Listener
 from ..wire.output import encoded
 from ..wire.shared import SharedMemoryShortage
 from ..wire.states import State
-from .depot import Depot
+from .bulk_store import BulkStore
 from .folders import Folders, OpenedFit
 from .other_hosts import OtherHosts
 from .records import Records
@@ -72,8 +72,8 @@ class Server:
         self.status = Status(self.core, self.records)
         self._listener = Listener(Endpoint(self._context, secret, self.status.respond))
         self._desk: Desk | None = None
-        self._courier = Courier()
-        self._depot = Depot(self._saves, self._send_for_depot)
+        self._descriptor_socket = DescriptorSocket()
+        self._bulk_store = BulkStore(self._saves, self._send_for_bulk_store)
         # One for each lane. The model's is the first.
         self._roots = defaultdict[int, Root](lambda: Root(lambda host, chunk: self._send(self._data, host, chunk)))
         self._host_numbers = itertools.count()
@@ -96,7 +96,7 @@ class Server:
         while not self.core.over:
             poll([self._listener.endpoint], (), TICK_SECONDS)
             self._on_events(self._listener.events(self._clock.now()))
-            self._depot.pump(lambda host: self._listener.lines.get(self._data.get(host, b"")))
+            self._bulk_store.pump(lambda host: self._listener.lines.get(self._data.get(host, b"")))
             if self._clock.tick_is_due():
                 self._on_events(self._listener.tick(self._clock.now(), self.core.settings.resilience.heartbeat_timeout))
                 self._lose_hosts_without_data()
@@ -114,7 +114,7 @@ class Server:
     def close(self) -> None:
         self.records.close()
         self.folders.close()
-        self._courier.close()
+        self._descriptor_socket.close()
         if self._desk is not None:
             self._desk.close()
         self._context.destroy()
@@ -151,7 +151,7 @@ class Server:
         if host in peers:
             self._listener.send(message, peers[host])
 
-    def _send_for_depot(self, host: int, message: m.Message) -> None:
+    def _send_for_bulk_store(self, host: int, message: m.Message) -> None:
         if isinstance(message, m.Uploaded):
             self._other_hosts.on_uploaded(host, message.place)
         self._send(self._data, host, message)
@@ -169,10 +169,10 @@ class Server:
                 self._send(self._data, host, wanted)
             return self.handle(Tick())
         if isinstance(message, m.Upload | m.Download | m.Part):
-            return self._depot.take(host, message)
+            return self._bulk_store.take(host, message)
         if isinstance(message, m.Staged) and message.handle and sender.hello.local:
             with suppress(OSError):
-                self._roots[0].borrow(self._courier.receive(message.handle), message.handle)
+                self._roots[0].borrow(self._descriptor_socket.receive(message.handle), message.handle)
         self.handle(Received(host, message))
 
     def _on_newcomer(self, peer: bytes, message: m.Message) -> None:
@@ -181,7 +181,11 @@ class Server:
                 host = self._hosts[peer] = next(self._host_numbers)
                 self._control[host] = peer
                 self._other_hosts.on_hello(host, message)
-                self._courier = self._desk.claim(message.courier) if message.local and self._desk else self._courier
+                self._descriptor_socket = (
+                    self._desk.claim(message.descriptor_socket)
+                    if message.local and self._desk
+                    else self._descriptor_socket
+                )
                 self.handle(Received(host, message))
             case m.DataHello(host) if host in self._control:
                 self._hosts[peer] = host
@@ -222,7 +226,7 @@ class Server:
                 self._roots[command.reduce.lane].open(command)
             case c.CloseRoot():
                 self._roots.clear()
-                self._depot.clear()
+                self._bulk_store.clear()
                 self.records.close_job()
                 self._close_fit()
             case c.Committed(commit):
@@ -244,7 +248,7 @@ class Server:
                     if peer := peers.pop(host, None):
                         del self._hosts[peer]
                         self._listener.hang_up(peer)
-                self._depot.lose(host)
+                self._bulk_store.lose(host)
                 self._other_hosts.on_lost(host)
             case m.Configure() as configure:
                 self._open_job(configure)
@@ -342,7 +346,7 @@ class Server:
             case m.Dropped(path):
                 self._saves.drop(path, local=local)
             case m.Discard(key):
-                self._depot.discard(key)
+                self._bulk_store.discard(key)
 
     def _recover(self, order: c.Recover) -> str | None:
         if (last := self._roots[0].last_average()) is None or self._fit is None:

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 import zmq
 
 from ..core.options import heartbeat_interval
-from ..core.protocol.messages import Chunk, Confirm, Dial, Hangup, Message, Part
+from ..core.protocol.messages import Chunk, Confirm, Connect, Hangup, Message, Part
 from .endpoint import Closed, Context, Endpoint, Event, Opened
 
 # The time to dial again after a connection has closed. Within a host there is none: only a death closes one there.
@@ -140,7 +140,7 @@ class Listener:
                 yield token, Closed(cause or f"nothing came for {1.5 * timeout:g} s")
 
     def _on_unknown(self, peer: bytes, event: Event, now: float) -> None:
-        if isinstance(event, Dial) and (event.token in self.lines or event.is_new):
+        if isinstance(event, Connect) and (event.token in self.lines or event.is_new):
             line = self.lines.setdefault(event.token, Line(now))
             if broken := line.peer:
                 del self._tokens[broken]
@@ -148,7 +148,7 @@ class Listener:
             self._tokens[peer] = event.token
             self._near |= {event.token} if event.is_near else set()
             line.connect(self.endpoint, peer, event.received)
-        elif isinstance(event, Dial):
+        elif isinstance(event, Connect):
             self.endpoint.send(Hangup(), peer)
         elif isinstance(event, Message):
             self.endpoint.hang_up(peer)
@@ -227,7 +227,7 @@ class Dialer:
     def _on_event(self, peer: bytes, event: Event, now: float) -> None:
         line = self.line
         if isinstance(event, Opened):
-            dial = Dial(token=self._token, received=line.received, is_new=self._is_new, is_near=self._is_near)
+            dial = Connect(token=self._token, received=line.received, is_new=self._is_new, is_near=self._is_near)
             self.endpoint.send(dial, peer)
         elif isinstance(event, Hangup):
             self._end("the connection closed")

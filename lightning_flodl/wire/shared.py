@@ -9,7 +9,7 @@ import numpy as np
 
 from ..core.protocol.messages import PATIENT, Handle
 from . import linux
-from .courier import Courier
+from .descriptors import DescriptorSocket
 
 
 class SharedMemoryShortage(RuntimeError):
@@ -40,8 +40,8 @@ class Memory:
             ) from error
 
     @classmethod
-    def receive(cls, courier: Courier, handle: Handle) -> "Memory":
-        return cls(courier.receive(handle), handle.nbytes)
+    def receive(cls, descriptor_socket: DescriptorSocket, handle: Handle) -> "Memory":
+        return cls(descriptor_socket.receive(handle), handle.nbytes)
 
 
 class Pulse:

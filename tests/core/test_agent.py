@@ -41,7 +41,7 @@ def tick(agent, now, second=None, *, heard=True, leave=False, abandoned=False):
 
 
 def report(pause=False):
-    return m.Report(standing=m.Standing(window=1, steps=1, pause=pause), timing=Timing())
+    return m.Report(window_end=m.WindowEnd(window=1, steps=1, pause=pause), timing=Timing())
 
 
 def planned():

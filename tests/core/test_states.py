@@ -28,11 +28,11 @@ def test_a_message_is_accepted_or_logged(levels, message, accepted, logged):
 
 def test_every_message_has_a_state_that_accepts_it():
     accepted = {kind for state in vars(states).values() if isinstance(state, states.State) for kind in state._accepted}
-    records = {m.Message, m.Handle, m.View, m.Stretch, m.Ticks, m.Needs, m.Pace, m.Standing, m.Terms, m.Outcome}
+    records = {m.Message, m.Handle, m.View, m.Stretch, m.Ticks, m.Needs, m.Pace, m.WindowEnd, m.Terms, m.Outcome}
     records |= {m.RunPlace, m.Identity, m.Counting}
-    records |= {m.Dial, m.Confirm, m.Hangup, m.Upload, m.Download}  # The shells keep these to themselves.
+    records |= {m.Connect, m.Confirm, m.Hangup, m.Upload, m.Download}  # The shells keep these to themselves.
     records |= {m.Holds, m.Wanted}
-    in_any_state, handshakes = {m.Close, m.Bequest, m.Abort, m.Share, m.Put, m.Get, m.Bye}, {m.Admitted, m.Welcome}
+    in_any_state, handshakes = {m.Close, m.MetricBackup, m.Abort, m.Share, m.Put, m.Get, m.Bye}, {m.Admitted, m.Welcome}
     assert set(m.Message.__subclasses__()) - accepted <= records | in_any_state | handshakes
 
 

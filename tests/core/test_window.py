@@ -43,7 +43,7 @@ def steps(window, **ready):
 def test_from_plan_to_average():
     window, done = opened(plan(3)), commit()
     assert steps(window) == ([0, 1, 2], [w.Snapshot(3)]) and window.phase is Phase.WINDOW
-    assert window.handle(w.Ready()) == [m.Standing(window=1, steps=3, tick=2)]
+    assert window.handle(w.Ready()) == [m.WindowEnd(window=1, steps=3, tick=2)]
     assert window.handle(done) == [w.Adopt(done, w.How.LOAD, done.outcome), w.Show(2)]
     assert window.handle(w.Ready()) == [done.outcome]
     assert (window.state, window.phase) == (w.State.ENDED, Phase.TOGETHER)

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from lightning_flodl.plugin.loaders import overlap
-from lightning_flodl.plugin.loaders.aside import run_aside
+from lightning_flodl.plugin.loaders.forking import run_in_fork
 from lightning_flodl.plugin.loaders.samples import difference, fingerprint
 
 
@@ -85,4 +85,4 @@ def test_a_dataset_that_opens_its_files_in_workers_is_read():
 
 @pytest.mark.parametrize("function", [lambda: 1 / 0, lambda: os._exit(1), lambda: time.sleep(60)])
 def test_a_fork_that_fails_or_hangs_gives_nothing(function):
-    assert run_aside(function, 0.3) is None
+    assert run_in_fork(function, 0.3) is None

@@ -81,11 +81,13 @@ def test_an_epoch_replaces_only_the_values_of_the_hooks_that_it_runs():
 
 @pytest.mark.parametrize("value", ["small", LARGE], ids=["small", "large"])
 def test_only_small_values_travel_in_a_message(monkeypatch, value):
-    depot = {}
-    monkeypatch.setattr(broadcasts.bulk, "put", lambda _, keys, kept, **__: depot.update({keys[0]: pickle.dumps(kept)}))
-    monkeypatch.setattr(broadcasts.bulk, "get", lambda _, key, **__: pickle.loads(depot[key]))
+    bulk_store = {}
+    monkeypatch.setattr(
+        broadcasts.bulk, "put", lambda _, keys, kept, **__: bulk_store.update({keys[0]: pickle.dumps(kept)})
+    )
+    monkeypatch.setattr(broadcasts.bulk, "get", lambda _, key, **__: pickle.loads(bulk_store[key]))
     record = broadcasts.Broadcasts()
     record.keep("key", value)
     packed = broadcasts.pack(None, "name", record.contents())
-    assert len(packed) < 1000 and bool(depot) == (value is LARGE)
+    assert len(packed) < 1000 and bool(bulk_store) == (value is LARGE)
     assert Replay(broadcasts.unpack(None, packed)).recall("key") == value

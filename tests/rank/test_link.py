@@ -53,7 +53,7 @@ def agent(monkeypatch):
     agent = Agent()
     monkeypatch.setattr(links, "Endpoint", lambda context, key: agent)
     monkeypatch.setattr(links, "time", agent)
-    monkeypatch.setattr(links.Courier, "dial", lambda address: (links.Courier(), b"token"))
+    monkeypatch.setattr(links.DescriptorSocket, "dial", lambda address: (links.DescriptorSocket(), b"token"))
     monkeypatch.setattr("lightning_flodl.wire.clock.time", agent)
     monkeypatch.setattr("lightning_flodl.wire.shared.time", SimpleNamespace(monotonic=agent.monotonic))
     return agent

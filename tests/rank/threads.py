@@ -22,7 +22,7 @@ from lightning_flodl.rank.tensors import Tensors, describe
 from lightning_flodl.sidecar.relay import Relay
 from lightning_flodl.sidecar.root import Root
 from lightning_flodl.wire.shared import Memory
-from tests.support.couriers import paired
+from tests.support.descriptors import paired
 
 CPU, SECONDS = torch.device("cpu"), 20
 
@@ -68,7 +68,7 @@ class Ranks:
         self._relays = [Relay(self.told.append, partial(self._up, host)) for host in range(len(self._hosts))]
         meeting = [None] * len(modules), threading.Barrier(len(modules), timeout=SECONDS)
         self.groups = [Group(member, *meeting) for member in self.members]
-        self._couriers = {}
+        self._descriptor_sockets = {}
         self.reducers = [self._reducer(member, in_place) for member in self.members]
         self._lead = None
         self.seed()
@@ -118,8 +118,10 @@ class Ranks:
         return [member for each in self.told if isinstance(each, m.Spoiled) for member in each.members]
 
     def _reducer(self, member, in_place):
-        own, self._couriers[member] = paired()
-        link = SimpleNamespace(send=partial(self._hear, member), wait=partial(self._wait, member), courier=own)
+        own, self._descriptor_sockets[member] = paired()
+        link = SimpleNamespace(
+            send=partial(self._hear, member), wait=partial(self._wait, member), descriptor_socket=own
+        )
         view = m.View(self.members, ("host",) * len(self.members), self.members)
         cohort = Cohort(link, m.Seat(member=member, slot=0, view=view))
         if self._way == "group":
@@ -132,7 +134,7 @@ class Ranks:
 
     def _hear(self, member, message):
         if isinstance(message, m.Share):
-            receive = partial(Memory.receive, self._couriers[member])
+            receive = partial(Memory.receive, self._descriptor_sockets[member])
             memories = receive(message.slot), message.start and receive(message.start)
             self._relays[member % len(self._relays)].share(member, message.layout, *memories)
         elif not isinstance(message, m.Seed):
@@ -143,7 +145,7 @@ class Ranks:
         answer = self._answers[member % len(self._answers)]
         assert state.accepts(answer)
         if isinstance(answer, m.Commit) and answer.average:
-            self._couriers[member].send(self._relays[member % len(self._relays)].memory(answer.average).fd)
+            self._descriptor_sockets[member].send(self._relays[member % len(self._relays)].memory(answer.average).fd)
         return answer
 
     def _up(self, host, chunk):

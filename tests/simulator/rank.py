@@ -245,9 +245,9 @@ class Rank:
                     self._timing, self._reading = Timing(self._busy, self._busy / max(1, steps)), self._hand_in()
                     self._timing.blocked, self._blocked = self._blocked, 0.0
                     self.snapshot, self.taken, self._busy = self.taken, [], 0.0
-                case m.Standing() as standing:
-                    finite = not (self.poisoned and standing.steps and self.world.scenario.settings.nccl)
-                    report = m.Report(standing=standing, timing=self._timing, finite=finite, reading=self._reading)
+                case m.WindowEnd() as window_end:
+                    finite = not (self.poisoned and window_end.steps and self.world.scenario.settings.nccl)
+                    report = m.Report(window_end=window_end, timing=self._timing, finite=finite, reading=self._reading)
                     self._send(replace(report, counting=self._counting()))
                     if self._following:
                         self._on(self._following)

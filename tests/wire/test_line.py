@@ -11,8 +11,8 @@ import zmq
 from hypothesis import given, settings, strategies as st
 
 from lightning_flodl.core.protocol import messages as m
-from lightning_flodl.sidecar.carrier import Carrier
-from lightning_flodl.sidecar.depot import Depot
+from lightning_flodl.sidecar.bulk_store import BulkStore
+from lightning_flodl.sidecar.bulk_transfers import BulkTransfers
 from lightning_flodl.wire import bulk, line as lines
 from lightning_flodl.wire.endpoint import Closed, Endpoint, Opened, poll
 from lightning_flodl.wire.line import Dialer, Listener
@@ -117,7 +117,11 @@ def test_each_address_of_a_name_is_tried(monkeypatch):
 NUMBERS = st.integers(-2, 5)
 EVENTS = st.one_of(
     st.builds(
-        m.Dial, token=st.sampled_from([b"", b"a", b"b"]), received=NUMBERS, is_new=st.booleans(), is_near=st.booleans()
+        m.Connect,
+        token=st.sampled_from([b"", b"a", b"b"]),
+        received=NUMBERS,
+        is_new=st.booleans(),
+        is_near=st.booleans(),
     ),
     st.builds(m.Confirm, NUMBERS),
     st.sampled_from([m.Hangup(), m.Leave(), Opened(), Closed("closed"), m.Chunk(0, 0, b"data")]),
@@ -139,17 +143,17 @@ def test_no_order_of_words_confuses_a_listener(events):
 
 def test_a_file_goes_up_and_down_in_bounded_parts_through_a_break(pair):
     told, content, most = [], os.urandom(3 * bulk.IN_FLIGHT_BYTES + 5), 0
-    depot = Depot(None, lambda _, message: pair.listener.send(message, pair.token))
-    carrier = Carrier(pair.dialer.send, lambda asker, file, text: told.append((asker[0], file, text)))
+    bulk_store = BulkStore(None, lambda _, message: pair.listener.send(message, pair.token))
+    bulk_transfers = BulkTransfers(pair.dialer.send, lambda asker, file, text: told.append((asker[0], file, text)))
 
     def carried():
         nonlocal most
         while pair.up:
-            depot.take(0, pair.up.pop(0))
+            bulk_store.take(0, pair.up.pop(0))
         while pair.down:
-            carrier.take(pair.down.pop(0))
-        carrier.outgoing.pump(pair.dialer.line)
-        depot.pump(lambda _: pair.listener.lines[pair.token])
+            bulk_transfers.take(pair.down.pop(0))
+        bulk_transfers.outgoing.pump(pair.dialer.line)
+        bulk_store.pump(lambda _: pair.listener.lines[pair.token])
         most = max(most, pair.dialer.line.in_flight, pair.listener.lines[pair.token].in_flight)
         if pair.proxy.connections == 1 and pair.proxy.carried[0] > bulk.IN_FLIGHT_BYTES:
             pair.proxy.cut()
@@ -158,8 +162,8 @@ def test_a_file_goes_up_and_down_in_bounded_parts_through_a_break(pair):
     with tempfile.TemporaryFile(buffering=0) as file:
         file.write(content)
         for member in (1, 2):
-            carrier.get(member, m.Get("state"))
-        carrier.put(0, m.Put(keys=("state",)), file)
+            bulk_transfers.get(member, m.Get("state"))
+        bulk_transfers.put(0, m.Put(keys=("state",)), file)
         pair.until(carried)
     assert [member for member, _, _ in told] == [0, 1, 2] and told[1][1] is told[2][1]
     assert os.pread(told[1][1].fileno(), 2**30, 0) == content and pair.proxy.connections > 1
@@ -168,8 +172,8 @@ def test_a_file_goes_up_and_down_in_bounded_parts_through_a_break(pair):
 
 def test_who_waits_for_a_lost_hosts_file_is_told():
     sent = []
-    depot = Depot(None, lambda host, message: sent.append((host, message)))
-    depot.take(0, m.Upload(0, m.Put(keys=("state",))))
-    depot.take(1, m.Download(7, m.Get("state")))
-    depot.lose(0)
+    bulk_store = BulkStore(None, lambda host, message: sent.append((host, message)))
+    bulk_store.take(0, m.Upload(0, m.Put(keys=("state",))))
+    bulk_store.take(1, m.Download(7, m.Get("state")))
+    bulk_store.lose(0)
     assert sent[-1] == (1, m.Part(transfer=7, data=b"", last=True, error=m.SENDER_LOST))

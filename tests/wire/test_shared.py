@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from lightning_flodl.sidecar.config import new_address
-from lightning_flodl.wire.courier import Courier, Desk
+from lightning_flodl.wire.descriptors import DescriptorSocket, Desk
 from lightning_flodl.wire.shared import Memory, SharedMemoryShortage
 
 
@@ -20,9 +20,9 @@ def test_too_little_shared_memory_names_the_fix():
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
-def test_memory_goes_only_to_the_courier_whose_token_is_claimed():
+def test_memory_goes_only_to_the_socket_whose_token_is_claimed():
     with closing(Desk(address := new_address())) as desk:
-        (stranger, _), (own, token) = Courier.dial(address), Courier.dial(address)
+        (stranger, _), (own, token) = DescriptorSocket.dial(address), DescriptorSocket.dial(address)
         stale, memory = Memory.create(64), Memory.create(64)
         memory.bytes[0], claimed = 7, desk.claim(token)
         claimed.send(stale.fd)

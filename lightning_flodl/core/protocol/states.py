@@ -26,7 +26,7 @@ class State(Generic[_M]):
         log.log(level, "%s did not expect %s, and ignores it", self._name, type(message).__name__)
 
 
-# A rank. In every state it also accepts Close, Bequest and Abort.
+# A rank. In every state it also accepts Close, MetricBackup and Abort.
 CONFIGURING = State("a rank that opens a Trainer call", m.Configured)
 MEETING = State("a rank in a collective", m.Gathered)
 ASKING = State("a rank that asks the coordinator", m.Answer)

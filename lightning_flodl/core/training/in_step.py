@@ -125,7 +125,7 @@ class Sliced(InStep):
 
     def stepped_on(self, member: int) -> tuple[int, ...]:
         """The numbers of its samples, since other slices will hold them the next time."""
-        samples = self.ledger.samples(member, self.reports[member].standing.steps)
+        samples = self.ledger.samples(member, self.reports[member].window_end.steps)
         return tuple(number for span in samples for number in range(*span))
 
     def _last_tick(self, working: list[int]) -> float:
@@ -140,7 +140,7 @@ class Sliced(InStep):
 
     def _commit(self, steps: Mapping[int, int]) -> None:
         for member in steps:
-            taken = self.reports[member].standing.steps
+            taken = self.reports[member].window_end.steps
             self.ledger.commit(member, taken, accepted=member not in self.rejected)
             self.own_ticks[member] += taken
 

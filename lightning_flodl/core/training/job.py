@@ -18,9 +18,9 @@ from ..pacing.sources import SourceLedger, StreamLedger
 from ..protocol import states
 from ..protocol.messages import (
     Begin,
-    Bequest,
     Broken,
     Commit,
+    MetricBackup,
     Outcome,
     Plan,
     Pool,
@@ -72,7 +72,7 @@ class Job:
         self._group_failures = 0
         self._fold_seconds = 0.0
         self._deadline: float | None = None
-        self._bequests: dict[int, Bequest] = {}
+        self._backups: dict[int, MetricBackup] = {}
         self._rejected_members: set[int] = set()
         self._rejected_batches: set[tuple[int, int]] = set()
         self._deadly_batches: set[tuple[int, int]] = set()
@@ -147,7 +147,7 @@ class Job:
         segment = self.segment
         current = self._round
         if isinstance(message, Report):
-            if segment is None or message.standing.window != segment.window:
+            if segment is None or message.window_end.window != segment.window:
                 return states.PAST.ignore(message)
             self._take_sign(message.counting.sign)
             segment.take(sender, message)
@@ -174,7 +174,7 @@ class Job:
     def _reject(self, segment: Segment, members: tuple[int, ...]) -> None:
         """Leave out contributions that are not finite. Their batches get one more chance."""
         for member in members:
-            if member not in segment.reports or not segment.reports[member].standing.steps:
+            if member not in segment.reports or not segment.reports[member].window_end.steps:
                 continue
             epoch = segment.begin.stretch.epoch
             who = self._roster.name(member)
@@ -222,8 +222,8 @@ class Job:
     def lose(self, member: int, position: int) -> None:
         """The member has left the roster. `position` is what it was stepping, if it died of it or during it."""
         self._abandon_rounds()
-        if bequest := self._bequests.pop(member, None):
-            self._outbox.tell(self._roster.active, bequest)
+        if backup := self._backups.pop(member, None):
+            self._outbox.tell(self._roster.active, backup)
         if self.segment is None:
             if self._previous:
                 self._previous.ledger.release(member)
@@ -319,13 +319,13 @@ class Job:
         scale = mass.step_scale(done.reduce.rule, done.ranks, done.mean) if done else 1.0
         self._windows += 1
         outcome, lead = segment.conclude(done, scale, self._windows, self._started, now)
-        stepped = {member for member, report in segment.reports.items() if report.standing.steps}
+        stepped = {member for member, report in segment.reports.items() if report.window_end.steps}
         self._rejected_members = (self._rejected_members - stepped) | segment.rejected
         for member, report in segment.reports.items():
-            if bequest := report.bequest:
-                before = self._bequests.get(member)
-                pieces = before.pieces if before and not bequest.anew else ()
-                self._bequests[member] = replace(bequest, pieces=pieces + bequest.pieces)
+            if backup := report.backup:
+                before = self._backups.get(member)
+                pieces = before.pieces if before and not backup.anew else ()
+                self._backups[member] = replace(backup, pieces=pieces + backup.pieces)
         begin = segment.begin
         ledger = outcome.ledger
         self._progress = begin.progress | {

@@ -130,28 +130,28 @@ class Segment:
 
     def stepped_on(self, member: int) -> tuple[int, ...]:
         """The positions of the steps that it has reported."""
-        return self.ledger.lease(member)[: self.reports[member].standing.steps]
+        return self.ledger.lease(member)[: self.reports[member].window_end.steps]
 
     def take(self, member: int, report: Report) -> None:
-        standing = report.standing
+        window_end = report.window_end
         self.reports[member] = report
         self._by_speed.counting[member] = report.counting
-        if standing.steps and standing.steps == self._last_steps.get(member):
+        if window_end.steps and window_end.steps == self._last_steps.get(member):
             self._finished.add(member)
-        if standing.steps and self.begin.needs.ends_epoch:
+        if window_end.steps and self.begin.needs.ends_epoch:
             self._by_speed.owed.add(member)
-        self.calls_collectives |= standing.calls_collectives
-        if standing.exhausted:
+        self.calls_collectives |= window_end.calls_collectives
+        if window_end.exhausted:
             self.exhausted.add(member)
-        if self._sources and report.reading and standing.steps and not report.reading.samples:
+        if self._sources and report.reading and window_end.steps and not report.reading.samples:
             self._shadows.add(member)
         # It would idle for the rest of the window, and can be given more sources at its end.
-        if self._sources and standing.exhausted and standing.steps < self._planned[member] and not self._closed:
+        if self._sources and window_end.exhausted and window_end.steps < self._planned[member] and not self._closed:
             self._closed = True
             self._outbox.tell(() if self.begin.needs.lockstep else self._roster.active, Close(self.window))
-        self._skipping |= standing.skip
-        if standing.pause:
-            self.pause(standing.tick + standing.skip)  # The others get to the batch that it has refused, too.
+        self._skipping |= window_end.skip
+        if window_end.pause:
+            self.pause(window_end.tick + window_end.skip)  # The others get to the batch that it has refused, too.
 
     def drop(self, member: int) -> None:
         self.reports.pop(member, None)
@@ -184,8 +184,8 @@ class Segment:
             if count and (tallies := reports[member].tallies):
                 self._tallies = tuple(map(sum, zip_longest(self._tallies, tallies, fillvalue=0)))
                 self._optimizer_steps[member] += tallies[0]
-        self._tick = max(self._tick, *[report.standing.tick for report in reports.values()])
-        blocked = self.rejected | {member for member, report in reports.items() if report.standing.blocking}
+        self._tick = max(self._tick, *[report.window_end.tick for report in reports.values()])
+        blocked = self.rejected | {member for member, report in reports.items() if report.window_end.blocking}
         self._ahead = {member: n for member, n in self._ahead.items() if member in reports and member not in blocked}
         drained = self._sources.drained if self._sources else self.exhausted.issuperset(roster.active)
         reached = self._has_reached_stop()
@@ -193,7 +193,7 @@ class Segment:
             self._tick = int(ticks.stop)
         tick = self._tick if reached else self._common_tick()
         due = reached or drained or (self._pausing and self._may_end())
-        ended = due and all(report.standing.blocking for report in reports.values())
+        ended = due and all(report.window_end.blocking for report in reports.values())
         view = self._view if has_new_view else None
         report = replace(report, global_step=self._global_step(tick))
         lead = self._lead(done, report) if done and len(steps) > 1 else None
@@ -301,7 +301,7 @@ class Segment:
 
     def _steps(self) -> dict[int, int]:
         left_out = self.rejected | self._shadows
-        return {m: 0 if m in left_out else self.reports[m].standing.steps for m in self._roster.active}
+        return {m: 0 if m in left_out else self.reports[m].window_end.steps for m in self._roster.active}
 
     def _may_end(self) -> bool:
         return not self._is_past_stop()
@@ -340,7 +340,7 @@ class Segment:
         reduce_seconds = now - self.reported_at
         overlapped = self._overlapped
         self._cadence.observe(
-            {member: report.standing.steps for member, report in zip(members, reports, strict=True)},
+            {member: report.window_end.steps for member, report in zip(members, reports, strict=True)},
             # A report has the wait for the average before. No longer window cures one that a stop has caused.
             {
                 m: replace(t, blocked=0.0) if self._was_cut and overlapped else t
@@ -354,7 +354,7 @@ class Segment:
             is_equal=self.is_in_step,
             wanted=self.extrapolation.wanted_steps if self.extrapolation else ANY_LENGTH,
         )
-        ahead = [overlapped and not report.standing.blocking for report in reports]
+        ahead = [overlapped and not report.window_end.blocking for report in reports]
         counted = zip(reports, steps.values(), strict=True)
         losses = [(report.loss, count) for report, count in counted if count and report.loss is not None]
         waits = [t.blocked if went_on else seconds - t.busy for t, went_on in zip(timings, ahead, strict=True)]

@@ -11,7 +11,7 @@ from enum import Enum
 
 from ..pacing.slices import SlicedStep
 from ..pacing.sources import Leased
-from ..protocol.messages import Begin, Close, Commit, Outcome, Plan, Standing, Struct
+from ..protocol.messages import Begin, Close, Commit, Outcome, Plan, Struct, WindowEnd
 from .phase import Phase
 
 State = Enum("State", "PLANNED STEPPING SNAPPED AHEAD WAITING AVERAGED ENDED")
@@ -71,8 +71,8 @@ class Adopt(Struct):
 
 
 Event = Ready | Stepped | Commit
-# A Standing is to be handed in, and an Outcome ends the segment.
-Instruction = Lease | Step | Show | Snapshot | Standing | Adopt | Outcome
+# A WindowEnd is to be handed in, and an Outcome ends the segment.
+Instruction = Lease | Step | Show | Snapshot | WindowEnd | Adopt | Outcome
 
 
 class Window:
@@ -194,10 +194,10 @@ class Window:
         self.steps = 0
         return Snapshot(self._handed_in)
 
-    def _hand_in(self, ready: Ready) -> Standing:
+    def _hand_in(self, ready: Ready) -> WindowEnd:
         blocking = not self.plan.ahead or not self._handed_in or self._held(ready)
         self.state = State.WAITING if blocking else State.AHEAD
-        return Standing(
+        return WindowEnd(
             window=self.plan.terms.window,
             steps=self._handed_in,
             tick=self._tick,

@@ -21,7 +21,7 @@ def send(link: Link, path: FilePath, *, shutdown: bool = False) -> str | None:
     if (local := files.local_path(path)) is None or not os.path.isfile(local):
         return None
     with open(local, "rb") as file:
-        handle = link.courier.send(file.fileno())
+        handle = link.descriptor_socket.send(file.fileno())
     return link.carry(Put(keys=(os.fspath(path),), file=handle, copy=True, shutdown=shutdown)).text or None
 
 

@@ -20,8 +20,8 @@ from ..clock.stops import Stops
 from ..lightning import connectors, metrics
 from ..lightning.overrides import Overrides
 from ..lightning.types import Timer, Trainer
-from ..loaders.keeping import keep_anchors
 from ..loaders.leased import LeasedSources
+from ..loaders.rank_streams import keep_anchors
 from ..loaders.sources import Dealt, Source
 from ..loaders.streams import Stream
 from ..sync.model import CohortModel
@@ -60,7 +60,7 @@ class SegmentEnd(Record):
 
 class EpochEnd(Record):
     values: list[metrics.EpochValues]
-    bequests: int
+    backups: int
 
 
 class Inherited(Record):
@@ -367,10 +367,10 @@ class Epoch:
         own = self._restarts.own
         logged = [metrics.epoch_values(loop.results), *own.earlier]
         own.earlier = []
-        ranks = cohort.exchange(EpochEnd(logged, len(cohort.link.bequests)), regroup=True)
+        ranks = cohort.exchange(EpochEnd(logged, len(cohort.link.backups)), regroup=True)
         values = [part for each in ranks.values() for part in each.values]
         is_resumed = len(values) > len(ranks)
-        if len(ranks) < size or any(each.bequests for each in ranks.values()):
-            inherited = self._windows.bequests.inherit(self.progress.epoch)  # Rank 0 is the oldest, and has them all.
+        if len(ranks) < size or any(each.backups for each in ranks.values()):
+            inherited = self._windows.backups.inherit(self.progress.epoch)  # Rank 0 is the oldest, and has them all.
             values += cohort.share(Inherited, lambda: Inherited(inherited)).values
         metrics.settle(loop.flavor, self._trainer, loop.results, values, pool_means=is_resumed)

@@ -17,7 +17,7 @@ from ...rank.cohort import Cohort
 from ..checkpoint import values
 from ..lightning import metrics
 from ..lightning.train_loop import TrainLoop
-from .bequests import Bequests
+from .metric_backups import MetricBackups
 
 # For each metric and each list.
 MOST_BYTES = 2**20
@@ -120,4 +120,4 @@ class EpochSoFar:
         return lacking
 
     def _metrics(self) -> dict[str, Metric]:
-        return Bequests.of_fit(self._loop, self._cohort).named_metrics()
+        return MetricBackups.of_fit(self._loop, self._cohort).named_metrics()

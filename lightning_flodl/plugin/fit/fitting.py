@@ -89,7 +89,7 @@ class Fitting:
         self._state.progress = self._resume if stored and self._resume else self._earlier
         self._model.load_outer_state(stored)
         loop.set_epoch(epoch, within=self._resume is not None)
-        self._data.keeping.restore(self._earlier or Progress(**vars(self._state.basis)))
+        self._data.rank_streams.restore(self._earlier or Progress(**vars(self._state.basis)))
         if self._resume is not None:
             self._data.load_as_for(self._resume)
         if self._replay:

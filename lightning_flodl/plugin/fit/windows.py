@@ -7,13 +7,13 @@ from functools import partial
 from torch import Tensor
 
 from ...core.protocol import states
-from ...core.protocol.messages import Begin, Commit, Outcome, Report, Standing
+from ...core.protocol.messages import Begin, Commit, Outcome, Report, WindowEnd
 from ...core.training import window as w
 from ...core.training.phase import Phase
 from ...rank.timer import WindowTimer
 from ..clock.clock import Clock
 from ..sync.model import CohortModel
-from .bequests import Bequests, Taken
+from .metric_backups import MetricBackups, Taken
 from .reporting import Reporting
 from .stepper import Stepper
 
@@ -32,7 +32,7 @@ class Windows:
         self.uncommitted: list[int] = []
         self.committed = 0
         self._waited_before = 0.0
-        self.bequests = Bequests.of_fit(clock.loop, model.reducer.cohort)
+        self.backups = MetricBackups.of_fit(clock.loop, model.reducer.cohort)
         self.averaged_early = self._strayed = False
         self._model = model
         self._clock = clock
@@ -44,7 +44,7 @@ class Windows:
         self._starts = model.starts
         self._timer = WindowTimer(model.reducer.device)
         self._device_lag = 0.0  # How far a GPU was behind the host at the last window's end.
-        self._unsent: Standing | None = None
+        self._unsent: WindowEnd | None = None
         self._shows_average = self._behind = False
         self._due_at = math.inf
         self._stop = math.inf
@@ -57,7 +57,7 @@ class Windows:
         self._stop = begin.ticks.stop
         self._steps_before = self._stepper.steps
         self.committed = begin.ticks.tick
-        self.bequests.begin_segment()
+        self.backups.begin_segment()
         # Hooks get the average. In lockstep every step is one, and the start is all ranks' model too.
         self._shows_average = self._reporting.has_hooks() and not begin.needs.lockstep
         self._link.send(begin)
@@ -118,7 +118,7 @@ class Windows:
                     self._stepper.step(step, self._stop)
                     self._timer.step_ended()
                     if window.state is w.State.AVERAGED:
-                        self.bequests.note_late_updates()
+                        self.backups.note_late_updates()
                 case w.Show(tick, is_exact):
                     if is_exact:
                         self._clock.go_back(tick)
@@ -129,8 +129,8 @@ class Windows:
                     self._stepper.source.lease(lease)
                 case w.Snapshot(steps):
                     self._snapshot(window.plan.terms.window, steps)
-                case Standing() as standing:
-                    self._unsent = standing
+                case WindowEnd() as window_end:
+                    self._unsent = window_end
                 case w.Adopt(commit, how, outcome):
                     self._adopt(commit, how, outcome)
                 case Outcome():
@@ -146,7 +146,7 @@ class Windows:
     def _snapshot(self, window: int, steps: int) -> None:
         timer = self._timer
         timer.suspend()
-        logged = self.bequests.take(window, stepped=steps > 0)
+        logged = self.backups.take(window, stepped=steps > 0)
         self._taken = (timer, self._clock.hand.hand_in(), self._stepper.loss() if steps else None, logged)
         self._handed_in = steps
         self._reading = self._stepper.source.hand_in()
@@ -158,20 +158,20 @@ class Windows:
 
     def _report(self, *, block: bool) -> None:
         """The report goes once the device has finished the window's work and the snapshot."""
-        if (standing := self._unsent) is not None and self._reducer.ready(block=block):
+        if (window_end := self._unsent) is not None and self._reducer.ready(block=block):
             (timer, tallies, loss, logged) = self._taken
             self._unsent = None
             timing = timer.read()
             self._device_lag = max(0.0, timing.busy - timer.elapsed())
             report = Report(
-                standing=standing,
+                window_end=window_end,
                 timing=timing,
                 tallies=tallies,
                 loss=None if loss is None else float(loss),
-                finite=self._reducer.finite or not standing.steps,
+                finite=self._reducer.finite or not window_end.steps,
                 counting=self._clock.counting(self._stepper.batches),
-                bequest=None if logged is None else logged.pack(self._clock.progress.epoch),
-                ranges=self._reducer.ranges() if standing.steps else (),
+                backup=None if logged is None else logged.pack(self._clock.progress.epoch),
+                ranges=self._reducer.ranges() if window_end.steps else (),
                 strayed=self._strayed,
                 start=self._reducer.start.fingerprint if self._reducer.start else 0,
                 flattening=self._reducer.start.flattening_seconds if self._reducer.start else 0.0,

@@ -25,9 +25,9 @@ from ..sync import signature
 from . import description, following, own_sampler, sliced
 from .batch_list import EpochList
 from .dealer import Dealer, agree_on_list
-from .keeping import Keeping
 from .leased import LeasedSources, has_shards
 from .pooling import Endless, ShardLost
+from .rank_streams import RankStreams
 from .sampler import CohortSampler, sampler_of
 from .sources import Dealt, Source
 from .streams import Stream
@@ -63,7 +63,7 @@ class TrainingData:
     def __init__(self, loop: TrainLoop, cohort: Cohort, state: FitState, settings: Settings) -> None:
         self.source: Source | None = None
         self.lengths: list[float] = []
-        self.keeping = Keeping(loop, cohort, allow_data_loss=settings.resilience.allow_data_loss)
+        self.rank_streams = RankStreams(loop, cohort, allow_data_loss=settings.resilience.allow_data_loss)
         self.signature: dict[str, str] = {}
         self.rng_before_iter: torch.Tensor | None = None
         self.loop = loop
@@ -115,8 +115,8 @@ class TrainingData:
 
     @contextmanager
     def requesting(self) -> Iterator[None]:
-        self.keeping.asked = False
-        with following.noting(partial(setattr, self.keeping, "asked", True)):
+        self.rank_streams.asked = False
+        with following.noting(partial(setattr, self.rank_streams, "asked", True)):
             yield
 
     def shard(self, sampler: CohortSampler, loader: loaders.Loader) -> None:
@@ -189,7 +189,7 @@ class TrainingData:
             self.source = LeasedSources(combined, self._state.micro_batch, self._beat, lockstep=self._is_lockstep)
             return self._restore_interval()
         ours = {id(loader) for loader, sampler in pairs if not isinstance(sampler, own_sampler.OwnShards)}
-        self.keeping.check_follows([each for each in combined.flattened if id(each) not in ours])
+        self.rank_streams.check_follows([each for each in combined.flattened if id(each) not in ours])
         for loader, sampler in pairs:
             if not loaders.has_own_batch_sampler(loader):
                 sampler.serve(cohort.rank, cohort.size, padded=True)
@@ -307,7 +307,7 @@ class TrainingData:
             self.dealing.agree([_IN_ORDER])
         if offsets := progress.ledger.offsets:  # In releases up to 0.2.0, each rank kept the shard of its own sampler.
             if progress.readers or (self._dealer.pools and progress.ledger.cursor != self._cohort.size):
-                self.keeping.refuse_to_resume(progress)
+                self.rank_streams.refuse_to_resume(progress)
             done = (n + k * progress.nominal for n, offset in offsets for k in range(-(-offset // progress.accumulate)))
             progress.ledger = LedgerState().including([position for position in done if position < len(steps)])
         if progress.ledger.cursor > len(steps):  # A place from DDP, whose list is padded.
@@ -343,7 +343,7 @@ class TrainingData:
         return Stream(self.loop.fetcher, self._beat, started=started)
 
     def _lease(self, source: LeasedSources, progress: Progress, *, foreign: bool) -> Extent:
-        if foreign and not (progress.finished or self.keeping.allowed):
+        if foreign and not (progress.finished or self.rank_streams.allowed):
             raise ValueError(
                 f"The checkpoint stands in the middle of epoch {progress.epoch}, and has no offsets for the sources of "
                 "`Shards`: it was written with other data or another strategy. Resume from an epoch's end, or begin "
@@ -361,7 +361,7 @@ class TrainingData:
         if from_ddp:  # Every rank has got as far.
             reads = tuple((number, progress.validated, False) for number in range(progress.nominal))
             progress.ledger = LedgerState().after(progress.ledger.done, Reading(reads))
-        lengths = self.lengths = self.keeping.begin(cast(Stream, self.source), progress, self._loaded_for)
+        lengths = self.lengths = self.rank_streams.begin(cast(Stream, self.source), progress, self._loaded_for)
         if batches == math.inf:
             has_other_end = self._trainer.max_steps >= 0 or bool(self.loop.callbacks.of("Timer"))
             self.dealing.streams_end = progress.epoch > 0 or not has_other_end

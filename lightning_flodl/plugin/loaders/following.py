@@ -13,7 +13,7 @@ from ...rank.cohort import Cohort
 from ..lightning.loaders import act_as_worker
 from ..lightning.other_trainers import another_is_running
 from ..lightning.overrides import Overrides
-from .aside import run_aside
+from .forking import run_in_fork
 
 _SECONDS = 30.0
 _MOST_PARTS = 100
@@ -75,4 +75,4 @@ def asks_as_it_starts(loader: Iterable[object]) -> bool:
             return True
         return False
 
-    return bool(run_aside(begin, _SECONDS))
+    return bool(run_in_fork(begin, _SECONDS))

@@ -22,7 +22,7 @@ from torch.utils.data import Subset, TensorDataset
 
 from ...data.randomness import forked_rng
 from ..lightning.loaders import Loader, act_as_worker, sized_len
-from .aside import run_aside
+from .forking import run_in_fork
 
 # For each part of a sample, a row of numbers per sample, in hexadecimal.
 Fingerprint = dict[str, str]
@@ -108,7 +108,7 @@ def fingerprint(loader: Loader) -> Fingerprint:
     if not sized_len(dataset):
         return {}
     if not _is_plain_memory(dataset):
-        return run_aside(read, _SECONDS) or {}
+        return run_in_fork(read, _SECONDS) or {}
     with suppress(Exception):  # A bad sample is for the loader to report, if the sampler ever draws it.
         return _fingerprint(dataset)
     return {}

@@ -27,7 +27,7 @@ from ..clock.progress import FitState
 from ..lifecycle import devices
 from ..lifecycle.halting import Halting
 from ..lifecycle.session import Session
-from ..lightning import connectors, rehearsal
+from ..lightning import connectors, dry_run
 from ..lightning.types import Trainer
 from . import links
 from .other_sizes import try_other_sizes
@@ -81,15 +81,15 @@ class ProbedCall(Call):
         def setup_environment() -> None:
             """By now the Trainer has the module's callbacks too, and none has run."""
             set_up()
-            rehearsal.mute_callbacks(self.callbacks, overrides)
+            dry_run.mute_callbacks(self.callbacks, overrides)
             self._roster = self._cohort.exchange(Measured(self._own_rank(), Timed()))
 
-        def rehearse() -> _T:
-            rehearsal.shorten(trainer, overrides)
+        def run_dry() -> _T:
+            dry_run.shorten(trainer, overrides)
             overrides.patch(trainer.strategy, "setup_environment", setup_environment)
             return function()
 
-        return super().run(rehearse)
+        return super().run(run_dry)
 
     @override
     def _open(self) -> None:
@@ -123,10 +123,10 @@ class ProbedCall(Call):
         self._has_own_pieces = self._setup.state.micro_batch is not None
         if self._fitting is not None and self.data is not None and self.model is not None:
             self._timing = Timing(self._fitting, self.data, self._cohort, self._setup.state, overrides)
-            rehearsal.hand_to(self._timing, self._trainer, self._setup.flavor, overrides)
+            dry_run.hand_to(self._timing, self._trainer, self._setup.flavor, overrides)
             self._go_on_despite_signs(self.data.dealing)
             if not self._averaged:
-                overrides.patch(self.model, "share_moving_averages", rehearsal.nothing)
+                overrides.patch(self.model, "share_moving_averages", dry_run.nothing)
 
     def _go_on_despite_signs(self, dealing: Dealing) -> None:
         """The ranks heed a sign as ever. The coordinator is not told, since it would end a run that has lost a rank."""
@@ -136,7 +136,7 @@ class ProbedCall(Call):
             return replace(stock(clock, own_batches), sign="")
 
         self._overrides.patch(Clock, "counting", counting)
-        self._overrides.patch(dealing, "check_start", rehearsal.nothing)
+        self._overrides.patch(dealing, "check_start", dry_run.nothing)
 
     @override
     def choose_checkpoint(self, path: connectors.FilePath | None) -> tuple[connectors.FilePath | None, bool]:

@@ -50,6 +50,6 @@ class Reading:
 
     def _is_divided(self, loader: Iterable[object], ranks: int) -> bool:
         """Whether the loader goes by the world size, so that fewer ranks would still read all the data."""
-        if self._data.keeping.asked or sampler_of(loader) is not None or ranks in following.kept_sizes(loader):
+        if self._data.rank_streams.asked or sampler_of(loader) is not None or ranks in following.kept_sizes(loader):
             return True
         return following.asks_as_it_starts(loader)

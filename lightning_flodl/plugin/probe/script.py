@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ..lifecycle.session import Session
-from ..lightning import rehearsal
+from ..lightning import dry_run
 from ..lightning.flavor import Flavor
 from ..lightning.tuner import only_tunes
 from ..lightning.types import Trainer
@@ -24,9 +24,9 @@ _calls: list[str] = []
 def take_over(package: str) -> None:
     """As soon as Lightning is imported, since a script may log before it builds its Trainer."""
     flavor = Flavor(package)
-    rehearsal.mute_loggers(flavor, scratch)
-    rehearsal.move_checkpoints(flavor, scratch)
-    rehearsal.before_exception_hooks(flavor, _fail_unless_nested)
+    dry_run.mute_loggers(flavor, scratch)
+    dry_run.move_checkpoints(flavor, scratch)
+    dry_run.before_exception_hooks(flavor, _fail_unless_nested)
     trainer_class = flavor.get(":Trainer")
     for name in ("fit", "validate", "test", "predict"):
         setattr(trainer_class, name, _probed(getattr(trainer_class, name), name, flavor))
@@ -45,7 +45,7 @@ def _probed(stock: Callable[..., object], name: str, flavor: Flavor) -> Callable
             process.take_signals()
         _calls.append(name)
         try:
-            rehearsal.mute_trainer(self, flavor, scratch, fits=name == "fit")
+            dry_run.mute_trainer(self, flavor, scratch, fits=name == "fit")
             result = stock(self, *args, **kwargs)
         except BaseException as error:
             _fail_unless_nested(error)
@@ -61,8 +61,8 @@ def _probed(stock: Callable[..., object], name: str, flavor: Flavor) -> Callable
 
 def mute(flavor: Flavor, strategy: object) -> None:
     """A Trainer with this strategy has been built. The script may have defined more loggers by now."""
-    rehearsal.mute_loggers(flavor, scratch)
-    rehearsal.mute_checkpoints(type(strategy), flavor)
+    dry_run.mute_loggers(flavor, scratch)
+    dry_run.mute_checkpoints(type(strategy), flavor)
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from ...core.training.phase import Phase
 from ...rank.cohort import Cohort, Record, listening
 from ..fit.slicing import synchronized_layers
 from ..lifecycle.halting import is_out_of_memory
-from ..lightning import rehearsal
+from ..lightning import dry_run
 from ..lightning.overrides import Overrides
 from ..lightning.train_loop import TrainLoop
 from . import halves
@@ -104,7 +104,7 @@ class Sizing:
     def _alone(self) -> Iterator[None]:
         self._cohort.link.pulse.beat(PATIENT)
         with Overrides() as overrides, self._cohort.during(Phase.ALONE), listening(_refuse_collective):
-            overrides.patch(self._module, "log", rehearsal.nothing)
+            overrides.patch(self._module, "log", dry_run.nothing)
             for layer in synchronized_layers(self._module):
                 overrides.patch(layer, "training", False)
             yield
@@ -115,7 +115,7 @@ class Sizing:
         return self._samples.batch(numbers)
 
     def _loss_of(self, numbers: range) -> float:
-        return float(rehearsal.step_on(self._batch(numbers), self._loop.trainer, self._loop.flavor))
+        return float(dry_run.step_on(self._batch(numbers), self._loop.trainer, self._loop.flavor))
 
     def _time_if_it_fits(self, size: int, piece: int | None) -> float | None:
         try:
@@ -141,7 +141,7 @@ class Sizing:
         self._module.zero_grad()
         started = time.perf_counter()
         for batch in batches:
-            rehearsal.step_on(batch, self._loop.trainer, self._loop.flavor)
+            dry_run.step_on(batch, self._loop.trainer, self._loop.flavor)
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
         return time.perf_counter() - started

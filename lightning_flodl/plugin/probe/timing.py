@@ -35,7 +35,7 @@ class EpochTried(Record):
 
 
 class Timing:
-    """The driver of `lightning.rehearsal`. `clock` is set once the `trial` has a window."""
+    """The driver of `lightning.dry_run`. `clock` is set once the `trial` has a window."""
 
     def __init__(self, fitting: Fitting, data: TrainingData, cohort: Cohort, state: FitState, parts: Overrides) -> None:
         loop = data.loop

@@ -33,24 +33,24 @@ from .hosts import (
     Wanted,
     Welcome,
 )
-from .line import Confirm, Dial, Hangup
+from .line import Confirm, Connect, Hangup
 from .record import Account, Device, Doing, Evaluated, ForRecord, SumUp
 from .rounds import Broken, Chunk, Commit, Pool, Reduce, Seed, Share, Spoiled, Staged
 from .stopping import Abort, Fail, Halted, Released, Save, Saved, Stop
 from .windows import (
     Begin,
-    Bequest,
     Close,
     Counting,
+    MetricBackup,
     Needs,
     Outcome,
     Pace,
     Plan,
     Report,
-    Standing,
     Stretch,
     Terms,
     Ticks,
+    WindowEnd,
 )
 
 # Each of these is a meeting, which ends when every living rank has sent it.
@@ -70,7 +70,6 @@ __all__ = [
     "Attach",
     "Beat",
     "Begin",
-    "Bequest",
     "Broken",
     "Bye",
     "Chunk",
@@ -79,13 +78,13 @@ __all__ = [
     "Configure",
     "Configured",
     "Confirm",
+    "Connect",
     "Control",
     "Counting",
     "DataHello",
     "Delivery",
     "Describe",
     "Device",
-    "Dial",
     "Discard",
     "Doing",
     "Download",
@@ -110,6 +109,7 @@ __all__ = [
     "Leave",
     "Logging",
     "Message",
+    "MetricBackup",
     "Needs",
     "OnFile",
     "Outcome",
@@ -133,7 +133,6 @@ __all__ = [
     "Share",
     "Spoiled",
     "Staged",
-    "Standing",
     "Stop",
     "StoreOp",
     "Stretch",
@@ -148,5 +147,6 @@ __all__ = [
     "View",
     "Wanted",
     "Welcome",
+    "WindowEnd",
     "Wrote",
 ]

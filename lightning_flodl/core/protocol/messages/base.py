@@ -39,7 +39,7 @@ class Message(Struct):
 
 
 class Handle(Message):
-    """Names shared memory or a file, whose descriptor has gone ahead by courier."""
+    """Names shared memory or a file, whose descriptor has gone ahead over a Unix socket."""
 
     inode: int
     nbytes: int

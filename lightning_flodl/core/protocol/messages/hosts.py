@@ -18,7 +18,7 @@ class Hello(Message, kw_only=True):
     devices: tuple[str, ...]
     local: bool = False
     order: int = 0
-    courier: bytes = b""
+    descriptor_socket: bytes = b""
 
 
 class Admitted(Message):
@@ -119,7 +119,7 @@ class Attach(Message):
     slot: int
     pid: int
     pulse: Handle
-    courier: bytes
+    descriptor_socket: bytes
 
 
 class Welcome(Message, kw_only=True):

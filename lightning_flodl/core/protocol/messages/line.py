@@ -3,7 +3,7 @@
 from .base import Message
 
 
-class Dial(Message, kw_only=True):
+class Connect(Message, kw_only=True):
     """The first on each connection. `token` names the line, of which the dialer has `received` so many messages."""
 
     token: bytes

@@ -155,7 +155,7 @@ class Close(Message):
     tick: int = 0
 
 
-class Standing(Message, kw_only=True):
+class WindowEnd(Message, kw_only=True):
     """Where a rank stands when it hands in a window. Unless `blocking`, it goes on stepping.
 
     With `skip`, it takes no more steps in this epoch.
@@ -171,7 +171,7 @@ class Standing(Message, kw_only=True):
     calls_collectives: bool = False
 
 
-class Bequest(Message, kw_only=True):
+class MetricBackup(Message, kw_only=True):
     """What a rank has logged and measured: its `latest` sums, and the `pieces` of its lists.
 
     The pieces add to its earlier ones, unless they start `anew`.
@@ -184,19 +184,19 @@ class Bequest(Message, kw_only=True):
 
 
 class Report(Message, kw_only=True):
-    """A rank's window is over and its snapshot is ready. `bequest` is for the others, should the rank be lost.
+    """A rank's window is over and its snapshot is ready. `backup` is for the others, should the rank be lost.
 
     `ranges` are its part of a lead's bounds. It has `strayed` if it did not begin at the cohort's start, and
     `start` is the fingerprint of what it took that start to be. `flattening` is the seconds that it needed for that.
     """
 
-    standing: Standing
+    window_end: WindowEnd
     timing: Timing
     tallies: tuple[int, ...] = ()
     loss: float | None = None
     finite: bool = True
     counting: Counting = field(default_factory=Counting)
-    bequest: Bequest | None = None
+    backup: MetricBackup | None = None
     ranges: tuple[float, ...] = ()
     strayed: bool = False
     start: int = 0

@@ -16,7 +16,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torchmetrics import Metric
 
-from ...core.protocol.messages import Bequest
+from ...core.protocol.messages import MetricBackup
 from ...rank.cohort import Cohort, Record
 from ..lightning import metrics
 from ..lightning.train_loop import TrainLoop
@@ -44,15 +44,15 @@ class Latest(Record):
 
 
 class Taken(NamedTuple):
-    """A bequest whose tensors are still on the device."""
+    """A backup whose tensors are still on the device."""
 
     latest: Latest
     piece: Piece
     anew: bool
 
-    def pack(self, epoch: int) -> Bequest:
+    def pack(self, epoch: int) -> MetricBackup:
         pieces = (_pack(self.piece),) if self.piece.items else ()
-        return Bequest(epoch=epoch, latest=_pack(self.latest), pieces=pieces, anew=self.anew)
+        return MetricBackup(epoch=epoch, latest=_pack(self.latest), pieces=pieces, anew=self.anew)
 
 
 class _Lost(NamedTuple):
@@ -79,7 +79,7 @@ def _pack(record: Record) -> bytes:
     return buffer.getvalue()
 
 
-class Bequests:
+class MetricBackups:
     """One fit's: what this rank leaves, and what lost ranks have left."""
 
     def __init__(self, loop: TrainLoop, cohort: Cohort) -> None:
@@ -95,13 +95,13 @@ class Bequests:
         self._warned: set[tuple[int, str, str]] = set()
 
     @classmethod
-    def of_fit(cls, loop: TrainLoop, cohort: Cohort) -> "Bequests":
+    def of_fit(cls, loop: TrainLoop, cohort: Cohort) -> "MetricBackups":
         """The first epoch makes the object, and the others get the same."""
-        if not isinstance(bequests := metrics.HEIR.get(), cls):
-            bequests = cls(loop, cohort)
-            loop.callbacks.overrides.callback(metrics.HEIR.reset, metrics.HEIR.set(bequests))
-            loop.callbacks.overrides.callback(bequests._close)
-        return bequests
+        if not isinstance(backups := metrics.HEIR.get(), cls):
+            backups = cls(loop, cohort)
+            loop.callbacks.overrides.callback(metrics.HEIR.reset, metrics.HEIR.set(backups))
+            loop.callbacks.overrides.callback(backups._close)
+        return backups
 
     def named_metrics(self) -> dict[str, Metric]:
         """By names that are the same in every process of the script."""
@@ -138,8 +138,8 @@ class Bequests:
         """The values that lost ranks had logged in this epoch."""
         for metric in self._pooled_metrics():
             self.left_in(metric)  # This warns of what is lacking, even if the script computes it only much later.
-        ranks = zip(self._cohort.link.bequests, self._lost_ranks(), strict=True)
-        logged = [lost.latest.values for bequest, lost in ranks if bequest.epoch == epoch and self._saw(lost)]
+        ranks = zip(self._cohort.link.backups, self._lost_ranks(), strict=True)
+        logged = [lost.latest.values for backup, lost in ranks if backup.epoch == epoch and self._saw(lost)]
         return [apply_to_collection(values, Tensor, Tensor.cpu) for values in logged]
 
     def left_in(self, metric: Metric) -> dict[int, metrics.State]:
@@ -167,15 +167,15 @@ class Bequests:
             for member, state in self.left_in(metric).items():
                 if not metrics.add_state(metric, state):
                     self._warn(member, metric, _NOT_ADDED)
-        self._cohort.link.bequests.clear()
+        self._cohort.link.backups.clear()
 
     def _pooled_metrics(self) -> list[Metric]:
         return list(filter(metrics.is_pooled, self._lives.named().values()))
 
     def _lost_ranks(self) -> list[_Lost]:
-        for bequest in self._cohort.link.bequests[len(self._lost) :]:
-            latest: Latest = pickle.loads(bequest.latest)  # From an authenticated rank of the same run.
-            pieces = [pickle.loads(piece) for piece in bequest.pieces]
+        for backup in self._cohort.link.backups[len(self._lost) :]:
+            latest: Latest = pickle.loads(backup.latest)  # From an authenticated rank of the same run.
+            pieces = [pickle.loads(piece) for piece in backup.pieces]
             self._lost.append(_Lost(latest, rebuild(latest.copies, pieces)))
         return self._lost
 

@@ -28,7 +28,7 @@ def _detach(keep: int) -> None:
             os.close(own)
 
 
-def run_aside(function: Callable[[], _T], seconds: float) -> _T | None:
+def run_in_fork(function: Callable[[], _T], seconds: float) -> _T | None:
     """Its result, or None if it fails or takes longer."""
     reader, writer = Pipe(duplex=False)
     with reader, writer, suppress(OSError, EOFError):

@@ -14,7 +14,7 @@ Asker = tuple[int, int]
 Tell = Callable[[Asker, BinaryIO | None, str], None]
 
 
-class Carrier:
+class BulkTransfers:
     """Ranks that ask for one key at the same time share its transfer."""
 
     def __init__(self, send: Callable[[m.Message], None], tell: Tell) -> None:

@@ -13,7 +13,7 @@ from torchmetrics import CatMetric, MetricCollection, PearsonCorrCoef, SumMetric
 from torchmetrics.wrappers import MultioutputWrapper
 
 from lightning_flodl.plugin.fit import metric_copies, metric_lives
-from lightning_flodl.plugin.fit.bequests import Bequests
+from lightning_flodl.plugin.fit.metric_backups import MetricBackups
 from lightning_flodl.plugin.fit.metric_copies import MOST_BYTES, rebuild
 from lightning_flodl.plugin.fit.metric_search import find_metrics
 from lightning_flodl.plugin.lightning import metrics
@@ -32,18 +32,18 @@ class Rank:
 
     def __init__(self, module, overrides):
         self.module, self.window, self.kept = module, 0, None
-        self.link = SimpleNamespace(bequests=[])
+        self.link = SimpleNamespace(backups=[])
         trainer = SimpleNamespace(lightning_module=module, callbacks=[])
         loop = SimpleNamespace(trainer=trainer, results=None, callbacks=SimpleNamespace(overrides=overrides))
         metrics.sync_metrics_with(overrides, lambda part: [part])
-        self.bequests = Bequests.of_fit(loop, SimpleNamespace(link=self.link, member=1, size=2, leads=True))
+        self.backups = MetricBackups.of_fit(loop, SimpleNamespace(link=self.link, member=1, size=2, leads=True))
 
     def report(self):
         self.window += 1
-        bequest = self.bequests.take(self.window, stepped=True).pack(epoch=0)
-        earlier = self.kept.pieces if self.kept and not bequest.anew else ()
-        self.kept = replace(bequest, pieces=earlier + bequest.pieces)
-        return bequest
+        backup = self.backups.take(self.window, stepped=True).pack(epoch=0)
+        earlier = self.kept.pieces if self.kept and not backup.anew else ()
+        self.kept = replace(backup, pieces=earlier + backup.pieces)
+        return backup
 
 
 @contextmanager
@@ -55,7 +55,7 @@ def fitting(**attributes):
         yield Rank(module, overrides)
 
 
-def bequest_of(value, kind=SumMetric):
+def backup_of(value, kind=SumMetric):
     with fitting(metric=kind()) as lost:
         lost.module.metric.update(*value if isinstance(value, tuple) else (value,))
         lost.report()
@@ -63,10 +63,10 @@ def bequest_of(value, kind=SumMetric):
 
 
 @contextmanager
-def surviving(bequest, kind=SumMetric):
+def surviving(backup, kind=SumMetric):
     with fitting(metric=synced(kind)) as rank:
         rank.report()
-        rank.link.bequests.append(bequest)
+        rank.link.backups.append(backup)
         yield rank
 
 
@@ -104,7 +104,7 @@ def test_metrics_are_found_wherever_a_script_holds_them():
 
 
 def test_a_lost_ranks_state_counts_until_a_reset_and_forward_is_none():
-    with surviving(bequest_of(100)) as rank:
+    with surviving(backup_of(100)) as rank:
         metric = rank.module.metric
         for total in (101, 102):
             assert metric(1) == 1
@@ -117,7 +117,7 @@ def test_a_lost_ranks_state_counts_until_a_reset_and_forward_is_none():
 
 @pytest.mark.parametrize("how", ["reset", "replaced"])
 def test_a_report_from_before_a_reset_does_not_count(how, caplog):
-    bequest = bequest_of(100)
+    backup = backup_of(100)
     with fitting(metric=synced()) as rank:
         rank.report()
         if how == "reset":
@@ -125,7 +125,7 @@ def test_a_report_from_before_a_reset_does_not_count(how, caplog):
         else:
             rank.module.metric = synced()
         rank.module.metric.update(1)
-        rank.link.bequests.append(bequest)
+        rank.link.backups.append(backup)
         assert rank.module.metric.compute() == 1
     assert not caplog.text
 
@@ -139,7 +139,7 @@ def test_metrics_that_ranks_make_in_different_orders_are_not_mixed_up():
         rank.module.tasks["dogs"].update(2)
         rank.report()
         rank.module.tasks["cats"].update(1)
-        rank.link.bequests.append(lost.kept)
+        rank.link.backups.append(lost.kept)
         assert {task: metric.compute() for task, metric in rank.module.tasks.items()} == {"cats": 11, "dogs": 22}
 
 
@@ -154,17 +154,17 @@ def test_every_metric_of_a_compute_group_is_kept():
 
 
 def test_what_is_left_at_the_end_of_the_fit_goes_into_rank_0s_state(caplog):
-    with surviving(bequest_of(100)) as rank:
+    with surviving(backup_of(100)) as rank:
         rank.module.metric.update(1)
     assert rank.module.metric.sum_value == 101 and not caplog.text
-    with surviving(bequest_of((torch.rand(3), torch.rand(3)), PearsonCorrCoef), PearsonCorrCoef):
+    with surviving(backup_of((torch.rand(3), torch.rand(3)), PearsonCorrCoef), PearsonCorrCoef):
         pass
     assert "metric (PearsonCorrCoef) lacks the batches of a lost rank from now on" in caplog.text
 
 
 def test_a_metric_that_lacks_something_is_named_once(caplog):
     hidden = synced()
-    with surviving(bequest_of(torch.ones(MOST_BYTES), CatMetric), CatMetric) as rank:
+    with surviving(backup_of(torch.ones(MOST_BYTES), CatMetric), CatMetric) as rank:
         for metric in (rank.module.metric, hidden, synced()) * 2:
             metric.update(1)
             metric.compute()
@@ -175,15 +175,15 @@ def test_an_update_after_the_average_is_told_to_be_lacking(caplog):
     with fitting(metric=SumMetric()) as lost:
         lost.report()
         lost.module.metric.update(1)
-        lost.bequests.note_late_updates()
+        lost.backups.note_late_updates()
         lost.report()
     with surviving(lost.kept) as rank:
-        rank.bequests.inherit(0)
+        rank.backups.inherit(0)
     assert "metric (SumMetric) lacks the last batch" in caplog.text
 
 
 def test_another_trainers_metrics_are_left_alone(monkeypatch):
-    with surviving(bequest_of(100)) as rank:
+    with surviving(backup_of(100)) as rank:
         for module in (metrics, metric_lives):
             monkeypatch.setattr(module, "another_is_running", lambda: True)
         rank.module.probe = SumMetric()
@@ -193,7 +193,7 @@ def test_another_trainers_metrics_are_left_alone(monkeypatch):
         assert rank.module.metric.sum_value == 1
         monkeypatch.undo()
         rank.module.later = SumMetric()
-        assert set(rank.bequests.take(2, stepped=True).latest.copies) == {"metric"}
+        assert set(rank.backups.take(2, stepped=True).latest.copies) == {"metric"}
 
 
 @pytest.mark.parametrize("seed", range(2))

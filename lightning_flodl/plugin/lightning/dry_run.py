@@ -1,4 +1,4 @@
-"""A Trainer that only rehearses: its loggers and checkpoints write nothing, and its first epoch never ends."""
+"""A Trainer that only makes a dry run: its loggers and checkpoints write nothing, and its first epoch never ends."""
 
 import math
 import os
@@ -179,7 +179,7 @@ def hand_to(driver: Driver, trainer: pl.Trainer, flavor: Flavor, overrides: Over
 
     trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
     overrides.mix_in(trainer.fit_loop, EndsUnseen, end=end)
-    overrides.mix_in(trainer.fit_loop.epoch_loop, RepeatsEpoch, rehearsal=driver, end=end)
+    overrides.mix_in(trainer.fit_loop.epoch_loop, RepeatsEpoch, driver=driver, end=end)
 
 
 class EndsUnseen(pl.FitLoop):
@@ -191,20 +191,20 @@ class EndsUnseen(pl.FitLoop):
 
 
 class RepeatsEpoch(pl.EpochLoop):
-    rehearsal: Driver
+    driver: Driver
     end: Callable[[], NoReturn]
 
     def run(self, data_fetcher: pl.Fetcher) -> None:
         super().run(data_fetcher)
-        while self.rehearsal.repeats_epoch():
+        while self.driver.repeats_epoch():
             super().run(data_fetcher)
         self.end()
 
     def advance(self, data_fetcher: pl.Fetcher) -> None:
-        self.rehearsal.batch(partial(super().advance, data_fetcher))
+        self.driver.batch(partial(super().advance, data_fetcher))
 
     def update_lr_schedulers(self, interval: str, update_plateau_schedulers: bool) -> None:
-        self.rehearsal.batch_computed()
+        self.driver.batch_computed()
         super().update_lr_schedulers(interval, update_plateau_schedulers)
 
     def _get_monitor_value(self, key: str) -> Tensor | float | None:

@@ -17,7 +17,7 @@ _MOST_WAITING = 512
 _SECONDS = 10.0
 
 
-class Courier:
+class DescriptorSocket:
     def __init__(self, connection: socket.socket | None = None) -> None:
         """Without a connection it carries nothing."""
         self._connection = connection
@@ -25,7 +25,7 @@ class Courier:
             connection.setblocking(False)
 
     @classmethod
-    def dial(cls, address: str) -> tuple["Courier", bytes]:
+    def dial(cls, address: str) -> tuple["DescriptorSocket", bytes]:
         """The token, sent over an authenticated channel, tells the other side which connection is this one's."""
         connection = linux.packet_socket()
         token = secrets.token_bytes(_TOKEN_BYTES)
@@ -70,7 +70,7 @@ class Courier:
 
 
 class Desk:
-    """Where couriers arrive. Anyone on the host can connect, and gets nothing without an authenticated token."""
+    """Accepts descriptor sockets. Anyone on the host can connect, and gets nothing without an authenticated token."""
 
     def __init__(self, address: str) -> None:
         self._listener = linux.packet_socket()
@@ -79,18 +79,18 @@ class Desk:
         self._listener.setblocking(False)
         self._waiting: list[socket.socket] = []
 
-    def claim(self, token: bytes) -> Courier:
+    def claim(self, token: bytes) -> DescriptorSocket:
         while True:
             for connection in self._waiting:
                 with suppress(OSError):
                     if token and connection.recv(_TOKEN_BYTES, socket.MSG_PEEK | socket.MSG_DONTWAIT) == token:
                         connection.recv(_TOKEN_BYTES)
                         self._waiting.remove(connection)
-                        return Courier(connection)
+                        return DescriptorSocket(connection)
             try:
                 self._waiting.append(self._listener.accept()[0])
             except OSError:
-                return Courier()
+                return DescriptorSocket()
             if len(self._waiting) > _MOST_WAITING:
                 self._waiting.pop(0).close()
 

@@ -22,7 +22,7 @@ class Follows(Record):
     value: bool
 
 
-class Keeping:
+class RankStreams:
     """One `fit`'s. The loaders have `asked` for the number of ranks if the last request for them did."""
 
     def __init__(self, loop: TrainLoop, cohort: Cohort, *, allow_data_loss: bool) -> None:

@@ -11,7 +11,7 @@ from ..wire.line import Line
 from .saves import Saves
 
 
-class Depot:
+class BulkStore:
     def __init__(self, saves: Saves, send: Callable[[int, m.Message], None]) -> None:
         self._saves = saves
         self._send = send
