@@ -1,4 +1,4 @@
-"""One Trainer call on a rank: builds its parts, hands each what it uses, and sees the call through to its end."""
+"""Runs one Trainer call on a rank: builds its parts, hands each what it uses, and sees the call through to its end."""
 
 import os
 import tempfile
@@ -55,7 +55,7 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class Setup:
-    """What a strategy brings to each of its calls."""
+    """Holds the settings and the state that a strategy brings to each of its Trainer calls."""
 
     flavor: Flavor
     settings: Settings
@@ -66,32 +66,38 @@ class Setup:
 
 
 class LoggerVersions(Record):
+    """Carries the folders of rank 0's loggers, which the loggers of all ranks then use."""
+
     folders: list[dict[str, object]]
 
 
 class CheckpointPath(Record):
-    """It is the run's `own` under `launch --resume`."""
+    """Carries the path of the checkpoint that rank 0 has chosen. It is the run's `own` under `launch --resume`."""
 
     path: str | None
     own: bool = False
 
 
 class Placed(Record):
-    """A joining rank learns this from the cohort."""
+    """Carries the run's name and folders as rank 0 has them. A joining rank learns them from the cohort."""
 
     place: RunPlace
 
 
 class DataPrepared(Record):
-    """Ranks wait here for `prepare_data`."""
+    """Marks the meeting at which the ranks wait for `prepare_data`."""
 
 
 class CallEnd(Record):
-    """No rank returns from the Trainer before all can."""
+    """Marks the meeting at a call's end, so that no rank returns from the Trainer before all can."""
 
 
 class Call:
-    """The driver of `lightning.connectors`. `model` exists once the strategy is set up, and in a `fit` `data` too."""
+    """Runs one `fit`, `validate`, `test` or `predict` on this rank, from its opening at the coordinator to its end.
+
+    It is the driver of `lightning.connectors`. `model` exists once the strategy is set up, and in a `fit` so does
+    `data`.
+    """
 
     def __init__(self, setup: Setup, trainer: Trainer, session: Session) -> None:
         self._setup = setup
@@ -335,7 +341,7 @@ class Call:
         return path if chosen.path == name else chosen.path, chosen.own
 
     def _start_over(self) -> None:
-        """An earlier start has begun this fit, and has left no state of it."""
+        """Prepare to run this fit from its beginning: an earlier start has begun it, but has left no state of it."""
         place = self._place
         self.callbacks.leftovers = top_k.Leftovers(self.callbacks, place.run, place.fit, 0)
         if self._cohort.leads:
@@ -365,7 +371,10 @@ class Call:
         return sampler
 
     def training_loader_prepared(self, loader: Loader) -> Loader:
-        """A batch sampler that plans once need not keep its sampler, so we cannot find it there."""
+        """Hand a prepared training loader to `data`, with the sampler that was put into it.
+
+        A batch sampler that plans once need not keep its sampler, so we cannot find the sampler in the loader.
+        """
         injected = self._injected
         self._injected = None
         return loader if self.data is None else self.data.prepared(loader, injected)

@@ -1,4 +1,4 @@
-"""Lightning's launcher: it gets this process into a cohort, and runs each Trainer call there."""
+"""Gets this process into a cohort, and runs each Trainer call there, in the place of Lightning's own launcher."""
 
 import itertools
 import os
@@ -53,6 +53,11 @@ def _in_worker(function: MethodType, access: Access, outcomes: Outcomes, /, *arg
 
 
 class Launcher(StockLauncher):
+    """Starts or joins the cohort when the Trainer launches a call, and then runs that call as one of its ranks.
+
+    `call` is the Trainer call that is running, if there is one.
+    """
+
     def __init__(self, strategy: Reusable, setup: Setup, start_method: str) -> None:
         self.call: Call | None = None
         self.patience = setup.settings.stall_timeout
@@ -69,7 +74,7 @@ class Launcher(StockLauncher):
         return self._strategy.num_processes == 1 or bool(self._workers and self._workers.is_interactive_compatible)
 
     def kill(self, signum: int) -> None:
-        """The agent ends the ranks that it started."""
+        """Do nothing, since the agent ends the ranks that it started."""
 
     def launch(self, function: Callable[..., object], *args: object, **kwargs: Any) -> object:
         strategy = self._strategy
@@ -127,7 +132,7 @@ class Launcher(StockLauncher):
             self.call = None
 
     def _sidecars(self, *, external: bool) -> tuple[Sidecars, int, int]:
-        """With the number of ranks on this host, and in all."""
+        """Returns the sidecars, not yet started, with the number of ranks on this host and the number in all."""
         here, nodes, ranks = self._environment.placement(self._strategy.num_processes, self._strategy.num_nodes)
         names = [str(device) for device in self._strategy.parallel_devices or ()]
         names = names[:here] if len(names) >= here else names[:1] * here

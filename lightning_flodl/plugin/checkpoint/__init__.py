@@ -1,1 +1,1 @@
-"""Saving and resuming."""
+"""Saves checkpoints, carries them between hosts, and resumes a fit from them."""

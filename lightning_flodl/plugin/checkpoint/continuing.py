@@ -22,16 +22,23 @@ log = logging.getLogger(__name__)
 
 
 class RestartText(Record):
+    """Carries the restart record that rank 0 has fetched from the coordinator. It is empty if that was missing."""
+
     text: str
 
 
 class SaverStates(Record):
+    """Carries the ModelCheckpoints' states, after rank 0 has squared them with the files that exist."""
+
     states: dict[str, dict[str, Any]]
 
 
 @dataclass
 class Continuing:
-    """The checkpoint is the run's `own` if `--resume` chose it. It is `trusted` if any pickle in it may be loaded."""
+    """Merges a restart record into a loaded checkpoint, and mends what its ModelCheckpoints remember.
+
+    The checkpoint is the run's `own` if `--resume` chose it. It is `trusted` if any pickle in it may be loaded.
+    """
 
     cohort: Cohort
     callbacks: Callbacks
@@ -65,7 +72,11 @@ class Continuing:
         self.callbacks.keeps_resumed_file = not self.own
 
     def _record_of(self, checkpoint: Checkpoint) -> Restart | None:
-        """A stop's file has it as a dict and a recovery file as text. A ModelCheckpoint's has none of its own."""
+        """The checkpoint's restart record, if there is one.
+
+        A stop's file has it as a dict, and a recovery file as text. A ModelCheckpoint's file has none of its own, but
+        the coordinator may have one for it.
+        """
         stored = checkpoint.get(KEY, {})
         record = stored.get(restart.KEY)
         if isinstance(record, dict):
@@ -79,7 +90,10 @@ class Continuing:
         return Restart.from_text(record, trusted=True) if record else None
 
     def _load_states(self, states: dict[str, Any]) -> None:
-        """Not through Lightning, whose `on_load_checkpoint` would look in a recovery file for what it has saved."""
+        """Load the callbacks' states directly, and not through Lightning.
+
+        Lightning would call `on_load_checkpoint`, which would look in a recovery file for what the callback has saved.
+        """
         for callback in self.callbacks.trainer.callbacks:
             if callback.state_key in states:
                 callback.load_state_dict(values.copied(states[callback.state_key]))
@@ -94,7 +108,7 @@ class Continuing:
             return RestartText("")
 
     def _exchange_states(self, checkpoint: Checkpoint, record: Restart) -> None:
-        """What the record has wins, and the checkpoint gives it the rest."""
+        """Merge the record's states into the checkpoint. The record's win, and the checkpoint supplies the rest."""
         datamodule = getattr(self.callbacks.trainer, "datamodule", None)
         datamodule_key = type(datamodule).__qualname__
         for name, state in record.states.items():
@@ -109,7 +123,7 @@ class Continuing:
             log.warning("flodl: a recovery file has no room for the state of %s, which starts afresh.", lacking)
 
     def _mended(self, states: dict[str, Any], run: str) -> SaverStates:
-        """On rank 0, which has the files."""
+        """Square each ModelCheckpoint's state with the files that exist. This runs on rank 0, which has the files."""
         trainer = self.callbacks.trainer
         mended = {}
         for saver in self.callbacks.savers:
@@ -125,7 +139,10 @@ class Continuing:
         return SaverStates(mended)
 
     def _fetch_copy(self, path: str) -> bool:
-        """Another host may have been rank 0's, and the launcher's then has a copy."""
+        """Fetch a missing checkpoint from the coordinator, and return whether that worked.
+
+        Another host may have been rank 0's, and the launcher's host then has a copy.
+        """
         local = files.local_path(path)
         try:
             if local is not None:

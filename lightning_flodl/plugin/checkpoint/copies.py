@@ -1,4 +1,7 @@
-"""Checkpoints between hosts. The coordinator learns of each, has a copy of those out of its reach, and serves them."""
+"""Carries checkpoint files between hosts, by way of the coordinator.
+
+The coordinator learns of each checkpoint, has a copy of those out of its reach, and serves them.
+"""
 
 import logging
 import os
@@ -17,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def send(link: Link, path: FilePath, *, shutdown: bool = False) -> str | None:
-    """Returns where the copy is."""
+    """Give the coordinator a copy of a local file. Returns where the copy is."""
     if (local := files.local_path(path)) is None or not os.path.isfile(local):
         return None
     with open(local, "rb") as file:
@@ -35,7 +38,7 @@ def drop(link: Link, path: FilePath) -> None:
 
 
 def fetch(link: Link, path: str, target: Path, writer: int = 0) -> None:
-    """Raises TransferFailed if the coordinator does not have it."""
+    """Write the coordinator's copy of `path` to `target`. Raises TransferFailed if it has none."""
     write(bulk.fetch(link, Get(path, copy=True)), target, writer)
 
 

@@ -1,4 +1,4 @@
-"""The restart record: what a resume needs, besides the model, to end as an unbroken run does."""
+"""Defines the restart record: what a resume needs, besides the model, to end as an unbroken run does."""
 
 import logging
 import math
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Boundary:
-    """What Lightning does between two segments: checkpoints by steps, a validation, plateau schedulers.
+    """Describes what Lightning does between two segments: checkpoints by steps, a validation, plateau schedulers.
 
     The segment runs until the tick `stop`, or has been ended earlier and so `reached` its boundary. Callbacks that wait
     for a step are `due` there. The rest of the epoch may be `skipped`, and a validation `forced`.
@@ -36,9 +36,12 @@ class Boundary:
 
 @dataclass
 class Restart:
-    """The fit has yet to pass the `boundary`, if there is one. Its epoch is `closed` once the last hook of it has run.
+    """Holds the state of a fit's callbacks, metrics and schedulers, with which a resume runs its hooks again.
 
-    `states` has each callback's `state_dict`, but for those that were `too_large`. `epoch_so_far` has each rank's part.
+    The fit has yet to pass the `boundary`, if there is one. Its epoch is `closed` once the last hook of it has run.
+
+    `states` has each callback's `state_dict`, but for those that were `too_large`. `epoch_so_far` has what each rank
+    has gathered in the epoch.
     """
 
     boundary: Boundary | None
@@ -55,7 +58,7 @@ class Restart:
 
     @classmethod
     def of(cls, callbacks: Callbacks, boundary: Boundary | None, epoch_so_far: list[dict[str, Any]]) -> "Restart":
-        """Its `states` are the live ones, and no copies."""
+        """Record the Trainer as it is now. The record's `states` are the live ones, and not copies."""
         parameters = callbacks.trainer.lightning_module.named_parameters()
         return cls(
             boundary=boundary,
@@ -86,13 +89,13 @@ class Restart:
                 parameter.requires_grad_(name not in frozen)
 
     def for_checkpoint(self) -> dict[str, Any]:
-        """Less what Lightning's own keys hold. It has plain types only."""
+        """The record in plain types, less what Lightning's own keys in a checkpoint hold."""
         names = ("closed", "verdicts", "metrics", "frozen", "epoch_so_far", "kept_schedulers")
         stored = {name: getattr(self, name) for name in names}
         return stored | {"boundary": self.boundary and asdict(self.boundary)}
 
     def as_text(self) -> str:
-        """For the coordinator. A callback's state that is large, or cannot be pickled, is only named."""
+        """The record as text for the coordinator. A callback's state that is large or unpicklable is only named."""
         states = {name: _pickled(state) for name, state in self.states.items()}
         stored = self.for_checkpoint() | {
             "version": CHECKPOINT_FORMAT,
@@ -120,14 +123,14 @@ class Restart:
 
 
 def owners(callbacks: Callbacks) -> dict[str, Any]:
-    """All that has a small `state_dict`, by the key that it has in a record."""
+    """The callbacks and the datamodule, by the keys that their states have in a record."""
     found: dict[str, Any] = {callback.state_key: callback for callback in callbacks.trainer.callbacks}
     datamodule = getattr(callbacks.trainer, "datamodule", None)
     return found if datamodule is None else found | {DATAMODULE: datamodule}
 
 
 def load_states(callbacks: Callbacks, states: dict[str, Any]) -> None:
-    """An owner that has its state already does not get it again."""
+    """Load the states into the callbacks and the datamodule, except where one has its state already."""
     for name, owner in owners(callbacks).items():
         if name not in states or callbacks.is_a(owner, "Timer"):  # A Timer's time has gone by all the same.
             continue

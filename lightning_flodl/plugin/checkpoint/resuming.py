@@ -1,4 +1,4 @@
-"""Reading checkpoints: on hosts that lack the file, from a recovery file, and from DDP."""
+"""Reads checkpoints, including recovery files, those that DDP wrote, and those that some hosts lack."""
 
 import os
 import pickle
@@ -40,7 +40,11 @@ BOUNDARY = "boundary"
 
 @dataclass(frozen=True)
 class Loaded:
-    """The tensors that a checkpoint has `changed`, and the fingerprints of those that a recovery file left out."""
+    """Records what a loaded checkpoint means for the module's tensors.
+
+    `changed` names the tensors that the checkpoint has changed. `frozen` has the fingerprints of those that a recovery
+    file left out.
+    """
 
     changed: frozenset[str] = frozenset()
     frozen: Mapping[str, str] = field(default_factory=dict)
@@ -48,14 +52,14 @@ class Loaded:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, module: torch.nn.Module, path: str | Path) -> "Loaded":
-        """Before the module gets the checkpoint's state."""
+        """Compare a checkpoint with the module. Call this before the module gets the checkpoint's state."""
         if RESTORED in (stored := checkpoint.get(KEY, {})):
             return cls(frozenset(stored[RESTORED]), stored[FROZEN], str(path))
         prints = held.prints_of(checkpoint)
         return cls(frozenset(prints.keys() - held.matching(module, prints)))
 
     def check_frozen(self, module: torch.nn.Module) -> None:
-        """Once the module has its precision."""
+        """Raise if the frozen tensors are not those that the run had. Call this once the module has its precision."""
         tensors = {name: tensor for name, tensor, *_ in walk(module) if name in self.frozen}
         if other := [name for name, tensor in tensors.items() if fingerprint(tensor) != self.frozen[name]]:
             raise ValueError(
@@ -66,25 +70,31 @@ class Loaded:
 
 
 class CheckpointHash(Record):
+    """Carries the hash of the checkpoint file on a rank's host, or None if the file is not there."""
+
     digest: str | None
 
 
 class CheckpointPrints(Record):
+    """Carries the dtype and the fingerprint of the model's tensors in rank 0's checkpoint."""
+
     prints: dict[str, tuple[torch.dtype, str]]
 
 
 class KeysHeld(Record):
+    """Names the checkpoint's tensors that a rank has already, and so need not be sent."""
+
     keys: set[str]
 
 
 class CheckpointPut(Record):
-    """The coordinator has what the others lack, under this key."""
+    """Tells the ranks under which key the coordinator has what they lack of the checkpoint."""
 
     key: str
 
 
 class CheckpointGot(Record):
-    pass
+    """Marks the meeting after which all ranks have the checkpoint, so that the coordinator may discard it."""
 
 
 def load_everywhere(
@@ -194,7 +204,10 @@ def position(checkpoint: Checkpoint, blank: Progress) -> tuple[int, Progress | N
 
 
 def adopt_ddp_position(progress: Progress, trainer: Trainer) -> None:
-    """Complete a place that came from DDP, now that the accumulation is known. Its counters are still the latest."""
+    """Complete a place that came from DDP, now that the accumulation is known.
+
+    Until then, `first_step` and `first_logged` hold the checkpoint's latest counts, not those of the epoch's start.
+    """
     done = progress.validated
     accumulate = trainer.accumulate_grad_batches
     progress.accumulate = accumulate

@@ -1,4 +1,4 @@
-"""Writing checkpoints: whole or not at all, by whichever rank is rank 0."""
+"""Writes a checkpoint whole or not at all, on whichever rank is rank 0."""
 
 from collections.abc import Callable
 from typing import cast
@@ -15,7 +15,7 @@ from ..lightning.types import CheckpointIO
 
 
 class CheckpointWritten(Record):
-    """Whether the writer is among the living here tells whether the file is there."""
+    """Marks the ranks' meeting after a save. If the writer is among the living there, the file has been written."""
 
 
 def is_stock(plugin: CheckpointIO, flavor: Flavor) -> bool:

@@ -1,4 +1,4 @@
-"""The learning rates and the schedulers' states, for a resume that has no optimizer to take them from."""
+"""Saves and restores learning rates and schedulers' states, for a resume that has no optimizer to take them from."""
 
 import warnings
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from .values import plain
 
 KEY = "schedule"
 _MOST_CHARACTERS = 2**22 // 3  # A mebibyte, as text.
-# Of a group's options, its parameters and the choice of kernels, which belongs to the device.
+# The keys of a group that are not stored: its parameters, and the choice of kernels, which belongs to the device.
 _NOT_SCHEDULED = {"params", "param_names", "fused", "foreach", "capturable"}
 
 
@@ -30,7 +30,11 @@ def encode(trainer: Trainer) -> str:
 
 @dataclass(frozen=True)
 class Schedule:
-    """As it stood when the file's segment began: at `tick`, and under manual optimization after `counts` of calls."""
+    """Holds the learning rates and the schedulers' states of a recovery file, and brings them up to the clock.
+
+    They are as they stood when the file's segment began: at `tick`, and under manual optimization after `counts` of
+    calls.
+    """
 
     text: str
     tick: int
@@ -56,7 +60,10 @@ class Schedule:
 
 
 def load(trainer: Trainer, text: str) -> bool:
-    """A file of release 0.2.0 has no state, and one from other groups of parameters does not fit."""
+    """Load what `encode` has made, and return whether that was possible.
+
+    It is not if there is no text, as in a file of release 0.2.0, or if the text is from other groups of parameters.
+    """
     if not text:
         return False
     stored = decode(text)

@@ -1,4 +1,4 @@
-"""When a `fit` returns, its best and its last checkpoint are on every host, since the script may load them next."""
+"""Puts a fit's best and last checkpoints on every host when `fit` returns, since the script may load them next."""
 
 import hashlib
 import logging
@@ -17,7 +17,10 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class OwnFiles:
-    """Checkpoints by rank 0's paths: those that this rank has `written` or `fetched`, and those that are `moved`."""
+    """Lists the checkpoints that this rank has `written` or `fetched`, by the paths that they have on rank 0.
+
+    `moved` gives the path on this host for those that are kept elsewhere here.
+    """
 
     written: set[str] = field(default_factory=set)
     fetched: set[str] = field(default_factory=set)
@@ -25,17 +28,22 @@ class OwnFiles:
 
 
 class KeptFiles(Record):
-    """The hash of each on rank 0's host."""
+    """Carries the hashes of the best and the last checkpoints on rank 0's host, by their paths."""
 
     digests: dict[str, str]
 
 
 class Moved(Record):
+    """Maps rank 0's paths to this host's, for the checkpoints that had to be put elsewhere here."""
+
     paths: dict[str, str]
 
 
 class Spreading:
-    """A file goes to a folder under `spare` if its path cannot be written here, or holds a file that is not ours."""
+    """Brings rank 0's best and last checkpoints to this host, and tells ModelCheckpoint where they are.
+
+    A file goes to a folder under `spare` if its path cannot be written here, or holds a file that is not ours.
+    """
 
     def __init__(self, cohort: Cohort, callbacks: Callbacks, own: OwnFiles, spare: Path) -> None:
         self._cohort = cohort
@@ -44,15 +52,18 @@ class Spreading:
         self._spare = spare
 
     def undo_moves(self) -> None:
-        """In a `fit`, ModelCheckpoint's paths decide how many collective calls it makes."""
+        """Give ModelCheckpoint rank 0's paths again. In a `fit`, they decide how many collective calls it makes."""
         self._callbacks.find_checkpoints_at({here: path for path, here in self._own.moved.items()})
 
     def redo_moves(self) -> None:
-        """A call that loads a checkpoint gives ModelCheckpoint the paths in that, which are rank 0's."""
+        """Give ModelCheckpoint this host's paths again. A call that loads a checkpoint has given it rank 0's."""
         self._callbacks.find_checkpoints_at(self._own.moved)
 
     def offer(self, *, remote: bool) -> KeptFiles:
-        """On rank 0. The coordinator has not heard of those that a run before the resume wrote."""
+        """Make the best and the last checkpoints available to other hosts, and return their hashes. Rank 0 calls this.
+
+        It tells the coordinator of those that this process has not written, such as a run's from before the resume.
+        """
         links = self._callbacks.kept_checkpoints()
         digests = {}
         for path in self._callbacks.best_and_last():
@@ -66,7 +77,7 @@ class Spreading:
         return KeptFiles(digests)
 
     def spread(self, kept: KeptFiles) -> None:
-        """The first rank of each other host fetches them."""
+        """Have the first rank of each other host fetch the `kept` files, and tell its host's ranks where they are."""
         cohort = self._cohort
         nodes = dict(zip(cohort.view.members, cohort.view.nodes, strict=True))
         own = nodes[cohort.member]

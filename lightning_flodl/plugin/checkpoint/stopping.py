@@ -1,4 +1,4 @@
-"""The checkpoint of a run that stops: where it goes, and where else if that fails."""
+"""Saves the checkpoint of a run that stops, and tries other places if the first one fails."""
 
 import os
 import tempfile
@@ -16,7 +16,10 @@ from . import saving
 
 
 def check_writable(trainer: Trainer, flavor: Flavor, save_path: str) -> None:
-    """A URL may mean anything to a CheckpointIO of the user's own."""
+    """Raise if `save_path` cannot be written.
+
+    A URL is not checked under a CheckpointIO of the user's own, to which it may mean anything.
+    """
     try:
         if (path := files.local_path(save_path)) is not None:
             if save_path.endswith(os.sep) or path.is_dir():

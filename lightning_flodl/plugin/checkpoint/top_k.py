@@ -32,7 +32,10 @@ def _place(path: str) -> str:
 
 @dataclass
 class Leftovers:
-    """The files that this `fit` of the `run` wrote from `first_step` on, in a process that is gone."""
+    """Recognizes the checkpoint files that an earlier process wrote beyond the state that is being resumed.
+
+    They are those that this `fit` of the `run` wrote from `first_step` on, in a process that is gone.
+    """
 
     callbacks: Callbacks
     run: str
@@ -40,7 +43,7 @@ class Leftovers:
     first_step: int
 
     def step_of(self, path: str) -> int | None:
-        """None unless the file is one of them."""
+        """The step at which a leftover file was written, or None if the file is no leftover."""
         if _place(path) in map(_place, {*self.callbacks.saved, *self.callbacks.kept_checkpoints()}):
             return None
         stamp = stamps.read(path, self.run)
@@ -52,7 +55,10 @@ class Leftovers:
         return self.step_of(path) is not None
 
     def remove_replaced(self) -> None:
-        """After a boundary has been run again. Its files have other names this time if their scores differ."""
+        """Delete the leftovers of a boundary that has just been run again.
+
+        The boundary's new files have not overwritten them if their scores, and so their names, differ this time.
+        """
         strategy = self.callbacks.trainer.strategy
         for folder in filter(None, {files.local_path(os.path.dirname(path)) for path in self.callbacks.saved}):
             for path in folder.iterdir():
@@ -74,7 +80,10 @@ def moved(path: str, old: str, new: str) -> str:
 
 
 def in_folder(state: dict[str, Any], folder: str, run: str) -> dict[str, Any]:
-    """The script now gives the saver this `folder`. It stays in its old one if only that has the run's files."""
+    """A ModelCheckpoint's state, with its paths moved to the `folder` that the script now gives it.
+
+    The state keeps its old folder if only that one has the run's files.
+    """
     old = state.get("dirpath")
     if not old or old == folder:
         return state
@@ -92,9 +101,10 @@ def put_back(state: dict[str, Any], fit: int) -> None:
 
 
 def without_missing(state: dict[str, Any], mode: str, fetch: Callable[[str], bool]) -> dict[str, Any]:
-    """A file that is gone made way for a better one, which the resumed fit will write again.
+    """A ModelCheckpoint's state, less the best files that are gone and cannot be fetched.
 
-    So it ends with the same files, and "best" names one that exists also if its scores turn out otherwise.
+    A file that is gone made way for a better one, which the resumed fit will write again. So the fit ends with the same
+    files, and "best" names one that exists also if its scores turn out otherwise.
     """
     missing = [path for path in _named(state) if not _exists(path) and not fetch(path)]
     if not set(missing) - {state.get("last_model_path")}:

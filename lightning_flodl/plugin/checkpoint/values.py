@@ -17,7 +17,10 @@ _BYTES_PER_VALUE = 9
 
 
 def plain(value: object) -> object:
-    """In types that `torch.load(weights_only=True)` takes, or LEFT_OUT. A dict loses the values that have none."""
+    """A copy in types that `torch.load(weights_only=True)` takes, or LEFT_OUT if there can be none.
+
+    A dict only loses the entries that have no such copy.
+    """
     if isinstance(value, np.generic | np.ndarray):
         return plain(value.tolist())
     if isinstance(value, Tensor):
@@ -50,7 +53,7 @@ def leaves(value: object) -> list[object]:
 
 
 def size_of(value: object) -> int:
-    """Roughly, in bytes."""
+    """Roughly how many bytes the value takes in a file."""
     total = 0
     for leaf in tree_leaves(value):
         if isinstance(leaf, Tensor | np.ndarray):
@@ -61,7 +64,7 @@ def size_of(value: object) -> int:
 
 
 def are_same(ours: object, theirs: object) -> bool:
-    """False also where that cannot be told."""
+    """Whether two nested values are equal. False also where that cannot be told."""
     our_leaves, our_form = tree_flatten(ours)
     their_leaves, their_form = tree_flatten(theirs)
     with suppress(Exception):

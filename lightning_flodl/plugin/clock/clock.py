@@ -1,4 +1,7 @@
-"""The cohort clock: turns ticks into `global_step`, scheduler steps and the steps that loggers see."""
+"""Turns the cohort's progress into `global_step`, scheduler steps and the steps that loggers see.
+
+Progress is counted in ticks. A tick is the work of one optimizer step under DDP.
+"""
 
 import math
 from collections.abc import Sequence
@@ -13,9 +16,10 @@ from .progress import Extent, Progress
 
 
 class Clock:
-    """One epoch's. In a segment it `is_exact` if this rank takes every tick. Otherwise the hooks see the `dial`.
+    """Moves Lightning's counters and the schedulers through one epoch, as the cohort's ticks go by.
 
-    The next stop is for the `global_step` that is the `step_ceiling`, unless something else comes first.
+    In a segment the clock `is_exact` if this rank takes every tick. Otherwise the hooks see the `dial`. The next stop
+    comes when `global_step` reaches `step_ceiling`, unless something else comes first.
     """
 
     def __init__(self, work: Clockwork, progress: Progress, extent: Extent) -> None:
@@ -70,7 +74,7 @@ class Clock:
 
     @property
     def is_at_ceiling(self) -> bool:
-        """Optimizers that are stepped by hand may get there before the tick that was planned for it."""
+        """Whether optimizers stepped by hand have reached `step_ceiling`, which may be before the planned tick."""
         if self.manual is None or self.accumulation > 1:
             return False
         return (self.global_step if self.is_exact else self._shown_step) >= self.step_ceiling
@@ -87,7 +91,7 @@ class Clock:
         return int(min(self.progress.tick * self.progress.accumulate, self.extent.batches))
 
     def steps_per_tick(self) -> float | None:
-        """None until manual optimization has shown it."""
+        """How far `global_step` moves in a tick. Under manual optimization that is None until steps have shown it."""
         return 1.0 if self.manual is None else self.progress.rate or None
 
     def ticks(self, stop: float) -> Ticks:
@@ -114,7 +118,7 @@ class Clock:
         )
 
     def share_of_fit(self, tick: float) -> float:
-        """How much of the whole `fit` is done by then, as far as `max_steps` and `max_epochs` tell."""
+        """How much of the whole `fit` is done at this tick, as far as `max_steps` and `max_epochs` tell."""
         trainer = self.loop.trainer
         progress = self.progress
         tick = tick if math.isfinite(tick) else progress.tick
@@ -175,7 +179,10 @@ class Clock:
         self._show()
 
     def drop_estimate(self, tick: int) -> None:
-        """Every rank's last step has led to this tick, and no hook has seen how far the clock was thought to be."""
+        """Set the clock to the tick to which every rank's last step has led, in the place of its estimate.
+
+        That is safe because no hook has seen how far the clock was thought to be.
+        """
         self.progress.tick = tick
         self.hand.settle([self.hand.own_estimate(finished=False)], most_steps=math.inf, is_level=True)
         self._show()
@@ -204,7 +211,7 @@ class Clock:
         return loop.log_now
 
     def optimizer_stepped(self, steps: int) -> None:
-        """Under manual optimization `global_step` moves within a step, in which the optimizers have taken so many."""
+        """Move `global_step` within a step, as manual optimization does. The optimizers have taken `steps` in it."""
         if self.is_exact or not self.hand.rhythms[OPTIMIZERS].is_regular:
             return
         self._move_dial()
@@ -215,7 +222,10 @@ class Clock:
             self._show_step(before + steps if steps < scale.rate else after + steps - int(scale.rate))
 
     def stepped(self, optimizer_steps: int, batches: int) -> None:
-        """Right after the optimizer's step on so many `batches`. `optimizer_steps` counts those made by hand."""
+        """Move the clock right after the optimizer's step on so many `batches`.
+
+        `optimizer_steps` counts the steps that the script has made by hand.
+        """
         step = self._step
         is_last = step.tick >= self.extent.ticks
         if self._looks_for_signs:
@@ -231,7 +241,7 @@ class Clock:
             self._scale_dial()
 
     def before_batch_end(self) -> None:
-        """The clock has moved for this step, and in lockstep the average has come."""
+        """Update the counters for `on_train_batch_end`. The clock has moved, and in lockstep the average has come."""
         self._count_steps()
         if self._looks_for_signs:
             self._signs.rates.clock_moved()
@@ -267,7 +277,10 @@ class Clock:
         self._show()
 
     def go_back(self, tick: int) -> None:
-        """For an exact clock, whose steps after this tick will be taken again. The schedulers wait for it."""
+        """Set an exact clock back to this tick, because the steps after it will be taken again.
+
+        The schedulers do not go back: they wait until the clock has caught up with them.
+        """
         self.progress.tick = min(self.progress.tick, tick)
         self.hand.take_back(tick)
 
@@ -277,7 +290,10 @@ class Clock:
         self.loop.step_schedulers("epoch", self.batches())
 
     def present(self, *, in_batch_end: bool = False, closing: bool = False) -> None:
-        """Write the clock into Lightning's counters, which checkpoints store. The loggers' lags until `closing`."""
+        """Write the clock into Lightning's counters, which checkpoints store.
+
+        The loggers' step lags by one tick, unless the epoch is `closing`.
+        """
         progress = self.progress
         batches = self.batches()
         logged = progress.first_logged + (progress.tick if closing else max(0, progress.tick - 1))

@@ -1,4 +1,4 @@
-"""The parts of the clock that outlast an epoch, and what the ranks' clocks tell each other."""
+"""Holds the parts of the clock that outlast an epoch, and the record that the ranks' clocks exchange."""
 
 from ...rank.cohort import Record
 from ..lightning.train_loop import TrainLoop
@@ -12,7 +12,7 @@ from .signs import Signs
 
 
 class Clockwork:
-    """One fit's."""
+    """Holds the parts of the clock that last for a whole fit. Each epoch's `Clock` is built on them."""
 
     def __init__(self, loop: TrainLoop, dealing: Dealing, schedulers: Schedulers) -> None:
         self.loop = loop
@@ -25,16 +25,20 @@ class Clockwork:
         self._first_tick: int | None = None
 
     def ticks_before(self, progress: Progress) -> int:
-        """Those that this process has been through before that epoch began. A resume within it makes them negative."""
+        """The ticks that this process has been through in the fit before the epoch of `progress` began.
+
+        The number is negative if the process was resumed within that epoch.
+        """
         if self._first_tick is None:
             self._first_tick = progress.first_logged + progress.tick
         return progress.first_logged - self._first_tick
 
 
 class ClockReading(Record):
-    """What a rank's clock tells the others at a segment's end. Its last step has brought it as far as `stepped_to`.
+    """Tells the other ranks where this rank's clock stands at a segment's end.
 
-    A counter of the script's own, if its sign `has_own_count`, stands at the tick `own_count`.
+    The rank's last step has brought it as far as `stepped_to`. With `has_own_count`, its sign has shown a counter of
+    the script's own, and that counter stands at the tick `own_count`.
     """
 
     estimate: Estimate

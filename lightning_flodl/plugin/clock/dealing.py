@@ -1,4 +1,7 @@
-"""How a fit's work is dealt. Under `deal="auto"` a sign in the script turns dealing by speed into equal steps."""
+"""Decides whether a fit's batches are dealt to the ranks by speed, or in equal numbers as under DDP.
+
+Under `deal="auto"`, a sign in the script turns dealing by speed into equal steps.
+"""
 
 from collections.abc import Iterable
 
@@ -10,10 +13,10 @@ from ...rank.cohort import Cohort
 
 
 class Dealing:
-    """One fit's. A sign is a clause that says what the script did. All ranks have one `sign`, or none.
+    """Keeps track of how one fit is dealt, and of any sign that the script needs equal steps.
 
-    This rank may have `seen` one that the others have yet to hear of. With `has_own_count`, that one has shown a
-    counter of the script's own.
+    A sign is a clause that says what the script did. All ranks have one `sign`, or none. This rank may have `seen` one
+    that the others have yet to hear of. With `has_own_count`, that one has shown a counter of the script's own.
 
     Where the ranks' own `streams_end`, a fast rank would idle through steps that the script waits for. It then
     `wishes_equal` steps, which cost no time there, and which bind the ranks to nothing.
@@ -42,7 +45,7 @@ class Dealing:
 
     @property
     def has_news(self) -> bool:
-        """Whether the other ranks should hear of it at once."""
+        """Whether this rank has a new sign or wish, which the other ranks should hear of at once."""
         return bool(self.seen) or self.wishes_equal != self._has_wished
 
     @property
@@ -70,13 +73,13 @@ class Dealing:
         return True
 
     def agree_on_wish(self, wishes: Iterable[bool]) -> bool:
-        """Returns whether the fit has it only now."""
+        """Adopt any rank's wish for equal steps. Returns whether the wish is new to the fit."""
         is_new = any(wishes) and not self._has_wished
         if is_new:
             self.wishes_equal = self._has_wished = True
         return is_new
 
     def check_start(self, nominal: int) -> None:
-        """A resume on another number of ranks would only stop again."""
+        """Refuse to resume a fit that has a sign on another number of ranks, since it would only stop again."""
         if self.sign and self._cohort.size != nominal:
             raise ValueError(needs_its_ranks(self.sign, nominal, self._cohort.size))

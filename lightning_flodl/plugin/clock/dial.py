@@ -1,4 +1,7 @@
-"""What the counters show to hooks when batches are dealt by speed. `core.training.marks` has the rule."""
+"""Chooses the `global_step` and `batch_idx` that hooks see when batches are dealt by speed.
+
+`core.training.marks` has the rule.
+"""
 
 import math
 from bisect import bisect_left
@@ -19,10 +22,12 @@ _ROUND_AHEAD = 2 * GRAINS[-1]
 
 
 class Dial:
-    """One `fit`'s. It has `shown` this tick of the epoch, and keeps the round steps of its `grain`.
+    """Chooses the tick that this rank's hooks see at each step, so that each tick that they wait for comes once.
+
+    One dial lasts for a whole fit. It has `shown` this tick of the epoch, and keeps the round steps of its `grain`.
 
     The code's use of `global_step` is noted in `steps`, of `batch_idx` in `batches`, and of `total_batch_idx` in
-    `totals`. Their marks are the ticks that it is known to wait for.
+    `totals`. Their marks are the ticks that the code is known to wait for.
     """
 
     _progress: Progress
@@ -87,7 +92,10 @@ class Dial:
         return self._extent.batches - 1 in self.batches.points
 
     def takes_eager_step(self) -> bool:
-        """True once, after compiled code has taken a counter: what it waits for shows only in a step that is not."""
+        """Whether the next step is to run uncompiled. That is true once, after compiled code has taken a counter.
+
+        Only an uncompiled step shows which values that code waits for.
+        """
         is_due = not self._has_run_eagerly and any(each.is_compiled for each in (self.steps, self.batches, self.totals))
         self._has_run_eagerly |= is_due
         return is_due
@@ -103,7 +111,10 @@ class Dial:
         return Watched.showing(value, self.steps)
 
     def batch_idx(self, steps: int, within: int, *, last: bool) -> int:
-        """For batch `within` a step, after `steps` of this rank's. Only its first and its last show those indices."""
+        """The `batch_idx` for batch number `within` of a step, after this rank has taken so many `steps`.
+
+        Only the rank's first and last steps show the epoch's first and last indices.
+        """
         tick = (max(1, self.shown) if steps else 0) if self._from_start else self.shown
         final = self._extent.batches - 1
         index = tick * self._progress.accumulate + within
@@ -154,7 +165,10 @@ class Dial:
                 tick += 1
 
     def _of_batches(self, notes: Notes, first: int) -> Iterator[int]:
-        """An index shows before its step, so the tick after it is a mark too. `first` is that of the epoch's start."""
+        """The marks for a counter of batches, which stands at `first` when the epoch starts.
+
+        An index shows before its step, so the tick after it is a mark too.
+        """
         accumulate = self._progress.accumulate
         last = self._extent.batches - 1
         tick = max(0, self.shown - 1)

@@ -16,6 +16,8 @@ OPTIMIZERS = 0
 
 
 class _Counted:
+    """Catches the calls of a scheduler's `step`, so that the clock can count them and hold them back."""
+
     catch: Callable[[], bool]
 
     def step(self, *args: object, **kwargs: object) -> None:
@@ -24,14 +26,19 @@ class _Counted:
 
 
 class Estimate(Record):
-    """A rank's `counts` at a segment's end. Its own steps have got as far as `tick`."""
+    """Holds a rank's `counts` of optimizer and scheduler steps at a segment's end.
+
+    The rank's own steps have got as far as `tick`.
+    """
 
     tick: int
     counts: tuple[int, ...]
 
 
 class HandCounts:
-    """One fit's. `progress.counts` has the optimizer steps of the epoch, and the steps that each scheduler has taken.
+    """Counts the script's own calls of optimizers and schedulers in one fit, and keeps the schedulers at DDP's count.
+
+    `progress.counts` has the optimizer steps of the epoch, and the steps that each scheduler has taken.
 
     While the clock `is_exact`, a scheduler steps when it is called. Otherwise the call is only counted, and the
     scheduler takes the steps that its `Rhythm` gives, or else those that the cohort's tallies give.
@@ -76,7 +83,7 @@ class HandCounts:
 
     @contextmanager
     def letting_through(self) -> Iterator[None]:
-        """For the clock's own calls, and for hooks that all ranks run equally often."""
+        """Let schedulers step uncounted: for the clock's calls, and for hooks that all ranks run equally often."""
         before = self._is_catching
         self._is_catching = False
         try:
@@ -178,7 +185,7 @@ class HandCounts:
             progress.ahead = (0, *(own - each for own, each in zip(taken[1:], due[1:], strict=True)))
 
     def catch_up_by_tallies(self) -> None:
-        """A recovery file has the schedulers as they were when its segment began."""
+        """Step the schedulers up to the clock, since a recovery file has them as they were when its segment began."""
         self._raise_counts([0, *(self._by_tallies(n, self._progress.tick) for n in range(1, len(self.rhythms)))])
         self._progress.ahead = ()
         self._set_rhythms()
@@ -204,7 +211,10 @@ class HandCounts:
         self.rhythms[number].add(self._as_in_full_step(number), tick, is_awaited=is_awaited)
 
     def _as_in_full_step(self, number: int) -> int:
-        """The epoch's last accumulation may be short, and any rank may get it."""
+        """The running step's calls, as they would be if the step had a full accumulation of batches.
+
+        The epoch's last accumulation may be short, and any rank may get it.
+        """
         calls = self._calls[number]
         full = self._progress.accumulate
         for_each_batch = min(calls // self._batches, (self.rhythms[number].usual or 0) // full)
@@ -214,7 +224,7 @@ class HandCounts:
         return self.rhythms[number].at(tick) - self._calls_beyond_epoch(number, tick)
 
     def _calls_beyond_epoch(self, number: int, tick: int) -> int:
-        """Those for the batches that the epoch's last accumulation lacks, which a rhythm counts too."""
+        """The calls for the batches that the epoch's last accumulation lacks, which a rhythm counts too."""
         full = self._progress.accumulate
         return self.rhythms[number].pace // full * int(max(0, tick * full - self._extent.batches))
 

@@ -1,4 +1,4 @@
-"""Under manual optimization: how fast `global_step` moves, and whether the script accumulates gradients by hand."""
+"""Learns how fast `global_step` moves under manual optimization, and whether the script accumulates by hand."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,11 @@ from .watched import Notes
 
 
 class Habit(Record):
-    """The optimizers take `rate` steps in a tick, which is 0 if unknown, and step once in `accumulation` batches."""
+    """Describes how a script steps its optimizers under manual optimization, as one rank has seen it.
+
+    The optimizers take `rate` steps in a tick, which is 0 if unknown, and step once in `accumulation` batches. The rate
+    `is_new` if it has changed since the ranks last agreed on it.
+    """
 
     rate: float
     accumulation: int
@@ -16,16 +20,19 @@ class Habit(Record):
 
 
 def agreed_habit(habits: Sequence[Habit]) -> Habit:
-    """That of the first rank which has seen it change, or which knows it at all."""
+    """The habit that all ranks go on with. Its accumulation is the largest of theirs.
+
+    Its rate is that of the first rank which has seen the rate change, or else of the first which knows it at all.
+    """
     known = sorted(habits, key=lambda habit: (not habit.is_new, not habit.rate))[0]
     return Habit(known.rate, max(habit.accumulation for habit in habits), is_new=False)
 
 
 class Manual:
-    """One fit's. Its rate `has_changed` since the ranks last agreed on it.
+    """Watches the optimizer steps of one fit under manual optimization, to learn their rate and their accumulation.
 
-    The script `skips_batches` if it has stepped no optimizer on one. It `has_own_count` if `batch_idx` does not tell
-    when it steps.
+    `has_changed` says whether the rate has changed since the ranks last agreed on it. The script `skips_batches` if it
+    has stepped no optimizer on one. It `has_own_count` if `batch_idx` does not tell when it steps.
     """
 
     def __init__(self, hand: HandCounts) -> None:

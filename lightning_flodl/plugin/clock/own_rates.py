@@ -11,7 +11,9 @@ QUIET_STEPS = 2
 
 
 class OwnRates:
-    """One fit's. It sees only changes that hooks make: the clock moves the schedulers between its looks.
+    """Watches the learning rates through one fit, for changes that Lightning's counters do not explain.
+
+    It sees only changes that hooks make: the clock moves the schedulers between its looks.
 
     `has_own_count` turns true when a rate changes though the counters repeat, or out of the blue. While the rate
     changes in step after step, `run` has the tick at which that began, and the steps since.
@@ -71,7 +73,10 @@ class OwnRates:
             self.run = (first_tick, steps + 1)
 
     def _has_new_quotient(self) -> bool:
-        """As for a rate that decays by `global_step // n`. The step before this one may have crossed the multiple."""
+        """Whether `global_step // n` has just changed, for an `n` that the script divides by, as to decay a rate.
+
+        The step before this one may have crossed the multiple.
+        """
         scale = self._dial.scale
         before = self._shown_before
         last = scale.step_at(self._dial.shown) + 1

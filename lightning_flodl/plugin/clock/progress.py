@@ -1,4 +1,4 @@
-"""Where the cohort stands in an epoch, as every checkpoint stores it.
+"""Describes where the cohort stands in an epoch, in the form that every checkpoint stores.
 
 A tick is one of DDP's optimizer steps: `nominal` positions of the ledger.
 """
@@ -23,7 +23,7 @@ Anchor = tuple[int, list[dict[str, Any]]]
 
 
 class Basis(Record):
-    """What a run keeps from its start: `nominal` is the world size that the clock is set by."""
+    """Holds what a run keeps from its start: its seeds, and the `nominal` world size that the clock is set by."""
 
     nominal: int = 1
     seed: int = 0
@@ -31,7 +31,10 @@ class Basis(Record):
 
 
 class Extent(Record):
-    """An epoch's length, in the cohort's steps, in DDP's batches and in ticks. Infinite for an unsized stream."""
+    """Gives an epoch's length in the cohort's `steps`, in DDP's `batches` and in `ticks`.
+
+    All three are infinite for an unsized stream.
+    """
 
     steps: float
     batches: float
@@ -41,6 +44,8 @@ class Extent(Record):
 
 @dataclass
 class Progress:
+    """Records how far the cohort has got in an epoch: its ledger, its clock, its data and its pacing."""
+
     nominal: int
     seed: int
     sampler_seed: int
@@ -109,7 +114,7 @@ def _ledger_of(stored: Mapping[str, Any]) -> LedgerState:
 
 
 def encode(value: object) -> str:
-    """As text, which the coordinator can put into a recovery file."""
+    """Turn a value into text, which the coordinator can put into a recovery file."""
     buffer = io.BytesIO()
     torch.save(value, buffer)
     return base64.b64encode(buffer.getvalue()).decode()
@@ -121,7 +126,10 @@ def decode(text: str, *, trusted: bool = False) -> Any:
 
 
 def recovered_list(stored: Mapping[str, object]) -> dict[str, object] | None:
-    """The coordinator keeps the last list that it was given, which may be that of another epoch."""
+    """The epoch's list of batches from a recovery file, or None if the file does not have it.
+
+    The coordinator keeps the last list that it was given, which may be that of another epoch.
+    """
     if not isinstance(text := stored.get(LIST), str):
         return None
     lists: dict[object, dict[str, object]] = decode(text)
@@ -130,7 +138,7 @@ def recovered_list(stored: Mapping[str, object]) -> dict[str, object] | None:
 
 @dataclass
 class FitState:
-    """What a checkpoint needs of the last `fit`, also after that has returned."""
+    """Holds what a checkpoint needs to know of the latest `fit`, also after that fit has returned."""
 
     basis: Basis = field(default_factory=Basis)
     # Which of the script's fits it is, from 1; of which run; and whether `--resume` chose its checkpoint.
@@ -141,16 +149,16 @@ class FitState:
     is_own: bool = False
     # Whether a later fit of the script has a state that waits for it.
     runs_again: bool = False
-    # The run that wrote the checkpoint which it began with.
+    # The run that wrote the checkpoint which the fit began with.
     resumed_run: str = ""
-    # This rank's, in the running call.
+    # This rank's `micro_batch` in the running call.
     micro_batch: int | None = None
     progress: Progress | None = None
     outer_state: dict[str, object] = field(default_factory=dict)
     # While a validation runs: the count of DDP's batches at which it falls.
     validating: int | None = None
     at_boundary: bool = False
-    # Once it has been stopped: the restart record that its checkpoints get.
+    # Once the fit has been stopped: the restart record that its checkpoints get.
     restart: dict[str, Any] | None = None
-    # While it runs: returns to the last committed average, in order to save it.
+    # While the fit runs: returns to the last committed average, in order to save it.
     fall_back: Callable[[], None] | None = None

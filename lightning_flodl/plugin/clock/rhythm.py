@@ -1,4 +1,4 @@
-"""How often DDP would have called an optimizer or a scheduler by some tick, as told by one rank's own calls."""
+"""Estimates from one rank's own calls how often DDP would have stepped an optimizer or a scheduler by some tick."""
 
 # A script that changes its number of calls more often in an epoch has no rhythm.
 MOST_CHANGES = 4
@@ -7,10 +7,11 @@ AWAITED_IN_A_ROW = 3
 
 
 class Rhythm:
-    """The script makes its `usual` number of calls in each step, also in the ticks that this rank skips.
+    """Counts the calls of the optimizers or of one scheduler, and fills in those of the ticks that this rank skips.
 
-    That number may change for good, as when a warm-up ends. It may also differ in a step that the script waits for.
-    After any other difference the rhythm `is_regular` no more, and only the calls of all ranks together tell the count.
+    It assumes that the script makes its `usual` number of calls in each step, also in the skipped ticks. That number
+    may change for good, as when a warm-up ends. It may also differ in a step that the script waits for. After any other
+    difference the rhythm `is_regular` no more, and only the calls of all ranks together tell the count.
     """
 
     def __init__(self) -> None:

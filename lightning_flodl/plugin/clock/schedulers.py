@@ -14,6 +14,8 @@ from ..lightning.callbacks import Callbacks
 
 
 class SchedulersFound(Record):
+    """Names the schedulers that a rank has found, so that the ranks keep only those that all of them have."""
+
     names: list[str]
 
 
@@ -22,7 +24,10 @@ def _classes(base: type) -> set[type]:
 
 
 class Schedulers:
-    """One fit's. One that is not found here counts its rank's own steps, which is a sign for equal dealing."""
+    """Lists the schedulers of one fit: the Trainer's, and those that the script keeps to itself.
+
+    A scheduler that is not found here counts its rank's own steps, which is a sign for equal dealing.
+    """
 
     def __init__(self, callbacks: Callbacks, cohort: Cohort) -> None:
         self._callbacks = callbacks
@@ -38,7 +43,10 @@ class Schedulers:
         ]
 
     def search(self) -> None:
-        """All ranks call this as the fit and each epoch start. It looks only if parameters have got a scheduler."""
+        """Look for the script's own schedulers, but only if further parameters have got a scheduler.
+
+        All ranks call this as the fit and each epoch start.
+        """
         before = self._searched_for
         self._searched_for = self._scheduled_groups()
         if any(self._searched_for) and self._searched_for != before:
@@ -49,7 +57,7 @@ class Schedulers:
             }
 
     def states(self) -> dict[str, dict[str, Any]]:
-        """What a joining rank needs, since no checkpoint has it."""
+        """The states of the script's own schedulers. A joining rank needs them, and Lightning's checkpoint has none."""
         return {name: scheduler.state_dict() for name, scheduler in self._callbacks.kept_schedulers.items()}
 
     def take_over(self, states: Mapping[str, dict[str, Any]]) -> None:
@@ -65,11 +73,14 @@ class Schedulers:
             scheduler.load_state_dict(states[name])
 
     def _scheduled_groups(self) -> list[bool]:
-        """torch's schedulers leave this key in the groups that they work on."""
+        """For each group of parameters, whether it has a scheduler. torch's schedulers leave `initial_lr` there."""
         return ["initial_lr" in group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
 
     def _find(self) -> dict[str, LRScheduler]:
-        """Each by its class and its optimizer. Two that have both in common cannot be told apart, and are left."""
+        """The script's own schedulers, each named by its class and its optimizer.
+
+        Two that have both in common cannot be told apart, and are left out.
+        """
         classes = _classes(LRScheduler) - _classes(lr_scheduler.ReduceLROnPlateau)
         living = [each for each in gc.get_referrers(*classes) if type(each) in classes]
         known = [config.scheduler for config in self._trainer.lr_scheduler_configs]

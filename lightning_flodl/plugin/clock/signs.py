@@ -18,7 +18,10 @@ CROWDED_GAP = 25
 
 
 class Signs:
-    """One fit's. `rates` must be told of each part of a step."""
+    """Checks the steps of one fit for signs that the script needs equal steps, and reports them to `Dealing`.
+
+    The caller must tell `rates` of each part of a step.
+    """
 
     def __init__(self, dealing: Dealing, dial: Dial, callbacks: Callbacks) -> None:
         self.rates = OwnRates(callbacks.trainer, dial)

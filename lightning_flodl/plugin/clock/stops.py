@@ -1,4 +1,4 @@
-"""Where the ranks must next stand still with one model: a validation, a checkpoint, a limit, the epoch's end."""
+"""Finds where the ranks must next stand still with one model: a validation, a checkpoint, a limit, the epoch's end."""
 
 import math
 
@@ -10,7 +10,11 @@ def _next_multiple(value: int, period: int) -> int:
 
 
 class Stops:
-    """`first_with_hooks` is the next stop at which hooks run. None run for a plateau scheduler or `align_every`."""
+    """Works out the tick at which the next segment ends, and whether a validation is due.
+
+    `first_with_hooks` is the next stop at which hooks run. None run at a stop that is only for a plateau scheduler or
+    for `align_every`.
+    """
 
     def __init__(self, clock: Clock, align: int | None) -> None:
         self._clock = clock

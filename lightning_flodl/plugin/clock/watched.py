@@ -1,6 +1,7 @@
-"""The counters that hooks see when batches are dealt by speed: integers that note which values the code waits for.
+"""Provides integers for `global_step` and `batch_idx` that note which values the user's code waits for.
 
-Round steps need no such note. These serve other numbers, and show when the code needs every rank to take every step.
+Hooks see them when batches are dealt by speed. Round steps need no such note. These integers serve other numbers, and
+show when the code needs every rank to take every step.
 """
 
 import math
@@ -29,12 +30,12 @@ def _whole(value: object) -> int | None:
 
 
 class Notes:
-    """What the code has done with one counter, which stands at `now`.
+    """Records what the user's code has done with one counter, which stands at `now`.
 
-    It has waited for single `points`, and for remainders by `periods`, if it `has_waited` at all. `cycles` has each
-    number that it has taken a remainder by, and `divisors` each that it has divided by, whatever it did with the
-    result. `lookups` has its values in sets and dicts, in the running step. Once it `is_converted` or `is_compiled`,
-    the code may do more with it than is noted.
+    The code has waited for single `points`, and for remainders by `periods`, if it `has_waited` at all. `cycles` has
+    each number that it has taken a remainder by, and `divisors` each that it has divided by, whatever it did with the
+    result. `lookups` has the counter's values that went to a set or a dict in the running step. Once the counter
+    `is_converted` or `is_compiled`, the code may do more with it than is noted.
     """
 
     def __init__(self) -> None:
@@ -61,13 +62,20 @@ class Notes:
             self.has_waited |= value > 1
 
     def first_from(self, value: int, stride: float) -> float:
-        """For a counter that moves by `stride`, a period that divides it holds always or never."""
+        """The first value, from `value` on, that the code waits for.
+
+        A period that divides the counter's `stride` is left out, since it holds always or never.
+        """
         repeating = (value + (rest - value) % period for period, rest in self.periods if stride % period)
         return min((*repeating, *(point for point in self.points if point >= value)), default=math.inf)
 
 
 class Watched(int):
-    """The counter plus `offset`, divided by `divisor` and rounded down, or the remainder of that by a `period`."""
+    """An `int` that stands for a counter, and writes into its `notes` what the code compares it with.
+
+    Its value is the counter plus `offset`, divided by `divisor` and rounded down, or the remainder of that by a
+    `period`.
+    """
 
     notes: Notes
     counter: int
@@ -93,7 +101,7 @@ class Watched(int):
         return number
 
     def _wait_for(self, value: int, before: int = 0) -> None:
-        """The first step at which this number has that value, or one so many steps `before` it."""
+        """Note that the code waits for the first step at which this number has `value`, or so many steps `before`."""
         if self.counter == self.notes.now:
             self.notes.wait_for(value * self.divisor - self.offset - before, self.period * self.divisor)
 
@@ -107,7 +115,10 @@ class Watched(int):
             self._wait_for(value)
 
     def _note_bound(self, other: object, *, inclusive: bool) -> None:
-        """The steps on both sides of it come once, so a warm-up reaches its last value, and what follows its first."""
+        """Note a comparison with a bound, so that the steps on both sides of the bound come once.
+
+        A warm-up then reaches its last value, and what follows it gets its first.
+        """
         if (bound := _number(other)) is not None:
             first_beyond = math.floor(bound) + 1 if inclusive else math.ceil(bound)
             self._wait_for(first_beyond, before=1)
@@ -194,9 +205,10 @@ class Watched(int):
 
 
 class BatchIndex(Watched):
-    """Follows the epoch, but small remainders count the rank's `own` batches, so that it takes its turns evenly.
+    """A watched `batch_idx`, whose small remainders count the rank's `own` batches.
 
-    All remainders do if the script `accumulates` by hand. Only those are noted as `cycles`.
+    The index itself follows the epoch, and the remainders let the rank take its turns evenly. All remainders count the
+    rank's own batches if the script `accumulates` by hand. Only those that do are noted as `cycles`.
     """
 
     own: int

@@ -1,1 +1,1 @@
-"""The loops of validation, test and prediction."""
+"""Runs validation, test and prediction across the ranks."""

@@ -1,4 +1,4 @@
-"""Validation, test and prediction on a rank: on DDP's shards, or shared out by speed where no code can notice."""
+"""Runs validation, test and prediction on a rank: on DDP's shards, or shared by speed where no code can notice."""
 
 import time
 from collections.abc import Callable
@@ -24,6 +24,11 @@ _T = TypeVar("_T")
 
 
 class EvaluationStart(Record):
+    """Tells the other ranks, as an evaluation starts, how fast this one is and whether it has found shards to matter.
+
+    `cost` is its seconds for an evaluation batch and `step_cost` for a training step, or 0 if unknown.
+    """
+
     cost: float
     step_cost: float
     observed: bool
@@ -31,22 +36,31 @@ class EvaluationStart(Record):
 
 
 class ShareOffer(Record):
-    """`samples` is empty if a loader cannot be shared out. `probe` batches show a rank's speed."""
+    """Tells the other ranks how many `samples` of each loader this one would share out by speed.
+
+    `samples` is empty if a loader cannot be shared out. `probe` is the number of batches that show the rank's speed.
+    """
 
     samples: list[int]
     probe: int
 
 
 class BatchCost(Record):
+    """Carries the seconds that a rank takes for one evaluation batch."""
+
     seconds: float
 
 
 class EpochHooksEnd(Record):
-    """The metrics are final if every rank gets here."""
+    """Marks the meeting after the hooks that end an evaluation. The metrics are final if every rank gets here."""
 
 
 class Evaluation:
-    """The driver of `lightning.eval_loop`. Once a validation has been `observed`, `noticed` says if shards matter."""
+    """Runs the evaluations of one Trainer call on a rank, and decides for each whether it is shared out by speed.
+
+    It is the driver of `lightning.eval_loop`. Once a validation has been `observed`, `noticed` says whether the user's
+    code depends on DDP's shards.
+    """
 
     _shares: Shares
 

@@ -1,4 +1,4 @@
-"""Which rank evaluates which batches: DDP's shards or shares by speed, and what it inherits from a lost rank."""
+"""Decides which rank evaluates which batches: DDP's shards or shares by speed, and those of a rank that is lost."""
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -14,7 +14,10 @@ from ..loaders.sampler import CohortSampler, sampler_of
 
 
 def split(order: Sequence[int], batch_size: int, costs: Sequence[float]) -> list[list[int]]:
-    """Whole batches for each rank, and none empty. Data are often in class order, so every share spans all of them."""
+    """Split the samples into whole batches for each rank, by the ranks' `costs`, and leave no share empty.
+
+    Data are often in class order, so every share spans all of them.
+    """
     size = batch_size if len(order) >= batch_size * len(costs) else 1
     counts = finish_together(-(-len(order) // size), dict(enumerate(costs)), dict.fromkeys(range(len(costs)), 1))
     sizes = np.diff(np.minimum(len(order), np.cumsum([0, *counts.values()]) * size))
@@ -24,7 +27,10 @@ def split(order: Sequence[int], batch_size: int, costs: Sequence[float]) -> list
 
 
 class Shares:
-    """One evaluation's. It starts on DDP's shards, and ranks keep the numbers that they had then."""
+    """Assigns the samples of one evaluation to the ranks, and deals out those of a rank that is lost.
+
+    The evaluation starts on DDP's shards, and ranks keep the numbers that they had then.
+    """
 
     def __init__(self, loop: EvalLoop, cohort: Cohort) -> None:
         self.lost = False
@@ -58,7 +64,7 @@ class Shares:
         return [len(order) for _, _, order in self._offered]
 
     def split(self, costs: Sequence[float], probed: int = 0) -> None:
-        """Each rank has run `probed` samples of the first loader already."""
+        """Share out each loader's samples by the ranks' `costs`. Each rank has run `probed` of the first loader's."""
         ranks = len(costs)
         self._parts = []
         counts = []
@@ -84,7 +90,10 @@ class Shares:
             sampler.assign(self._parts[0][self._rank], indices)
 
     def inherit(self, living: Collection[int], *, in_step: bool) -> bool:
-        """Deal out the batches of the ranks that are gone, if any. `in_step`, batches make collective calls."""
+        """Deal out the batches of the ranks that are gone, and return whether any are gone.
+
+        With `in_step` the batches make collective calls, so no other rank can run them.
+        """
         gone = [member for member in self._living if member not in living]
         orphans = []
         for member in gone:
@@ -101,7 +110,7 @@ class Shares:
         return bool(gone)
 
     def take_inherited(self) -> Further:
-        """Those of the loaders that have ended."""
+        """Take the inherited batches that are due, which are those of the loaders that have ended."""
         due = [each for each in self._waiting if each[0] <= self._loop.loader]
         self._waiting = [each for each in self._waiting if each[0] > self._loop.loader]
         return due

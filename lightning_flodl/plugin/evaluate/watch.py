@@ -46,7 +46,10 @@ def _parts(value: object, framework: set[str]) -> Iterable[object]:
 
 
 def fingerprint(roots: Iterable[object], framework: set[str]) -> list[object]:
-    """What can be reached from the roots, but for the attributes that the `framework` sets. Outputs change it."""
+    """A summary of what can be reached from the roots, which changes when the user's code keeps outputs there.
+
+    It leaves out the attributes that the `framework` sets.
+    """
     seen: dict[int, object] = {}
 
     def walk(value: object, depth: int) -> Iterator[object]:
@@ -64,7 +67,7 @@ def fingerprint(roots: Iterable[object], framework: set[str]) -> list[object]:
 
 
 def _outer_variables(owner: object) -> Iterator[object]:
-    """The globals and closure variables that its batch hooks name."""
+    """The globals and closure variables that the owner's validation batch hooks name."""
     for hook in (unwrap(getattr(type(owner), name, int)) for name in _BATCH_HOOKS):
         if isfunction(hook) and not hook.__module__.startswith(_FRAMEWORKS):
             found = getclosurevars(hook)
@@ -72,6 +75,8 @@ def _outer_variables(owner: object) -> Iterator[object]:
 
 
 class _LookedAt:
+    """Makes a sampler call `tell` whenever one of its attributes is read."""
+
     tell: Callable[[], None]
 
     def __getattribute__(self, name: str) -> object:
@@ -80,7 +85,10 @@ class _LookedAt:
 
 
 class Watch(Overrides):
-    """One validation on DDP's shards. It has `noticed` if a hook looked at a sampler, or the batches left outputs."""
+    """Watches one validation on DDP's shards, to learn whether later ones may be shared out by speed.
+
+    It has `noticed` if a hook looked at a sampler, or if the batches left outputs behind.
+    """
 
     def __init__(self, callbacks: Callbacks, loaders: Iterable[object], hook: Callable[[], str]) -> None:
         super().__init__()

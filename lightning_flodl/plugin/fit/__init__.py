@@ -1,1 +1,1 @@
-"""The loop of `fit`: epochs, segments, windows and steps."""
+"""The training loop of `Trainer.fit`: its epochs, segments, windows and steps."""

@@ -1,4 +1,7 @@
-"""Gives all ranks what rank 0's callbacks keep, such as a moving average, which follows each rank's own steps."""
+"""Copies the states of rank 0's callbacks to all ranks.
+
+Such a state, a moving average for example, follows each rank's own steps, and so comes to differ between ranks.
+"""
 
 import logging
 import pickle
@@ -20,7 +23,10 @@ log = logging.getLogger(__name__)
 
 
 def keeping_state(callbacks: Callbacks) -> dict[str, Callback]:
-    """Lightning's own callbacks decide on values that all ranks have, so their states are alike already."""
+    """The callbacks that have a `state_dict` of the user's own, by their state keys.
+
+    Lightning's own callbacks decide on values that all ranks have, so their states are alike already.
+    """
     return {each.state_key: each for each in callbacks.trainer.callbacks if callbacks.has_own(each, "state_dict")}
 
 
@@ -47,7 +53,10 @@ def _states_of(keepers: dict[str, Callback]) -> dict[str, object]:
 
 
 def _load(callback: Callback, state: Any, device: torch.device) -> None:
-    """Its tensors are filled where they are, since some callbacks only put aside what they load until a fit starts."""
+    """Load a state into a callback, and fill the callback's tensors in place.
+
+    `load_state_dict` alone is not enough: some callbacks only put aside what they load until a fit starts.
+    """
     own = callback.state_dict()
     if values.are_same(own, state):
         return

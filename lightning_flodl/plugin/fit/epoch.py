@@ -1,4 +1,8 @@
-"""One epoch on a rank: segments of windows, and between them what Lightning does in step under DDP."""
+"""Runs one training epoch on a rank.
+
+An epoch is a series of segments, each made of windows. Between two segments lies a boundary, where the ranks do
+together what Lightning does in step under DDP, such as saving and validating.
+"""
 
 import math
 import time
@@ -37,13 +41,16 @@ from .windows import Windows
 
 
 class StopVote(Record):
+    """Tells the other ranks whether `trainer.should_stop` is set on this one."""
+
     wanted: bool
 
 
 class SegmentEnd(Record):
-    """What a rank wants done, now that all stand still. `anchor` has the state of its stream's loaders.
+    """Tells the other ranks what this one wants done at a segment's end, when all stand still.
 
-    It tells what it has gathered in the epoch `so_far` if it expects hooks to run now.
+    `anchor` has the state of its stream's loaders. `so_far` has what it has gathered in the epoch, and is given only if
+    the rank expects hooks to run now.
     """
 
     skip_epoch: bool
@@ -59,11 +66,15 @@ class SegmentEnd(Record):
 
 
 class EpochEnd(Record):
+    """Carries the values that a rank has logged in the epoch, and the number of lost ranks' backups that it holds."""
+
     values: list[metrics.EpochValues]
     backups: int
 
 
 class Inherited(Record):
+    """Carries the values that lost ranks had logged in the epoch, from rank 0 to the others."""
+
     values: list[metrics.EpochValues]
 
 
@@ -73,6 +84,8 @@ def agree_on_stopping(trainer: Trainer, cohort: Cohort) -> None:
 
 
 class Epoch:
+    """Runs the segments of one epoch, and the checkpoints, validations and schedulers that fall between them."""
+
     _own_reading: ClockReading
 
     def __init__(
@@ -98,7 +111,10 @@ class Epoch:
         self._written: set[connectors.FilePath] = set()
 
     def run(self, admit: Callable[[], None], *, admitted: bool) -> None:
-        """A rank that has just been `admitted` enters where the others let it in."""
+        """Run the epoch to its end, and call `admit` before each segment to let new ranks in.
+
+        A rank that has just been `admitted` enters the loop at the point where the others let it in.
+        """
         self.clock.present()
         if not admitted:
             self._finish_if_complete(drained=False)
@@ -116,7 +132,10 @@ class Epoch:
         self._close()
 
     def _pass_owed_boundary(self) -> None:
-        """A resume may find a boundary yet to be passed. With no restart record, only a validation shows."""
+        """After a resume, pass the boundary that the stopped fit had yet to finish, if there is one.
+
+        With no restart record, all that can be told is whether a validation is due.
+        """
         owed = self._restarts.boundary
         if owed is not None and (owed.reached or self.progress.tick >= owed.stop):
             self._stop = owed.stop
@@ -129,7 +148,10 @@ class Epoch:
             self._validate(forced=False)
 
     def takes(self, request: connectors.SaveRequest) -> bool:
-        """Inside a window a rank saves its own model, unless every rank asks for it with the average."""
+        """Save a checkpoint that is asked for inside a window. Outside a window, do nothing and return False.
+
+        The rank saves its own model, unless every rank asks for the checkpoint while it holds the average.
+        """
         if (window := self._windows.window) is None:
             return False
         if self._model.reducer.owes_merge:
@@ -158,7 +180,7 @@ class Epoch:
         return True
 
     def fall_back(self) -> None:
-        """For a stop with no hooks to undo."""
+        """Return the model and the clock to the last average, for a stop that has no hooks to undo."""
         progress = self.progress
         if is_in_window := self._windows.window is not None:
             self._model.reducer.load()
@@ -313,7 +335,10 @@ class Epoch:
             self._manners.sign_has_shown(self._own_reading, readings)
 
     def _pass(self, boundary: Boundary, agreed: dict[str, float], *, has_hooks: bool) -> None:
-        """`agreed` has the step's logged values, as all ranks are to see them."""
+        """Pass a boundary: run the callbacks that are due, any validation, and the plateau schedulers.
+
+        `agreed` has the step's logged values, as all ranks are to see them.
+        """
         loop = self._loop
         clock = self.clock
         self._was_skipped = boundary.skipped

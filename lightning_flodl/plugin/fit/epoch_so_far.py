@@ -1,6 +1,7 @@
-"""What a rank has gathered for the hooks at the epoch's end. No checkpoint has it, and a resumed fit needs it.
+"""Saves and restores what a rank has gathered for the hooks at the epoch's end.
 
 That is its logged values, its torchmetrics, and the lists in which the module and the callbacks keep outputs.
+Lightning's own checkpoint has none of it, and a fit that is resumed within the epoch needs it.
 """
 
 import logging
@@ -19,7 +20,7 @@ from ..lightning import metrics
 from ..lightning.train_loop import TrainLoop
 from .metric_backups import MetricBackups
 
-# For each metric and each list.
+# The most that is kept of each metric and each list.
 MOST_BYTES = 2**20
 MOST_ITEMS = 2000
 Part = dict[str, Any]
@@ -48,7 +49,10 @@ def _last_that_fit(items: list[object]) -> list[object]:
 
 
 class EpochSoFar:
-    """One rank's, for one fit. `earlier` has the values that were logged in this epoch before a resume."""
+    """Copies what this rank has gathered in the running epoch, and puts such copies back after a resume.
+
+    Each rank has one for the whole fit. `earlier` has the values that were logged in this epoch before a resume.
+    """
 
     def __init__(self, loop: TrainLoop, cohort: Cohort) -> None:
         self.earlier: list[metrics.EpochValues] = []

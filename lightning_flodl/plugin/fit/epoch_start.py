@@ -20,6 +20,8 @@ from .rollback import plain_attributes
 
 
 class EpochStart:
+    """Repeats an epoch's start hooks after a resume, and undoes their changes to what the checkpoint holds."""
+
     def __init__(self, loop: TrainLoop) -> None:
         self._loop = loop
         self._loaded_attributes: set[str] = set()
@@ -35,7 +37,7 @@ class EpochStart:
                 self._loaded_attributes.add(name)
 
     def run_again(self) -> None:
-        """The caller puts the callbacks' states back."""
+        """Run the hooks again. The callbacks' states are not restored here: the caller does that."""
         trainer = self._loop.trainer
         module = trainer.lightning_module
         attributes = plain_attributes(module)
@@ -53,7 +55,10 @@ class EpochStart:
 
 @contextmanager
 def _keeping_tensors(module: nn.Module) -> Iterator[None]:
-    """The copies are on the CPU, where the checkpoint has just been."""
+    """Restore the tensors of the module's `state_dict` after the block.
+
+    The copies are kept on the CPU, where the checkpoint has just been.
+    """
     saved = module.state_dict().keys()
     tensors = {name: tensor for name, tensor, *_ in walk(module) if name in saved and not is_opaque(tensor)}
     copies = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}

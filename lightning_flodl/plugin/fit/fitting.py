@@ -1,4 +1,4 @@
-"""The epochs of one `fit`: where each begins, be that afresh, from a checkpoint or in a running cohort."""
+"""Runs the epochs of one `fit`, and decides where each begins: afresh, from a checkpoint or in a running cohort."""
 
 import warnings
 from dataclasses import replace
@@ -29,20 +29,27 @@ from .restarts import Restarts
 
 
 class MonitoredValue(Record):
+    """Carries a rank's value of the metric that a plateau scheduler monitors, so that all ranks use the same one."""
+
     value: float | None
 
 
 class EpochHooksRun(Record):
+    """Tells the other ranks, after an epoch's last hook, whether this one wants to stop and what it has gathered."""
+
     should_stop: bool
     so_far: Part
 
 
 class EpochOver(Record):
-    """A stop that was asked for during the epoch's last boundary takes effect here."""
+    """Marks the ranks' last meeting in an epoch. A stop asked for during the last boundary takes effect here."""
 
 
 class Fitting:
-    """The driver of `lightning.train_loop`."""
+    """Runs one `fit` on a rank: Lightning's fit loop calls it to restore a checkpoint and to run each epoch.
+
+    It is the `Driver` of `lightning.train_loop`.
+    """
 
     def __init__(
         self, state: FitState, data: TrainingData, model: CohortModel, handover: Handover, journal: Journal
@@ -98,7 +105,7 @@ class Fitting:
             loop.logged = max(loop.logged, self._earlier.first_logged + self._earlier.tick)
 
     def _is_over(self, record: Restart, progress: Progress, checkpoint: Checkpoint) -> bool:
-        """An epoch that a limit has ended goes on if the limit has been raised."""
+        """Whether the checkpoint's epoch is over. One that a limit has ended goes on if the limit has been raised."""
         at_max_steps = 0 <= self._trainer.max_steps <= checkpoint["global_step"]
         return record.closed and bool(progress.finished or at_max_steps or record.verdicts[0].get("should_stop"))
 
@@ -109,7 +116,10 @@ class Fitting:
         return self._is_entering and (self._record is not None or not is_past_last_epoch)
 
     def train_started(self) -> None:
-        """The hooks that start a fit and its epoch run a second time, and must not count."""
+        """Put back the state of a resumed fit, now that `on_train_start` has run.
+
+        On a resume, the hooks that start a fit and its epoch run a second time, and must not count twice.
+        """
         record = self._record
         self._record = None
         states = self._loaded_states
@@ -133,7 +143,11 @@ class Fitting:
         self.agree_on_stopping()
 
     def _start_epoch_again(self) -> bool:
-        """Also if no epoch is left, since `on_train_end` may need what the last one's start has set. Says if it did."""
+        """Run the start hooks of the checkpoint's epoch again if that is needed, and return whether they ran.
+
+        It is needed if the fit resumes within the epoch. It is also needed if no epoch is left, since `on_train_end`
+        may use what the last epoch's start has set.
+        """
         if self._resume is not None:
             self._epoch_start.run_again()
             return True
@@ -146,7 +160,7 @@ class Fitting:
         return True
 
     def epoch_ended(self) -> None:
-        """After its last hook."""
+        """Agree on stopping and close the epoch's last boundary. This runs after the epoch's last hook."""
         restarts = self._restarts
         ranks = self._cohort.exchange(EpochHooksRun(self._trainer.should_stop, restarts.own.take()), regroup=True)
         self._trainer.should_stop = any(each.should_stop for each in ranks.values())
@@ -164,7 +178,10 @@ class Fitting:
         self._restarts.keep_as_it_is()
 
     def resumes_in_epoch(self) -> bool:
-        """If so, Lightning skips `on_train_epoch_start`, and we run it. A joining rank must first learn the epoch."""
+        """Whether the fit begins within an epoch. If so, Lightning skips `on_train_epoch_start`, and we run it.
+
+        That goes for a joining rank too, which must first learn the epoch.
+        """
         return self._resume is not None or self._cohort.joining
 
     def epoch_begins(self) -> None:

@@ -1,4 +1,4 @@
-"""In what manner the ranks step in the next segment: in step, by speed, or catching up to get from one to the other."""
+"""Chooses how the ranks step in the next segment: in step, by speed, or catching up in order to get in step."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +16,11 @@ MOST_CATCH_UP = 100
 
 @dataclass(frozen=True)
 class Manner:
-    """The segment ends at `stop`. With an `own_tick` or a `quota`, the rank's steps are fixed: see `Needs`."""
+    """Says how the ranks step in one segment, which ends at the tick `stop`.
+
+    The clock `is_exact` if this rank takes every tick. With an `own_tick` or a `quota`, the rank's steps are fixed: see
+    `Needs`.
+    """
 
     stop: float
     is_exact: bool
@@ -26,7 +30,7 @@ class Manner:
 
 
 class Manners:
-    """One epoch's."""
+    """Chooses the `Manner` of each segment in one epoch, and plans how the ranks get in step after a sign."""
 
     def __init__(self, clock: Clock, source: Source, cohort: Cohort) -> None:
         self._clock = clock

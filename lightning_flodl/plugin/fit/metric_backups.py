@@ -1,6 +1,7 @@
-"""What a rank has logged and measured goes up with each report, so that it outlives the rank as its batches do.
+"""Backs up a rank's logged values and torchmetrics at the coordinator, so that they count if the rank is lost.
 
-If the rank is lost, its logged values count in that epoch, and its metrics' states in each sync until they are reset.
+A backup goes up with each report, and so outlives the rank as its batches do. A lost rank's logged values count in that
+epoch, and its metrics' states in each sync until they are reset.
 """
 
 import io
@@ -31,9 +32,9 @@ log = logging.getLogger(__name__)
 
 
 class Latest(Record):
-    """What a `member` had at the end of a `window`. A metric that is too large has None for its copy.
+    """Holds the logged values and the metric states that a `member` had at the end of a `window`.
 
-    The metrics that are `behind` lack the window's last batch.
+    A metric that is too large has None for its copy. The metrics that are `behind` lack the window's last batch.
     """
 
     member: int
@@ -44,7 +45,7 @@ class Latest(Record):
 
 
 class Taken(NamedTuple):
-    """A backup whose tensors are still on the device."""
+    """Holds a backup that has yet to be packed for the report, and whose tensors are still on the device."""
 
     latest: Latest
     piece: Piece
@@ -56,11 +57,15 @@ class Taken(NamedTuple):
 
 
 class _Lost(NamedTuple):
+    """Holds a lost rank's last backup, with the metric states that are rebuilt from it."""
+
     latest: Latest
     states: dict[str, metrics.State | None]
 
 
 class _Packer(pickle.Pickler):
+    """Pickles dense tensors as NumPy arrays."""
+
     def reducer_override(self, value: object) -> tuple[Callable[..., Tensor], tuple[object, ...]]:
         """torch takes ten times as long over a small tensor, and pickles all of the storage behind a view."""
         if not isinstance(value, Tensor) or value.is_sparse:
@@ -80,7 +85,7 @@ def _pack(record: Record) -> bytes:
 
 
 class MetricBackups:
-    """One fit's: what this rank leaves, and what lost ranks have left."""
+    """Takes this rank's backups during one fit, and reads those that lost ranks have left."""
 
     def __init__(self, loop: TrainLoop, cohort: Cohort) -> None:
         self._loop = loop
@@ -96,7 +101,7 @@ class MetricBackups:
 
     @classmethod
     def of_fit(cls, loop: TrainLoop, cohort: Cohort) -> "MetricBackups":
-        """The first epoch makes the object, and the others get the same."""
+        """The running fit's instance. The first call makes it, and later calls get the same one."""
         if not isinstance(backups := metrics.HEIR.get(), cls):
             backups = cls(loop, cohort)
             loop.callbacks.overrides.callback(metrics.HEIR.reset, metrics.HEIR.set(backups))
@@ -104,15 +109,18 @@ class MetricBackups:
         return backups
 
     def named_metrics(self) -> dict[str, Metric]:
-        """By names that are the same in every process of the script."""
+        """The script's metrics, by names that are the same in every process of the script."""
         return self._lives.named()
 
     def begin_segment(self) -> None:
-        """A validation has updated its own metrics since the last one, and those are not kept."""
+        """Count the metrics' updates anew, so that those of a validation since the last segment are not backed up."""
         self._counts = self._count_updates()
 
     def take(self, window: int, *, stepped: bool) -> Taken | None:
-        """At every window's end. The copies stay on the device, where a snapshot must not wait."""
+        """Take a backup at a window's end. Returns None if this rank has not `stepped`, or is the only rank.
+
+        Call it for every window. The copies stay on the device, since the model's snapshot must not wait for them.
+        """
         self._trained |= self._newly_updated()
         self._lives.window = window
         self._first_window = min(self._first_window, window)
@@ -129,7 +137,7 @@ class MetricBackups:
         return Taken(latest, self._copier.piece, anew)
 
     def note_late_updates(self) -> None:
-        """After a batch whose last hook ran only when the window had been handed in."""
+        """Note the metrics that a batch's last hook has updated after the window was handed in."""
         late = self._newly_updated()
         self._behind |= late
         self._trained |= late
@@ -180,7 +188,7 @@ class MetricBackups:
         return self._lost
 
     def _saw(self, lost: _Lost) -> bool:
-        """Whether this rank was in the fit at that rank's last report. If not, it may have missed a reset."""
+        """Whether this rank was in the fit at the lost rank's last report. If not, it may have missed a reset."""
         return lost.latest.window >= self._first_window
 
     def _count_updates(self) -> dict[str, tuple[int, int]]:
@@ -194,7 +202,10 @@ class MetricBackups:
         return {name for name, (_, updates) in changed if updates}
 
     def _roots(self) -> dict[str, object]:
-        """A callback is named by its class, because some are on one rank only."""
+        """The objects from which the search for metrics starts, by name.
+
+        A callback is named by its class and not by its place, because some are on one rank only.
+        """
         trainer = self._loop.trainer
         roots = {"": trainer.lightning_module, "datamodule": getattr(trainer, "datamodule", None)}
         earlier = Counter[str]()

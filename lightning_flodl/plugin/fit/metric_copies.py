@@ -1,4 +1,4 @@
-"""Copies of a rank's metric states for the coordinator, of bounded size.
+"""Copies a rank's metric states for the coordinator, up to a bounded size, and rebuilds states from the copies.
 
 Tensors go whole with each window. Lists go in pieces, each with the items that are new since the last one.
 """
@@ -16,21 +16,25 @@ ITEM_BYTES = 128
 
 
 class Copy(Record):
-    """A metric's tensors, and the lengths of its lists."""
+    """Holds a metric's tensors, and the lengths of its lists. The lists' items travel in a `Piece`."""
 
     tensors: dict[str, Tensor]
     lengths: dict[str, int]
 
 
 class Piece(Record):
-    """For a metric's name and one of its lists: where the new items begin, and those."""
+    """Holds the items that were added to the metrics' lists since the last backup.
+
+    A key is a metric's name and the name of one of its lists. Its value has the index at which the new items begin, and
+    the items.
+    """
 
     items: dict[tuple[str, str], tuple[int, list[Tensor]]]
 
 
 @dataclass
 class _Sent:
-    """What has gone of one metric's lists since it was reset."""
+    """Records how much of one metric's lists has been sent since the metric was reset."""
 
     generation: int
     lengths: dict[str, int] = field(default_factory=dict)
@@ -44,7 +48,10 @@ def _size(value: object, overhead: int = 0) -> int:
 
 
 class Copier:
-    """Call `begin` for each window, and then `copy` for each metric. The new items of their lists go into `piece`."""
+    """Copies metric states window by window, and takes from their lists only the items that are new.
+
+    Call `begin` for each window, and then `copy` for each metric. The new items of the lists go into `piece`.
+    """
 
     def __init__(self) -> None:
         self.piece = Piece({})

@@ -23,7 +23,10 @@ BEFORE_THE_FIT = -1
 
 @dataclass
 class Life:
-    """One metric's. Its `generation` changes with each reset. A `foreign` metric was made by another Trainer."""
+    """Records one metric's name, and the windows at which it was made, named and last reset.
+
+    Its `generation` changes with each reset. A `foreign` metric was made by another Trainer.
+    """
 
     metric: weakref.ref[Metric]
     generation: int
@@ -35,7 +38,10 @@ class Life:
 
 
 class MetricLives:
-    """`roots` gives the objects from which the search for metrics starts. `window` is the present time."""
+    """Keeps a `Life` for each torchmetrics object, by noting when metrics are made and reset.
+
+    `roots` gives the objects from which the search for metrics starts. `window` is the present time.
+    """
 
     def __init__(self, roots: Callable[[], Mapping[str, object]], overrides: Overrides) -> None:
         self.window = 0
@@ -58,7 +64,7 @@ class MetricLives:
         return self._lives[key]
 
     def with_name(self, metric: Metric) -> Life:
-        """The metric's life, once it has had its chance to get a name."""
+        """The metric's life, after any search that is due and may give the metric a name."""
         self._search_if_due()
         return self.of(metric)
 
@@ -111,7 +117,10 @@ class MetricLives:
             life.generation = next(self._generations)
 
     def _listen(self, overrides: Overrides) -> None:
-        """torchmetrics has no hooks for these. The wrappers only take notes, so every metric behaves as ever."""
+        """Patch `Metric` so as to hear when one is made, reset or called, since torchmetrics has no hooks for that.
+
+        The wrappers only take notes, so every metric behaves as ever.
+        """
 
         def followed_by(stock: Callable[..., None], note: Callable[[Metric], None]) -> Callable[..., None]:
             @wraps(stock)

@@ -22,7 +22,7 @@ from torchmetrics import Metric, MetricCollection
 MOST_ITEMS = 2000
 MOST_OBJECTS = 200_000
 _LIGHTNING = {"lightning", "pytorch_lightning", "lightning_fabric", "lightning_flodl", "logging"}
-# Their functions and classes hold no metric of the script's.
+# The functions and classes of these packages hold no metric of the script's.
 _LIBRARIES = {*_LIGHTNING, *sys.stdlib_module_names, "torch", "torchmetrics", "numpy"} - {"__main__"}
 _PLAIN = (type(None), int, float, str, bytes, Tensor, DataLoader, Dataset)
 _TORCH_OWN = set(vars(nn.Module()))
@@ -37,7 +37,7 @@ def _package(module_name: object) -> str:
 
 
 def is_lightnings(kind: type) -> bool:
-    """Also true of the metrics in which Lightning sums what is logged."""
+    """Whether the class is Lightning's, ours or `logging`'s. That covers the metrics that sum what is logged."""
     return _package(kind.__module__) in _LIGHTNING
 
 
@@ -49,7 +49,7 @@ def _names_in(code: CodeType) -> Iterator[str]:
 
 
 def _variables_of(function: FunctionType) -> Parts:
-    """What it can reach by name: its closure, and the globals that it uses, also those of a module that it imports."""
+    """What a function can reach by name: its closure, and the globals that it uses, also those of imported modules."""
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # The variable is not set yet.
             yield f".{name}", cell.cell_contents
@@ -67,7 +67,7 @@ def _variables_of(function: FunctionType) -> Parts:
 
 
 def _attributes_of(value: object) -> Parts:
-    """Read without running any of the object's own code."""
+    """An object's attributes and its class, read without running any of the object's own code."""
     kind = type(value)
     attributes = {}
     with suppress(AttributeError, TypeError):

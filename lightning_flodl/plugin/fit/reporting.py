@@ -7,7 +7,7 @@ from ...rank.cohort import Cohort
 from ..lifecycle.journal import Journal
 from ..lightning.train_loop import TrainLoop
 
-# A rank takes most of its memory in these.
+# A rank takes most of its memory in its first windows, so the journal is updated at once after each of them.
 _FIRST_WINDOWS = 2
 
 
@@ -27,6 +27,8 @@ def _figures(report: WindowReport) -> dict[str, float]:
 
 
 class Reporting:
+    """Passes each window's report to the `on_window_end` hooks and to the loggers, and updates the journal."""
+
     def __init__(self, loop: TrainLoop, cohort: Cohort, journal: Journal, averaged: Callable[[], None]) -> None:
         self._loop = loop
         self._cohort = cohort

@@ -1,4 +1,4 @@
-"""The rule for where a stop may fall: a saved state is the last average, with all else as it was at that average.
+"""Decides which state a stopped fit saves: the last average, with all else as it was at that average.
 
 The hooks that have run since then, in a boundary and at the next epoch's start, are undone. A resume runs them again.
 Only where all ranks stand still between two boundaries is the state saved as it is.
@@ -21,13 +21,16 @@ from .rollback import Rollback
 
 
 class GivenBack(Record):
+    """Carries the part of the epoch's logged values, metrics and outputs that a rank has got back on a resume."""
+
     part: Part
 
 
 class Restarts:
-    """One fit's. `boundary` is the one that the running segment leads to, or that is being passed.
+    """Follows one fit through its boundaries, and keeps what a stop needs in order to save a state that resumes.
 
-    `epoch_so_far` has each rank's part as of the last boundary, and `own` gives this rank's as it is now.
+    `boundary` is the one that the running segment leads to, or that is being passed. `epoch_so_far` has what each rank
+    had gathered in the epoch as of the last boundary, and `own` gives this rank's part as it is now.
     """
 
     clock: Clock
@@ -50,7 +53,10 @@ class Restarts:
 
     @property
     def _rollback(self) -> Rollback | None:
-        """Once the model has been made the average, that holds whatever the hooks have done to the weights."""
+        """The copy with which a stop undoes the hooks since the last average, if it still applies.
+
+        It lapses once a rank's model is made the average, since that average holds what the hooks did to the weights.
+        """
         return self._kept if self._seeds == self._model.seeds else None
 
     def begin_epoch(self, clock: Clock) -> None:
@@ -60,7 +66,7 @@ class Restarts:
         self.epoch_so_far = [self.own.take()]
 
     def share_epoch_so_far(self) -> None:
-        """After a resume, each rank has some of what the epoch had gathered."""
+        """Collect all ranks' parts after a resume, which gives each rank some of what the epoch had gathered."""
         self.epoch_so_far = [each.part for each in self._cohort.exchange(GivenBack(self.own.take())).values()]
 
     def for_segment(self) -> m.Progress:
@@ -78,7 +84,7 @@ class Restarts:
         self._kept = None
 
     def enter_boundary(self, boundary: Boundary) -> None:
-        """Before its first hook."""
+        """Record the state from before a boundary. Call this before the boundary's first hook."""
         self.boundary = boundary
         self._segment_record = ""
         self._saves_before = self._callbacks.saves
@@ -91,7 +97,10 @@ class Restarts:
         self._tell(record, recoverable=is_at_average)
 
     def leave_boundary(self, *, closes_epoch: bool = False) -> None:
-        """After its last hook. A resume from a checkpoint that it has written need not run it again."""
+        """Note that a boundary is complete. Call this after its last hook.
+
+        A resume from a checkpoint that the boundary has written then need not run the boundary again.
+        """
         callbacks = self._callbacks
         self.boundary = None
         self._is_closed = closes_epoch
@@ -103,7 +112,10 @@ class Restarts:
 
     @contextmanager
     def standing_still(self) -> Iterator[None]:
-        """No hook is half done in this block. It may make the model the average, with what the hooks did to it."""
+        """Mark a block in which no hook is half done, so that a stop saves the state as it is.
+
+        The block may make a rank's model the average, with what the hooks did to that model.
+        """
         seeds = self._model.seeds
         self._is_standing = True
         yield  # If a stop ends the block, the fit is still standing.
@@ -112,14 +124,14 @@ class Restarts:
             self._tell(self._record(), recoverable=True)
 
     def roll_back(self) -> bool:
-        """Returns whether there were hooks to undo."""
+        """Undo the hooks that have run since the last average. Returns whether there were any to undo."""
         if self._rollback is None or self._is_standing:
             return False
         self._rollback.carry_out(self._state, self._model)
         return True
 
     def keep_as_it_is(self) -> None:
-        """For a stop with no hooks to undo."""
+        """Make the present state the restart record, for a stop that has no hooks to undo."""
         record = self._record()
         own = self.own.take()
         record.epoch_so_far = [own, *(part for part in record.epoch_so_far if part["member"] != own["member"])]

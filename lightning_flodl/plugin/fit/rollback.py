@@ -1,4 +1,4 @@
-"""A copy of what the hooks of a boundary may change, so that a stop inside one can save the state from before it."""
+"""Undoes what the hooks of a boundary have changed, so that a stop inside one can save the state from before it."""
 
 import copy
 from collections import deque
@@ -18,7 +18,10 @@ _TORCH_OWN = set(vars(nn.Module()))
 
 
 def plain_attributes(owner: object) -> dict[str, object]:
-    """Its `on_save_checkpoint` may save any of them."""
+    """An object's numbers, strings, tensors and Nones, and shallow copies of its containers, by attribute name.
+
+    The object's `on_save_checkpoint` may save any of them.
+    """
     attributes = {name: value for name, value in vars(owner).items() if name not in _TORCH_OWN}
     containers = {name: copy.copy(value) for name, value in attributes.items() if type(value) in _CONTAINERS}
     single = Number | str | Tensor | None
@@ -26,7 +29,10 @@ def plain_attributes(owner: object) -> dict[str, object]:
 
 
 class Rollback:
-    """The weights need no copy: they are the last average. Nor do the optimizers' moments, which no boundary moves."""
+    """Holds a copy of what a boundary's hooks may change, and puts that copy back when a stop asks for it.
+
+    The weights need no copy: they are the last average. Nor do the optimizers' moments, which no boundary moves.
+    """
 
     def __init__(self, clock: Clock, restart: Restart) -> None:
         callbacks = clock.callbacks

@@ -21,7 +21,7 @@ else:
 
 
 def synchronized_layers(module: nn.Module) -> list[nn.Module]:
-    """Their backward pass mixes the ranks' gradients."""
+    """The module's SyncBatchNorm layers, whose backward pass mixes the ranks' gradients."""
     return [layer for layer in module.modules() if isinstance(layer, nn.SyncBatchNorm)]
 
 
@@ -43,7 +43,7 @@ def _refuse_collective(name: str) -> NoReturn:
 
 
 class Slicing:
-    """One fit's."""
+    """Weights a rank's loss and its collective calls by its slice of the global batch, during one fit."""
 
     def __init__(self, data: TrainingData, settings: Settings) -> None:
         self._data = data
@@ -74,6 +74,8 @@ class Slicing:
 
 
 class StepsOnSlices(pl.DDPStrategy):
+    """Makes the strategy scale the loss for the rank's slice, and refuse collective calls in `training_step`."""
+
     slicing: Slicing
 
     def training_step(self, *args: Any, **kwargs: Any) -> pl.Outputs:
@@ -86,7 +88,7 @@ class StepsOnSlices(pl.DDPStrategy):
 
 
 class MaySynchronize(SyncBatchNorm):
-    """SyncBatchNorm weights the ranks by their samples itself."""
+    """Lets a SyncBatchNorm layer make its collective calls on a slice, since it weights the ranks by their samples."""
 
     def forward(self, input: Tensor) -> Tensor:
         with listening(None if LISTENER.get() is _refuse_collective else LISTENER.get()):

@@ -1,4 +1,4 @@
-"""One optimizer step: its batches go through Lightning's own `advance`."""
+"""Runs one optimizer step on a rank, by passing each of the step's batches through Lightning's own `advance`."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -18,7 +18,11 @@ FIRST_STEPS = 3
 
 
 class Stepper:
-    """`batches` and `steps` count this rank's in the epoch. With `skip`, a hook has asked to skip the rest of it."""
+    """Runs this rank's optimizer steps in one epoch, and sets the counters that each batch's hooks see.
+
+    `batches` and `steps` count what this rank has run in the epoch. With `skip`, a hook has asked to skip the rest of
+    the epoch.
+    """
 
     def __init__(self, loop: TrainLoop, source: Source, clock: Clock, pulse: Pulse) -> None:
         self.loop = loop

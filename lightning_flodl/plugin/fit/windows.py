@@ -1,4 +1,7 @@
-"""Drives `core.training.window` on a real rank: tells it what has happened, and carries out what it says."""
+"""Runs a segment's windows on a rank, by driving the state machine in `core.training.window`.
+
+It tells the machine what has happened, and carries out what the machine says.
+"""
 
 import math
 import time
@@ -19,9 +22,10 @@ from .stepper import Stepper
 
 
 class Windows:
-    """`window` is set while the model may differ from the average, by the steps at the positions `uncommitted`.
+    """Runs the windows of an epoch's segments: it steps, reports to the coordinator, and adopts each average.
 
-    All ranks' steps are in the average as far as the tick that is `committed`.
+    `window` is set while the model may differ from the average, by the steps at the positions `uncommitted`. All ranks'
+    steps are in the average as far as the tick that is `committed`.
     """
 
     _outcome: Outcome
@@ -52,7 +56,7 @@ class Windows:
         self._handed_in = 0
 
     def run(self, begin: Begin, due_at: float) -> Outcome:
-        """One segment. `due_at` is when, on the monotonic clock, something wants it to end."""
+        """Run one segment. `due_at` is when, on the monotonic clock, a callback or a validation wants it to end."""
         self._due_at = due_at
         self._stop = begin.ticks.stop
         self._steps_before = self._stepper.steps
