@@ -15,7 +15,7 @@ _USES = "getitem len iter bool float int index array add radd sub rsub mul rmul 
 
 
 class Unjoined:
-    """Stands for a part of which the pieces do not fit together. Any use of it calls `refuse`."""
+    """Stands in for a value whose pieces cannot be joined. Any use of it calls `refuse`."""
 
     def __init__(self, refuse: Callable[[], NoReturn]) -> None:
         self.refuse = refuse
@@ -57,9 +57,11 @@ def _form(value: object) -> object:
 
 @dataclass(frozen=True)
 class Join:
-    """Gives what the whole batch would have given. `sizes` counts each piece's samples.
+    """Joins the values of a batch's pieces into the value that the whole batch would have given.
 
-    A single number is a constant in a batch, and in outputs a mean or, if whole, a count. Predictions have none.
+    `sizes` counts each piece's samples. A single number must be the same in all pieces of a batch. In outputs it is
+    taken for a mean or, if it is an integer, for a count. In predictions it cannot be joined.
+
     What cannot be joined is passed to `refuse` by its path: at once in predictions, and otherwise when it is used.
     """
 
@@ -104,7 +106,7 @@ class Join:
         return sum(part * size for part, size in zip(parts, self.sizes, strict=True)) / sum(self.sizes)
 
     def _is_per_sample(self, parts: Sequence[Any], path: str) -> bool | None:
-        """Of sequences that all have as many entries as samples, and so may have fields too. None if that is open."""
+        """Whether sequences with as many entries as samples have one per sample, and not per field. None if unclear."""
         first = parts[0]
         size = len(parts[0])
         if self.kind == "batch":
@@ -117,7 +119,7 @@ class Join:
         return None if is_open else True
 
     def _sequence(self, parts: Sequence[Any], path: str) -> object:
-        """It has an entry per sample, or per field."""
+        """Joins lists or tuples, which have either an entry per sample or an entry per field."""
         kind = type(parts[0])
         lengths = list(map(len, parts))
         named = hasattr(kind, "_fields")

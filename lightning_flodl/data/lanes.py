@@ -1,4 +1,7 @@
-"""A lane is one DataLoader worker that reads the sources which it is given, one after the other, into batches."""
+"""Reads the sources of `Shards` in lanes.
+
+A lane is one DataLoader worker that reads the sources which it is given, one after the other, into batches.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -16,7 +19,10 @@ _SKIP_SECONDS = 1.0
 
 
 class Ticket(NamedTuple):
-    """Read `source` from `offset` on. A source that is to be read anew gets a ticket with another `number`."""
+    """An order to a lane to read `source` from `offset` on.
+
+    A source that is to be read anew gets a ticket with another `number`.
+    """
 
     number: int
     source: int
@@ -26,7 +32,10 @@ class Ticket(NamedTuple):
 
 @dataclass(frozen=True)
 class Request:
-    """For the next batch. With `flush` no more tickets will follow, so it may be short."""
+    """Asks a lane for its next batch, to be read from these `tickets`.
+
+    With `flush` no more tickets will follow, so the batch may be short.
+    """
 
     tickets: tuple[Ticket, ...]
     flush: bool
@@ -34,9 +43,10 @@ class Request:
 
 @dataclass(frozen=True)
 class Loaded:
-    """`spans` has, by ticket, how many samples were used up, and whether that was all. `samples` are in the `batch`.
+    """A lane's answer to a request: a `batch` of so many `samples`, if it has one, and how far it has read.
 
-    If the tickets did not fill a batch, it has the request on which the lane ran `dry`.
+    `spans` has, by ticket, how many samples were used up, and whether the source has ended. If the tickets did not fill
+    a batch, `dry` is the request on which the lane ran dry.
     """
 
     spans: dict[int, tuple[int, bool]]
@@ -49,7 +59,10 @@ class Loaded:
 
 
 class Reader(Dataset[Loaded]):
-    """The worker's side. A `batch_size` of None means that each sample is a batch."""
+    """The worker's side of a lane: a dataset that takes a `Request` as its index, and reads the next batch.
+
+    A `batch_size` of None means that each sample is a batch.
+    """
 
     def __init__(self, shards: AnyShards, batch_size: int | None, collate: Collate, *, drop_last: bool) -> None:
         self._shards = shards
@@ -96,7 +109,7 @@ class Reader(Dataset[Loaded]):
 
 @dataclass(frozen=True)
 class _Start:
-    """The user's `worker_init_fn`, which finds the worker that it would in their own loader."""
+    """Calls the user's `worker_init_fn` with the worker's number and info that it would find in their own loader."""
 
     function: Callable[[int], object]
     number: int
@@ -113,7 +126,10 @@ def _as_it_is(loaded: Loaded) -> Loaded:
 
 
 class Lane:
-    """The rank's side. torch asks for a request each time that it hands a batch over, and gets the present one."""
+    """The rank's side of a lane: it starts the worker, and takes its batches.
+
+    torch asks for a request each time that it hands a batch over, and gets the present `request`.
+    """
 
     def __init__(self, loader: DataLoader[object], number: int, collate: Collate) -> None:
         self.request = Request((), flush=False)

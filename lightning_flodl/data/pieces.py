@@ -1,4 +1,4 @@
-"""A batch in pieces, for a rank whose device cannot hold it whole."""
+"""Splits a batch into pieces, for a rank whose device cannot hold it whole."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ Collate = Callable[[Any], object]
 
 @dataclass(frozen=True)
 class Pieces:
-    """`sizes` counts each one's samples."""
+    """A batch that has been collated in several `parts`. `sizes` counts each part's samples."""
 
     parts: list[object]
     sizes: list[int]
@@ -27,7 +27,10 @@ class Pieces:
 
 @dataclass(frozen=True)
 class Splitting:
-    """A `collate_fn` that collates each piece by itself. The pieces are as equal as can be: BatchNorm needs two."""
+    """A `collate_fn` that splits a batch into pieces of at most `size` samples, and collates each by itself.
+
+    The pieces are as equal as can be, since BatchNorm needs two samples.
+    """
 
     collate: Collate
     size: int
@@ -57,7 +60,10 @@ def _shapes(part: object) -> list[tuple[int, ...]]:
 
 
 def _kept_samples(parts: list[object], sizes: list[int]) -> list[int]:
-    """A `collate_fn` may drop samples. It has, if a piece's tensors agree on fewer rows and no axis has them all."""
+    """How many samples each piece really has, since a `collate_fn` may drop some.
+
+    It is taken to have done so if a piece's tensors agree on fewer rows, and no axis has all the samples.
+    """
     shapes = list(map(_shapes, parts))
     rows = [{shape[0] for shape in each} for each in shapes]
     if any(len(each) != 1 or max(each) > size for each, size in zip(rows, sizes, strict=True)):
@@ -71,7 +77,7 @@ def _kept_samples(parts: list[object], sizes: list[int]) -> list[int]:
 
 
 def count_samples(batch: object) -> int:
-    """By the first dimension of its first tensor."""
+    """Counts a batch's samples, by the first dimension of its first tensor."""
     if isinstance(batch, Pieces):
         return sum(batch.sizes)
     if isinstance(batch, Tensor | np.ndarray):

@@ -1,4 +1,7 @@
-"""The global random generators. Under DDP those of seeded ranks stay alike, and here they drift apart."""
+"""Seeds, saves and restores the global random generators of Python, numpy and torch.
+
+Under DDP those of seeded ranks stay alike, and here they drift apart.
+"""
 
 import json
 import random
@@ -33,7 +36,10 @@ def _put_back() -> Iterator[None]:
 
 @contextmanager
 def forked_rng(*entropy: int) -> Iterator[Callable[[], None]]:
-    """The same random numbers on every rank. The function that this gives starts them again, at little cost."""
+    """Gives the block the same random numbers on every rank, and puts the generators back afterwards.
+
+    It yields a function that starts those numbers again, at little cost.
+    """
     seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
 
     def start() -> None:
@@ -66,7 +72,7 @@ def borrowed_rng(states: str) -> Iterator[None]:
 
 
 class OwnGenerators:
-    """Random numbers for code that runs now and then, and must get the same ones whatever runs in between."""
+    """Keeps separate random states for code that runs now and then, so that nothing in between changes its numbers."""
 
     def __init__(self, *entropy: int) -> None:
         with forked_rng(*entropy):

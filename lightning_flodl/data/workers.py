@@ -1,4 +1,4 @@
-"""What torch keeps private about a DataLoader's workers."""
+"""Wraps what torch keeps private about a DataLoader's workers."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ pinned: Callable[[object], object] = pin_memory.pin_memory
 
 @contextmanager
 def as_worker(number: int, count: int, dataset: Dataset[object]) -> Iterator[None]:
-    """What `get_worker_info` says. With a `count` of 0 it says that this is no worker."""
+    """Sets what `get_worker_info` says within the block. With a `count` of 0 it says that this is no worker."""
     before = worker._worker_info
     seed = 0 if before is None else before.seed
     worker._worker_info = worker.WorkerInfo(id=number, num_workers=count, seed=seed, dataset=dataset) if count else None

@@ -1,4 +1,4 @@
-"""Lightning's own callbacks and loggers, where they assume that ranks move in step or that rank 0 stays."""
+"""Adapts Lightning's own callbacks and loggers, where they assume that ranks move in step or that rank 0 stays."""
 
 import math
 import os
@@ -24,12 +24,13 @@ from .overrides import Overrides
 # What the Trainer, its loops and ModelCheckpoint decide by, and leave out of a checkpoint.
 UNSAVED: tuple[str, ...] = ("should_stop", "val_check_batch", "_last_train_dl_reload_epoch", "_batches_that_stepped")
 UNSAVED += ("_has_run", "_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation")
-# Of those, the ones that a fit's boundaries have decided, and so a resume needs. Lightning saves the last but drops it.
+# Of those, the ones that a fit's boundaries have decided, and so a resume needs.
+# Lightning saves `current_score`, but does not load it again.
 VERDICTS = (
     *("should_stop", "_has_run", "_last_global_step_saved", "_last_checkpoint_saved"),
     *("_defer_save_until_validation", "current_score"),
 )
-# The methods in which they make collective calls.
+# For each of Lightning's callbacks, the methods in which it makes collective calls.
 STOCK = {
     "ModelCheckpoint": ("setup", "file_exists", "check_monitor_top_k", "_link_checkpoint"),
     "EarlyStopping": ("_run_early_stopping_check",),
@@ -39,12 +40,17 @@ STOCK = {
 
 
 class Leftovers(Protocol):
+    """Knows the checkpoint files that an earlier process wrote after the state from which the fit has resumed."""
+
     def __contains__(self, path: str) -> bool: ...
     def remove_replaced(self) -> None: ...
 
 
 class HeldBack(pl.Callback):
-    """Ends a batch only when we say so: where DDP's clock has one end, and not at each of this rank's."""
+    """A mixin that holds back a callback's `on_train_batch_end` until `Callbacks.end_batch` calls it.
+
+    So the hook runs where DDP's clock has a batch's end, and not after each of this rank's batches.
+    """
 
     cohort: "Callbacks"
 
@@ -54,7 +60,11 @@ class HeldBack(pl.Callback):
 
 
 class HeldAtStops(pl.Callback):
-    """A subclass's own hook ends every batch. For the one before a stop, it waits for the average."""
+    """A mixin for the user's subclass of ModelCheckpoint or Timer that has its own `on_train_batch_end`.
+
+    The subclass's hook runs after every batch, with Lightning's part of it switched off. After the last batch before a
+    stop, the whole hook waits for the average.
+    """
 
     cohort: "Callbacks"
 
@@ -67,6 +77,8 @@ class HeldAtStops(pl.Callback):
 
 
 class Saving(pl.ModelCheckpoint):
+    """A mixin for ModelCheckpoint that notes each save, and lets a resumed run replace its own earlier files."""
+
     cohort: "Callbacks"
 
     def _save_checkpoint(self, trainer: pl.StockTrainer, filepath: str) -> None:
@@ -92,6 +104,8 @@ class Saving(pl.ModelCheckpoint):
 
 
 class OnCohortTime(pl.Callback):
+    """A mixin that gives a progress bar the cohort's batch index in place of this rank's."""
+
     cohort: "Callbacks"
 
     def on_train_batch_end(self, *args: Any) -> None:
@@ -99,10 +113,12 @@ class OnCohortTime(pl.Callback):
 
 
 class Callbacks:
-    """`batches` gives the cohort's count of this epoch's batches. `at_stop` says if a batch ends its segment.
+    """Adapts a Trainer's callbacks to the cohort, and reads and sets the state that they keep private.
 
-    While a ModelCheckpoint writes, it is `saving`, and the path is then among those `saved`. The `leftovers` were
-    written after the state that the fit has resumed from, and may be written over.
+    `batches` gives the cohort's count of this epoch's batches. `at_stop` says if a batch ends its segment.
+
+    `saving` is true while a ModelCheckpoint writes, and the path is then added to `saved`. The `leftovers` are files
+    that were written after the state that the fit has resumed from, and may be written over.
     """
 
     def __init__(self, trainer: pl.Trainer, flavor: Flavor, overrides: Overrides) -> None:
@@ -124,14 +140,14 @@ class Callbacks:
         self.saves = 0
         self.leftovers: Leftovers | None = None
         self.keeps_resumed_file = True
-        # Those that the script steps by hand and does not give to the Trainer, so that no checkpoint has them.
+        # Schedulers that the script steps by hand and does not give to the Trainer, so that no checkpoint has them.
         self.kept_schedulers: dict[str, LRScheduler] = {}
 
     @contextmanager
     def without_stock_batch_end(self, callback: pl.Callback) -> Iterator[None]:
-        """A subclass may reach Lightning's hook by `super()` or by naming the class, so it is switched off there.
+        """Switch off Lightning's own `on_train_batch_end` for this one callback, for one call of its subclass's hook.
 
-        That lasts for one call of the subclass's own hook, and holds for this one callback.
+        A subclass may reach Lightning's hook by `super()` or by naming the class, so Lightning's class is patched.
         """
         kind = self.flavor.get("callbacks:Timer" if self.is_a(callback, "Timer") else "callbacks:ModelCheckpoint")
         stock = kind.on_train_batch_end
@@ -146,7 +162,7 @@ class Callbacks:
             yield
 
     def keep(self, batch: object) -> None:
-        """Only the user's own code looks at the batch, which takes memory on the device."""
+        """Keep the batch for a later `end_batch`, but only if the user's code may read it: it takes device memory."""
         self.batch = batch if self.subclassed else None
 
     def adopt(self) -> None:
@@ -220,7 +236,10 @@ class Callbacks:
             self.ending = False
 
     def end_segment(self, outputs: pl.Outputs, *, due: bool) -> None:
-        """Unless a stop is `due`, a subclass has ended the last batch already."""
+        """Run the `on_train_batch_end` of Lightning's progress bars, the Timers and the ModelCheckpoints.
+
+        The user's subclasses are left out unless a stop is `due`, since they have ended the last batch already.
+        """
         if (now := time.monotonic()) >= self.due_at():
             self.tried = now
         bars = [bar for bar in self.stock_bars if bar in self.trainer.callbacks]
@@ -228,7 +247,7 @@ class Callbacks:
         self.end_batch([*bars, *held], outputs)
 
     def kept_checkpoints(self) -> dict[str, str]:
-        """The files that ModelCheckpoints name, each with the one that it links to, if it does."""
+        """Maps each file that a ModelCheckpoint names to the file that it links to, or to "" if it is no link."""
         kept = {path: "" for saver in self.savers for path in (*saver.best_k_models, saver.best_model_path)}
         kept |= {s.last_model_path: s._last_checkpoint_saved * (s.save_last == "link") for s in self.savers}
         return {path: linked for path, linked in kept.items() if path}

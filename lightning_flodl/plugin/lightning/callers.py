@@ -38,7 +38,10 @@ def called_as(caller: Caller, *names: str) -> type:
 
 
 class LogSync:
-    """What `self.log` reduces with. Lightning compares it between calls, also of different fits."""
+    """The function with which `self.log` reduces a value over the ranks.
+
+    Lightning compares it between calls, also of different fits, so two are equal if they have the same strategy.
+    """
 
     def __init__(self, strategy: Strategy) -> None:
         self.strategy = strategy
@@ -52,6 +55,8 @@ class LogSync:
 
 
 class SyncsAsLog(Results):
+    """A mixin for a loop's logged results that has `self.log` reduce with a `LogSync`."""
+
     log_sync: LogSync
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -1,4 +1,4 @@
-"""The Trainer itself, and its data, checkpoint and signal connectors."""
+"""Adapts the Trainer itself and its data, checkpoint and signal connectors, and reaches into their state."""
 
 import copy
 import os
@@ -26,12 +26,16 @@ Loading = Callable[[bool], AbstractContextManager[None]]
 
 
 class SaveRequest(NamedTuple):
+    """The arguments of a call to `Trainer.save_checkpoint`."""
+
     filepath: FilePath
     weights_only: bool | None = None
     storage_options: object = None
 
 
 class Driver(Protocol):
+    """The object that this module's mixins call, to let the cohort decide in place of Lightning."""
+
     def save(self, request: SaveRequest) -> None: ...
     def log_dir(self, ask: Callable[[], str | None]) -> str | None: ...
     def wrap_sampler(self, injected: DistributedSampler[int], loader: Loader, training: bool) -> Iterable[int]: ...
@@ -42,10 +46,14 @@ class Driver(Protocol):
 
 
 class Given:
+    """Declares the attribute that `Overrides.mix_in` gives to this module's mixins."""
+
     driver: Driver
 
 
 class DrivenTrainer(Given, pl.Trainer):
+    """A mixin for the Trainer that sends `save_checkpoint` and `log_dir` through the driver."""
+
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         self.driver.save(SaveRequest(*args, **kwargs))
 
@@ -55,6 +63,8 @@ class DrivenTrainer(Given, pl.Trainer):
 
 
 class WrapsSamplers(Given, pl.DataConnector):
+    """A mixin that lets the driver replace each sampler that Lightning injects, and each training loader."""
+
     def _resolve_sampler(self, dataloader: Loader, shuffle: bool, mode: Any = None) -> Iterable[int]:
         sampler = cast(DistributedSampler[int], super()._resolve_sampler(dataloader, shuffle=shuffle, mode=mode))
         if sampler is dataloader.sampler:
@@ -69,6 +79,8 @@ class WrapsSamplers(Given, pl.DataConnector):
 
 
 class PreparesData(Given, pl.DataConnector):
+    """A mixin that runs the `prepare_data` hooks, and has the ranks wait for them through the driver."""
+
     flavor: Flavor
 
     def prepare_data(self) -> None:
@@ -89,6 +101,8 @@ class PreparesData(Given, pl.DataConnector):
 
 
 class LoadsData(pl.FitLoop):
+    """A mixin for the fit loop that sets up the training loaders within the contexts given to `load_within`."""
+
     loading: Loading
     requesting: Callable[[], AbstractContextManager[None]]
 
@@ -101,7 +115,10 @@ class LoadsData(pl.FitLoop):
 
 
 class Resumes(pl.CheckpointConnector):
-    """In a `fit` this connector's `driver` is another."""
+    """A mixin for the checkpoint connector that lets `choose` decide which checkpoint a call loads.
+
+    `choose` returns the path, and whether the run itself has saved that file.
+    """
 
     choose: Callable[[FilePath | None], tuple[FilePath | None, bool]]
 
@@ -111,13 +128,17 @@ class Resumes(pl.CheckpointConnector):
 
 
 class KeepsItsTuning:
+    """A mixin that keeps a BaseFinetuning callback from tuning, and from changing its stored state."""
+
     def finetune_function(self, *args: object) -> None: ...
     def _store(self, *args: object) -> None: ...
 
 
 class QuietSignals(Given, pl.SignalConnector):
+    """A mixin that silences Lightning's notifier of SIGTERM, and passes SLURM's requeue signal to the driver."""
+
     def _sigterm_notifier_fn(self, signum: int, frame: FrameType | None) -> None:
-        """Lightning's would make a collective call."""
+        """Does nothing, because Lightning's handler would make a collective call."""
 
     def _slurm_sigusr_handler_fn(self, signum: int, frame: FrameType | None) -> None:
         self.driver.on_requeue()
@@ -146,7 +167,10 @@ def leave_samplers_alone(trainer: pl.Trainer) -> None:
 
 
 def show_outcome(trainer: pl.Trainer, metrics: Mapping[str, Tensor], epoch: int, global_step: int) -> None:
-    """What a script reads off its Trainer after a call, and a later `fit` of that Trainer goes on from."""
+    """Set the metrics, the epoch and the step that a script reads off its Trainer after a call.
+
+    A later `fit` of that Trainer goes on from them.
+    """
     fit = trainer.fit_loop
     trainer._logger_connector._callback_metrics.update(metrics)
     for tracker in (fit.epoch_progress.total, fit.epoch_progress.current):
@@ -161,7 +185,10 @@ def on_cpu(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def make_numbers_plain(trainer: pl.Trainer) -> None:
-    """Lightning takes numpy's and torch's numbers for these. They end up in messages and checkpoints."""
+    """Turn the Trainer's limits and intervals into Python's numbers, since they end up in messages and checkpoints.
+
+    Lightning also takes numpy's and torch's numbers for them.
+    """
     limits = ("max_steps", "min_steps", "min_epochs", "accumulate_grad_batches", "log_every_n_steps")
     names = (*limits, "_every_n_train_steps")
     for owner in (trainer, trainer.fit_loop, trainer.fit_loop.epoch_loop, *trainer.checkpoint_callbacks):
@@ -195,7 +222,7 @@ def dump(trainer: pl.Trainer) -> Checkpoint:
 def restoring(trainer: pl.Trainer, flavor: Flavor, checkpoint: Checkpoint) -> Iterator[Callable[[], None]]:
     """Restore all but the loops: the optimizers after the block, and the rest before it.
 
-    The block may run hooks whose effects the checkpoint already has, and then call what it is given to undo them.
+    The block may run hooks whose effects the checkpoint already has. This yields a function that undoes those.
     """
     connector = trainer._checkpoint_connector
     attributes = vars(trainer.lightning_module)
@@ -228,7 +255,7 @@ def restoring(trainer: pl.Trainer, flavor: Flavor, checkpoint: Checkpoint) -> It
 
 
 def start_epoch(trainer: pl.Trainer, flavor: Flavor) -> None:
-    """Run `on_train_epoch_start`. BaseFinetuning tunes nothing in it: its state has all that it has done."""
+    """Run the `on_train_epoch_start` hooks. BaseFinetuning tunes nothing, since its state has all that it has done."""
     callbacks = trainer.callbacks
     kind = flavor.get("callbacks:BaseFinetuning")
     with Overrides() as overrides:
@@ -250,7 +277,10 @@ def blank_checkpoint(trainer: pl.Trainer, flavor: Flavor) -> Checkpoint:
 
 
 def stock_position(checkpoint: Checkpoint) -> tuple[int, bool, int, int, int]:
-    """From any Lightning checkpoint: the epoch, whether it is unfinished, its batches, all batches, the log step."""
+    """Reads from any Lightning checkpoint where its fit stands.
+
+    Returns the epoch, whether that is unfinished, the batches done in it, those done in all, and the loggers' step.
+    """
     loop = checkpoint.get("loops", {}).get("fit_loop")
     if not loop:
         return checkpoint.get("epoch", 0), False, 0, 0, checkpoint.get("global_step", 0)

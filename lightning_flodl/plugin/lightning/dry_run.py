@@ -1,4 +1,4 @@
-"""A Trainer that only makes a dry run: its loggers and checkpoints write nothing, and its first epoch never ends."""
+"""Turns a Trainer call into a dry run: its loggers and checkpoints write nothing, and its first epoch never ends."""
 
 import math
 import os
@@ -16,11 +16,13 @@ from .flavor import Flavor
 from .overrides import Overrides
 
 WRITING = ("log_hyperparams", "log_metrics", "log_graph", "save", "finalize", "after_save_checkpoint")
-# Of a `validate` or `test`, as in Lightning's sanity check.
+# How many batches a `validate` or `test` runs, as in Lightning's sanity check.
 EVALUATED_BATCHES = 2
 
 
 class Driver(Protocol):
+    """The object that runs each batch of a dry run, and says whether the epoch starts over."""
+
     def batch(self, advance: Callable[[], None]) -> None: ...
     def batch_computed(self) -> None: ...
     def repeats_epoch(self) -> bool: ...
@@ -31,7 +33,7 @@ def nothing(*_: object, **__: object) -> None:
 
 
 class Void:
-    """A logger's `experiment`, with which a script may do anything."""
+    """Stands in for a logger's `experiment`: it accepts whatever a script does with it, and does nothing."""
 
     def __getattr__(self, name: str) -> "Void":
         if name.startswith("__"):
@@ -55,7 +57,10 @@ def descendants(kind: type[object]) -> Iterator[type[object]]:
 
 
 def mute_loggers(flavor: Flavor, scratch: Callable[[], str]) -> None:
-    """For good, and by class: scripts log before `fit` too. What a hook writes beside the logs goes to `scratch`."""
+    """Make every logger write nothing, for good. The classes are changed, since scripts log before `fit` too.
+
+    What a hook writes beside the logs goes to `scratch`.
+    """
     folder = property(lambda _: scratch(), nothing)
     members = dict.fromkeys(WRITING, nothing) | {"experiment": property(lambda _: Void(), nothing)}
     for kind in descendants(flavor.get("loggers:Logger")):
@@ -82,7 +87,10 @@ def mute_checkpoints(strategy: type, flavor: Flavor) -> None:
 
 
 def move_checkpoints(flavor: Flavor, scratch: Callable[[], str]) -> None:
-    """For good: a single-device Trainer, which may load its checkpoints again, has them in `scratch` or not at all."""
+    """Keep a single-device Trainer's checkpoints in `scratch`, for good, since it may load them again.
+
+    A save or a removal anywhere else is skipped.
+    """
     saver = flavor.get("callbacks:ModelCheckpoint")
     strategy = flavor.get("strategies:Strategy")
     stock_setup = saver.setup
@@ -111,7 +119,7 @@ def move_checkpoints(flavor: Flavor, scratch: Callable[[], str]) -> None:
 
 
 def mute_trainer(trainer: pl.Trainer, flavor: Flavor, scratch: Callable[[], str], *, fits: bool) -> None:
-    """Any Trainer, as one of its calls begins."""
+    """Silence the loggers and the profiler of any Trainer, as one of its calls begins."""
     mute_loggers(flavor, scratch)  # The script may have imported more by now.
     trainer.profiler = flavor.get("profilers:PassThroughProfiler")()
     if fits and runs_alone(trainer.strategy):  # The Tuner keeps the model there while it searches.
@@ -131,7 +139,10 @@ def before_exception_hooks(flavor: Flavor, handle: Callable[[BaseException], Non
 
 
 def mute_callbacks(callbacks: Callbacks, overrides: Overrides) -> None:
-    """They stay in the Trainer, where the script may look for them, and their steps still end windows."""
+    """Silence the callbacks that save, search for a learning rate or print.
+
+    They stay in the Trainer, where the script may look for them, and their steps still end windows.
+    """
     for callback in callbacks.of("Checkpoint", "LearningRateFinder", "ModelSummary"):
         hooks = (name for name in vars(callbacks.flavor.get(":Callback")) if name.startswith("on_"))
         overrides.mix_in(callback, type("Muted", (), dict.fromkeys(hooks, nothing)))
@@ -140,7 +151,7 @@ def mute_callbacks(callbacks: Callbacks, overrides: Overrides) -> None:
 
 
 def shorten(trainer: pl.Trainer, overrides: Overrides) -> None:
-    """A `fit` runs no validation, whose hooks are where scripts save."""
+    """Cut a `validate` or `test` to a few batches. A `fit` runs no validation, whose hooks are where scripts save."""
     if trainer.state.fn == "fit":
         trainer.num_sanity_val_steps = 0
         overrides.patch(trainer.fit_loop.epoch_loop.val_loop, "run", list)
@@ -172,7 +183,7 @@ def step_on(batch: object, trainer: pl.Trainer, flavor: Flavor) -> Tensor | floa
 
 
 def hand_to(driver: Driver, trainer: pl.Trainer, flavor: Flavor, overrides: Overrides) -> None:
-    """The loop ends as for the Tuner, so that no hook takes the fit for finished."""
+    """Let `driver` run the fit's batches. The loop ends as for the Tuner, so no hook takes the fit for finished."""
 
     def end() -> NoReturn:
         raise flavor.tuner_exit
@@ -183,6 +194,8 @@ def hand_to(driver: Driver, trainer: pl.Trainer, flavor: Flavor, overrides: Over
 
 
 class EndsUnseen(pl.FitLoop):
+    """A mixin that ends the fit by the Tuner's exception, also where the fit loop would simply return."""
+
     end: Callable[[], NoReturn]
 
     def run(self) -> None:
@@ -191,6 +204,8 @@ class EndsUnseen(pl.FitLoop):
 
 
 class RepeatsEpoch(pl.EpochLoop):
+    """A mixin that runs the first epoch again for as long as the driver asks, and then ends the fit."""
+
     driver: Driver
     end: Callable[[], NoReturn]
 
@@ -208,6 +223,6 @@ class RepeatsEpoch(pl.EpochLoop):
         super().update_lr_schedulers(interval, update_plateau_schedulers)
 
     def _get_monitor_value(self, key: str) -> Tensor | float | None:
-        """A scheduler may wait for a figure of the validation."""
+        """A scheduler may monitor a figure of the validation, which a dry run skips. It then gets 0."""
         value = super()._get_monitor_value(key)
         return 0.0 if value is None else value

@@ -1,4 +1,4 @@
-"""Lightning's validation, test and prediction loops, with the points at which the cohort steps in."""
+"""Adds the points at which the cohort steps in to Lightning's validation, test and prediction loops."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ Further = list[tuple[int, Indices]]  # Batches, each with the number of its load
 
 
 class Driver(Protocol):
+    """The object that an evaluation or prediction loop calls at each point where the cohort steps in."""
+
     def run(self, loop: EvalLoop, stock: Callable[[], T]) -> T | list[T]: ...
     def data_loaded(self, loop: EvalLoop) -> None: ...
     def share_out(self, loop: EvalLoop) -> None: ...
@@ -27,7 +29,10 @@ class Driver(Protocol):
 
 
 class EvalLoop:
-    """`loader` numbers the running one. While `swapped`, WeightAveraging's weights are in the module."""
+    """Connects one of Lightning's evaluation or prediction loops to a driver, and lets that steer the loop.
+
+    `loader` is the number of the running loader. While `swapped`, WeightAveraging's weights are in the module.
+    """
 
     def __init__(self, loop: pl.EvaluationLoop | pl.PredictionLoop, overrides: Overrides, driver: Driver) -> None:
         self.loop = loop
@@ -91,12 +96,14 @@ def hand_to(driver: Driver, trainer: pl.Trainer, overrides: Overrides) -> None:
 
 
 class Given:
+    """Declares the attributes that `Overrides.mix_in` gives to this module's mixins."""
+
     driver: Driver
     steering: EvalLoop
 
 
 class Driven(Given, pl.EvaluationLoop):
-    """What the prediction loop has too."""
+    """A mixin for evaluation and prediction loops alike: the driver runs the loop and shares out its batches."""
 
     def run(self) -> Any:
         return self.driver.run(self.steering, super().run)
@@ -115,6 +122,8 @@ class Driven(Given, pl.EvaluationLoop):
 
 
 class DrivenPrediction(Given, pl.PredictionLoop):
+    """A mixin for the prediction loop that runs each batch through the driver, and tells it of the loop's end."""
+
     def _predict_step(self, *args: Any) -> None:
         self.driver.batch(lambda: super(DrivenPrediction, self)._predict_step(*args))
 
@@ -124,6 +133,8 @@ class DrivenPrediction(Given, pl.PredictionLoop):
 
 
 class DrivenEvaluation(Given, pl.EvaluationLoop):
+    """A mixin for a validation or test loop that runs each batch through the driver, and tells it how far it is."""
+
     def _evaluation_step(self, *args: Any) -> None:
         self.steering.loader = args[2]
         self.driver.batch(lambda: super(DrivenEvaluation, self)._evaluation_step(*args))

@@ -1,4 +1,4 @@
-"""`lightning.pytorch` and `pytorch_lightning` are separate class trees. A Flavor is one of them."""
+"""Lets one code base serve both `lightning.pytorch` and `pytorch_lightning`, which are separate class trees."""
 
 import importlib
 import sys
@@ -14,6 +14,8 @@ IMPORTS = {"lightning.pytorch": "lightning_flodl", "pytorch_lightning": "lightni
 
 @dataclass(frozen=True)
 class Flavor:
+    """One of Lightning's two class trees. It looks names up in that tree's `package`, and calls its helpers."""
+
     package: str
 
     def get(self, path: str) -> Any:
@@ -48,7 +50,10 @@ class Flavor:
         return cast(WorkerLauncher, self.get("strategies.launchers:_MultiProcessingLauncher")(strategy, start_method))
 
     def count_as_worker_launcher(self, kind: type) -> None:
-        """By this class Lightning tells that `predict` has nobody to return a rank's predictions to."""
+        """Register `kind` as a subclass of Lightning's multiprocessing launcher.
+
+        By that class Lightning tells that `predict` has nobody to return a rank's predictions to.
+        """
         self.get("strategies.launchers:_MultiProcessingLauncher").register(kind)
 
     def suit_cpu(self, strategy: DDPStrategy) -> None:

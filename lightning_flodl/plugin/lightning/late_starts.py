@@ -1,4 +1,7 @@
-"""Start hooks that do nothing but on rank 0 run when a rank becomes rank 0, since its later hooks rely on them."""
+"""Runs the start hooks that act only on rank 0 again when another rank becomes rank 0.
+
+That rank's later hooks rely on what the start hooks set up.
+"""
 
 import ast
 import inspect
@@ -21,7 +24,7 @@ IS_OTHER = re.compile(r"(not [\w.]+\.is_global_zero|[\w.]+\.global_rank( [!>]=? 
 
 
 def only_on_rank_zero(hook: Callable[..., object]) -> bool:
-    """By its decorator, or by an `if` that guards its whole body."""
+    """Whether a hook acts only on rank 0, as told by its decorator or by an `if` that guards its whole body."""
     code = getattr(hook, "__code__", None)
     if code is None or code is DECORATED or not {"is_global_zero", "global_rank"} & set(code.co_names):
         return code is DECORATED
@@ -39,6 +42,8 @@ def only_on_rank_zero(hook: Callable[..., object]) -> bool:
 
 
 class LateStarts:
+    """Records the calls of start hooks that did nothing because this rank was not rank 0, to replay them later."""
+
     def __init__(self, trainer: pl.Trainer, overrides: Overrides) -> None:
         self.trainer = trainer
         self.overrides = overrides
@@ -60,7 +65,7 @@ class LateStarts:
             self.overrides.mix_in(owner, mixin)
 
     def catch_up(self) -> None:
-        """Each sees the stage that it would have seen. An evaluation that is over needs no start."""
+        """Run the missed hooks, each in the Trainer stage that it had. An evaluation that is over needs no start."""
         state = self.trainer.state
         now = self.trainer.state.stage
         missed = self.missed

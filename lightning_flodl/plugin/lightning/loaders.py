@@ -1,4 +1,4 @@
-"""A copy of the user's DataLoader that loads the batches we name, and keeps its workers between windows."""
+"""Reaches into DataLoaders and Lightning's fetchers, above all to make a loader load the batches that we name."""
 
 import copy
 import inspect
@@ -24,7 +24,7 @@ Indices = Hashable | Sequence[Hashable]
 
 
 def index_sampler(loader: Loader) -> Iterable[Indices]:
-    """What yields one item per batch."""
+    """The sampler that yields one item per batch: the loader's batch sampler, or its sampler if it has none."""
     return cast(Iterable[Indices], loader._index_sampler)
 
 
@@ -91,9 +91,10 @@ def prefetch_depth(loader: Loader) -> int:
 
 
 def raise_only_in_fetches(overrides: Overrides) -> None:
-    """torch raises a worker's death wherever the rank is, once for each worker: in a message, or in the last save.
+    """Have torch raise a DataLoader worker's death only while the rank fetches a batch.
 
-    The next fetch finds that death by itself. Only one that is under way may need the interruption.
+    By itself, torch raises it wherever the rank is, once for each worker: in a message, or in the last save. The next
+    fetch finds that death by itself. Only a fetch that is under way may need the interruption.
     """
 
     def check() -> None:
@@ -159,7 +160,7 @@ def skip_batch(fetcher: Fetcher) -> None:
 
 
 def latest_batch(fetcher: Fetcher) -> object:
-    """The last that a `training_step` has taken from its `dataloader_iter`."""
+    """The last batch that a `training_step` has taken from its `dataloader_iter`."""
     return vars(fetcher)["_batch"]
 
 
@@ -185,7 +186,10 @@ def stop_fetcher(fetcher: Fetcher) -> None:
 
 
 class Feed:
-    """Stands in for the batch sampler. It never blocks, and goes on after it has run dry."""
+    """Stands in for a loader's batch sampler, and yields the batches of indices that are queued in `wanted`.
+
+    It never blocks, and goes on after it has run dry.
+    """
 
     def __init__(self, original: Iterable[Indices]) -> None:
         self.wanted: deque[tuple[Hashable, Indices]] = deque()
@@ -212,6 +216,8 @@ class Feed:
 
 
 class FedLoader:
+    """A copy of the user's DataLoader that loads the batches we name, and keeps its workers between windows."""
+
     def __init__(self, loader: Loader, micro_batch: int | None = None) -> None:
         self.depth = prefetch_depth(loader)
         self.feed = Feed(index_sampler(loader))

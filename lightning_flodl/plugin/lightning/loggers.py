@@ -22,7 +22,7 @@ Place = dict[str, str]
 
 
 class SkipsRepeatedRows(pl.CSVLogger):
-    """A resume may run a validation again whose row is in the file already."""
+    """A mixin that keeps a CSVLogger from writing a row twice, as when a resume runs a validation again."""
 
     written: set[tuple[int, frozenset[str]]]
 
@@ -35,7 +35,10 @@ class SkipsRepeatedRows(pl.CSVLogger):
 
 
 class Loggers:
-    """A Trainer's loggers. Those with a folder, and those of Weights & Biases and MLflow, can be continued."""
+    """Notes where a Trainer's loggers write, and has them go on there after a resume or under a new rank 0.
+
+    Loggers with a folder, and those of Weights & Biases and MLflow, can be continued.
+    """
 
     def __init__(self, trainer: pl.Trainer, flavor: Flavor) -> None:
         self.trainer = trainer
@@ -59,20 +62,21 @@ class Loggers:
             vars(logger).update(attributes)
 
     def claim(self, run: str, fit: int) -> None:
-        """On rank 0. Another host may have a folder of the same name, so a resume looks for this mark.
+        """On rank 0, mark each log folder as this run's.
 
-        A fit that runs again would delete the rows of a later one that shares its folder, so those are set aside.
+        Another host may have a folder of the same name, so a resume looks for this mark. A fit that runs again would
+        delete the rows of a later one that shares its folder, so those are set aside.
         """
         for logger in self.with_folders:
             owner, last_fit = owner_of(logger.log_dir)
             if owner == run and last_fit > fit:
                 stamps.set_aside_for(os.path.join(logger.log_dir, ROWS), last_fit)
-            _ = logger.experiment  # It would take the mark for an earlier run's logs.
+            _ = logger.experiment  # A writer that is made later would take the mark for an earlier run's logs.
             with suppress(OSError), fsspec.open(os.path.join(logger.log_dir, OWNER), "wb") as file:
                 file.write(files.record(run=run, fit=fit))
 
     def places(self) -> tuple[Place, ...]:
-        """A service's logger has one only on rank 0, once the Trainer has set it up."""
+        """Where each logger writes. A service's logger has a place only on rank 0, once the Trainer has set it up."""
         places = []
         for logger in self.trainer.loggers:
             place = {"class": type(logger).__name__}
@@ -89,14 +93,14 @@ class Loggers:
         return tuple(places)
 
     def earlier_rows(self, logger: Any) -> int:
-        """How many the file had when this fit first began. They are those of the script's earlier Trainer calls."""
+        """How many rows the CSV file had when this fit first began. They are from the script's earlier calls."""
         if id(logger) not in self.rows_before:
             writer = logger._experiment
             self.rows_before[id(logger)] = len(read_csv(writer)) + len(writer.metrics) if writer else 0
         return self.rows_before[id(logger)]
 
     def return_to(self, places: Sequence[Place], run: str, fit: int) -> None:
-        """On rank 0, before the Trainer sets the loggers up."""
+        """Point the loggers at their earlier `places`. Rank 0 calls this before the Trainer sets the loggers up."""
         for logger, place in zip(self.trainer.loggers, places, strict=False):
             if type(logger).__name__ != place["class"]:
                 continue
@@ -126,7 +130,7 @@ class Loggers:
             self.continue_csv(logger)
 
     def return_to_service(self, logger: Any, run_id: str) -> None:
-        """One that the script has used before `fit` has begun another run, and keeps to that."""
+        """Continue the service's run `run_id`. A logger that was used before `fit` keeps the run that it has begun."""
         if logger in self.of("WandbLogger") and logger._experiment is None:
             logger._id = logger._wandb_init["id"] = run_id
         elif logger in self.of("MLFlowLogger") and logger._run_id is None:
@@ -180,7 +184,10 @@ def read_csv(writer: Any) -> list[dict[str, str]]:
 
 
 def cut_csv(writer: Any, step: int, earlier_rows: int) -> list[dict[str, str]]:
-    """Returns this fit's rows that stay. One with no epoch counts steps of its own, as validation batches do."""
+    """Drop the file's rows from `step` on, and return those of this fit that stay.
+
+    A row with no epoch counts steps of its own, as validation batches do, so its step is not compared.
+    """
     system = writer._fs
     path = writer.metrics_file_path
     rows = read_csv(writer)

@@ -1,4 +1,4 @@
-"""Logged values and torchmetrics states, pooled over ranks that ran different batches."""
+"""Pools logged values and torchmetrics states over ranks that ran different batches."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -27,12 +27,14 @@ State = dict[str, Tensor | list[Tensor]]
 
 
 class Heir(Protocol):
+    """Knows the metric states that lost ranks have left behind."""
+
     def left_in(self, metric: Metric) -> dict[int, State]:
         """For each lost member, its state of this metric."""
 
 
 class MetricPart(Record):
-    """A rank's part in a sync: its `own` state, and those that it has `inherited` from lost members."""
+    """What a rank sends when a metric syncs: its `own` state, and those that it has `inherited` from lost members."""
 
     own: State | None
     inherited: dict[int, State]
@@ -40,7 +42,7 @@ class MetricPart(Record):
 
 # In a fit, what knows the states of lost ranks.
 HEIR: ContextVar[Heir | None] = ContextVar("heir", default=None)
-# Where no metric may sync, what raises the error. It is given the call's name.
+# Set wherever no metric may sync, to a function that takes the call's name and raises the error.
 REFUSE_SYNC: ContextVar[Callable[[str], None] | None] = ContextVar("refuse_sync", default=None)
 
 
@@ -54,6 +56,8 @@ class Logged(Record):
 
 
 class EpochValues(Record):
+    """One rank's running values for the keys that it logs with `on_epoch`."""
+
     logged: dict[str, Logged]
 
 
@@ -123,7 +127,7 @@ def is_pooled(value: object) -> bool:
 
 
 def state_of(metric: Metric) -> State | None:
-    """None unless it is all tensors."""
+    """The metric's state, or None unless that is all tensors."""
     state = {name: getattr(metric, name) for name in metric._reductions}
     tensors = (each for value in state.values() for each in (value if isinstance(value, list) else [value]))
     return state if all(isinstance(each, Tensor) for each in tensors) else None
@@ -158,7 +162,7 @@ def restore_states(metric: Metric, stored: Sequence[tuple[State, int]]) -> bool:
 
 
 def for_sending(metric: Metric, state: State) -> State:
-    """On the CPU, and with one tensor for a list that the sync concatenates anyway."""
+    """The state on the CPU, and with one tensor in place of a list that the sync concatenates anyway."""
     joined = {
         name: [dim_zero_cat(value)]
         for name, value in state.items()
@@ -229,6 +233,8 @@ def step_values(trainer: pl.Trainer) -> dict[str, float]:
 
 
 class ShowsAgreed(pl.LoggerConnector):
+    """A mixin for the logger connector that shows the values which the ranks agreed on as `callback_metrics`."""
+
     agreed: dict[str, Tensor]
 
     @property

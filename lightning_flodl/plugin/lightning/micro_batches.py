@@ -1,4 +1,7 @@
-"""Runs a batch's step piece by piece. Its transfer hooks run for each piece too, and its other hooks once."""
+"""Runs a batch's step piece by piece, on a rank with a `micro_batch`.
+
+The batch's transfer hooks run for each piece too, and its other hooks once.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
@@ -33,7 +36,10 @@ def state_of(batch: object) -> list[object]:
 
 
 class MicroBatches:
-    """One Trainer call's. `parts` has the pieces of the running batch, and the first `moved` are on the device."""
+    """Has the loaders of one Trainer call split each batch into pieces, and runs the step on each piece.
+
+    `parts` has the pieces of the running batch, and the first `moved` of them are on the device.
+    """
 
     def __init__(self, trainer: pl.Trainer, flavor: Flavor, size: int) -> None:
         self.trainer = trainer
@@ -84,9 +90,11 @@ class MicroBatches:
         return "_".join(("on", self.stage, "batch", when))
 
     def splitting(self, stock: Callable[[pl.Fetcher], object]) -> Callable[[pl.Fetcher], object]:
-        """An iterator keeps the `collate_fn` that it began with, so the user's own passes over a loader stay whole.
+        """Wraps a fetcher's method, so that the loaders collate their batches in pieces while it runs.
 
-        Lightning makes a fetcher and starts it in one go, so this goes on the class. Another Trainer's passes through.
+        An iterator keeps the `collate_fn` that it began with, so the user's own passes over a loader stay whole.
+        Lightning makes a fetcher and starts it in one go, so the wrapper goes on the class. Another Trainer's fetcher
+        passes through.
         """
         trainer = self.trainer
         fit = trainer.fit_loop
@@ -111,7 +119,7 @@ class MicroBatches:
         self.workers[loader] = loader._iterator
 
     def take(self, batch: object, loader: int) -> object:
-        """Lightning gets the first piece."""
+        """Keeps the pieces of a fetched batch, and returns the first for Lightning. A whole batch passes through."""
         leaves, spec = tree_flatten(batch)
         split = [leaf for leaf in leaves if isinstance(leaf, Pieces)]
         self.parts = []
@@ -127,7 +135,10 @@ class MicroBatches:
         return self.parts[0]
 
     def arrived(self, first: object) -> object:
-        """Returns what the batch's hooks get. Only for the user's own is the whole batch put together."""
+        """Takes the first piece once it is on the device, and returns what the batch's hooks get.
+
+        The whole batch is put together only if a hook may look at it, as the user's own do.
+        """
         self.parts[0] = first
         self.moved = 1
         shown = first
@@ -204,7 +215,7 @@ class MicroBatches:
 
 
 class FirstPieces:
-    """A fetcher as Lightning's `advance` uses it."""
+    """Wraps a fetcher for Lightning's `advance`, which then gets only the first piece of each batch."""
 
     def __init__(self, fetcher: pl.Fetcher, micro: MicroBatches) -> None:
         self.fetcher = fetcher
@@ -220,10 +231,14 @@ class FirstPieces:
 
 
 class Given:
+    """Declares the attribute that `Overrides.mix_in` gives to this module's mixins."""
+
     micro: MicroBatches
 
 
 class StepsInPieces(Given, pl.DDPStrategy):
+    """A mixin for the strategy that checks each loader, and runs evaluation and prediction steps on each piece."""
+
     def process_dataloader(self, dataloader: object) -> object:
         self.micro.check(dataloader)
         return super().process_dataloader(dataloader)
@@ -243,6 +258,8 @@ class StepsInPieces(Given, pl.DDPStrategy):
 
 
 class AdvancesInPieces(Given, pl.EpochLoop):
+    """A mixin for the training epoch loop that reads its batches through `FirstPieces`."""
+
     def advance(self, data_fetcher: pl.Fetcher) -> None:
         try:
             super().advance(cast(pl.Fetcher, FirstPieces(data_fetcher, self.micro)))
@@ -251,6 +268,11 @@ class AdvancesInPieces(Given, pl.EpochLoop):
 
 
 class OptimizesInPieces(Given, pl.AutomaticOptimization):
+    """A mixin that makes the optimizer's closure run `training_step` and the backward pass on each piece.
+
+    Each piece's loss is weighted by its share of the batch's samples.
+    """
+
     def _make_closure(self, kwargs: OrderedDict[str, Any], optimizer: Optimizer, batch_idx: int) -> Any:
         whole = super()._make_closure(kwargs, optimizer, batch_idx)
         micro = self.micro
@@ -278,10 +300,14 @@ class OptimizesInPieces(Given, pl.AutomaticOptimization):
 
 
 class EvaluatesInPieces(Given, pl.EvaluationLoop):
+    """A mixin for a validation or test loop that hands each batch's pieces to `MicroBatches` before the step."""
+
     def _evaluation_step(self, batch: object, batch_idx: int, dataloader_idx: int, *rest: Any) -> None:
         super()._evaluation_step(self.micro.take(batch, dataloader_idx), batch_idx, dataloader_idx, *rest)
 
 
 class PredictsInPieces(Given, pl.PredictionLoop):
+    """A mixin for the prediction loop that hands each batch's pieces to `MicroBatches` before the step."""
+
     def _predict_step(self, batch: object, batch_idx: int, dataloader_idx: int, *rest: Any) -> None:
         super()._predict_step(self.micro.take(batch, dataloader_idx), batch_idx, dataloader_idx, *rest)

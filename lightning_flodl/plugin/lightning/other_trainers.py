@@ -35,7 +35,10 @@ def sight_of(trainer: Trainer) -> Sight:
 
 
 def notice_them(overrides: Overrides, noticed: set[str]) -> None:
-    """In each class tree that has been imported and is not among the `noticed`. Every call passes this function."""
+    """Have each Trainer call see only as much of the cohort as `sight_of` allows it.
+
+    This patches a function that every call passes, in each class tree that is imported and not yet among the `noticed`.
+    """
     for package in (IMPORTS.keys() & sys.modules.keys()) - noticed:
         noticed.add(package)
         module = Flavor(package).get("trainer.call")

@@ -1,4 +1,7 @@
-"""Changes to Lightning's live objects that last for one Trainer call. A mixin serves both of its class trees."""
+"""Changes Lightning's live objects for a limited time, usually one Trainer call.
+
+A mixin is added to an object at run time, so the same one serves both of Lightning's class trees.
+"""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -7,7 +10,7 @@ from typing import SupportsIndex
 
 
 class Overrides(ExitStack):
-    """Closing it puts everything back."""
+    """A set of temporary changes to objects, classes and modules. Closing it puts everything back."""
 
     def mix_in(self, owner: object, mixin: type, **parts: object) -> None:
         """Give `owner` a class of its own, with the mixin first. `parts` go on that class, out of the owner's state."""
@@ -26,7 +29,7 @@ class Overrides(ExitStack):
         self.callback(setattr, owner, "__class__", base)
 
     def patch(self, owner: object, name: str, value: object) -> None:
-        """For a name in a module or a class, which has no instance of ours to override it on."""
+        """Set an attribute until this closes. It suits a name in a module or a class, which no mixin can override."""
         before = vars(owner).get(name) if name in vars(owner) else getattr(owner, name)
         self.callback(partial(setattr, owner, name, before) if name in vars(owner) else partial(delattr, owner, name))
         setattr(owner, name, value)

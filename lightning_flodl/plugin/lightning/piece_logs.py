@@ -1,4 +1,4 @@
-"""What the pieces of a batch log, merged into the one call that the whole batch would have made."""
+"""Merges what the pieces of a batch log into the one `self.log` call that the whole batch would have made."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +15,8 @@ from .piece_metrics import PieceMetrics
 
 
 class Entry(NamedTuple):
+    """One `self.log` call by a piece of `samples` samples. `guessed` is the size that Lightning would infer, or 0."""
+
     value: Any
     options: dict[str, Any]
     samples: int
@@ -35,7 +37,7 @@ def weights_of(entries: Sequence[Entry]) -> tuple[list[int], int]:
 
 
 class PieceLogs:
-    """Stands in for a result collection's `log`."""
+    """Stands in for a result collection's `log` while a batch's pieces run, and then passes the merged calls on."""
 
     def __init__(self, metrics: PieceMetrics) -> None:
         self.metrics = metrics

@@ -1,4 +1,7 @@
-"""A module's torchmetrics while a batch goes in pieces. They add samples up themselves, but know nothing of batches."""
+"""Keeps a module's torchmetrics right while a batch runs in pieces.
+
+They add samples up themselves, but know nothing of batches.
+"""
 
 from collections.abc import Callable
 from copy import deepcopy
@@ -26,7 +29,10 @@ def copy_without_graph(metric: Metric) -> Metric:
 
 
 class PieceMetrics:
-    """`share` is the running piece's part of its batch."""
+    """Makes a module's metrics treat a batch's pieces as one batch, in a MeanMetric and in a step's logged value.
+
+    `share` is the running piece's part of its batch.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
@@ -59,7 +65,7 @@ class PieceMetrics:
 
     @torch.no_grad()
     def logged_for_step(self, metric: Metric) -> None:
-        """A twin of it sees this batch alone."""
+        """Repeat the metric's last call on a copy of it, which sees the pieces of this batch alone."""
         if (call := self.calls.pop(id(metric), None)) is None:
             return
         if id(metric) not in self.twins:
@@ -72,7 +78,7 @@ class PieceMetrics:
         (partial(self.update_mean, twin.update) if is_plain_mean(twin) else twin.update)(*args, **kwargs)
 
     def end_batch(self) -> None:
-        """Lightning logs what a metric's last call returned."""
+        """Put each copy's result where Lightning looks for a step's value: in what the metric's last call returned."""
         fed = self.fed
         self.fed = {}
         self.calls = {}

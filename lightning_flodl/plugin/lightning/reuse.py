@@ -1,4 +1,4 @@
-"""One strategy object for several Trainers, as with a name from the registry.
+"""Lets one strategy object serve several Trainers, as happens with a name from the registry.
 
 Lightning stores a Trainer's devices, plugins and model in its strategy. So the first Trainer gets the object, and each
 later one a copy. A copy or a pickle holds only what the user gave, and the rest travels with the Trainer.
@@ -23,7 +23,10 @@ KEY = "elche"
 
 @dataclass(frozen=True)
 class Place:
-    """A fixed environment: that of a strategy which runs alone, or of a copy, as a DataLoader's worker gets."""
+    """A stand-in for a cluster environment, with fixed ranks and a fixed world size.
+
+    A strategy that runs alone has one, and so has a copy of a strategy, such as a DataLoader's worker gets.
+    """
 
     numbers: tuple[int, int, int, int]
 
@@ -45,7 +48,10 @@ class Place:
 
 @dataclass
 class Origin:
-    """What a strategy was built from, and the names of the attributes that this sets. Any other is a subclass's."""
+    """The arguments that a strategy was built from, and whether a Trainer has `taken` it.
+
+    `names` are the attributes that its constructor sets. Any other attribute is a subclass's.
+    """
 
     options: dict[str, Any]
     plugins: dict[str, Any]
@@ -54,6 +60,8 @@ class Origin:
 
 
 class Reusable(DDPStrategy):
+    """The base of our strategy that gives each further Trainer a fresh copy, and pickles without a Trainer's state."""
+
     origin: Origin
     asks_for_one_device: bool
     expects_all_predictions: bool
@@ -76,7 +84,7 @@ class Reusable(DDPStrategy):
         raise NotImplementedError
 
     def keep_origin(self, options: dict[str, Any], earlier: set[str]) -> None:
-        """For the end of the constructor. A subclass had set the `earlier` attributes before it."""
+        """Call this at the end of the constructor. `earlier` names the attributes that a subclass had set before."""
         self.origin = Origin(options, self.plugins_now(), frozenset({"origin", *vars(self)} - earlier))
 
     def plugins_now(self) -> dict[str, Any]:
@@ -118,7 +126,10 @@ class Reusable(DDPStrategy):
 
 
 class InUse:
-    """A Trainer holds this, so that its own copy or pickle, as for a spawned rank, has the whole strategy."""
+    """Carries a strategy's whole state along when its Trainer, which holds this, is copied or pickled.
+
+    A spawned rank gets its Trainer in that way.
+    """
 
     def __init__(self, strategy: Reusable) -> None:
         self.strategy = strategy

@@ -1,4 +1,4 @@
-"""Lightning's fit loop, driven from outside: its own `advance` runs each batch, and we say what the counters show."""
+"""Drives Lightning's fit loop from outside: its own `advance` runs each batch, and we say what the counters show."""
 
 import copy
 import time
@@ -20,12 +20,16 @@ from .overrides import Overrides
 
 
 class OptimizerCheck(Protocol):
+    """Watches an optimizer's steps, to refuse one that would undo the average."""
+
     def step(self, optimizer: Optimizer, stock: Callable[[], object]) -> object: ...
     def users_code(self) -> AbstractContextManager[None]: ...
     def gradient_is_known(self, optimizer: Optimizer) -> None: ...
 
 
 class Driver(Protocol):
+    """The object that runs each epoch in place of Lightning, and that the fit loop tells how far it has come."""
+
     def restored(self, checkpoint: dict[str, Any]) -> None: ...
     def loading_model(self) -> AbstractContextManager[None]: ...
     def run_epoch(self) -> None: ...
@@ -44,10 +48,12 @@ def fill(tracker: pl.ShortTracker, count: int, lag: int = 0) -> None:
 
 
 class TrainLoop:
-    """The fields steer the next batch. While `stepping`, Lightning's own decisions are switched off.
+    """Lets the rest of the plugin steer Lightning's fit loop, and read and set its counters.
+
+    The fields steer the next batch. While `stepping`, Lightning's own decisions are switched off.
 
     A batch was `skipped` if `on_train_batch_start` returned -1 for it. `is_last_batch_read` says whether the script has
-    asked the Trainer for that in a step. `watch_total` is given each value of `total_batch_idx`.
+    read `trainer.is_last_batch` in a step. `watch_total` is given each value of `total_batch_idx`.
     """
 
     def __init__(self, callbacks: Callbacks) -> None:
@@ -152,7 +158,7 @@ class TrainLoop:
         self.trainer.strategy.save_checkpoint(checkpoint, cast(str, path), storage_options=storage_options)
 
     def counters(self) -> Overrides:
-        """Closing it puts the count of this rank's batches back."""
+        """Notes this rank's counts of batches and steps. Closing the result puts them back."""
         overrides = Overrides()
         progress = self.epochs.batch_progress
         overrides.callback(progress.load_state_dict, progress.state_dict())
@@ -179,7 +185,7 @@ class TrainLoop:
         fill(steps.total, global_step)
 
     def step_schedulers(self, interval: str, batches: int, *, plateau: bool = False) -> None:
-        """Step them as DDP does after this many batches of the epoch."""
+        """Step the learning rate schedulers as DDP does after this many batches of the epoch."""
         before = self.batch_idx
         self.batch_idx = batches - 1
         try:
@@ -214,11 +220,15 @@ class TrainLoop:
 
 
 class Given:
+    """Declares the attributes that `Overrides.mix_in` gives to this module's mixins."""
+
     driver: Driver
     steering: TrainLoop
 
 
 class NotesLastBatch(Given, pl.StockTrainer):
+    """A mixin for the Trainer that notes when the script reads `is_last_batch` in a step."""
+
     @property
     def is_last_batch(self) -> bool:
         self.steering.is_last_batch_read |= self.steering.stepping
@@ -226,6 +236,8 @@ class NotesLastBatch(Given, pl.StockTrainer):
 
 
 class DrivenFit(Given, pl.FitLoop):
+    """A mixin for the fit loop that tells the driver of new loaders and epochs, and asks it where a resume goes on."""
+
     @property
     def done(self) -> bool:
         return not self.driver.has_hooks_left() and super().done
@@ -259,6 +271,8 @@ class DrivenFit(Given, pl.FitLoop):
 
 
 class DrivenEpochs(Given, pl.EpochLoop):
+    """A mixin for the training epoch loop: the driver runs the epoch, and `TrainLoop` says what the counters show."""
+
     @property
     def global_step(self) -> int:
         return super().global_step if self.steering.global_step is None else self.steering.global_step
@@ -309,6 +323,8 @@ class DrivenEpochs(Given, pl.EpochLoop):
 
 
 class KeepsOutputs(Given, pl.ManualOptimization):
+    """A mixin for both kinds of optimization that keeps a batch's outputs, and notes that it was not skipped."""
+
     def run(self, *args: Any) -> dict[str, Any]:
         self.steering.skipped = False
         self.steering.outputs = outputs = super().run(*args)
@@ -316,6 +332,8 @@ class KeepsOutputs(Given, pl.ManualOptimization):
 
 
 class DrivenManual(Given, pl.ManualOptimization):
+    """A mixin for manual optimization that calls `TrainLoop.after_optimizer` after each optimizer's step."""
+
     def _on_after_step(self) -> None:
         super()._on_after_step()
         if self.steering.stepping:
@@ -323,14 +341,18 @@ class DrivenManual(Given, pl.ManualOptimization):
 
 
 class DrivenAutomatic(Given, pl.AutomaticOptimization):
+    """A mixin for automatic optimization that zeroes the gradients at the first batch that runs in each step."""
+
     def _make_zero_grad_fn(self, batch_idx: int, optimizer: Optimizer) -> Callable[[], None] | None:
-        """Steps differ in length, and a batch that is None runs nothing, so `batch_idx` does not tell when."""
+        """`batch_idx` does not tell when a step begins: steps differ in length, and a None batch runs nothing."""
         spent = self.steering.gradient_is_spent
         self.steering.gradient_is_spent = not self.steering.accumulating()
         return super()._make_zero_grad_fn(int(not spent), optimizer)
 
 
 class AnnouncedSteps(pl.Precision):
+    """A mixin for the precision plugin that calls `before_step` between the closure and the optimizer's update."""
+
     before_step: Callable[[Optimizer], None]
 
     def _after_closure(self, model: Any, optimizer: Optimizer) -> None:  # type: ignore[override]
@@ -339,6 +361,8 @@ class AnnouncedSteps(pl.Precision):
 
 
 class CheckedSteps(pl.Precision):
+    """A mixin for the precision plugin that runs each optimizer step under an `OptimizerCheck`."""
+
     check: OptimizerCheck
 
     def optimizer_step(self, optimizer: Optimizer, model: Any, closure: Callable[[], object], **kwargs: Any) -> object:  # type: ignore[override]
@@ -355,6 +379,8 @@ class CheckedSteps(pl.Precision):
 
 
 class Restores(pl.CheckpointConnector):
+    """A mixin that loads a checkpoint's model within `loading_model`, and calls `restored` after its loops."""
+
     restored: Callable[[dict[str, Any]], None]
     loading_model: Callable[[], AbstractContextManager[None]]
 
@@ -370,8 +396,10 @@ class Restores(pl.CheckpointConnector):
 
 
 class DrivenLogging(Given, pl.LoggerConnector):
+    """A mixin for the logger connector that lets `TrainLoop` decide when to log, and updates it as a batch starts."""
+
     def on_batch_start(self, batch: object, dataloader_idx: int | None = None) -> None:
-        """The last call before a batch's hooks."""
+        """This is Lightning's last call before a batch's hooks, so the counters that those read are set here."""
         super().on_batch_start(batch, dataloader_idx)
         if (loop := self.steering).stepping and loop.batch_idx is not None:
             loop.batch_idx += 1

@@ -1,8 +1,8 @@
-"""What Lightning's Tuner leaves on a Trainer while it searches."""
+"""Recognizes a `fit` that Lightning's Tuner runs, by what the Tuner leaves on the Trainer while it searches."""
 
 from .types import Trainer
 
 
 def only_tunes(trainer: Trainer) -> bool:
-    """The Tuner calls `fit`, ends it early and puts the model back."""
+    """Whether this `fit` is only a search by the Tuner, which ends it early and puts the model back."""
     return any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks)

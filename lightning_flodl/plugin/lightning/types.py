@@ -1,4 +1,7 @@
-"""Lightning's classes, for the type checker. At run time each is `object`, so that neither class tree is imported."""
+"""Names Lightning's classes for the type checker.
+
+At run time each name is `object`, so that neither class tree is imported.
+"""
 
 # ruff: noqa: F401
 from typing import TYPE_CHECKING
@@ -33,7 +36,7 @@ if TYPE_CHECKING:
     from lightning.pytorch.utilities.types import STEP_OUTPUT as Outputs
 
     class Trainer(StockTrainer):
-        """With what its connectors set on it."""
+        """Lightning's Trainer, with the attributes that its connectors set on it."""
 
         callbacks: list[Callback]
         profiler: Profiler

@@ -13,6 +13,8 @@ def around_loop(trainer: Trainer, overrides: Overrides, wrapper: Callable[[Calla
     """Have `wrapper` run the call's loop, which comes between its set-up and its teardown."""
 
     class WrapsItsLoop(Trainer):
+        """A mixin for the Trainer that runs the call's loop through `wrapper`."""
+
         def _run_stage(self) -> Any:
             return wrapper(super()._run_stage)
 
@@ -20,7 +22,10 @@ def around_loop(trainer: Trainer, overrides: Overrides, wrapper: Callable[[Calla
 
 
 class HookNames:
-    """Tells the hooks that make loaders apart, because a joining rank runs them in another order than the cohort."""
+    """Names the hook that a Trainer is running.
+
+    It tells the hooks that make loaders apart, because a joining rank runs them in another order than the cohort.
+    """
 
     def __init__(self, trainer: Trainer, overrides: Overrides) -> None:
         self.loader_hook = ""
@@ -34,7 +39,7 @@ class HookNames:
 
 
 class TellsItsHook:
-    """A mixin for the source of a loop's loaders."""
+    """A mixin for the source of a loop's loaders, which tells `HookNames` the hook that it is calling."""
 
     hook_names: HookNames
     name: str

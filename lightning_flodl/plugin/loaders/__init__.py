@@ -1,1 +1,1 @@
-"""What a rank steps on."""
+"""Supplies the batches that a rank trains on: dealt from a common list, read from `Shards`, or from its own stream."""

@@ -36,7 +36,7 @@ def announce(data: TrainingData, cohort: Cohort, settings: Settings) -> None:
 
 
 def counter(data: TrainingData, progress: Progress, cohort: Cohort) -> Callable[[], Account]:
-    """To be called when the epoch is over, by when the source has let its list go."""
+    """Makes a function that counts the epoch's samples. It works after the epoch, when the source's list is gone."""
     source = data.source
     steps = cast(EpochList, source.steps) if isinstance(source, Dealt) else None
     kind = "list" if steps is not None else "shards" if isinstance(source, LeasedSources) else "streams"
@@ -50,7 +50,7 @@ def counter(data: TrainingData, progress: Progress, cohort: Cohort) -> Callable[
 
 
 def _skipped(data: TrainingData, progress: Progress, cohort: Cohort) -> int | None:
-    """By the mean size of the batches that were read."""
+    """Estimates the samples that lost ranks left unread, by the mean size of the batches that were read."""
     ledger = progress.ledger
     offsets = dict(progress.ledger.offsets)
     lost = [number for number in ledger.open if progress.readers[number] not in cohort.view.members]

@@ -1,4 +1,4 @@
-"""The epoch's list: the batches that DDP would draw over all its ranks, grouped into optimizer steps."""
+"""Builds an epoch's list: the batches that DDP would draw over all its ranks, grouped into optimizer steps."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,7 +27,10 @@ _SURPLUS = 2**16  # Batches beyond one per sample, after which a sampler may nev
 
 
 class Drawn(NamedTuple):
-    """One loader's batches. Each of the clock's ranks has a column, with the numbers of its batches."""
+    """The batches of indices that one loader has for an epoch, and which of DDP's ranks would run each.
+
+    `columns` has an array for each nominal rank, with the numbers of its batches.
+    """
 
     batches: Batches
     columns: list[Integers]
@@ -35,9 +38,10 @@ class Drawn(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class EpochList(Sequence[Step]):
-    """Step `n` is `table[bounds[n] : bounds[n + 1]]`, whose rows number a batch of each loader, or hold -1.
+    """An epoch's optimizer steps over all ranks, each as the batches of indices that it trains on.
 
-    `batches` is how many the longest of DDP's ranks runs.
+    Step `n` is `table[bounds[n] : bounds[n + 1]]`. Each row there is a batch, with an entry per loader: the number of
+    that loader's batch, or -1. `batches` is how many the longest of DDP's ranks runs.
     """
 
     loaders: list[Batches]
@@ -59,7 +63,7 @@ class EpochList(Sequence[Step]):
         return [tuple(None if n < 0 else each[n] for each, n in zip(self.loaders, row, strict=True)) for row in rows]
 
     def samples_in(self, ledger: LedgerState) -> int:
-        """Of all its loaders, at the positions that are committed."""
+        """How many samples, over all loaders, are at the positions that the ledger has committed."""
         committed = np.arange(len(self)) < ledger.cursor
         committed[[position for position in ledger.open if position < len(self)]] = False
         rows = self.table[np.repeat(committed, np.diff(self.bounds))]
@@ -68,7 +72,7 @@ class EpochList(Sequence[Step]):
 
     @cached_property
     def digest(self) -> str:
-        """Of what the samplers drew. A limit only cuts the list short, and leaves this as it is."""
+        """A hash of what the samplers drew. A limit only cuts the list short, and leaves the hash as it is."""
         return packing.digest(self.loaders)
 
     def to_stored(self) -> dict[str, object] | None:

@@ -1,4 +1,4 @@
-"""The training data of one `fit`: whether it can be dealt, and each epoch's source and length."""
+"""Decides whether the training data of a `fit` can be dealt, and gives each epoch its source and its length."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -36,27 +36,38 @@ _IN_ORDER = "the script shards its samples without shuffling, so a rank may need
 
 
 class LoaderSigns(Record):
+    """A rank's reason to think that its loaders need equal steps on all ranks, or "" if it has none."""
+
     sign: str
 
 
 class StreamLength(Record):
+    """The number of batches that Lightning would run of a rank's own stream."""
+
     batches: float
 
 
 class StatedLength(Record):
+    """An epoch's number of batches by the loaders' stated lengths, on which the ranks agree."""
+
     batches: float
 
 
 class LoaderRandomness(Record):
+    """The states of the global random generators, with which every rank builds its loaders."""
+
     states: str
 
 
 class Resharding(Record):
-    """The ranks are numbered anew before they ask for their loaders again."""
+    """The meeting at which the ranks are numbered anew, before they ask for their loaders again."""
 
 
 class TrainingData:
-    """`loaded_in` is the epoch in which the loaders were last due. `lengths` are those of the ranks' own streams."""
+    """Follows Lightning's set-up of a fit's training loaders, and makes the `source` of this rank's batches.
+
+    `loaded_in` is the epoch in which the loaders were last due. `lengths` are those of the ranks' own streams.
+    """
 
     _dealer: Dealer
 
@@ -95,7 +106,7 @@ class TrainingData:
 
     @contextmanager
     def loading(self, due: bool) -> Iterator[None]:
-        """While Lightning asks for the loaders. If these are not `due`, they replace ones that must stay the same."""
+        """Encloses Lightning's set-up of the loaders. If these are not `due`, they must equal those they replace."""
         cohort = self._cohort
         dealt = isinstance(self.source, Dealt)
         own = LoaderRandomness(rng_states())
@@ -120,7 +131,7 @@ class TrainingData:
             yield
 
     def shard(self, sampler: CohortSampler, loader: loaders.Loader) -> None:
-        """Before Lightning hands `sampler` to a new batch sampler, which may read it at once."""
+        """Give `sampler` its shard, before Lightning hands it to a new batch sampler, which may read it at once."""
         cohort = self._cohort
         nominal = self._state.basis.nominal
         if loaders.has_own_batch_sampler(loader):
@@ -230,7 +241,7 @@ class TrainingData:
         return self._stream(progress, from_ddp=from_ddp)
 
     def join(self, progress: Progress, extent: Extent) -> None:
-        """A joining rank does this alone, from the cohort's `progress`."""
+        """Enter the running epoch. A joining rank does this alone, from the cohort's `progress`."""
         description.check_unchanged("The cohort", progress, self.signature, self._samples)
         if isinstance(self.source, Dealt) and extent.dealt:
             self.source.steps = self._dealer.join(progress, padded=self._padded)
@@ -293,7 +304,10 @@ class TrainingData:
             trainer.val_check_batch = batches if batches == math.inf else max(1, int(batches * interval))
 
     def _steadied(self, batches: float) -> float:
-        """Other ranks' shards end in other short batches, which must not move the clock that schedulers were set by."""
+        """Keeps the epoch's earlier length, if `batches` differs only a little and the cohort has another size.
+
+        Other ranks' shards end in other short batches, which must not move the clock that schedulers were set by.
+        """
         size = self._cohort.size
         earlier = self._state.progress
         known = earlier.batches if earlier and earlier.batches else self._stated

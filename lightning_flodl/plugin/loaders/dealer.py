@@ -26,22 +26,30 @@ _ORDERED_BATCHES = 12
 
 
 class LoaderLengths(Record):
+    """The number of batches that each of a rank's loaders states."""
+
     batches: list[float]
 
 
 class ListHash(Record):
+    """The hash of the epoch's list that a rank has drawn."""
+
     digest: str
 
 
 class BatchList(Record):
+    """Rank 0's list of the epoch, which all ranks take if their own lists differ."""
+
     steps: EpochList
 
 
 class ListKept(Record):
-    """The coordinator has the list, for a recovery file."""
+    """Rank 0's word that it has given the epoch's list to the coordinator, for a recovery file."""
 
 
 class SamplerStates(Record):
+    """The states that the generators of the user's samplers have on rank 0 as an epoch begins."""
+
     generators: tuple[list[int], ...]
 
 
@@ -64,7 +72,10 @@ def _spelled_out_digest(steps: EpochList) -> str:
 
 
 class Dealer:
-    """For one set of loaders. `length` is the epoch's, as they state it, for each of the `nominal` ranks."""
+    """Draws each epoch's list of batches from one set of loaders, and has the ranks agree on it.
+
+    `length` is the epoch's number of batches for each of the `nominal` ranks, as the loaders state it.
+    """
 
     def __init__(self, loop: TrainLoop, cohort: Cohort, pairs: Sequence[Pair], nominal: int) -> None:
         self._trainer = loop.trainer

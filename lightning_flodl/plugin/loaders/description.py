@@ -1,4 +1,4 @@
-"""What the training data are, and the checks that ranks and checkpoints mean the same by them."""
+"""Describes the training data, and checks that ranks and checkpoints mean the same data."""
 
 import os
 import re
@@ -27,14 +27,20 @@ _SAMPLES_FIX = (
 
 
 class Samples(Record):
+    """A rank's fingerprint of a few of its training samples."""
+
     fingerprint: samples.Fingerprint
 
 
 class SomeEntries(Record):
+    """A few entries of each of rank 0's datasets, which the other ranks look for in their own."""
+
     datasets: list[overlap.Entries]
 
 
 class MovedColumn(Record):
+    """The name of a column in which a rank has found rank 0's entries in other places, or ""."""
+
     name: str
 
 

@@ -1,4 +1,7 @@
-"""Whether a stream is sharded anew when ranks come or go. It is taken to be if it asks how many ranks there are."""
+"""Finds out whether a stream is sharded anew when ranks come or go.
+
+A stream is taken to be so if it asks how many ranks there are.
+"""
 
 import copy
 import inspect
@@ -20,12 +23,15 @@ _MOST_PARTS = 100
 
 
 class _Asked(BaseException):
-    pass
+    """Ends the trial read of a stream as soon as the stream asks for the world size."""
 
 
 @contextmanager
 def noting(asked: Callable[[], None]) -> Iterator[None]:
-    """The Trainer and `torch.distributed` both ask the cohort."""
+    """Calls `asked` whenever code in the block reads the world size, from the cohort or from the environment.
+
+    The Trainer and `torch.distributed` both ask the cohort.
+    """
     size = vars(Cohort)["size"].fget
     look_up = type(os.environ).__getitem__
 
@@ -55,7 +61,10 @@ def kept_sizes(holder: object, depth: int = 4) -> Iterator[int]:
 
 
 def asks_as_it_starts(loader: Iterable[object]) -> bool:
-    """A fork begins to read it, so this process's own copy stays as it is."""
+    """Whether the loader asks for the world size on the way to its first batch.
+
+    A fork does the reading, so this process's own copy stays as it is.
+    """
 
     def asked() -> None:
         callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(inspect.currentframe()))

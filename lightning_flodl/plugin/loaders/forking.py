@@ -15,7 +15,10 @@ _T = TypeVar("_T")
 
 
 def _detach(keep: int) -> None:
-    """A fork shares each file's offset and each connection with its parent, which must find them as it left them."""
+    """In a fork, reopen the files and point all other descriptors but `keep` at the null device.
+
+    A fork shares each file's offset and each connection with its parent, which must find them as it left them.
+    """
     nothing = os.open(os.devnull, os.O_RDWR)
     for number in linux.open_descriptors() - {keep, nothing}:
         own = nothing
@@ -29,7 +32,7 @@ def _detach(keep: int) -> None:
 
 
 def run_in_fork(function: Callable[[], _T], seconds: float) -> _T | None:
-    """Its result, or None if it fails or takes longer."""
+    """Returns the function's result, or None if it fails or takes longer than `seconds`."""
     reader, writer = Pipe(duplex=False)
     with reader, writer, suppress(OSError, EOFError):
         if (child := os.fork()) == 0:

@@ -1,4 +1,4 @@
-"""A rank's side of `Shards`: it hands its leased sources to lanes, and keeps count of what it has stepped on."""
+"""Reads `Shards` on a rank: it hands the leased sources to lanes, and counts what the rank has stepped on."""
 
 import itertools
 import time
@@ -17,25 +17,28 @@ from .sources import Source
 
 
 def has_shards(loader: object) -> bool:
-    """Only if its batches are made of what `read` yields, and of nothing else."""
+    """Whether the loader reads `Shards`, and its batches are made of what `read` yields and of nothing else."""
     dataset = getattr(loader, "dataset", None)
     plain = isinstance(dataset, Shards) and type(dataset).__iter__ is Shards.__iter__
     return plain and loaders.iterates_plainly(cast(loaders.Loader, loader))
 
 
 class LeasedSources(Source):
-    """Also the fetcher that Lightning's `advance` reads. A source's position is its place in the epoch's order.
+    """Supplies a rank's batches from the sources of `Shards` that are leased to it.
 
-    Lanes read ahead, so a batch may come that has samples of a source which has since gone to another rank. It is
-    dropped, and its other sources get new tickets from where the rank stands in them.
+    It is also the fetcher that Lightning's `advance` reads. A source's position is its place in the epoch's order.
+
+    Lanes read ahead, so a batch may come that has samples of a source which has since gone to another rank. That batch
+    is dropped, and its other sources get new tickets from where the rank stands in them.
     """
 
     sized = False
-    # By position, the offset and whether that is the end: of what is taken, stepped on, and not yet handed in.
+    # Each maps a source's position to an offset, and to whether that is the source's end. They stand for what has
+    # been taken, what has been stepped on, and what is not yet handed in.
     _at: dict[int, tuple[int, bool]]
     _stepped: dict[int, tuple[int, bool]]
     _unreported: dict[int, tuple[int, bool]]
-    # The position of each ticket that holds.
+    # For each ticket that is still valid, by its number, the position of its source.
     _tickets: dict[int, int]
     _next: Loaded | None
     _latest: Loaded | None
@@ -68,7 +71,7 @@ class LeasedSources(Source):
 
     @property
     def wants(self) -> int:
-        """A window is at most twice as long as the last."""
+        """How many sources to hold. That allows for the next window, which is at most twice as long as the last."""
         ended = sum(ended for _, ended in self._unreported.values())
         return max(self._least, len(self._lanes) * (1 + self._spare) + 3 * ended)
 

@@ -1,4 +1,7 @@
-"""Tells data that each process splits or orders in its own way from data that each makes up: only the first overlap."""
+"""Tells whether two processes hold the same data in another split or order, or have each made up their own.
+
+Only in the first case do their entries overlap.
+"""
 
 import os
 from collections.abc import Hashable, Iterator, Mapping, Sequence

@@ -1,4 +1,7 @@
-"""A DistributedSampler that the user has made, alone or in a wrapper. Any rank can draw all the ranks' shards of it."""
+"""Deals the batches of a loader whose DistributedSampler the user has made, alone or in a wrapper.
+
+Any rank can draw all the ranks' shards of such a sampler.
+"""
 
 import copy
 import math
@@ -21,12 +24,17 @@ _DEPTH = 3
 
 
 class Sharding(Protocol):
+    """A sampler that picks its shard by `rank` and `num_replicas`, as a DistributedSampler does."""
+
     rank: int
     num_replicas: int
 
 
 class Dealable(Record):
-    """Every rank has the same `form`, unless the sampler cannot be dealt. It is empty for one that cannot."""
+    """A rank's summary of the shards that the user's sampler draws, by which the ranks decide whether to deal them.
+
+    Every rank has the same `form`, unless the sampler cannot be dealt. It is empty for one that cannot.
+    """
 
     form: str
 
@@ -45,7 +53,10 @@ def _is_plain(loader: loaders.Loader) -> bool:
 
 
 class OwnShards(CohortSampler):
-    """Stands beside a loader that keeps its sampler, and draws each rank's batches from a copy with that rank."""
+    """Draws every rank's batches from the user's own sampler, each from a copy that is given that rank.
+
+    The loader keeps its sampler, and this object stands beside it.
+    """
 
     def __init__(self, loader: loaders.Loader, basis: Basis) -> None:
         super().__init__(DistributedSampler(loader.dataset, 1, 0), basis, pads=True)
@@ -56,12 +67,15 @@ class OwnShards(CohortSampler):
 
     @property
     def batches(self) -> float:
-        """Of all ranks together."""
+        """The number of batches of all ranks together."""
         length = loaders.sized_len(self._batches)
         return math.inf if length is None else length * self._sharding.num_replicas
 
     def shards(self, *, trial: bool) -> list[packing.Batches]:
-        """Unless it is a `trial`, this rank's comes last and from the sampler itself, which may keep a state."""
+        """Each rank's batches, in rank order.
+
+        Unless it is a `trial`, this rank's are drawn last and from the sampler itself, which may keep a state.
+        """
         drawn = {}
         own = self._sharding.rank
         for rank in sorted(range(self._sharding.num_replicas), key=own.__eq__):
@@ -93,7 +107,7 @@ def is_candidate(loader: loaders.Loader) -> bool:
 
 
 def is_dealable(loader: loaders.Loader, cohort: Cohort, basis: Basis) -> bool:
-    """If all ranks draw the same shards, those are the true ones: each rank's own is among them."""
+    """Whether all ranks draw the same shards. Those are then the true ones, since each rank's own is among them."""
     sharding = cast(Sharding, _sharding(loaders.index_sampler(loader)))
     form = ""
     if (sharding.rank, sharding.num_replicas) == (cohort.rank, cohort.size) and not cohort.joining:
@@ -106,7 +120,10 @@ def is_dealable(loader: loaders.Loader, cohort: Cohort, basis: Basis) -> bool:
 
 
 def take_over(loader: loaders.Loader, basis: Basis) -> tuple[loaders.Loader, CohortSampler]:
-    """A plain one is replaced, in a copy of the loader, as Lightning's own is."""
+    """Returns the loader to use and its CohortSampler.
+
+    A plain DistributedSampler is replaced, in a copy of the loader, as Lightning's own is.
+    """
     if not _is_plain(loader):
         return loader, OwnShards(loader, basis)
     batches = cast(BatchSampler, loaders.plain_batch_sampler(loader))

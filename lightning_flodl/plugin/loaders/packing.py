@@ -1,4 +1,4 @@
-"""A loader's batches of indices as integer arrays, which give each batch back in the types that its sampler made."""
+"""Packs a loader's batches of indices into integer arrays, and gives each back in the types that its sampler made."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -21,7 +21,10 @@ LISTS: Form = ("list", "builtins")
 
 @dataclass(frozen=True, eq=False)
 class Packed:
-    """Batch `n` is `values[bounds[n] : bounds[n + 1]]`."""
+    """Many batches of integer indices, stored in one flat array.
+
+    Batch `n` is `values[bounds[n] : bounds[n + 1]]`.
+    """
 
     values: Integers
     bounds: Integers
@@ -98,7 +101,7 @@ def sizes(batches: Batches) -> Integers:
 
 
 def has_each_once(batches: Batches, samples: int) -> bool:
-    """But for the few that padding repeats and `drop_last` leaves out."""
+    """Whether the batches hold each sample once, but for the few that padding repeats and `drop_last` leaves out."""
     if not isinstance(batches, Packed) or not 0.9 * samples <= len(values := batches.values) <= 1.1 * samples:
         return False
     return bool(np.count_nonzero(np.bincount(values % max(1, samples))) >= 0.9 * samples)

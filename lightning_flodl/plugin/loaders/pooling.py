@@ -1,4 +1,4 @@
-"""A batch sampler of the user's own: each rank runs it over its own shard, as under DDP, and the batches are pooled."""
+"""Pools the batches of a batch sampler of the user's own, which each rank runs over its own shard, as under DDP."""
 
 import math
 from collections.abc import Iterable
@@ -11,14 +11,15 @@ from . import packing
 from .batch_list import Drawn, copied, pooled
 from .sampler import CohortSampler
 
-# A sampler counts as endless after this many passes and indices, unless its length promises no more than the last.
+# A sampler counts as endless once it has given both `_PASSES` passes over the data and `_LEAST_INDICES` indices,
+# unless its length promises no more than `_MOST_INDICES`.
 _PASSES = 4
 _LEAST_INDICES = 2**16
 _MOST_INDICES = 2**24
 
 
 class OwnBatches(Record):
-    """None from a sampler that goes on without end."""
+    """The batches that a rank's batch sampler has drawn, or None if that sampler goes on without end."""
 
     batches: packing.Batches | None
 
@@ -28,7 +29,7 @@ class ShardLost(Exception):
 
 
 class Endless(Exception):
-    """No list can hold the epoch. Every rank raises this."""
+    """A sampler goes on without end, so no list can hold the epoch. Every rank raises this."""
 
 
 def take(batches: Iterable[Indices], most: float, samples: int) -> packing.Batches | None:
@@ -44,7 +45,10 @@ def take(batches: Iterable[Indices], most: float, samples: int) -> packing.Batch
 
 
 class Pool:
-    """`most` is where Lightning would stop this rank's loader."""
+    """Collects the batches that one loader's batch sampler draws on each rank, so that any rank can run them.
+
+    `most` is the number of batches at which Lightning would stop this rank's loader.
+    """
 
     def __init__(self, cohort: Cohort, loader: Loader, sampler: CohortSampler, most: float) -> None:
         self._cohort = cohort

@@ -1,4 +1,7 @@
-"""The cohort's streams that stay with their ranks: who reads which, where each stands, and when that cannot hold."""
+"""Keeps track of streams that are not dealt but stay with their ranks: who reads which, and where each stands.
+
+It refuses a resume or a change of ranks that such streams cannot follow.
+"""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,16 +17,23 @@ from .streams import Stream, anchor_for, still_needed
 
 
 class StreamStart(Record):
+    """The length of a rank's stream, and the anchor that holds its loaders' state, as an epoch begins."""
+
     length: float
     anchor: Anchor | None
 
 
 class Follows(Record):
+    """Whether a rank's streams are sharded for the ranks that there are now, or need not be."""
+
     value: bool
 
 
 class RankStreams:
-    """One `fit`'s. The loaders have `asked` for the number of ranks if the last request for them did."""
+    """Starts each epoch of the ranks' own streams in one `fit`, and checks that their shards fit the cohort.
+
+    `asked` says whether the last request for the loaders read the number of ranks.
+    """
 
     def __init__(self, loop: TrainLoop, cohort: Cohort, *, allow_data_loss: bool) -> None:
         self._loop = loop
@@ -35,7 +45,7 @@ class RankStreams:
         self._states_are_foreign = False
 
     def restore(self, progress: Progress) -> None:
-        """Lightning would give every rank the state of rank 0's loaders."""
+        """Have the loaders load this rank's own state. Lightning would give every rank that of rank 0's loaders."""
         self._states_are_foreign = len(progress.anchors) != self._cohort.size
         if not self._states_are_foreign:
             anchor = anchor_for(progress, self._cohort.rank)
@@ -43,7 +53,10 @@ class RankStreams:
             self._loaded = anchor
 
     def check_follows(self, streams: Sequence[Iterable[object]]) -> None:
-        """After each request for the loaders. A stream that keeps an old shard overlaps another, or leaves a gap."""
+        """Raise if the ranks have changed and a stream keeps its old shard, which overlaps another or leaves a gap.
+
+        It runs after each request for the loaders.
+        """
         cohort = self._cohort
         self._first_for = self._first_for or cohort.view.members
         unchanged = self.allowed or (self._first_for == cohort.view.members and not cohort.joining)
@@ -57,7 +70,7 @@ class RankStreams:
             )
 
     def _follow(self, streams: Sequence[Iterable[object]]) -> bool:
-        """One that has noted a world size down goes by that, whatever it asks later."""
+        """Whether the streams follow the world size. One that has stored a size goes by that, whatever it asks."""
         kept = {size for stream in streams for size in following.kept_sizes(stream)}
         if self.asked:
             return kept <= {1, self._cohort.size}

@@ -1,4 +1,4 @@
-"""The sampler that takes the place of the DistributedSampler that Lightning injects."""
+"""Defines the sampler that takes the place of the DistributedSampler that Lightning injects."""
 
 from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import cast
@@ -14,7 +14,10 @@ from ..lightning.loaders import index_sampler, wrapped_sampler
 
 
 class CohortSampler(DistributedSampler[int]):
-    """Yields DDP's shard for this rank, unless it is given another. `order` is the whole, unpadded epoch."""
+    """A DistributedSampler that yields DDP's shard for this rank, unless it is assigned other indices.
+
+    `order` gives the whole epoch, without padding.
+    """
 
     def __init__(self, injected: DistributedSampler[int], basis: Basis, *, pads: bool) -> None:
         injected.seed = basis.sampler_seed
@@ -38,7 +41,10 @@ class CohortSampler(DistributedSampler[int]):
         return generator if isinstance(generator, torch.Generator) else None
 
     def serve(self, rank: int, ranks: int, *, padded: bool) -> None:
-        """Lightning refuses an empty loader, so a rank that is left with no sample shows it the padding."""
+        """Yield the shard of `rank` among `ranks` from now on.
+
+        Lightning refuses an empty loader, so a rank that is left with no sample shows it the padding.
+        """
         self.only_padding = not padded and rank >= self.samples
         self.rank = rank
         self.num_replicas = ranks
@@ -51,7 +57,10 @@ class CohortSampler(DistributedSampler[int]):
         self._whole.set_epoch(epoch)
 
     def assign(self, indices: Sequence[int] | None, lazily: Callable[[], Iterator[int]] | None = None) -> None:
-        """With `lazily`, the indices are only an estimate."""
+        """Yield these indices in place of the shard, or with None the shard again.
+
+        With `lazily`, that function yields the indices, and `indices` is only an estimate that gives the length.
+        """
         self._assigned = None if indices is None else (lazily or indices.__iter__, len(indices))
 
     def order(self) -> list[int]:

@@ -1,7 +1,8 @@
-"""Fingerprints of a few samples, which tell whether two machines mean the same sample by an index.
+"""Takes fingerprints of a few samples, which tell whether two machines mean the same sample by an index.
 
-Each part of a sample counts for itself, and only if it comes out the same when it is read twice under one seed.
-It differs when it is about as far from its twin as samples are from each other, which rounding never is.
+Each part of a sample counts for itself, and only if it comes out the same when it is read twice under one seed. A part
+differs between two machines when its two versions are about as far apart as different samples are. Rounding never moves
+it that far.
 """
 
 import os
@@ -48,7 +49,7 @@ def _parts(sample: object, name: str) -> Iterator[tuple[str, object]]:
 
 
 def _row(part: object) -> list[float] | None:
-    """The means of its pieces, and its scale."""
+    """Sums a part of a sample up in a few numbers: the means of its pieces, and its scale."""
     if isinstance(part, str | os.PathLike):  # The folder is the host's own.
         part = re.split(r"[/\\]", str(part))[-1].encode(errors="replace")
     if isinstance(part, bytes):
@@ -115,7 +116,7 @@ def fingerprint(loader: Loader) -> Fingerprint:
 
 
 def difference(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
-    """In words, or "" if the samples may be the same."""
+    """Says in words how two fingerprints differ, or returns "" if the samples may be the same."""
     for name in (name for name in ours if name in theirs):
         rows = [np.frombuffer(bytes.fromhex(each[name])).reshape(-1, _PIECES + 1) for each in (ours, theirs)]
         if (count := min(_differing(*rows), _differing(*rows[::-1]))) >= _ENOUGH_TO_DIFFER:

@@ -1,4 +1,4 @@
-"""A rank's side of `deal="samples"`: it turns the slices that it is dealt into batches of indices."""
+"""Turns the slices that a rank is dealt under `deal="samples"` into batches of indices."""
 
 from collections import deque
 from collections.abc import Hashable, Sequence
@@ -54,7 +54,7 @@ class SampleOrder:
         return tuple(indices)
 
     def by_ticks(self, ledger: LedgerState) -> LedgerState:
-        """A ledger of whole batches, as one of slices. What the ticks that have begun still lack is owed."""
+        """Converts a ledger of whole batches into one of slices. What the ticks that have begun still lack is owed."""
         missing = set(ledger.open)
         cursor = ledger.cursor
         while cursor - 1 in missing:
@@ -67,7 +67,10 @@ class SampleOrder:
 
 
 class Sliced(Dealt):
-    """A step's position is its tick. `slice` is that of the running batch, and `mass` counts the step's samples."""
+    """Supplies a rank's batches under `deal="samples"`, where each is its slice of a global batch.
+
+    A step's position is its tick. `slice` is that of the running batch, and `mass` counts the step's samples.
+    """
 
     slice = Slice((), 1.0)
     mass = 0

@@ -1,4 +1,4 @@
-"""Where a rank's batches come from, and the usual such source: positions that are dealt to it."""
+"""Defines where a rank's batches come from, and the usual such source: positions that are dealt to it."""
 
 import time
 from abc import ABC, abstractmethod
@@ -14,7 +14,10 @@ from .batch_list import Batch, Step
 
 
 class Source(ABC):
-    """`fetcher` is what Lightning's `advance` reads, and `fetch_seconds` how long a step's batches took to come."""
+    """Supplies a rank's training batches, step by step, and reports how far the rank has read.
+
+    `fetcher` is what Lightning's `advance` reads, and `fetch_seconds` how long a step's batches took to come.
+    """
 
     fetcher: Fetcher
     depth = consumed = 0
@@ -48,7 +51,7 @@ class Source(ABC):
         return Reading()
 
     def rewind(self, ledger: LedgerState) -> None:
-        """Its steps were rejected."""
+        """Go back to where the ledger stands, because this rank's steps were rejected."""
 
     def lease(self, lease: Lease) -> None: ...
     def stepped(self) -> None: ...
@@ -57,7 +60,10 @@ class Source(ABC):
 
 
 class Dealt(Source):
-    """Also the fetcher that Lightning's `advance` reads."""
+    """Supplies the batches at those positions of the epoch's list that are leased to this rank.
+
+    It is also the fetcher that Lightning's `advance` reads.
+    """
 
     done = False
 
@@ -80,7 +86,7 @@ class Dealt(Source):
         return ledger.including(positions)
 
     def _load(self, names: Sequence[Hashable]) -> None:
-        """`names` has a name for each step of the lease, by which one that is loading already is known."""
+        """Tell the loaders the lease's batches. `names` identifies each step, so one that is loading is kept."""
         steps = [(name, step) for name, (_, step) in zip(names, self._lease, strict=True)]
         for slot, loader in enumerate(self._loaders):
             batches = (((name, k), batch[slot]) for name, step in steps for k, batch in enumerate(step))

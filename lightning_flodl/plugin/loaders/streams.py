@@ -1,4 +1,4 @@
-"""A stream that stays with its rank: Lightning's own fetcher, and the place in it that the model has reached."""
+"""Reads a stream that stays with its rank, and keeps the place in it that the model has reached."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +14,7 @@ from .sources import Source
 
 
 def still_needed(anchors: Sequence[Anchor], offset: int) -> list[Anchor]:
-    """The last that `offset` has reached, and those beyond it. The fetcher reads one batch ahead of the model."""
+    """The last anchor that `offset` has reached, and those beyond it: the fetcher is a batch ahead of the model."""
     reached = [anchor for anchor in anchors if anchor[0] <= offset]
     return [*reached[-1:], *(anchor for anchor in anchors if anchor[0] > offset)]
 
@@ -27,7 +27,10 @@ def anchor_for(progress: Progress, number: int) -> Anchor | None:
 
 
 class Stream(Source):
-    """`number` says which of the epoch's streams it is. A rank that has joined within the epoch has none."""
+    """Supplies a rank's batches from its own stream, through Lightning's own fetcher.
+
+    `number` says which of the epoch's streams it is. A rank that has joined within the epoch has none.
+    """
 
     def __init__(self, fetcher: Fetcher, beat: Callable[[], None], *, started: bool) -> None:
         """`started`: the iteration that `setup_data` has begun is good for the first epoch."""
@@ -85,7 +88,10 @@ class Stream(Source):
         return (0, self._states) if fresh else self.anchor()
 
     def anchor(self) -> Anchor | None:
-        """The loaders' own state, with the offset that it stands for. Beside one that has none, only at the end."""
+        """The loaders' own state, with the offset that it stands for.
+
+        If only some of the loaders are stateful, there is an anchor only at the stream's end.
+        """
         combined = self._own.combined_loader
         if not self.is_stateful or self._idle or not (self._own.done or loaders.is_stateful(combined, all)):
             return None
@@ -144,7 +150,7 @@ class Stream(Source):
             next(cast(Iterator[object], self._own.iterator), None)
 
     def _seek(self, base: int, offset: int) -> None:
-        """The loaders stand at `base`."""
+        """Move the loaders, which stand at `base`, on to `offset` by skipping batches."""
         if self._must_load:
             loaders.load_states(self._own.combined_loader, self._states)
         if not self._started:

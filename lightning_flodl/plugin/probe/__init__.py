@@ -1,1 +1,1 @@
-"""A rank under `flodl-lightning probe`: its `fit` is timed for some seconds, writes nothing, and ends the script."""
+"""Runs a rank under `flodl-lightning probe`: its `fit` is timed for seconds, writes nothing, and ends the script."""

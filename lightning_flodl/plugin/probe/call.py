@@ -1,4 +1,4 @@
-"""A Trainer call under `probe`. It is the script's own, with nothing written and no large model on a slow link."""
+"""Runs the script's own Trainer call under `probe`, with nothing written and no large model sent over a slow link."""
 
 import json
 from collections.abc import Callable
@@ -44,6 +44,8 @@ _IGNORED = "_ddp_params_and_buffers_to_ignore"
 
 
 class Measured(Record):
+    """What a rank reports of itself in a probe: its device and, once the fit is over, its timings."""
+
     rank: Rank
     timed: Timed
     loading_seconds: float = 0.0
@@ -52,6 +54,8 @@ class Measured(Record):
 
 
 class ProbedCall(Call):
+    """A Trainer call that makes a dry run. In a `fit` it measures the links and the ranks, and sends the findings."""
+
     def __init__(self, setup: Setup, trainer: Trainer, session: Session) -> None:
         self._given = setup.settings
         # Tuned windows start at one step, so the first figures come soon.
@@ -129,7 +133,10 @@ class ProbedCall(Call):
                 overrides.patch(self.model, "share_moving_averages", dry_run.nothing)
 
     def _go_on_despite_signs(self, dealing: Dealing) -> None:
-        """The ranks heed a sign as ever. The coordinator is not told, since it would end a run that has lost a rank."""
+        """Keep the probe going when the script shows a sign that it needs equal steps.
+
+        The ranks heed a sign as ever. The coordinator is not told, since it would end a run that has lost a rank.
+        """
         stock = Clock.counting
 
         def counting(clock: Clock, own_batches: int) -> Counting:
@@ -140,7 +147,7 @@ class ProbedCall(Call):
 
     @override
     def choose_checkpoint(self, path: connectors.FilePath | None) -> tuple[connectors.FilePath | None, bool]:
-        """It would have to cross the links, and a step takes as long without it."""
+        """A probed `fit` loads no checkpoint: that would have to cross the links, and a step takes as long without."""
         return (None, False) if self._fits else super().choose_checkpoint(path)
 
     @override
@@ -199,7 +206,7 @@ class ProbedCall(Call):
         return replace(known, peak_bytes=0, failure=failure.decode())
 
     def _model_bytes(self) -> int:
-        """Of what a reduce carries."""
+        """How many bytes of the model a reduce carries."""
         assert self.model is not None
         if self._averaged:
             return self.model.reducer.layout.model_bytes

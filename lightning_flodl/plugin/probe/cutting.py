@@ -13,7 +13,10 @@ from ..loaders.sources import Dealt
 
 
 class Cutting:
-    """`obstacle` is a clause that says why the script's batches cannot be cut into slices, or is empty."""
+    """Watches the loaders and `training_step` for a reason why the script's batches cannot be cut into slices.
+
+    `obstacle` is a clause that gives the reason, or is empty.
+    """
 
     def __init__(self, data: TrainingData, overrides: Overrides) -> None:
         self.obstacle = ""
@@ -33,7 +36,7 @@ class Cutting:
             overrides.enter_context(layer.register_forward_hook(lambda *_: self._set_in_batch_norm(False)))
 
     def look_at_loaders(self, progress: Progress) -> None:
-        """In an epoch, while its list of batches exists. Only the first call does anything."""
+        """Call this in an epoch, while its list of batches exists. Only the first call does anything."""
         if self._has_seen_loaders:
             return
         self._has_seen_loaders = True

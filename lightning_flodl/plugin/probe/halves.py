@@ -36,12 +36,14 @@ _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropo
 
 @dataclass(frozen=True)
 class _Result:
+    """The loss of one step, and its gradient folded into a short vector."""
+
     loss: float
     gradient: Tensor
 
 
 def compare(module: nn.Module, step: Step, samples: int) -> Loss:
-    """Uses up to so many `samples`. The module keeps its state, but not its gradients."""
+    """Judges the kind of loss on at most `samples` samples. The module keeps its state, but not its gradients."""
     half = samples // 2
     if not half:
         return Loss(UNKNOWN, "a step on one sample has no halves")
@@ -130,7 +132,10 @@ def _are_alike(one: _Result, other: _Result, strictness: float = 1.0) -> bool:
 
 
 def _gradient(module: nn.Module) -> Tensor:
-    """Folded, so that a large model needs no room for more gradients. A mean of gradients stays a mean."""
+    """The module's gradients, folded into sums so that a large model needs no room for more of them.
+
+    Folding is linear, so a mean of gradients stays a mean.
+    """
     entries = [torch.zeros(1, dtype=torch.float64)]
     for parameter in module.parameters():
         if parameter.requires_grad and not nn.parameter.is_lazy(parameter):

@@ -1,4 +1,4 @@
-"""Under `probe`, Hydra's output folder is a temporary one: the script's may hold an earlier run's config and log."""
+"""Gives Hydra a temporary output folder under `probe`: the script's may hold an earlier run's config and log."""
 
 from types import ModuleType
 from typing import Any
@@ -7,7 +7,7 @@ from .scratch import scratch
 
 
 def redirect(utils: ModuleType) -> None:
-    """`utils` is `hydra.core.utils`, whose `run_job` no other module has taken yet."""
+    """Patch `run_job` in `utils`, which is `hydra.core.utils`, before any other module has imported that name."""
     stock = utils.run_job
 
     def run_job(*, config: Any, job_dir_key: str, **rest: object) -> object:

@@ -21,10 +21,12 @@ _PINGS = 5
 
 
 class Uploaded(Record):
-    """Hosts download together too."""
+    """The meeting after the uploads, so that the hosts download together too."""
 
 
 class LinkTimed(Record):
+    """A rank's timing of its host's link, if it took one. It is `settled` if no larger transfer is needed."""
+
     link: Link | None
     settled: bool
 
@@ -42,7 +44,10 @@ def _fetch_seconds(cohort: Cohort, key: str) -> float:
 
 
 def _time(cohort: Cohort, nbytes: int, round_trip: float, key: str) -> Link:
-    """Nothing tells when a file has arrived but to fetch it. So that times both ways, and a second fetch one."""
+    """Times an upload and a download of `nbytes`.
+
+    Only a fetch tells when an upload has arrived. So the first fetch times both ways, and a second the way down.
+    """
     bulk.put(cohort.link, [key], torch.frombuffer(bytearray(os.urandom(nbytes)), dtype=torch.uint8))
     both = _fetch_seconds(cohort, key)
     cohort.exchange(Uploaded())
@@ -53,7 +58,7 @@ def _time(cohort: Cohort, nbytes: int, round_trip: float, key: str) -> Link:
 
 
 def measure(cohort: Cohort, *, local: bool) -> tuple[Link, ...]:
-    """Every rank calls it. The first of each host that is not `local` does the work."""
+    """Times the links. Every rank calls this, and the first rank of each host that is not `local` does the work."""
     nodes = cohort.view.nodes
     nbytes = LEAST_BYTES
     works = not local and nodes.index(nodes[cohort.rank]) == cohort.rank

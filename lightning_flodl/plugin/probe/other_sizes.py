@@ -13,6 +13,8 @@ QUICK_STEP = 1.0
 
 
 class Judged(Record):
+    """A rank's verdict on what kind of loss the script has, such as a mean or a sum over the samples."""
+
     verdict: loss.Loss
 
 

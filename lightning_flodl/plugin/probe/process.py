@@ -58,7 +58,7 @@ def take_signals() -> None:
 
 
 def end(code: int) -> NoReturn:
-    """Not by an exception, which a `finally`, an `except` or an `on_exception` would see."""
+    """Ends the process at once. A `finally`, an `except` or an `on_exception` would see an exception."""
     try:
         _clean_up()
         if _is_child():

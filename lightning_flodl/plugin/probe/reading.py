@@ -15,13 +15,15 @@ from ..loaders.streams import Stream
 
 
 class Reading:
+    """Notes how long the probed fit's epochs and streams turn out to be, and adds that to the forecast's `Work`."""
+
     def __init__(self, data: TrainingData) -> None:
         self._data = data
         self._streams: dict[int, SeenStream] = {}
         self._epoch_steps = math.inf
 
     def note_epoch(self, progress: Progress) -> None:
-        """The epoch has ended, or the probe has cut it short."""
+        """Note the lengths that an epoch has shown, once it has ended or the probe has cut it short."""
         if not isinstance(self._data.source, Stream):
             if progress.finished and progress.ledger.done:
                 self._epoch_steps = progress.ledger.done

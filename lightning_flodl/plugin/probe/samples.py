@@ -1,4 +1,4 @@
-"""The samples of one batch of the script's, from which batches of any size can be made."""
+"""Keeps the samples of one of the script's batches, from which batches of any size can be made."""
 
 import copy
 import io
@@ -13,6 +13,8 @@ from ..lightning.types import CombinedLoader
 
 
 class _Pickler(pickle.Pickler):
+    """A pickler that stores only a tensor's own values, and not the storage that it is a view of."""
+
     def reducer_override(self, value: object) -> Any:
         """A sample is often a view, which would take the whole dataset along."""
         if isinstance(value, Tensor):
@@ -33,7 +35,7 @@ def _pack(samples: object) -> list[bytes]:
 
 
 def _first_batch(loader: object) -> list[bytes]:
-    """It is read as the script reads it, in workers if the loader has any."""
+    """The packed samples of the loader's first batch, read as the script reads them: in workers, if it has any."""
     if not isinstance(loader, DataLoader) or loader.batch_sampler is None:
         raise TypeError("the loader gives whole batches")
     packing = copy.copy(loader)
@@ -43,7 +45,10 @@ def _first_batch(loader: object) -> list[bytes]:
 
 
 class Samples:
-    """There are `count` of them, in each of the script's loaders."""
+    """Holds the samples of each loader's first batch, and collates them into batches of any size.
+
+    There are `count` of them for each of the script's loaders.
+    """
 
     def __init__(self, combined: CombinedLoader) -> None:
         self._combined = combined

@@ -1,4 +1,4 @@
-"""The folder that takes what a probed rank would write beside its logs."""
+"""Provides the temporary folder that takes what a probed rank would write beside its logs."""
 
 import functools
 import os

@@ -1,4 +1,4 @@
-"""The script's Trainers under `probe`: none writes a log or a checkpoint, and the first `fit` is the script's end.
+"""Changes the script's Trainers under `probe`: none writes a log or a checkpoint, and the first `fit` ends the script.
 
 These changes to Lightning's classes are never undone. They are made only in a process that `probe` has started.
 """
@@ -22,7 +22,7 @@ _calls: list[str] = []
 
 
 def take_over(package: str) -> None:
-    """As soon as Lightning is imported, since a script may log before it builds its Trainer."""
+    """Patch Lightning's classes as soon as it is imported, since a script may log before it builds its Trainer."""
     flavor = Flavor(package)
     dry_run.mute_loggers(flavor, scratch)
     dry_run.move_checkpoints(flavor, scratch)
@@ -67,7 +67,10 @@ def mute(flavor: Flavor, strategy: object) -> None:
 
 @contextmanager
 def ending(session: Session, flavor: Flavor) -> Iterator[None]:
-    """Around a Trainer call in the cohort. Only one that comes before `fit`, and goes well, returns to the script."""
+    """Encloses a Trainer call in the cohort, and ends the process after a `fit` or an error.
+
+    Only a call that comes before `fit`, and goes well, returns to the script.
+    """
     process.closers.append(session.close)
     if session.cohort.joining:
         print("flodl: the probe has begun without this rank. Have it wait, with --min-ranks.", file=sys.stderr)

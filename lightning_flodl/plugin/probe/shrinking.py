@@ -13,7 +13,10 @@ from ..lightning.train_loop import TrainLoop
 
 
 class Shrinking:
-    """`wanted` is the size to try next, from a step that did not fit until the loaders are built again."""
+    """Halves a rank's `micro_batch` after a step has run out of memory, and clears up after that step.
+
+    `wanted` is the size to try next. It is set from a step that did not fit until the loaders are built again.
+    """
 
     def __init__(self, loop: TrainLoop, state: FitState, overrides: Overrides) -> None:
         self.wanted: int | None = None
@@ -49,7 +52,7 @@ class Shrinking:
         return "" if self.wanted else "not even one sample at a time fits its memory"
 
     def apply(self) -> None:
-        """Before the loaders are built again."""
+        """Make `wanted` the rank's `micro_batch`. Call this before the loaders are built again."""
         trainer = self._trainer
         size = self.wanted
         self.wanted = None
@@ -65,7 +68,10 @@ class Shrinking:
             torch.cuda.reset_peak_memory_stats(device)
 
     def forget_step(self) -> None:
-        """It may have ended anywhere: with half of the optimizer's state made, or with its gradient unscaled."""
+        """Clear what a step that ran out of memory has left behind.
+
+        It may have ended anywhere: with half of the optimizer's state made, or with its gradient unscaled.
+        """
         for optimizer in self._trainer.optimizers:
             optimizer.zero_grad()
             optimizer.state.clear()

@@ -29,9 +29,10 @@ _ERROR_LENGTH = 120
 
 
 class Sized(Record):
-    """The `seconds` of a batch's forward and backward pass, by its size. The device has held `largest` at once.
+    """A rank's timings of the step at several batch sizes.
 
-    The script's own batch has `batch_size` samples. With a `failure`, the step cannot take another size.
+    `seconds` pairs each size with the time of its forward and backward pass. The device has held `largest` samples at
+    once, and the script's own batch has `batch_size`. With a `failure`, the step cannot take another size.
     """
 
     batch_size: int = 0
@@ -50,7 +51,10 @@ def _quoted(error: Exception) -> str:
 
 
 class Sizing:
-    """One rank's, which does this alone. No error in the script's code gets out."""
+    """Runs the script's step on batches of chosen sizes, on one rank and without the others.
+
+    No error in the script's code gets out.
+    """
 
     def __init__(self, loop: TrainLoop, cohort: Cohort, micro_batch: int | None) -> None:
         self._loop = loop
@@ -71,7 +75,10 @@ class Sizing:
             return Loss(UNKNOWN, f"the step failed on a part of a batch ({_quoted(error)})")
 
     def time(self, sizes: Sequence[int]) -> Sized:
-        """`sizes` rise. One that the device cannot hold is timed in pieces of the last that it could."""
+        """Times the step at each of the rising `sizes`.
+
+        A size that the device cannot hold is timed in pieces of the last size that it could.
+        """
         seconds: dict[int, float] = {}
         piece = self._micro_batch
         largest = 0

@@ -1,4 +1,4 @@
-"""The probed `fit` on a rank: real windows, until every rank has been timed with batches that fit."""
+"""Runs the probed `fit` on a rank, in real windows, until every rank has been timed with batches that fit."""
 
 import math
 import time
@@ -28,14 +28,21 @@ _LOADS_KEPT = 100
 
 
 class EpochTried(Record):
-    """A stream may have nothing to give a second time."""
+    """What a rank reports after a pass over the epoch, so that all ranks decide alike whether to make another.
+
+    A rank is `starved` if it ran out of memory. `stepped` says whether it had a batch: a stream may have nothing to
+    give a second time.
+    """
 
     starved: bool
     stepped: bool
 
 
 class Timing:
-    """The driver of `lightning.dry_run`. `clock` is set once the `trial` has a window."""
+    """Drives the dry run of a probed `fit`: it times the windows, shrinks batches that do not fit, and ends the run.
+
+    It is the `Driver` of `lightning.dry_run`. `clock` is set once the `trial` has a window.
+    """
 
     def __init__(self, fitting: Fitting, data: TrainingData, cohort: Cohort, state: FitState, parts: Overrides) -> None:
         loop = data.loop
@@ -68,7 +75,7 @@ class Timing:
         parts.patch(fitting.reporting, "window_ended", window_ended)
 
     def batch(self, advance: Callable[[], None]) -> None:
-        """One that does not fit passes for done, so that the window can end as any other."""
+        """Run a batch. One that runs out of memory passes for done, so that the window can end as any other."""
         if self._state.progress is not None:
             self.cutting.look_at_loaders(self._state.progress)
         self._waited_before = self._cohort.link.waited
@@ -83,7 +90,7 @@ class Timing:
         self._trainer.should_stop |= self.trial.is_over(time.monotonic(), self._loop.steps_taken - self._steps_before)
 
     def _fits(self, advance: Callable[[], None]) -> bool:
-        """The error holds on to the step's tensors, and so must not outlive this."""
+        """Runs the batch, and says whether it fitted. The error holds the step's tensors, so must not outlive this."""
         try:
             advance()
         except Exception as error:
@@ -96,7 +103,10 @@ class Timing:
         return True
 
     def batch_computed(self) -> None:
-        """What it has waited for by now were the script's collective calls. The average comes later."""
+        """Note how long the batch has waited, for its data and for other ranks.
+
+        So far the rank has waited only in the script's collective calls. The average comes later.
+        """
         if self._loop.stepping and not self._computed and self._cohort.phase is Phase.LOCKSTEP:
             self._waited += self._cohort.link.waited - self._waited_before
         if (source := self._data.source) is not None and not source.accumulating():
@@ -131,7 +141,7 @@ class Timing:
         return not is_over and any(each.stepped for each in ranks.values())
 
     def work(self, clock: Clock, align_every: int | None) -> Work:
-        """Of the fit as the script has it."""
+        """How much work the fit is as the script has set it up, and not as the probe has cut it."""
         trainer = self._trainer
         extent = clock.extent
         rate = clock.steps_per_tick() or 1.0
