@@ -1,1 +1,1 @@
-"""The `flodl-lightning` command. It never imports torch."""
+"""Implements the `flodl-lightning` command, which never imports torch."""

@@ -1,4 +1,4 @@
-"""The cluster file: the hosts that `launch` starts over ssh."""
+"""Reads and checks the cluster file, which lists the hosts that `launch` starts over ssh."""
 
 import os
 import re
@@ -19,6 +19,8 @@ _NULLS = ("", "~", "null")
 
 @dataclass(frozen=True)
 class RemoteHost:
+    """Holds one host's entry in the cluster file."""
+
     address: str
     name: str
     devices: str = "auto"
@@ -32,6 +34,8 @@ class RemoteHost:
 
 @dataclass(frozen=True)
 class Cluster:
+    """Holds the content of a cluster file. Without a file, it has no hosts."""
+
     hosts: tuple[RemoteHost, ...] = ()
     coordinator: str | None = None
     ssh_config: str | None = None
@@ -53,7 +57,7 @@ def _word(value: object, where: str) -> str:
 
 
 def _destination(address: str, where: str) -> str:
-    """ssh takes brackets and a port only in a URL."""
+    """Check an address, and return it in the form that ssh takes. ssh takes brackets and a port only in a URL."""
     if not re.fullmatch(r"[^\s-]\S{0,1000}", address):
         raise UsageError(
             f"{where}: address {quoted(address)} is not an ssh destination. Put options in your ssh config."

@@ -1,4 +1,4 @@
-"""`demo`: runs `lightning_flodl.demo` in a folder of its own, and keeps Lightning's messages off the screen."""
+"""Implements `demo`, which runs `lightning_flodl.demo` in a temporary folder and hides Lightning's messages."""
 
 import subprocess
 import sys

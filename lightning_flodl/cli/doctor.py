@@ -1,4 +1,4 @@
-"""`doctor`: checks this host, and each host of a cluster file."""
+"""Implements `doctor`, which checks that this host and each host of a cluster file can take part in a run."""
 
 import json
 import os
@@ -97,7 +97,7 @@ def _reach(address: str) -> Check:
 
 
 def _answer(listener: socket.socket) -> None:
-    """ssh does not end while a connection through its tunnel is open."""
+    """Close each connection at once, since ssh does not end while one through its tunnel is open."""
     with suppress(OSError):
         while True:
             listener.accept()[0].close()

@@ -1,4 +1,4 @@
-"""The project's folder on a listed host, as `sync` reads and changes it over ssh."""
+"""Reads and changes the project's folder on a host of the cluster file, over ssh, for `sync`."""
 
 import hashlib
 import os
@@ -11,7 +11,7 @@ from . import ssh
 from .cluster import Cluster, RemoteHost
 from .project import SILENT_SECONDS, run_tool
 
-# In that folder: the stamp of each file that we have left there.
+# The file in the host's folder that lists the stamp of each file that we have left there.
 MANIFEST = ".flodl-synced"
 _RSYNC = ("rsync", "-lptz", "--no-implied-dirs", "--from0", "--files-from=-", f"--timeout={SILENT_SECONDS}")
 _DESCRIBE = r"""find "$@" -maxdepth 0 -printf '%p\0%y\0%s\0%Ts\0%l\0' 2>/dev/null || :"""
@@ -26,7 +26,7 @@ def stamp(size: int, seconds: int, target: str) -> str:
 
 @dataclass(frozen=True)
 class Entry:
-    """What the host has under a name. `target` is empty unless that is a link."""
+    """Describes a file, folder or link on the host. `target` is empty unless it is a link."""
 
     is_folder: bool
     stamp: str
@@ -43,6 +43,8 @@ def _as_paths(names: Iterable[str]) -> bytes:
 
 
 class HostFolder:
+    """Lists, deletes and copies files in one host's copy of the project, with shell commands and rsync."""
+
     def __init__(self, cluster: Cluster, host: RemoteHost, local: Path) -> None:
         self._cluster = cluster
         self._host = host
@@ -52,7 +54,7 @@ class HostFolder:
         self._enter = f"mkdir -p {there} && cd {there}"
 
     def read_manifest(self) -> dict[str, str]:
-        """Each name's stamp."""
+        """The stamp of each file that an earlier `sync` has left on the host, by its name."""
         entries = (entry.partition(" ") for entry in self._ask(f"cat {MANIFEST} 2>/dev/null || :"))
         return {name: word for word, _, name in entries if not os.path.isabs(name) and ".." not in Path(name).parts}
 
@@ -60,7 +62,7 @@ class HostFolder:
         self._ask(f"cat > {MANIFEST}", _joined(f"{word} {name}" for name, word in stamps.items()))
 
     def entries(self, names: Collection[str]) -> dict[str, Entry]:
-        """Of those names that exist on the host."""
+        """What the host has under each of these names, for those that exist there."""
         fields = self._for_each(names, _DESCRIBE)
         found = {}
         for start in range(0, len(fields), 5):

@@ -1,4 +1,4 @@
-"""`join`: this host's agent, which dials in and runs the script named on its own command line."""
+"""Implements `join`, which runs this host's agent: it dials the coordinator, and runs the script that it is given."""
 
 import gc
 import logging
@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 
 
 class _Host:
+    """Runs this host's agent for one run, or with `--persist` for one after another, until it is asked to leave."""
+
     def __init__(self, config: AgentConfig, options: Namespace) -> None:
         self._config = config
         self._options = options
@@ -40,7 +42,7 @@ class _Host:
         self.agent.leave_asked = True
 
     def take_part(self) -> int:
-        """In one run. Returns the exit code."""
+        """Take part in one run, and return the exit code."""
         try:
             code = self.agent.run()
         except Unanswered:
@@ -83,7 +85,7 @@ class _Host:
         self.agent.launcher_gone = True
 
     def persist(self) -> int:
-        """A new run may have a new secret, so its file is read for each try."""
+        """Join again and again until asked to leave. A new run may have a new secret, so it is read for each try."""
         pause = LEAST_PAUSE
         tried = False
         while True:

@@ -1,4 +1,4 @@
-"""`launch`: the coordinator, this host's agent, and an agent on each listed host."""
+"""Implements `launch`, which runs the coordinator and starts an agent here and on each host of the cluster file."""
 
 import logging
 import os
@@ -36,12 +36,14 @@ log = logging.getLogger(__name__)
 
 
 class Secret(NamedTuple):
+    """Holds the run's secret and its file, which is None if the secret came from the environment."""
+
     text: str
     file: Path | None
 
 
 def secret_of(given: Path | None, folder: Path, *, keep: bool) -> Secret:
-    """The other hosts of a resumed run still have the old one."""
+    """Find the run's secret, or make one. A resume must `keep` the folder's, since the other hosts still have it."""
     if given is None and (secret := secrets.from_environment()):
         return Secret(secret, None)
     path = given or folder / "secret"
@@ -73,7 +75,7 @@ def _copy_project(cluster: clusters.Cluster, secret: str) -> None:
 
 
 class _Agents:
-    """The processes that the launcher starts: its own agent, and one ssh per listed host."""
+    """Watches the launcher's signals, and the processes that it starts: its own agent, and one ssh per listed host."""
 
     def __init__(self, server: Server, on_signal: str) -> None:
         self.processes: dict[subprocess.Popen[bytes], clusters.RemoteHost | None] = {}
@@ -91,7 +93,7 @@ class _Agents:
         self._suspending = True
 
     def _suspend(self) -> None:
-        """Ctrl-Z. The hosts are told first, or they would take the silence for our death."""
+        """Stop this process for Ctrl-Z. The hosts are told first, or they would take the silence for our death."""
         self._suspending = False
         self._server.announce_pause()
         time.sleep(SEND_SECONDS)
@@ -125,7 +127,10 @@ class _Agents:
 
 
 class Hosts:
-    """Those that the options name. They are checked here, before anything is written or started."""
+    """Checks and starts the hosts that the options name: this one, and those of the cluster file.
+
+    The constructor does the checks, before anything is written or started.
+    """
 
     def __init__(self, options: Namespace) -> None:
         self.options = options
@@ -142,7 +147,7 @@ class Hosts:
         )
 
     def serve(self, server: Server, secret: Secret, greet: Callable[[str], None], on_signal: str) -> bool:
-        """Start them, and say whether the run finished. `greet` gets the public address."""
+        """Start the agents, serve the run, and say whether it finished. `greet` gets the public address."""
         options = self.options
         agents = _Agents(server, on_signal)
         patience = 0.0

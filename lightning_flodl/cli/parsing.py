@@ -1,4 +1,4 @@
-"""The values that users type on the command line and in a cluster file."""
+"""Parses and checks the values that users type on the command line and in a cluster file."""
 
 import ipaddress
 import re
@@ -29,7 +29,7 @@ _GPU_PROBE = (sys.executable, "-c", "import torch; print(torch.cuda.device_count
 
 
 def gpu_count() -> int:
-    """As the ranks' torch will count them, on CUDA and on ROCm."""
+    """The number of this host's GPUs as the ranks' torch will count them, on CUDA and on ROCm."""
     try:
         done = subprocess.run(_GPU_PROBE, capture_output=True, text=True, timeout=PROBE_SECONDS)
         return int(done.stdout.split()[-1])
@@ -60,7 +60,7 @@ def devices(text: str, source: str = "--devices", gpus: Callable[[], int] = gpu_
 
 
 def micro_batches(text: str | None, ranks: int | None, source: str = "--micro-batch") -> list[int]:
-    """A size for each of a host's ranks, with 0 for whole batches. Their number is None where it is not known yet."""
+    """A size for each of a host's ranks, with 0 for whole batches. `ranks` is None if their number is not known yet."""
     if text is None:
         return []
     try:
@@ -125,7 +125,7 @@ def overrides(words: list[str] | None) -> tuple[str, ...]:
 
 
 def agent(coordinator: str, secret: str, devices: list[str], command: list[str], options: Namespace) -> AgentConfig:
-    """An agent that starts all its ranks itself."""
+    """The config of an agent that starts all its ranks itself."""
     config = AgentConfig(coordinator, secret, socket.gethostname(), devices, [command] * len(devices), supervised=True)
     sizes = micro_batches(options.micro_batch, len(devices))
     return replace(config, max_restarts=options.max_restarts, micro_batches=sizes)

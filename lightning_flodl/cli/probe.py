@@ -1,4 +1,4 @@
-"""`probe`: launches the script for some seconds, and says which ranks pay and how to launch them."""
+"""Implements `probe`, which launches the script for some seconds, and says which ranks pay and how to launch them."""
 
 import json
 import logging
@@ -26,22 +26,25 @@ log = logging.getLogger(__name__)
 
 
 class _Server(Server):
+    """Coordinates a probe's run, which writes no recovery file and has a start-up line of its own."""
+
     @override
     def _recover(self, order: Recover) -> None:
         """Nothing that a probe has trained is worth a file."""
 
     @override
     def _announce(self, mode: str, view: View, folder: Path) -> str:
-        """Its folder is of no use to anyone."""
+        """Log the mode and the overrides, but not the run's folder, which is temporary."""
         words = [word for word in self.core.admission.overrides if word != config.PROBE]
         log.info(f"probing in mode {mode}" + "".join(f" --set {word}" for word in words))
         return ""
 
 
 def _measure(hosts: launch.Hosts, addresses: list[str]) -> Findings | None:
-    """The address that it listens on is added to `addresses`.
+    """Run the script as a probe, and return what it has found, or None if it failed.
 
-    The run's folder, with its record and its secret, lasts only as long as this call.
+    The address that the coordinator listens on is added to `addresses`. The run's folder, with its record and its
+    secret, lasts only as long as this call.
     """
     options = hosts.options
     name = config.new_run_name()

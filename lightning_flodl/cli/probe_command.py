@@ -1,4 +1,4 @@
-"""The command lines that carry out a probe's advice."""
+"""Writes the command lines that carry out a probe's advice."""
 
 import ipaddress
 from argparse import Namespace
@@ -16,7 +16,11 @@ from .script import shell_line
 
 @dataclass(frozen=True)
 class Commands:
-    """`launch` is to be run here, or on another `host`. `joins` and the cluster file's `changes` go by host."""
+    """Holds what the user is to run and to change, in order to train as a probe advises.
+
+    `launch` is to be run here, or on `host` if that is set. `joins` has the `join` line for each host that needs one,
+    and `changes` what to change in each host's entry in the cluster file.
+    """
 
     launch: str
     host: str | None
@@ -33,7 +37,10 @@ def _sizes(ranks: Sequence[Rank]) -> str:
 
 
 def _placed(findings: Findings, ranks: Sequence[Rank]) -> list[str]:
-    """Once any rank has a `micro_batch`, all are given theirs: the script's list goes by ranks that may have left."""
+    """The options `--devices` and `--micro-batch` for these ranks.
+
+    Once any rank has a `micro_batch`, all are given theirs: the script's list goes by ranks that may have left.
+    """
     in_pieces = ranks and any(rank.micro_batch for rank in (*findings.ranks, *ranks))
     return ["--devices", _devices(ranks), *(["--micro-batch", _sizes(ranks)] if in_pieces else [])]
 
@@ -65,7 +72,10 @@ def _listening(bind: str, port: int) -> list[str]:
 
 
 def _bind_elsewhere(bind: str) -> str:
-    """Another host lacks an address of this one's. It trains alone, so it need not listen beyond its loopback."""
+    """The `--bind` for a launch on another host, which lacks this host's addresses.
+
+    That host trains alone, so it need not listen beyond its loopback.
+    """
     with suppress(ValueError):
         if ipaddress.ip_address(bind).is_loopback:
             return bind

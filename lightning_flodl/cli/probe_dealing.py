@@ -1,4 +1,4 @@
-"""What a probe says of the deal and of `micro_batch`: which will be in force, which fit the script, and why."""
+"""Words a probe's notes on the deal and on `micro_batch`: which will be in force, which fit the script, and why."""
 
 from ..core.probe.advice import NEARLY, Advice
 from ..core.probe.findings import Findings

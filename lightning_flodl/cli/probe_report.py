@@ -1,4 +1,4 @@
-"""A probe's answer, as the object that `--json` prints and as text made from that."""
+"""Builds a probe's answer: the object that `--json` prints, and the text that is made from it."""
 
 import math
 from dataclasses import asdict
@@ -174,7 +174,7 @@ def _listed(ranks: list[int]) -> str:
 
 
 def _throughputs(report: Report) -> str:
-    """The times are all for the steps that the fit has with every rank."""
+    """The table of speeds to expect. Its times are all for the steps that the fit has with every rank."""
     alone = report["fastest_alone"]
     ddp = report["ddp"]
     samples = report["step_samples"]

@@ -38,7 +38,10 @@ def is_file(path: Path) -> bool:
 
 
 def names_in(folder: Path, secret: str) -> list[str]:
-    """Without any file that has the secret in it, and without the folders of runs, whose secrets may be in use."""
+    """The files to copy, relative to `folder`.
+
+    Files that hold the secret are left out, and so are the folders of runs, whose secrets may be in use.
+    """
     paths = _not_ignored(folder)
     if len(paths) > MOST_FILES:
         raise UsageError(
@@ -62,7 +65,7 @@ def _listed(folder: Path, *options: str) -> set[str]:
 
 
 def _listed_as_if_alone(folder: Path) -> set[str]:
-    """As if the folder were a new repository, so that only its own .gitignore files count."""
+    """List the files as if the folder were a new repository, so that only its own .gitignore files count."""
     with tempfile.TemporaryDirectory() as empty:
         _git(folder, "init", "-q", "--bare", empty)
         return _listed(folder, f"--git-dir={empty}", "--work-tree=.")
@@ -82,7 +85,7 @@ def _listed_by_git(folder: Path) -> set[str]:
 
 
 def _not_ignored(folder: Path) -> list[Path]:
-    """As git sees them, also in the repositories within the folder."""
+    """The files that git does not ignore, with those of the repositories within the folder."""
     paths = [folder / name for name in _listed_by_git(folder)]
     # git still lists the files of a folder that has since become a link.
     linked = {parent for parent in {path.parent for path in paths} if _is_behind_link(parent, folder)}

@@ -1,4 +1,4 @@
-"""`status`, `start` and `stop`: commands to a running coordinator."""
+"""Implements `status`, `start` and `stop`, the commands that talk to a running coordinator."""
 
 import http.client
 import json
@@ -42,7 +42,10 @@ def _ask(address: str, secret: str, verb: str) -> str:
 
 
 def _state(address: str, secret: str | None) -> Row:
-    """HTTP comes first also with a secret: it tells at once that nobody listens, where a channel keeps dialing."""
+    """Ask for the run's state. Without the secret, that is only its phase.
+
+    HTTP comes first even with a secret: it tells at once that nobody listens, where a channel keeps dialing.
+    """
     try:
         with closing(http.client.HTTPConnection(address, timeout=ANSWER_SECONDS)) as connection:
             connection.request("GET", "/state.json")

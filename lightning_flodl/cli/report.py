@@ -1,4 +1,4 @@
-"""`report`: a run's record as one self-contained page."""
+"""Implements `report`, which writes a run's record as one self-contained page."""
 
 from argparse import Namespace
 
@@ -12,7 +12,7 @@ from .console import say
 
 
 def _verdict(call: Call) -> list[str]:
-    """A traceback has its cause in its last line."""
+    """The lines to print on a call: its error and its advice. Of a traceback, the last line has the cause."""
     first, *rest = call.error.split("\n")
     return [*([" ".join([first, *rest[-1:]])] if first else []), *filter(None, [advise(call)])]
 

@@ -1,4 +1,4 @@
-"""`launch --resume`: which run it means, and the line that resumes a run."""
+"""Finds the run that `launch --resume` means, and writes the command line that resumes a run."""
 
 import os
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ def _newest_run_of(script: Sequence[str]) -> Path | None:
 
 
 def line(words: Sequence[str], script: Sequence[str], folder: Path) -> str:
-    """`words` are those of the command that started the run, which end with its `script`."""
+    """The command line that resumes a run, from the `words` of the one that started it, which end with its `script`."""
     options = iter(words[: len(words) - len(script)])
     kept = []
     for word in options:

@@ -92,7 +92,10 @@ def _find_command(name: str) -> str:
 
 
 def _commands_called(name: str) -> list[str]:
-    """This environment's own comes first. Its folder is often not on PATH, as in a session of ssh."""
+    """The installed commands of this name, with this environment's own first.
+
+    This environment's folder of commands is often not on PATH, as under ssh.
+    """
     if os.sep in name:
         return []
     user_scripts = sysconfig.get_path("scripts", sysconfig.get_preferred_scheme("user"))

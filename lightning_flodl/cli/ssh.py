@@ -1,4 +1,4 @@
-"""Runs one of our commands on a listed host, over the system's ssh."""
+"""Runs one of our commands on a host of the cluster file, over the system's ssh."""
 
 import os
 import re
@@ -19,13 +19,16 @@ _NEWLINE = r"nl=$(printf '\n.'); nl=${nl%.}"
 
 
 def quoted_path(path: str) -> str:
-    """With a leading `~` that still means the remote user's home."""
+    """Quote a path for the remote shell, so that a leading `~` still means the remote user's home."""
     home = path == "~" or path.startswith("~/")
     return f'"$HOME"{shlex.quote(path[1:]) if path[1:] else ""}' if home else shlex.quote(path)
 
 
 def client(cluster: Cluster, tunnel: str = "") -> list[str]:
-    """These options win over what the user's config says for a login. `tunnel` is the argument of `-R`, if any."""
+    """The ssh command with our options, which win over what the user's config says for a login.
+
+    `tunnel` is the argument of `-R`, if any.
+    """
     options = ["BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=30", "RemoteCommand=none", "RequestTTY=no"]
     # The user's own session may hold the ports that the config forwards. ssh can drop those forwards only together
     # with ours, so beside a tunnel they are allowed to fail.
@@ -40,7 +43,10 @@ def running(cluster: Cluster, host: RemoteHost, script: str, tunnel: str = "") -
 
 
 def is_behind_another(cluster: Cluster, host: RemoteHost) -> bool:
-    """Such a host sees our connection come from the one between, and may have no route to us."""
+    """Whether ssh reaches the host through a proxy or a jump host.
+
+    Such a host sees our connection come from the one between, and may have no route to us.
+    """
     with suppress(OSError, subprocess.SubprocessError):
         shown = subprocess.run([*client(cluster), "-G", "--", host.address], capture_output=True, timeout=10).stdout
         return bool(re.search(rb"^proxy(jump|command) (?!none$)", shown, re.MULTILINE))
@@ -69,7 +75,10 @@ def command(cluster: Cluster, host: RemoteHost, words: list[str], bind: str, por
 
 
 def start(words: list[str], variables: dict[str, str], *, capture: bool = False) -> subprocess.Popen[bytes]:
-    """Stdin stays open, so that the far side sees when the launcher is gone."""
+    """Start ssh, and send it the variables on stdin.
+
+    Stdin stays open, so that the far side sees when the launcher is gone.
+    """
     stream = subprocess.PIPE if capture else None
     variables = variables if capture else output.terminal_variables() | strategy_variable() | variables
     try:

@@ -1,4 +1,4 @@
-"""Copies the project to a listed host, and leaves alone what is the host's own."""
+"""Copies the project to a host of the cluster file, and leaves alone what is the host's own."""
 
 import logging
 import os
@@ -64,7 +64,7 @@ def _target(path: Path) -> str:
 
 
 def _parents(name: str) -> list[str]:
-    """From the outermost on."""
+    """The folders that lead to a name, from the outermost on."""
     parts = name.split("/")
     return ["/".join(parts[:count]) for count in range(1, len(parts))]
 

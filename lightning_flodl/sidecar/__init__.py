@@ -1,1 +1,1 @@
-"""The coordinator and agent processes. They never import torch."""
+"""Runs the processes beside the ranks: the run's coordinator, and each host's agent. Neither imports torch."""

@@ -1,4 +1,4 @@
-"""The agent's shell: one per host, with sockets, processes and the relay around `core.agent`."""
+"""Runs a host's agent: the sockets, rank processes and relays around the state machine in `core.agent`."""
 
 import logging
 import signal
@@ -42,7 +42,10 @@ def _check_open_files(ranks: int) -> None:
 
 
 class AgentShell:
-    """After `run`, `was_cut_off` says whether the coordinator was lost, and `held` what this host has saved."""
+    """Connects a host to the coordinator, starts and watches its ranks, and passes messages between the two.
+
+    After `run`, `was_cut_off` says whether the coordinator was lost, and `held` has what this host has saved.
+    """
 
     held: Held
 
@@ -81,7 +84,7 @@ class AgentShell:
                 stack.callback(dialer.close)
             stack.callback(self._end_children)
             self._config = replace(config, overrides=list(admitted.overrides))
-            # One for each lane. The model's is the first.
+            # One for each lane. The model has lane 0.
             self._relays = defaultdict[int, Relay](
                 partial(Relay, self._tell_of_round, self._data.send, near=config.local)
             )
@@ -121,7 +124,7 @@ class AgentShell:
         self._core.from_rank(peer, message)
 
     def _on_abort(self, abort: m.Abort) -> None:
-        """This host's ranks may end before the run's verdict has come."""
+        """Note the exit code now, since this host's ranks may end before the run's verdict has come."""
         if abort.reason == "mismatch":
             self._code_of_ranks = exit_codes.FAULT
         elif not abort.alone and self._code_of_ranks != exit_codes.FAULT:

@@ -1,4 +1,4 @@
-"""The committed average and the next one, staged beside it, as a relay and the root both keep them."""
+"""Holds the committed average and the next one, staged beside it. Relays and the root both keep theirs this way."""
 
 import math
 from collections.abc import Iterator
@@ -32,7 +32,10 @@ def stamp_of(memory: Memory) -> int:
 
 
 class Average:
-    """A round writes only to the staged side, so the committed one is whole whenever a process dies."""
+    """Keeps two buffers in shared memory: the `committed` average, and the `staged` one that a round is building.
+
+    A round writes only to the staged side, so the committed one is whole whenever a process dies.
+    """
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout

@@ -1,4 +1,4 @@
-"""The coordinator's part in bulk transfers. What ranks leave for each other waits here, in files with no name."""
+"""Does the coordinator's part in bulk transfers, which take large files to other ranks or to the run's folder."""
 
 import tempfile
 from collections.abc import Callable
@@ -12,6 +12,11 @@ from .saves import Saves
 
 
 class BulkStore:
+    """Receives the files that hosts upload, and sends them to the hosts that ask for them.
+
+    What ranks leave for each other waits here, in files with no name. A copy of a checkpoint goes to `saves`.
+    """
+
     def __init__(self, saves: Saves, send: Callable[[int, m.Message], None]) -> None:
         self._saves = saves
         self._send = send
@@ -51,21 +56,21 @@ class BulkStore:
                 outgoing.pump(line)
 
     def discard(self, key: str) -> None:
-        """Of a file that was to outlast its job, a note stays, so that nobody waits for it."""
+        """Drop a file. If it was to outlast its job, a note takes its place, so that nobody waits for it."""
         self._stored.pop(key, None)
         if key in self._lasting:
             gone = self._stored[key] = Incoming(tempfile.TemporaryFile)
             gone.error = "it is no longer kept"
 
     def lose(self, host: int) -> None:
-        """Whoever waits for what that host was sending is told."""
+        """End the transfers of a lost host. Whoever waits for a file that it was sending gets an error."""
         self._outgoing.pop(host, None)
         self._wanted = [each for each in self._wanted if each[0] != host]
         for transfer in [transfer for sender, transfer in self._arriving if sender == host]:
             self.take(host, m.Part(transfer=transfer, data=b"", last=True, error=m.SENDER_LOST))
 
     def clear(self) -> None:
-        """The job is over."""
+        """At the end of a job, drop all files but those that are to outlast it."""
         self._stored = {key: each for key, each in self._stored.items() if key in self._lasting}
 
     def _deliver(self, host: int, transfer: int, file: BinaryIO | None, error: str) -> None:

@@ -1,4 +1,4 @@
-"""An agent's part in bulk transfers: it sends its ranks' files up and fetches files for them, while they train."""
+"""Does an agent's part in bulk transfers: sends its ranks' files up and fetches files for them, while they train."""
 
 import itertools
 import tempfile
@@ -15,7 +15,10 @@ Tell = Callable[[Asker, BinaryIO | None, str], None]
 
 
 class BulkTransfers:
-    """Ranks that ask for one key at the same time share its transfer."""
+    """Tracks one host's uploads and downloads, and tells each rank how its request has ended.
+
+    Ranks that ask for one key at the same time share its transfer.
+    """
 
     def __init__(self, send: Callable[[m.Message], None], tell: Tell) -> None:
         self.outgoing = Outgoing(send)

@@ -1,4 +1,4 @@
-"""What a sidecar is told when it starts, and how it is started."""
+"""Defines what an agent or a coordinator is told when it starts, and starts its process."""
 
 import json
 import os
@@ -45,11 +45,12 @@ def new_address() -> str:
 
 @dataclass(frozen=True)
 class AgentConfig:
-    """`commands` has one entry per device; a rank with none is started by someone else and attaches itself.
+    """Tells an agent where its coordinator is, and which ranks its host has.
 
-    `owner` is the process that started the agent. With `vital` it is also the rank in slot 0.
-    `micro_batches` is empty, or has a size for each device; 0 leaves batches whole. The `overrides` come from the
-    coordinator. `script` is as the user typed it, under `join`.
+    `commands` has one entry per device; a rank with none is started by someone else and attaches itself. `owner` is the
+    process that started the agent. With `vital` it is also the rank in slot 0. `micro_batches` is empty, or has a size
+    for each device; 0 leaves batches whole. The `overrides` come from the coordinator. `script` is as the user typed
+    it, under `join`.
     """
 
     coordinator: str
@@ -74,7 +75,7 @@ class AgentConfig:
 
 @dataclass(frozen=True)
 class CoordinatorConfig:
-    """For a coordinator that a script starts. It forms the cohort as soon as it has `ranks`."""
+    """Configures a coordinator that a script starts, which forms the cohort as soon as it has so many `ranks`."""
 
     addresses: list[str]
     secret: str = field(repr=False)
@@ -84,7 +85,10 @@ class CoordinatorConfig:
 
 
 def start(config: AgentConfig | CoordinatorConfig) -> subprocess.Popen[bytes]:
-    """The sidecar gets a session of its own, so that Ctrl-C reaches only the script, and its secret on stdin."""
+    """Start an agent's or a coordinator's process.
+
+    It gets a session of its own, so that Ctrl-C reaches only the script. Its config, with the secret, goes on stdin.
+    """
     role = "flodl-agent" if isinstance(config, AgentConfig) else "flodl-coordinator"
     command = [sys.executable, "-c", _BOOT, str(Path(__file__).parents[2]), role]
     process = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)

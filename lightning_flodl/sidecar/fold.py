@@ -1,4 +1,4 @@
-"""Folds a host's snapshots into one weighted step, and measures them."""
+"""Sums the snapshots of a host's ranks into one weighted step, and measures the ranks' steps on a sample."""
 
 from collections.abc import Mapping
 
@@ -10,11 +10,14 @@ from .pieces import Piece, round_to_bfloat16
 
 
 class NotFinite(Exception):
-    """Its argument is the member."""
+    """A rank's step has a NaN or an infinity. The argument is that rank's member number."""
 
 
 def _on_grid(average: np.ndarray, region: Region) -> np.ndarray:
-    """What a rank started from. The rest of the average's precision is kept, so that small steps add up."""
+    """The average rounded to the ranks' half precision, if they use one, which is what they started from.
+
+    The average itself keeps its full precision, so that small steps add up.
+    """
     if region.grid == "bfloat16":
         return round_to_bfloat16(average).view(np.float32)
     return average.astype(np.float16).astype(np.float32) if region.grid else average
@@ -62,7 +65,7 @@ def fold(
 
 
 class Sample:
-    """The same spread of trained values in every snapshot."""
+    """Picks the same spread of trained values from every snapshot, and estimates inner products from those."""
 
     def __init__(self, layout: Layout) -> None:
         self._regions = layout.trained_regions

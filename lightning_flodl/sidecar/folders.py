@@ -1,4 +1,4 @@
-"""A run's folders, each of which it has to itself while it lives."""
+"""Chooses and locks the folders that a run writes to, and finds the state from which a fit resumes."""
 
 import logging
 import os
@@ -18,7 +18,10 @@ log = logging.getLogger(__name__)
 
 
 class OpenedFit(NamedTuple):
-    """A fit `continues` if an earlier start has begun it. It goes on from the file `resume`, unless that is empty."""
+    """Says which of the run's fits is beginning, and where it goes on from.
+
+    A fit `continues` if an earlier start has begun it. It goes on from the file `resume`, unless that is empty.
+    """
 
     fit: Fit
     continues: bool = False
@@ -34,7 +37,11 @@ def is_in_place(file: BinaryIO) -> bool:
 
 
 class Folders:
-    """`own` is the one that `launch` gave. The record goes to the script's `run_dir` instead, unless `own` is fixed."""
+    """Holds a run's folders, each locked against other runs, and the list of its saved states.
+
+    `own` is the folder that `launch` gave. If the script chooses a `run_dir`, the record goes there instead, unless
+    `own` is fixed.
+    """
 
     def __init__(self, run: str) -> None:
         self.own: Path | None = None
@@ -76,7 +83,10 @@ class Folders:
                 )
 
     def open_job(self, asked: Path, *, chosen: bool, fits: bool = True) -> Path:
-        """Returns the record's folder. The script has `chosen` it, or only suggests it. Only a fit writes there."""
+        """Returns the folder for a job's record. Only a job that `fits` writes there, and so locks it.
+
+        The script has `chosen` the folder `asked`, or only suggests it.
+        """
         folder = asked if self.own is None or (chosen and not self._fixed) else self.own
         if fits:
             self._claim(folder)
@@ -87,7 +97,10 @@ class Folders:
         return folder
 
     def open_fit(self, count: int, identity: Identity) -> OpenedFit:
-        """For the script's fit of that `count`. Raises UsageError if it stands in the place of the one to resume."""
+        """Match the script's fit number `count` with one that the run knows, or add it as a new one.
+
+        Raises UsageError if an unknown fit stands in the place of the one to resume.
+        """
         known = self.states.fits
         state = self.resume
         fit = fits.recognize(sorted(known.values(), key=lambda each: each.number), self._last_fit, identity)
@@ -120,14 +133,17 @@ class Folders:
         self.resume = None
 
     def mark(self, fit: int) -> str:
-        """A fit that runs again, before the one to be resumed, must not save over that one's state."""
+        """A suffix for the name of this fit's shutdown checkpoint, which is empty unless a state waits to be resumed.
+
+        A fit that runs again, before the one to be resumed, must not save over that one's state.
+        """
         return f".fit{fit}" if self.resume else ""
 
     def holds(self, folder: Path) -> bool:
         return folder.resolve() in self._claims
 
     def claim_again(self, folder: Path) -> None:
-        """After it was deleted. Raises BlockingIOError if another run has taken it meanwhile."""
+        """Lock a folder anew after it was deleted. Raises BlockingIOError if another run has taken it meanwhile."""
         if (lock := self._claims.get(real := folder.resolve())) and not is_in_place(lock):
             self._claims[real] = files.claim(real)
             lock.close()

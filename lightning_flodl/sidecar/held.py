@@ -1,4 +1,4 @@
-"""What a host has saved after it lost the coordinator, so that it can offer that when the run is resumed."""
+"""Remembers what a host saved after it lost the coordinator, so that the host can offer it to a resumed run."""
 
 import re
 from collections.abc import Sequence
@@ -11,7 +11,10 @@ from ..wire.states import RUNS, State, States
 
 
 class Held:
-    """`launch --resume` takes its `folder`, which makes this host the run's launcher."""
+    """Lists the states that this host has saved on its own, in a `states.json` in `folder`.
+
+    Giving that folder to `launch --resume` makes this host the run's launcher.
+    """
 
     def __init__(self, run: str, host: str, script: Sequence[str]) -> None:
         run_name, host_name = (re.sub(r"[^\w-]", "_", name)[:100] for name in (run, host))

@@ -1,4 +1,4 @@
-"""The entry point of a sidecar process."""
+"""Runs an agent or a coordinator, in the process that `config.start` has started for it."""
 
 import gc
 import json

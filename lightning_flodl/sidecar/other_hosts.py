@@ -1,4 +1,4 @@
-"""The states that other hosts saved when they lost the coordinator. A resume waits for those hosts, and asks them."""
+"""Lets a resumed run fetch a newer state from another host, which saved it when it lost the coordinator."""
 
 import logging
 from collections import Counter
@@ -12,7 +12,10 @@ log = logging.getLogger(__name__)
 
 
 class OtherHosts:
-    """It waits `patience` seconds for the hosts that the run had, and for as long as a state is on its way."""
+    """Holds back a resumed run until its former hosts have said what they have saved, and asks for the newest state.
+
+    It waits `patience` seconds for those hosts, and for as long as a state is on its way.
+    """
 
     def __init__(self, folders: Folders, patience: float, clock: Callable[[], float]) -> None:
         self._folders = folders
@@ -32,7 +35,7 @@ class OtherHosts:
             self._unheard[host] = hello.name
 
     def on_holds(self, host: int, holds: m.Holds) -> m.Wanted | None:
-        """Before the cohort has formed. Returns what to ask of that host, if its state is the newest."""
+        """Returns what to ask of that host, if its state is the newest. Called only before the cohort has formed."""
         if host not in self._unheard:
             return None
         self._awaited -= Counter([self._unheard.pop(host)])

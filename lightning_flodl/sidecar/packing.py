@@ -1,4 +1,4 @@
-"""A piece of a step as it crosses between hosts: whole, as bfloat16, or quantized with its error carried over."""
+"""Turns a piece of a step into the bytes that cross between hosts: unchanged, as bfloat16, or quantized."""
 
 import numpy as np
 
@@ -15,9 +15,10 @@ def _is_narrowed(piece: Piece, reduce: Reduce) -> bool:
 
 
 class Packer:
-    """One sender's. What it has rounded away goes into its next step, but only from a round that was committed.
+    """Packs the pieces that one relay or root sends, and adds what quantizing has rounded away to its next step.
 
-    One that is `near` the root has no link to spare, and so does not quantize.
+    That error is carried over only from a round that was committed. A sender that is `near` the root uses no network
+    link, and so does not quantize.
     """
 
     def __init__(self, layout: Layout, *, near: bool = False) -> None:
@@ -30,7 +31,7 @@ class Packer:
         self._has_staged = False
 
     def pack(self, values: np.ndarray, piece: Piece, reduce: Reduce) -> bytes:
-        """It may change `values`. No bytes stand for zeros."""
+        """The bytes to send for `values`, which may be changed in place. A piece of zeros gives no bytes."""
         narrowed = _is_narrowed(piece, reduce)
         if bits := narrowed and not self._near and quantize.BITS.get(reduce.wire_dtype):
             self._errors = self._errors or [np.zeros(self._nbytes, np.uint8) for _ in range(2)]

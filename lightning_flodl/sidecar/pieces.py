@@ -1,4 +1,4 @@
-"""The pieces in which relays and the root go through a model."""
+"""Cuts a model's flat buffer into the pieces that relays and the root work on, one at a time."""
 
 import numpy as np
 
@@ -13,7 +13,7 @@ LOCAL_BYTES = 2**20
 
 
 class Piece(Struct):
-    """A chunk's worth of one region, in bytes."""
+    """A range of bytes in the flat buffer, which lies within one region and so has one dtype."""
 
     region: Region
     start: int

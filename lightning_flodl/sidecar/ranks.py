@@ -1,4 +1,4 @@
-"""A host's rank processes: starting them, and noticing how they end."""
+"""Starts a host's rank processes, and notices how they end."""
 
 import json
 import os
@@ -45,7 +45,7 @@ def environment(config: AgentConfig, rank: Rank) -> dict[str, str]:
 
 
 class Process:
-    """The process in one slot. The agent is its parent, or only watches it."""
+    """Stands for one rank's process, which the agent either starts as its child or only watches."""
 
     def __init__(self, pid: int | None) -> None:
         self._pid = pid
@@ -101,7 +101,7 @@ class Process:
         self.signal(signal.SIGINT if self._pulse else signal.SIGKILL)
 
     def end_child(self) -> None:
-        """And pass on its last output."""
+        """Kill the process if it is the agent's child, and pass on its last output."""
         if self._child is not None:
             self.signal(signal.SIGKILL)  # Its DataLoader workers too.
             self._child.wait()

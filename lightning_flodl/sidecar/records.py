@@ -1,4 +1,4 @@
-"""The run folder: the record of calls, windows, epochs and events."""
+"""Writes the run's record: a file of JSON lines each for calls, windows, epochs and events."""
 
 import json
 import logging
@@ -20,7 +20,7 @@ from ..views.history import History
 from ..views.record import CALLS, EPOCHS, EVENTS, WINDOWS, Row
 from .folders import is_in_place
 
-# How often it looks whether its files are still in the folder.
+# The seconds between checks that the record's files are still in the folder.
 CHECK_SECONDS = 1.0
 MOST_HELD = 10_000
 _FIELDS: dict[type, list[str]] = {kind: [field.name for field in fields(kind)] for kind in (WindowReport, WindowCauses)}
@@ -32,7 +32,11 @@ def _finite(value: object) -> object:
 
 
 class Records:
-    """`history` has all that it was told, also what it `failed` to write. `claim` takes a folder that is made anew."""
+    """Appends rows to the record's files, and keeps a `history` of them for `status` and the live page.
+
+    The history also gets the rows that could not be written, after which `failed` is set. If the folder is deleted
+    during the run, `claim` is called to lock it anew.
+    """
 
     def __init__(
         self,
@@ -53,7 +57,7 @@ class Records:
 
     @property
     def elapsed(self) -> float:
-        """Since the last call began."""
+        """The seconds since the last Trainer call began."""
         return self._clock() - self._started
 
     def open_job(
@@ -108,7 +112,7 @@ class Records:
             self._append(EVENTS, row)
 
     def check(self) -> None:
-        """A file that has been deleted is still open here, so it can be put back whole."""
+        """Write again any file of the record that has been deleted. It is still open here, so nothing of it is lost."""
         self._checked = self._clock()
         try:
             if self.folder and (missing := [name for name, file in self._files.items() if not is_in_place(file)]):

@@ -1,4 +1,4 @@
-"""A host's part in a round: fold its ranks, trade the sum with the root, and keep the average."""
+"""Does a host's part in a round: sums its ranks' steps, trades that sum with the root, and keeps the average."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ from .fold import NotFinite, Sample, fold
 from .packing import Packer
 from .pieces import LOCAL_BYTES, Piece
 
-# Chunks on their way: of the root's own host, and of all others together, whose links may be long.
+# The most chunks on their way: from the root's own host, and from all others together, whose links may be long.
 # This bounds the root's memory.
 NEAR_IN_FLIGHT = 16
 IN_FLIGHT = 256
@@ -28,7 +28,11 @@ PIECES_PER_THREAD = 4
 
 
 class Relay:
-    """It is `near` on the root's own host."""
+    """Averages the snapshots of one host's ranks in shared memory, together with the other hosts if there are any.
+
+    An agent has one relay for each lane. `tell` takes a message for the coordinator, and `stream` a chunk for the root.
+    A relay is `near` if it runs on the root's own host.
+    """
 
     _packer: Packer
 
@@ -60,7 +64,7 @@ class Relay:
             self._starts[member] = start.bytes
 
     def memory(self, handle: Handle) -> Memory:
-        """What a Staged or a Commit of this relay's names."""
+        """The shared memory that a `Staged` or a `Commit` from this relay names by this handle."""
         sides = [side for each in (self._average, self._next) if each for side in (each.committed, each.staged)]
         return next(each for each in sides if each.handle == handle)
 
@@ -71,7 +75,7 @@ class Relay:
         self._starts.pop(member, None)
 
     def release(self, member: int) -> None:
-        """Its Trainer call is over. With the last one's, the averages go."""
+        """The member is done with this lane, or with its Trainer call. The averages are freed with the last member."""
         self.forget(member)
         if not self._slots:
             self._average = self._next = None
@@ -106,7 +110,7 @@ class Relay:
         self._guarded(self._send_more)
 
     def commit(self, commit: Commit) -> Commit:
-        """Adds the memory in which ranks find the average."""
+        """Make the staged average the current one. Returns the commit with the memory in which ranks find it."""
         reduce = self._staged
         average = self._next
         if reduce is not None and average is not None and commit.round == reduce.round:

@@ -1,4 +1,4 @@
-"""The root of the reduce: adds the hosts' chunks as they come, and keeps the last average for a recovery file."""
+"""Adds up the hosts' chunks of a round on the coordinator, and keeps the last average for a recovery file."""
 
 import os
 from collections import deque
@@ -18,6 +18,11 @@ from .pieces import Piece
 
 
 class Root:
+    """Sums each chunk as soon as all hosts have sent it, and sends the sum back to each of them.
+
+    The coordinator has one root for each lane.
+    """
+
     def __init__(self, send: Callable[[int, Chunk], None]) -> None:
         self._send = send
         self._open: OpenRoot | None = None
@@ -65,7 +70,7 @@ class Root:
             self._send(each, replace(chunk, data=b"") if has_it else result)
 
     def borrow(self, fd: int, handle: Handle) -> None:
-        """Map the average of the relay on this host, which outlives the relay that way."""
+        """Map the average of the relay on this host, so that a recovery file can be written even if the relay dies."""
         if handle.inode in self._borrowed:
             os.close(fd)
         else:

@@ -1,4 +1,4 @@
-"""The run's checkpoints, as far as the coordinator's host can reach them: copies, and the states to resume from."""
+"""Keeps track of the checkpoints that the coordinator's host can reach: copies, and the states to resume from."""
 
 import hashlib
 import logging
@@ -26,7 +26,10 @@ def _replaceable(path: Path) -> bool:
 
 
 class Saves:
-    """A checkpoint is known by its path on the ranks' hosts. `folder` takes the copies of those written elsewhere."""
+    """Stores copies of checkpoints, opens them for ranks that ask, and writes the recovery file.
+
+    A checkpoint is known by its path on the ranks' hosts. `folder` takes the copies of those written elsewhere.
+    """
 
     folder: Path
     states: States
@@ -38,7 +41,7 @@ class Saves:
         self._fit = 0
 
     def use(self, folder: Path, states: States, fit: int = 0) -> None:
-        """After a resume, the files of the run's earlier starts are served too."""
+        """Turn to this folder and fit. After a resume, the files of the run's earlier starts are served too."""
         self.folder = folder
         self.states = states
         self._fit = fit
@@ -59,7 +62,7 @@ class Saves:
         return open(files.partial_path(file), "wb")
 
     def keep(self, put: Put, copy: BinaryIO | None, error: str) -> str:
-        """All of the copy has come. Returns where it is, or "" if it could not be written."""
+        """Put a copy in its place, once all of it has come. Returns that place, or "" if it could not be written."""
         file = self._target(put)
         try:
             if error or copy is None:
@@ -78,7 +81,7 @@ class Saves:
         return str(file)
 
     def _make_room(self, put: Put, file: Path) -> None:
-        """What an earlier run left in the folder stays."""
+        """Rename a file that the copy must not replace: an earlier run's, or a later fit's."""
         if put.shutdown:
             earlier_runs.make_room(str(file), self.states.run, 0)
         elif file.exists() and file not in self._files.values():
@@ -102,7 +105,7 @@ class Saves:
         self.states.add(str(place), wrote.fit, wrote.step)
 
     def drop(self, path: str, *, local: bool) -> None:
-        """Rank 0's CheckpointIO has seen to the file on its own host."""
+        """Forget a checkpoint and delete our copy. Rank 0's CheckpointIO has seen to the file on its own host."""
         self.states.files.pop(path, None)
         file = self._files.pop(path, None) or self._place(path)
         if file in self._copies or not local:
@@ -150,7 +153,7 @@ class Saves:
         return self.folder / Path(put.keys[0]).name if put.shutdown else self._place(put.keys[0])
 
     def _place(self, path: str) -> Path:
-        """Under its own name, unless a checkpoint from another folder has that."""
+        """Where a checkpoint's copy goes: under its own name, or in a subfolder if another checkpoint has that name."""
         plain = self.folder / "checkpoints" / Path(path).name
         apart = plain.parent / hashlib.sha256(os.fsencode(path)).hexdigest()[:8] / plain.name
         taken = any(file == plain for other, file in self._files.items() if other != path)

@@ -1,4 +1,4 @@
-"""The coordinator's shell: sockets and files around `core.coordinator`."""
+"""Runs the coordinator: the sockets and files around the state machine in `core.coordinator`."""
 
 import errno
 import itertools
@@ -51,7 +51,10 @@ def _resuming(state: State | None) -> str:
 
 
 class Server:
-    """`launch` gives `folders` that it has opened. Else each job brings a folder."""
+    """Feeds the hosts' messages to the coordinator's state machine, and carries out the commands that it returns.
+
+    `launch` passes `folders` that it has opened. Without those, each job brings its own folder.
+    """
 
     def __init__(
         self, secret: str, admission: Admission, run: str, folders: Folders | None = None, resume_timeout: float = 0.0
@@ -74,7 +77,7 @@ class Server:
         self._desk: Desk | None = None
         self._descriptor_socket = DescriptorSocket()
         self._bulk_store = BulkStore(self._saves, self._send_for_bulk_store)
-        # One for each lane. The model's is the first.
+        # One for each lane. The model has lane 0.
         self._roots = defaultdict[int, Root](lambda: Root(lambda host, chunk: self._send(self._data, host, chunk)))
         self._host_numbers = itertools.count()
         self._hosts: dict[bytes, int] = {}
@@ -107,7 +110,7 @@ class Server:
         return self.core.phase == "done"
 
     def announce_pause(self) -> None:
-        """The hosts wait for the next heartbeat, which also gives them their usual timeout back."""
+        """Have the hosts wait up to PAUSE_SECONDS for the next heartbeat, which gives them their usual timeout back."""
         for host in self._control:
             self._send(self._control, host, m.Beat(PAUSE_SECONDS))
 
@@ -312,7 +315,7 @@ class Server:
         return [host.hello.name for host in self.core.roster.hosts.values() if not host.hello.local]
 
     def _note_hosts(self, names: list[str]) -> None:
-        """Those that would save on their own if this machine were lost."""
+        """Record the hosts that would save on their own if this machine were lost, so that a resume waits for them."""
         states = self.folders.states
         if names != states.hosts:
             states.hosts = names

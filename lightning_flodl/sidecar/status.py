@@ -1,4 +1,4 @@
-"""Read-only HTTP on the coordinator's port: the state as JSON, and the live page. A stranger gets the phase alone."""
+"""Serves read-only HTTP on the coordinator's port: the run's state as JSON, and the live page."""
 
 import hmac
 import json
@@ -32,7 +32,11 @@ def _response(status: str, kind: str, body: bytes) -> bytes:
 
 
 class Status:
-    """`link` holds the view token. It is random, since one made from the secret would let its holder test guesses."""
+    """Describes the run as it is now, for HTTP requests, the `status` command and the table that ends a fit.
+
+    `link` holds the view token, without which a request gets the run's phase alone. The token is random, since one made
+    from the secret would let its holder test guesses.
+    """
 
     def __init__(self, core: Coordinator, records: Records) -> None:
         self._core = core

@@ -19,7 +19,7 @@ _LEAST_COLUMNS = 20
 
 
 class Output:
-    """From a pipe."""
+    """Reads one of a rank's streams from a pipe, and writes it line by line to the agent's stream `target`."""
 
     def __init__(self, fd: int, target: int, prefix: Callable[[], bytes]) -> None:
         os.set_blocking(fd, False)
@@ -50,14 +50,14 @@ class Output:
         return len(data)
 
     def close(self) -> None:
-        """A process that has outlived the rank may write without end."""
+        """Pass on a limited amount more, and close: a process that has outlived the rank may write without end."""
         left = 2 * _READ_BYTES
         while left > 0 and (count := self.pump()):
             left -= count
         os.close(self.fd)
 
     def _ready(self, text: bytes) -> int:
-        """A line waits for its end, so that no other rank's comes in the middle of it."""
+        """How many bytes can go out now. A line waits for its end, so that no other rank's comes in its middle."""
         return max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
 
     def _marked(self, line: bytes) -> bytes:
@@ -65,7 +65,10 @@ class Output:
 
 
 class Terminal(Output):
-    """From a terminal of the rank's own, narrower than ours by the prefix. Rich draws its bars on nothing else."""
+    """Reads one of a rank's streams from a pseudo-terminal, since Rich draws its progress bars on nothing else.
+
+    That terminal is narrower than the agent's own by the width of the prefix.
+    """
 
     _unfinished = b""
     _cursor_hidden = False
@@ -81,12 +84,12 @@ class Terminal(Output):
         return super().pump()
 
     def close(self) -> None:
-        """A rank that was killed has not tidied up after its bar."""
+        """End the last line and show the cursor again, which a killed rank's progress bar has not done."""
         super().close()
         output.outlet(self._target).write(b"\n" * bool(self._unfinished) + _SHOW_CURSOR * self._cursor_hidden)
 
     def _ready(self, text: bytes) -> int:
-        """A bar that is drawn again has no end, and nor need a mere move of the cursor."""
+        """A bar that is drawn again, or a mere move of the cursor, goes out at once: no line end may ever follow."""
         end = super()._ready(text)
         at_once = re.search(rb"\r(?!\n)", text) or _MOVES.fullmatch(text, end)
         return len(text) if at_once else end
@@ -110,7 +113,7 @@ class Terminal(Output):
 
 
 def connect(target: int, prefix: Callable[[], bytes]) -> tuple[Output, int]:
-    """With the end for the rank, which the caller closes."""
+    """Returns the reader for one of a rank's streams, and the descriptor for the rank, which the caller closes."""
     if output.terminal(target):
         with suppress(OSError):  # The host has no terminal to spare.
             near, far = linux.open_terminal()

@@ -1,4 +1,4 @@
-"""An agent's two lines to the coordinator: control on one, so that it never queues behind tensors."""
+"""Opens an agent's two lines to the coordinator. Control has its own, so that it never queues behind tensors."""
 
 import time
 from collections.abc import Callable
@@ -16,11 +16,11 @@ _S = TypeVar("_S", bound=Struct)
 
 
 class Unanswered(UsageError):
-    """Another try may do better."""
+    """The coordinator did not answer, or closed the connection. Another try may do better."""
 
 
 class Refused(UsageError):
-    """For its secret or its release."""
+    """The coordinator refused this host, for its secret or its release."""
 
 
 def expect(
@@ -76,7 +76,10 @@ def connect(
     given_up: Callable[[], bool],
     now: Callable[[], float] = time.monotonic,
 ) -> tuple[Dialer, Dialer, Admitted]:
-    """`hello` is called once the coordinator has proved the secret."""
+    """Returns the control line, the data line and the coordinator's admission.
+
+    `hello` is called once the coordinator has proved the secret.
+    """
     limits = (time.monotonic() + timeout, given_up, now)
     control, data = (dial(context, address, secret, *limits) for _ in range(2))
     control.send(hello())

@@ -1,1 +1,1 @@
-"""A run record as figures, advice, text and a page."""
+"""Presents a run's record as figures, advice, text and a page."""

@@ -38,7 +38,10 @@ def _losses(span: Slice) -> dict[str, float]:
 
 
 class _Adviser:
-    """For a `span` of the call. A record with no settings gets no advice on them."""
+    """Finds what cost the most time in a `span` of a call, and words the advice on it.
+
+    A record with no settings gets no advice on settings.
+    """
 
     def __init__(self, call: Call, span: Slice) -> None:
         self._call = call
@@ -112,7 +115,7 @@ class _Adviser:
         return f"{word} {self._call.members[member].rank} on {self._call.members[member].host}"
 
     def _windowed(self, settings: Settings) -> str:
-        """Steps that make collective calls need the lockstep."""
+        """The advice to leave a sync mode. It is empty if steps make collective calls, which need the lockstep."""
         return "" if self._call.last["collectives"] else f'use mode="{settings.mode.replace("sync", "cadence")}"'
 
     def _deal_batches(self, settings: Settings) -> str:
@@ -164,7 +167,7 @@ class _Adviser:
 
 
 def advise(call: Call, *, running: bool = False) -> str:
-    """For the whole fit, or for the ranks that a `running` one has now. Empty for a call that does not train."""
+    """The advice on a whole fit, or on the ranks that a `running` one has now. Empty for a call that does not train."""
     if call.kind not in ("", "fit"):
         return ""
     if not call.last:

@@ -1,4 +1,4 @@
-"""Timelines and charts. Their shapes stretch to any width, and their text is HTML, which keeps its size."""
+"""Draws the page's timelines and charts. Shapes stretch to any width, and text is HTML, which keeps its size."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -57,7 +57,7 @@ def _boxes(parts: Sequence[tuple[str, float]], left: float, width: float, top: i
 
 
 def timeline(call: Call, pieces: Sequence[Slice], kind: str) -> str:
-    """A lane for each rank. One that took part in none of a slice's windows has a gap there."""
+    """Draw a row for each rank. A rank that took part in none of a slice's windows has a gap there."""
     start = pieces[0].start
     end = pieces[-1].end
     seen = {member for piece in pieces for members in piece.work for member in members} | set(call.cohort)
@@ -92,7 +92,7 @@ def timeline(call: Call, pieces: Sequence[Slice], kind: str) -> str:
 
 
 def chart(call: Call, title: str, series: Series) -> str:
-    """Over the whole call, so that all charts have the timeline's axis."""
+    """Draw a series over the time of the whole call, so that all charts have the timeline's axis."""
     if not (points := series.points()):
         return ""
     low = min(0.0, *(value for _, value in points))

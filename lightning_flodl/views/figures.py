@@ -1,4 +1,4 @@
-"""The figures that `status`, the end of a `fit` and the page all show."""
+"""Computes the figures that `status`, the end of a `fit` and the page all show."""
 
 from collections.abc import Mapping
 from typing import NamedTuple, TypedDict
@@ -10,7 +10,9 @@ _IDLE = Work(*[0.0] * len(Work._fields))
 
 
 class RankFigures(TypedDict):
-    """`rank` is None for one that is gone, and any other figure until it is known. Memory is in bytes.
+    """Holds the figures of one rank: its device, its memory, its share of the work and its waits.
+
+    `rank` is None for one that is gone, and any other figure is None until it is known. Memory is in bytes.
 
     Shares and speeds count samples, in units of the script's own step. Only under `deal="samples"` is there a
     `batch_size`, which is in units of the script's own batch.
@@ -31,7 +33,10 @@ class RankFigures(TypedDict):
 
 
 class Figures(TypedDict):
-    """They are JSON as they stand. `activities` has the `seconds` that the call has taken, by what they went into."""
+    """Holds the figures of one Trainer call, in types that JSON takes as they are.
+
+    `activities` divides the `seconds` that the call has taken by what they went into.
+    """
 
     ranks: list[RankFigures]
     steps_per_second: float | None
@@ -43,7 +48,10 @@ class Figures(TypedDict):
 
 
 class Throughput(NamedTuple):
-    """In windows. Validations, checkpoints and epoch changes would cost the fastest rank alone too."""
+    """Gives the cohort's speed, and its ratio to that of the fastest rank alone.
+
+    Only the time within windows counts, since validations, checkpoints and epoch changes would cost that rank too.
+    """
 
     steps_per_second: float | None
     speedup: float | None
@@ -79,7 +87,11 @@ def _of_rank(member: Member, total: Work, paced: Work, steps: float, *, present:
 
 
 def figures(call: Call, now: float | None = None, cohort: Mapping[int, Member] | None = None) -> Figures:
-    """Of the whole call. One that runs `now` has its speeds and shares from its last windows, and those of `cohort`."""
+    """The figures of a whole call.
+
+    For a call that is running, `now` is its age in seconds, and speeds and shares come from its last windows. With a
+    `cohort`, only those members are listed.
+    """
     whole = merged(call.slices)
     lately = merged(each for each in call.recent if each.end >= call.cohort_since)
     paced = lately if now is not None and lately.windows else whole

@@ -1,4 +1,4 @@
-"""What the Trainer calls of a record came to. It takes the rows one by one, and its size does not grow with them."""
+"""Sums up the Trainer calls of a run's record. It takes the rows one by one, and its size does not grow with them."""
 
 from collections import defaultdict, deque
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from .slices import END, EPOCH, EVALUATIONS, MOST_SLICES, OTHER, START, Slice
 RECENT_PIECES = 100
 MOST_EVENTS = 100
 MOST_LOSSES = 4
-# So many of the last calls are kept whole, and so many as a line each.
+# How many of the last calls are kept whole, and how many as a line each.
 WHOLE_CALLS = 8
 LISTED_CALLS = 1000
 # The most characters that are kept of an event, and of the one that says why a call ended.
@@ -28,7 +28,10 @@ DIVERGENCE = "Largest divergence"
 
 @dataclass
 class Member:
-    """`rank` is the last that the process held. The rest is known once it has told of its device."""
+    """Describes one training process: its host, its device and its memory.
+
+    `rank` is the last that the process held. The fields after `host` are known once it has told of its device.
+    """
 
     rank: int
     host: str
@@ -40,7 +43,10 @@ class Member:
 
 @dataclass(frozen=True)
 class Resumed:
-    """A job that continues a call counts from nothing. This is what the call had got to."""
+    """Shifts the rows of a resumed job, so that they go on from the time, window and member that its call had reached.
+
+    A job that continues a call counts all three from nothing.
+    """
 
     time: float
     window: int
@@ -55,10 +61,12 @@ class Resumed:
 
 
 class Call:
-    """One Trainer call. Its `slices` cover the time up to `end` without a gap, and `recent` has the last pieces of it.
+    """Sums up one Trainer call: its ranks, where its time went, its losses and its events.
 
-    `settled` has a slice for all earlier cohorts and one for this one, without the start, the ending, and the time
-    around each change of ranks.
+    Its `slices` cover the time up to `end` without a gap, and `recent` has the last pieces of that time. `settled` has
+    a slice for all earlier cohorts and one for this one, without the start, the ending, and the time around each change
+    of ranks.
+
     A record of a release up to 0.2.0 has no `settings`, and does not say whether the call `finished`.
     """
 
@@ -92,7 +100,7 @@ class Call:
 
     @property
     def deal(self) -> str:
-        """How the work is dealt by now. What "auto" has come to is given by its own name."""
+        """How the work is dealt as of the last window. For "auto", this is the way that it has chosen."""
         return self._deal_in(self.last)
 
     def _deal_in(self, window: Row) -> str:
@@ -213,7 +221,10 @@ class Call:
 
 
 class History:
-    """`calls` are the last ones, oldest first. Their `number` counts all."""
+    """Sorts the rows of a record into its Trainer calls.
+
+    `calls` has only the last ones, oldest first. A call's `number` also counts those that were dropped.
+    """
 
     def __init__(self) -> None:
         self.calls: deque[Call] = deque()

@@ -1,16 +1,21 @@
-"""The time that a fit has left."""
+"""Estimates the time that a fit has left."""
 
 import math
 from typing import NamedTuple
 
 
 class _Point(NamedTuple):
+    """A time, with the share of the fit that was done by then."""
+
     time: float
     done: float
 
 
 class Outlook:
-    """It goes by the pace of the last half of the fit or more, validations and checkpoints included."""
+    """Follows a fit's progress, and extrapolates when it will end.
+
+    It goes by the pace of the last half of the fit or more, validations and checkpoints included.
+    """
 
     def __init__(self) -> None:
         self.deadline: float | None = None
@@ -21,7 +26,10 @@ class Outlook:
         return self._last.done
 
     def add(self, time: float, done: float, *, afresh: bool) -> None:
-        """With `afresh`, the pace so far counts only until there is another. A stream's `done` moves once an epoch."""
+        """Note the share of the fit that is `done` at this time. For a stream, that moves only once an epoch.
+
+        With `afresh`, the pace so far counts only until a new one has been measured.
+        """
         moved = done > self._last.done
         if not self._last.time:
             self._last = self._older = _Point(time, done)

@@ -1,4 +1,4 @@
-"""A run as one page of HTML and SVG, with no script and no outside asset."""
+"""Renders a run as one page of HTML and SVG, with no script and no outside asset."""
 
 from collections.abc import Iterable, Sequence
 from html import escape
@@ -82,7 +82,10 @@ def _charts(call: Call) -> str:
 
 
 def _quoted(words: str, *, live: bool) -> str:
-    """Tracebacks can quote the user's data, and a live page travels unencrypted."""
+    """Escape a text, of which a live page gets only the first line.
+
+    Tracebacks can quote the user's data, and a live page travels unencrypted.
+    """
     return escape(words.partition("\n")[0] if live else words)
 
 

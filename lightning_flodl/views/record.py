@@ -35,12 +35,12 @@ def read_rows(path: Path) -> list[Row]:
 
 
 def files_in(folder: Path) -> list[Path]:
-    """Those that a page is made from."""
+    """Those of the record's files that a page is made from, as far as they exist."""
     return [folder / name for name in (WINDOWS, CALLS, EVENTS) if (folder / name).is_file()]
 
 
 def in_order(folder: Path) -> Iterator[Row]:
-    """A `job` is the time at which its call began."""
+    """The rows of those files in the order of time. Jobs sort by name, which is the time at which their call began."""
     return heapq.merge(*map(_rows, files_in(folder)), key=itemgetter("job", "time"))
 
 

@@ -1,4 +1,4 @@
-"""A value over time, in a bounded number of points."""
+"""Keeps the course of a value over time, in a bounded number of points."""
 
 import math
 
@@ -6,7 +6,7 @@ MOST_POINTS = 400
 
 
 class Series:
-    """Once it is full, each point stands for twice as many values, as their mean."""
+    """Collects the points of one chart. Whenever it is full, it merges neighbours in pairs, into their mean."""
 
     def __init__(self) -> None:
         self.last = math.nan

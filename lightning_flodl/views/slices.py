@@ -1,4 +1,4 @@
-"""Stretches of a Trainer call's time, with what each rank did in them. They add up, so a few can stand for many."""
+"""Divides a Trainer call's time into slices, with what each rank did in them. Slices add up, so few can cover a run."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -21,7 +21,7 @@ MOST_SLICES = 120
 
 
 class Work(NamedTuple):
-    """A rank's seconds by activity, and its steps.
+    """Counts a rank's seconds by activity, and its steps.
 
     Under `deal="samples"` a step may be larger or smaller than the script's own. So `full_steps` counts the samples, in
     units of the script's own step. Of those, `timed_steps` took `timed_seconds`, and had no warm-up.
@@ -50,10 +50,11 @@ class Work(NamedTuple):
 
 @dataclass
 class Slice:
-    """`work` has an array for each cohort that there was: a row for each field of Work, and a column for each member.
+    """Sums up a stretch of a call's time: the ranks' work in its windows, and the pauses between them.
 
+    `work` has an array for each cohort that there was: a row for each field of Work, and a column for each member.
     `lost` is the cohort's time by what it was lost to, in which a rank counts by its speed. Like `timed_steps` and
-    `timed_seconds`, it leaves out each cohort's first window. `cut` windows were ended by a stop.
+    `timed_seconds`, it leaves out each cohort's first window. `cut` counts the windows that a stop ended.
     """
 
     start: float
@@ -103,7 +104,7 @@ def merged(slices: Iterable[Slice]) -> Slice:
 
 
 def coarser(slices: Iterable[Slice], seconds: float) -> list[Slice]:
-    """Neighbours are merged until they are that long."""
+    """Merge neighbouring slices until each lasts at least `seconds`."""
     longer: list[Slice] = []
     for each in slices:
         extend(longer, each, seconds)
@@ -129,7 +130,11 @@ def _why_ranks_wait(row: Row, *, in_step: bool) -> str:
 
 
 def _waits_in_steps(row: Row) -> np.ndarray:
-    """A collective call in a step makes all ranks look alike. It costs what the rank that came last has waited."""
+    """The seconds that each rank has waited for others in collective calls within its steps.
+
+    Such calls make all ranks look equally fast. The time that the last rank to come spends in them is their own cost,
+    and does not count as waiting.
+    """
     waited = np.array(row.get("collective_seconds") or [0.0] * len(row["steps"]))
     cost = min((each for each, steps in zip(waited, row["steps"], strict=True) if steps), default=0.0)
     beyond_cost: np.ndarray = np.maximum(0.0, waited - cost)
@@ -137,7 +142,7 @@ def _waits_in_steps(row: Row) -> np.ndarray:
 
 
 def of_window(row: Row, start: float, *, is_first: bool, begins_epoch: bool, in_step: bool) -> Slice:
-    """`row` is a line of windows.jsonl, which in releases up to 0.2.0 has none of WindowCauses.
+    """The slice for one `row` of windows.jsonl, which in releases up to 0.2.0 has none of WindowCauses.
 
     The window that `is_first` with its cohort has a new rank's warm-up, or the wait for a lost one. Ranks that are
     `in_step` all take the same steps.

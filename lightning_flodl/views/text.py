@@ -1,4 +1,4 @@
-"""Figures in words, for a terminal and for the page."""
+"""Puts a call's figures into words and tables, for a terminal and for the page."""
 
 from collections.abc import Mapping, Sequence
 
@@ -56,7 +56,7 @@ def table(figures: Figures) -> list[tuple[str, ...]]:
 
 
 def shares(activities: Mapping[str, float]) -> list[tuple[str, float]]:
-    """The largest first."""
+    """Each activity with its share of the time, the largest first."""
     total = sum(activities.values())
     return sorted(((activity, each / total) for activity, each in activities.items()), key=lambda pair: -pair[1])
 

@@ -1,1 +1,1 @@
-"""Bytes on sockets, in shared memory and on disk."""
+"""Moves and stores bytes: on sockets, in shared memory and on disk."""

@@ -1,4 +1,4 @@
-"""Files of any size over a line, a part at a time, and never more of them under way than a long link needs."""
+"""Sends files of any size over a line, a part at a time, with no more parts under way than a long link needs."""
 
 import os
 from collections import deque
@@ -15,6 +15,8 @@ IN_FLIGHT_BYTES = 2**23
 
 @dataclass
 class _Sending:
+    """A file that is being sent, with the offset of its next part."""
+
     number: int
     file: BinaryIO
     size: int
@@ -22,7 +24,10 @@ class _Sending:
 
 
 class Outgoing:
-    """Several transfers may read one file, which closes with the last reference to it."""
+    """Queues the files to send over one line, and sends their parts as the line has room.
+
+    Several transfers may read one file, which closes with the last reference to it.
+    """
 
     def __init__(self, send: Callable[[Message], None]) -> None:
         self._send = send
@@ -32,7 +37,7 @@ class Outgoing:
         self._queue.append(_Sending(number, file, os.fstat(file.fileno()).st_size))
 
     def pump(self, line: Line) -> None:
-        """They take turns, so that a small one does not wait for a large one."""
+        """Send parts until the line is full. Files take turns, so that a small one does not wait for a large one."""
         while self._queue and line.in_flight < IN_FLIGHT_BYTES:
             sending = self._queue.popleft()
             try:
@@ -48,7 +53,7 @@ class Outgoing:
 
 
 class Incoming:
-    """After an `error` the rest is thrown away."""
+    """Writes the parts of one transfer to a file as they arrive. After an `error`, the rest is thrown away."""
 
     def __init__(self, open_file: Callable[[], BinaryIO]) -> None:
         self.file: BinaryIO | None = None

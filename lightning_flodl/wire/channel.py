@@ -1,7 +1,7 @@
-"""An authenticated, encrypted stream of messages over a stream of bytes, with no I/O.
+"""Turns a stream of bytes into an authenticated, encrypted stream of messages, with no I/O of its own.
 
-Each side sends a greeting with a fresh X25519 key. The record keys come from the exchange and the run's secret,
-so a record is good for one connection, in one direction, at one place in its order.
+Each side sends a greeting with a fresh X25519 key. The record keys come from the exchange and the run's secret, so a
+record is good for one connection, in one direction, at one place in its order.
 """
 
 import struct
@@ -29,11 +29,14 @@ class Denied(ProtocolError):
 
 
 class OtherVersion(ProtocolError):
-    pass
+    """The two sides speak different versions of the protocol."""
 
 
 class Channel:
-    """The dialer proves the secret first, so that a stranger who connects gets nothing to guess against."""
+    """Does the handshake at one end of a connection, and then encrypts and decrypts its messages.
+
+    The dialer proves the secret first, so that a stranger who connects gets nothing to guess against.
+    """
 
     def __init__(self, secret: str, *, dialer: bool) -> None:
         self.open = False

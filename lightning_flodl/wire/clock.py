@@ -1,4 +1,4 @@
-"""The time by which a process judges its peers."""
+"""Provides the clock by which a process judges whether its peers have been silent for too long."""
 
 import time
 
@@ -7,7 +7,7 @@ MAX_GAP = 0.5
 
 
 class AwakeClock:
-    """Stands still while this process was not running, so that its own absence is not blamed on others."""
+    """A clock that skips the time in which this process was not running, so that it blames no peer for that gap."""
 
     def __init__(self) -> None:
         self._last = self._now = self._due = time.monotonic()

@@ -1,4 +1,4 @@
-"""Messages to msgpack and back. Only the types of `core.protocol.messages` can be built from bytes."""
+"""Turns messages into msgpack and back. Only the types of `core.protocol.messages` can be built from bytes."""
 
 from dataclasses import fields
 from operator import attrgetter
@@ -18,11 +18,14 @@ _READERS = {kind: attrgetter("__class__.__name__", *names) for kind, names in _N
 
 
 class ProtocolError(Exception):
-    pass
+    """A peer has sent bytes that the protocol does not allow."""
 
 
 class Encoder:
-    """An outcome goes to every host and grows with the cohort, so it is packed once."""
+    """Packs messages as msgpack.
+
+    A window's `Outcome` goes to every host and grows with the cohort, so the last one is kept and packed only once.
+    """
 
     def __init__(self) -> None:
         self._outcome: tuple[Outcome | None, msgpack.ExtType] = (None, None)

@@ -18,6 +18,8 @@ _SECONDS = 10.0
 
 
 class DescriptorSocket:
+    """Sends and receives file descriptors over one Unix socket."""
+
     def __init__(self, connection: socket.socket | None = None) -> None:
         """Without a connection it carries nothing."""
         self._connection = connection
@@ -26,7 +28,10 @@ class DescriptorSocket:
 
     @classmethod
     def dial(cls, address: str) -> tuple["DescriptorSocket", bytes]:
-        """The token, sent over an authenticated channel, tells the other side which connection is this one's."""
+        """Connect to the `Desk` at this address. Returns the socket and a token.
+
+        The token, sent over an authenticated channel, tells the other side which connection is this one's.
+        """
         connection = linux.packet_socket()
         token = secrets.token_bytes(_TOKEN_BYTES)
         connection.settimeout(_SECONDS)
@@ -39,7 +44,10 @@ class DescriptorSocket:
         return cls(connection), token
 
     def send(self, fd: int) -> Handle:
-        """If the other side is gone, whoever waits for it learns that in another way."""
+        """Pass a descriptor, and return the handle by which a message names it.
+
+        If the other side is gone, nothing is raised: whoever waits for that side learns it in another way.
+        """
         with suppress(OSError):
             if self._connection is not None:
                 socket.send_fds(self._connection, [b"."], [fd])
@@ -47,7 +55,7 @@ class DescriptorSocket:
         return Handle(status.st_ino, status.st_size)
 
     def receive(self, handle: Handle) -> int:
-        """Descriptors whose messages were never acted on are closed on the way."""
+        """The descriptor that `handle` names. Earlier ones, whose messages were never acted on, are closed."""
         while self._connection is not None:
             try:
                 data, fds, flags, _ = socket.recv_fds(self._connection, 1, 1)

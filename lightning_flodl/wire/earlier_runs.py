@@ -1,4 +1,4 @@
-"""Keeps a stop from writing over the state of another run, which may be all that is left of it."""
+"""Keeps a run that stops from saving over another run's shutdown checkpoint, which may be all that is left of it."""
 
 import json
 import logging

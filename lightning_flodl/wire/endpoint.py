@@ -1,7 +1,7 @@
-"""Channels on a ZeroMQ STREAM socket.
+"""Carries encrypted channels over a ZeroMQ STREAM socket.
 
-STREAM hands over raw bytes. So one port also serves HTTP, a closed connection is seen at once, and a stranger can
-make us hold no more than a greeting. A ROUTER would buffer a whole multipart message before we could check it.
+STREAM hands over raw bytes. So one port also serves HTTP, a closed connection is seen at once, and a stranger can make
+us hold no more than a greeting. A ROUTER would buffer a whole multipart message before we could check it.
 """
 
 import time
@@ -32,10 +32,12 @@ _get = _Raw.get
 
 
 class Opened(Struct):
-    pass
+    """The event that a peer has proved the secret, so that messages can flow."""
 
 
 class Closed(Struct):
+    """The event that a connection or a line has ended, or that a dial was refused."""
+
     cause: str
 
 
@@ -44,7 +46,10 @@ Context = zmq.Context[zmq.Socket[bytes]]
 
 
 class Endpoint:
-    """Listens, or dials one address until it answers. `http` turns the head of a request into a response."""
+    """Owns one socket, with a channel for each peer, and turns the bytes that arrive into events.
+
+    It listens, or dials one address until that answers. `http` turns the head of an HTTP request into a response.
+    """
 
     def __init__(self, context: Context, secret: str, http: Callable[[bytes], bytes] | None = None) -> None:
         self.socket = context.socket(zmq.STREAM)

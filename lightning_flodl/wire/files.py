@@ -1,4 +1,4 @@
-"""Files that are whole or absent, and folders that one run has to itself."""
+"""Writes files so that they are whole or absent, locks a run's folders, and handles a checkpoint's metadata."""
 
 import hashlib
 import json
@@ -18,7 +18,7 @@ SPARE_FOLDER = "lightning-flodl-saved-"
 
 
 def local_path(path: object) -> Path | None:
-    """As fsspec reads a path, and so Lightning. None for a URL of another file system, or an open file."""
+    """The local path that fsspec, and so Lightning, takes this for. None for a remote URL, or an open file."""
     if not isinstance(path, str | os.PathLike):
         return None
     name = re.sub("^(file|local):(//)?", "", os.fspath(path))
@@ -26,15 +26,19 @@ def local_path(path: object) -> Path | None:
 
 
 def partial_path(path: Path, writer: int = 0) -> Path:
-    """Beside the target, because a rename is atomic only within one file system.
+    """Where a file is written before it is renamed to `path`.
 
-    Its name is short, and has nothing of the target's, by which Lightning's resume under SLURM would take it for one.
+    That is beside the target, because a rename is atomic only within one file system. The name is short and has nothing
+    of the target's, or Lightning's resume under SLURM would take the file for a checkpoint.
     """
     return path.with_name(f".{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]}.{writer}.partial")
 
 
 def places(save_path: object, folder: Path, mark: str = "") -> Iterator[str]:
-    """Where a run that stops saves, each in case the one before has failed. The last is made when it is reached."""
+    """The paths at which a run that stops tries to save, each in case the one before has failed.
+
+    The last is in a temporary folder, which is made only when it is reached.
+    """
     name = f"shutdown{mark}.ckpt"
     chosen = [mark.join(os.path.splitext(str(local_path(save_path) or save_path)))] if save_path else []
     yield from dict.fromkeys([*chosen, str(folder / name)])
@@ -61,7 +65,10 @@ def claim(folder: Path) -> BinaryIO | None:
 
 @contextmanager
 def atomic(path: str | os.PathLike[str], writer: int = 0) -> Iterator[BinaryIO]:
-    """Those that may write one file at once each give another number."""
+    """Open a file that takes the place of `path` only once it is complete.
+
+    Processes that may write one path at the same time each give another number as `writer`.
+    """
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = partial_path(target, writer)
@@ -85,7 +92,7 @@ def can_write(path: Path) -> bool:
 
 
 def digest(path: str | os.PathLike[str]) -> str | None:
-    """None if there is no such file."""
+    """The SHA-256 of a file, or None if it cannot be read."""
     hashed = hashlib.sha256()
     with suppress(OSError), open(path, "rb") as file:
         while data := file.read(2**20):
@@ -95,7 +102,7 @@ def digest(path: str | os.PathLike[str]) -> str | None:
 
 
 def record(**content: object) -> bytes:
-    """A checkpoint's metadata or a death record."""
+    """The JSON for a checkpoint's metadata or a death record, with the format's version and the release."""
     return json.dumps({"version": METADATA_FORMAT, "release": __version__, **content}, indent=2).encode()
 
 

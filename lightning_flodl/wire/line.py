@@ -1,4 +1,4 @@
-"""Lines: messages in order and each once, over connections that may break and be dialled again.
+"""Provides lines, which deliver each message once and in order over connections that may break and be dialled again.
 
 Each side keeps what it has sent until the other confirms it, and sends the rest again on a new connection.
 Confirmations also keep an idle connection alive.
@@ -29,7 +29,10 @@ _CONFIRM_BYTES = 2**18
 
 
 class Line:
-    """One end. `in_flight` counts the bytes that are not confirmed, and `heard` is when a byte last came."""
+    """Keeps the account at one end of a line: what it has received, and what it has sent that is not confirmed yet.
+
+    `in_flight` counts the bytes that are not confirmed, and `heard` is when a byte last came.
+    """
 
     def __init__(self, now: float) -> None:
         self.received = self.in_flight = self.fruitless = self._confirmed = self._owed = 0
@@ -49,7 +52,7 @@ class Line:
             self._connection[0].write(payload, self._connection[1])
 
     def connect(self, endpoint: Endpoint, peer: bytes, received: int) -> None:
-        """The other end has `received` so many messages."""
+        """Go on over a new connection, and send again all but the messages that the other end has `received`."""
         self._connection = (endpoint, peer)
         self.closed_at = None
         self._drop_up_to(received)
@@ -62,7 +65,7 @@ class Line:
         self._connection = None
 
     def take(self, message: Message) -> bool:
-        """Whether the message is for the line's user."""
+        """Account for a message that has come. Returns False for a confirmation, which is not for the line's user."""
         if isinstance(message, Confirm):
             self._drop_up_to(message.received)
             return False
@@ -78,7 +81,10 @@ class Line:
             self._connection[0].send(Confirm(self.received), self._connection[1])
 
     def keep_alive(self, now: float, timeout: float, *, unasked: bool) -> None:
-        """A listener only answers, so that the dialer's silence tells it of a break in either direction."""
+        """Send a confirmation if one is due as a sign of life. Only a dialer sends one `unasked`.
+
+        A listener only answers, so that the dialer's silence tells it of a break in either direction.
+        """
         if now - self._told >= heartbeat_interval(timeout) and (unasked or self.heard >= self._told):
             self._told = now
             self.confirm()
@@ -91,7 +97,7 @@ class Line:
 
 
 class Listener:
-    """The lines that end at one endpoint, each known by the token that its dialer chose."""
+    """Accepts lines at one endpoint, and knows each by the token that its dialer chose."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
@@ -104,7 +110,7 @@ class Listener:
             line.send(self.endpoint.encode(message))
 
     def hang_up(self, token: bytes) -> None:
-        """A dialer that misses the word dials again, and gets it then."""
+        """End a line for good. A dialer that misses the `Hangup` dials again, and gets it then."""
         self._near.discard(token)
         if (line := self.lines.pop(token, None)) and (peer := line.peer):
             del self._tokens[peer]
@@ -127,7 +133,7 @@ class Listener:
                 yield token, event
 
     def tick(self, now: float, timeout: float) -> Iterator[tuple[bytes, Closed]]:
-        """The lines that have ended. One that is only silent gets longer than its host's heartbeat does."""
+        """Keep the lines alive, and yield those that have ended. A silent one gets 1.5 times the heartbeat timeout."""
         for peer in self.endpoint.take_heard():
             if line := self.lines.get(self._tokens.get(peer, b"")):
                 line.heard = now
@@ -155,9 +161,9 @@ class Listener:
 
 
 class LateEnd:
-    """The end of a data line, which counts only after a grace.
+    """Notes that a data line has ended, which counts as a loss only after a grace period.
 
-    A side that exits ends both of its lines, and that of the data line may overtake its last control messages.
+    A side that exits ends both of its lines, and the end of the data line may overtake its last control messages.
     """
 
     def __init__(self, cause: str, now: float) -> None:
@@ -169,7 +175,10 @@ class LateEnd:
 
 
 def addresses_of(address: str) -> list[str]:
-    """ZeroMQ would try only a name's first, in one family. A name that does not resolve yet is left to it."""
+    """Resolve a host's name to all its addresses, since ZeroMQ would try only the first, in one family.
+
+    A name that does not resolve yet is left to ZeroMQ.
+    """
     parts = urlsplit(address)
     with suppress(OSError, UnicodeError):
         if parts.scheme == "tcp":
@@ -179,7 +188,10 @@ def addresses_of(address: str) -> list[str]:
 
 
 class Dialer:
-    """A line to one address. Its events are `Opened`, once, then messages, and `Closed` when it has ended for good."""
+    """Opens a line to one address, and dials again when its connection breaks.
+
+    Its events are `Opened`, once, then messages, and `Closed` when the line has ended for good.
+    """
 
     def __init__(self, context: Context, secret: str, address: str, now: float) -> None:
         self.line = Line(now)

@@ -1,4 +1,4 @@
-"""Every call that only Linux has.
+"""Holds every call that only Linux has.
 
 This module imports on any system, so that `require` can say what is wrong there. That is why the functions import the
 modules that Windows lacks.
@@ -63,7 +63,7 @@ def private_address(name: str) -> str:
 
 
 def address_beside(address: str) -> str:
-    """For a plain socket that goes with a private address."""
+    """The address of the plain Unix socket that goes with a private ZeroMQ address."""
     return f"\0{address.removeprefix('ipc://@')}-files"
 
 
@@ -120,13 +120,13 @@ def process_state(pid: int) -> str:
 
 
 def stop_signals() -> list[signal.Signals]:
-    """Those that ask a run to save and end. Under `nohup` a hangup is none of them."""
+    """The signals that ask a run to save and end. Under `nohup`, SIGHUP is not among them."""
     hangs_up = signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN
     return [signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * hangs_up]
 
 
 def command_stop_signals() -> list[signal.Signals]:
-    """Those that ask a command to save and end. SIGUSR1 is how a scheduler warns a job of its time limit."""
+    """The signals that ask a command to save and end. SIGUSR1 is how a scheduler warns a job of its time limit."""
     return [*stop_signals(), signal.SIGUSR1]
 
 

@@ -1,4 +1,4 @@
-"""Output that never holds up its writer, for processes that others take for dead when they fall silent."""
+"""Writes to stdout and stderr without ever blocking, since a process that falls silent is taken for dead."""
 
 import atexit
 import functools
@@ -24,7 +24,10 @@ _GAP = b"\nflodl: output is missing here, since more than %d MiB of it went unre
 
 
 class Outlet:
-    """A thread passes the bytes on. What a blocked reader leaves beyond MOST_BYTES, or a closed one at all, is lost."""
+    """Queues bytes for one file descriptor, to which a thread of its own writes them.
+
+    If the reader is blocked, what exceeds MOST_BYTES is lost. If the reader has closed its end, everything is.
+    """
 
     def __init__(self, fd: int) -> None:
         self._fd = fd
@@ -90,18 +93,20 @@ def terminal(fd: int) -> os.terminal_size | None:
 
 
 def terminal_variables() -> dict[str, str]:
-    """For a process whose streams come to ours through pipes."""
+    """The environment variables that describe our terminal to a process whose output comes to us through pipes."""
     sizes = [f"{fd}={size.columns}x{size.lines}" for fd in (STDOUT, STDERR) if (size := terminal(fd))]
     named = {name: os.environ[name] for name in ("TERM", "COLORTERM", "NO_COLOR") if name in os.environ}
     return {TERMINALS: ",".join(sizes), **named} if sizes else {}
 
 
 class LogHandler(logging.Handler):
+    """Writes log records to stderr through its outlet, so that logging never blocks."""
+
     def emit(self, record: logging.LogRecord) -> None:
         start = CLEAN_LINE if terminal(STDERR) else b""  # A progress bar may stand there.
         outlet(STDERR).write(start + encoded(harmless(self.format(record)) + "\n"))
 
 
 def encoded(text: str) -> bytes:
-    """A file's name need not be valid text."""
+    """The text as UTF-8, with escapes for what cannot be encoded: a file's name need not be valid text."""
     return text.encode(errors="backslashreplace")

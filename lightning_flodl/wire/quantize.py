@@ -1,4 +1,4 @@
-"""Steps in 8 or 4 bits a value. Each block of values has a scale of its own, as a bfloat16."""
+"""Quantizes float32 values to 8 or 4 bits each, and back. Each block of values has its own scale, a bfloat16."""
 
 import numpy as np
 

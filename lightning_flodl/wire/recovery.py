@@ -1,4 +1,4 @@
-"""The recovery file: an average and its ledger, written without torch when no rank is left to save."""
+"""Writes and reads the recovery file: the last average and its ledger, saved without torch when no rank can save."""
 
 import json
 import os

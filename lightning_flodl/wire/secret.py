@@ -1,4 +1,4 @@
-"""The run's secret: where it comes from, and how it is kept."""
+"""Makes, finds and stores the run's secret, with which its processes authenticate each other."""
 
 import os
 import secrets

@@ -1,4 +1,4 @@
-"""Shared memory, and the pulse through which an agent and a rank watch each other."""
+"""Provides shared memory, and the pulse through which an agent and a rank watch each other."""
 
 import mmap
 import os
@@ -13,11 +13,14 @@ from .descriptors import DescriptorSocket
 
 
 class SharedMemoryShortage(RuntimeError):
-    pass
+    """The host cannot provide the shared memory that was asked for."""
 
 
 class Memory:
-    """A mapping, freed when the last array on it is gone. Its `fd` is open while this object lives."""
+    """Maps a block of shared memory, which another process can map too if it is passed the descriptor `fd`.
+
+    The mapping is freed when the last array on it is gone. `fd` is open while this object lives.
+    """
 
     def __init__(self, fd: int, nbytes: int) -> None:
         weakref.finalize(self, os.close, fd)
@@ -45,7 +48,10 @@ class Memory:
 
 
 class Pulse:
-    """Five numbers in shared memory. A rank shows progress with them at no cost per batch, even if it holds the GIL."""
+    """Holds five numbers in shared memory, by which a rank shows its progress and its agent shows that it lives.
+
+    That costs no message per batch, and the agent can read them even while the rank holds the GIL.
+    """
 
     _COUNT, _ACTIVITY, _POSITION, _AGENT_TIME, _EVICTED = range(5)
 

@@ -1,7 +1,7 @@
-"""A checkpoint carries a stamp, by which the fit that wrote it is known without unpickling the file.
+"""Tells which fit wrote a checkpoint, from a stamp in it that can be read without unpickling the file.
 
-A resumed script may run its earlier fits again. They may write to the names of the files of the fit that is to go on.
-Such a file is set aside until that fit is reached.
+A resumed script may run its earlier fits again, and those may write to the same paths as the fit that is to go on. That
+fit's files are set aside until it is reached.
 """
 
 import re
@@ -13,7 +13,7 @@ KEY = "stamp"
 
 
 class Stamp(NamedTuple):
-    """Only a ModelCheckpoint's file has the `step`."""
+    """Says which of the script's fits wrote a checkpoint. Only a ModelCheckpoint's file has the `step`."""
 
     fit: int
     step: int | None = None
@@ -23,7 +23,7 @@ class Stamp(NamedTuple):
 
 
 def read(path: str, run: str) -> Stamp | None:
-    """None unless that run has written the file."""
+    """The stamp of the checkpoint at `path`, or None unless that run has written the file."""
     import fsspec  # Not above, where it would slow the start of every sidecar.
 
     with suppress(OSError, ValueError, zipfile.BadZipFile, StopIteration), fsspec.open(path, "rb") as file:
@@ -39,7 +39,7 @@ def is_set_aside(path: str, fit: int) -> bool:
 
 
 def set_aside(path: str, run: str, writer: int) -> None:
-    """The fit numbered `writer` is about to write a checkpoint to this path."""
+    """Before the fit numbered `writer` saves to this path, move away a checkpoint that a later fit has left there."""
     stamp = read(path, run)
     if stamp is not None and stamp.fit > writer:
         set_aside_for(path, stamp.fit)

@@ -1,4 +1,4 @@
-"""`states.json` in a run's folder: where the run has saved, so that `launch --resume` finds its newest good state."""
+"""Keeps `states.json`, the list of where a run has saved, from which `launch --resume` finds the newest good state."""
 
 import json
 import logging
@@ -26,7 +26,10 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, order=True)
 class State:
-    """`fit` numbers the script's fits. Of two states at one step, the `whole` one has the optimizer's."""
+    """Names a saved file from which a run can resume. States sort from the oldest to the newest.
+
+    `fit` numbers the script's fits. Of two states at one step, the `whole` one has the optimizer's state too.
+    """
 
     fit: int
     step: int
@@ -35,7 +38,10 @@ class State:
 
 
 def _is_good(state: State) -> bool:
-    """A file that is cut short is not. A URL, or what a CheckpointIO writes in a form of its own, cannot be judged."""
+    """Whether the state's file is there and not cut short.
+
+    A URL, or what a CheckpointIO writes in a form of its own, cannot be judged, and passes.
+    """
     if (path := files.local_path(state.path)) is None or path.is_dir():
         return True
     with suppress(OSError), open(path, "rb") as file:
@@ -47,7 +53,7 @@ def _is_good(state: State) -> bool:
 
 
 def run_of(path: str) -> str:
-    """As a stop's metadata name it."""
+    """The run that wrote a shutdown checkpoint, as the metadata beside that file name it, or ""."""
     with suppress(OSError, ValueError):
         return str(json.loads(files.metadata_path(path).read_bytes()).get("run", ""))
     return ""
@@ -66,10 +72,12 @@ def _stored_fit(fit: Fit) -> dict[str, Any]:
 
 
 class States:
-    """A stop's checkpoints are also looked for in `places`, since ranks write those when the coordinator is gone.
+    """Holds the content of one folder's `states.json`, and finds the newest state to resume from.
 
-    Their metadata name the `run`, which keeps its first name through every resume. The other `hosts` may hold a newer
-    state than any here. `files` says where this host has each checkpoint, by the path that the ranks know it by.
+    A stop's checkpoints are also looked for in the places given to `look_in`, since ranks write those when the
+    coordinator is gone. Their metadata name the `run`, which keeps its first name through every resume. The other
+    `hosts` may hold a newer state than any here. `files` says where this host has each checkpoint, by the path that the
+    ranks know it by.
     """
 
     def __init__(self, folder: Path, run: str, script: Sequence[str] = ()) -> None:
@@ -140,7 +148,7 @@ class States:
         return next(filter(_is_good, sorted(filter(None, found.values()), reverse=True)), None)
 
     def _stops(self) -> Iterator[tuple[str, State | None]]:
-        """None for a file that another run has written."""
+        """The path and state of each file that a stop has saved. The state is None if another run wrote the file."""
         for record in (record for place in self._places for record in Path(place).glob(f"*{files.METADATA}")):
             with suppress(OSError, ValueError, LookupError, TypeError):
                 facts = json.loads(record.read_bytes())
@@ -159,7 +167,7 @@ class States:
         return str(self.folder / path) if files.local_path(path) else path
 
     def _stored(self, path: str) -> str:
-        """What lies in the folder moves with it."""
+        """A path within the folder is stored as a relative one, so that the folder can be moved."""
         return str(Path(path).relative_to(self.folder)) if Path(path).is_relative_to(self.folder) else path
 
     def write(self) -> None:
