@@ -1,4 +1,7 @@
-"""The agent's state machine: it seats a host's ranks, routes their messages, and decides when one is gone."""
+"""Holds the state machine of the agent, the process that starts and watches the ranks on one host.
+
+It seats the host's ranks, routes their messages, and decides when one is gone.
+"""
 
 import signal
 from collections import deque
@@ -17,7 +20,10 @@ Signal = Enum("Signal", "KILL INTERRUPT")
 
 
 class Sighting(m.Struct, kw_only=True):
-    """What the shell sees of a rank's process. `ending` has its exit code. Its output may be `blocked`."""
+    """Records what the agent's I/O shell sees of a rank's process at one moment.
+
+    Once the process has ended, `ending` has the cause and the exit code. It is `blocked` while its output is held up.
+    """
 
     ending: tuple[str, int | None] | None = None
     stopped: bool = False
@@ -27,12 +33,17 @@ class Sighting(m.Struct, kw_only=True):
 
 
 class ToRank(m.Struct):
+    """Tells the agent's I/O shell to send a message to the rank at the connection `peer`."""
+
     peer: bytes
     message: m.Message
 
 
 class Act(m.Struct):
-    """Start a member's process on its `Seat`, watch or signal it, report its exit, or see to its memory and files."""
+    """Tells the agent's I/O shell to do something with a member's process.
+
+    That is to start it on its `Seat`, watch or signal it, report its exit, or see to its memory and files.
+    """
 
     member: int
     on: m.Seat | m.Attach | m.Share | m.Put | m.Get | m.JobDone | Signal | m.Exited
@@ -44,7 +55,10 @@ Instruction = ToRank | Act | m.Message
 
 @dataclass
 class Rank:
-    """A `child` is started by the agent. Any other is the user's own process, which the agent only watches."""
+    """Holds what the agent knows of one rank on its host.
+
+    A `child` is started by the agent. Any other is the user's own process, which the agent only watches.
+    """
 
     seat: m.Seat
     rank: int
@@ -62,10 +76,13 @@ class Rank:
 
 
 class Agent:
-    """Each public method is an event, and leaves its `instructions` for the shell to take.
+    """Seats the ranks of one host, routes their messages to and from the coordinator, and notices when one is gone.
 
-    `children` has an entry per slot. `vital` is for slot 0, and `address` is empty on the coordinator's own host.
-    With `lost_coordinator`, the `verdict` is this agent's own, and the run may be going on without this host.
+    Each public method is an event, and leaves its `instructions` for the I/O shell to take.
+
+    `children` says for each slot whether the agent starts that rank itself. With `vital`, the run cannot outlive the
+    process in slot 0. `address` is empty on the coordinator's own host. With `lost_coordinator`, the `verdict` is this
+    agent's own, and the run may be going on without this host.
     """
 
     def __init__(
@@ -100,7 +117,7 @@ class Agent:
         return not self.ranks and (self.verdict is not None or not waits)
 
     def hear(self, when: float) -> None:
-        """Part of a message is a sign of life too."""
+        """Note a sign of life from the coordinator, such as part of a message."""
         self._heard = max(self._heard, when)
 
     def from_rank(self, peer: bytes, message: m.Message) -> None:
@@ -152,7 +169,7 @@ class Agent:
                 self._awaited = self._unreported & self.ranks.keys()
                 # A round with a group is the ranks' to carry out, and any other the relay's.
                 self._following, for_ranks = (None, following) if following and following.group else (following, None)
-                for member in sorted(plans, key=self._slowest.__ne__):  # All wait for it, so it goes on first.
+                for member in sorted(plans, key=self._slowest.__ne__):  # All wait for the slowest: it is first.
                     self._send_down(member, replace(message, plans={member: plans[member]}, following=for_ranks), now)
             case m.ToRanks(members, item):
                 for member in members:
@@ -190,7 +207,10 @@ class Agent:
             self._finish(m.Finish(False, f"The coordinator is lost to {self._admitted.name}: {cause}."), saver, now)
 
     def tick(self, sightings: Mapping[int, Sighting], now: float, *, leave: bool, abandoned: bool) -> None:
-        """`abandoned`: no rank will be started here any more by anyone else."""
+        """Check on each rank's process and on the coordinator, and send a heartbeat if one is due.
+
+        With `abandoned`, no one else will start a rank on this host any more.
+        """
         # Ctrl-Z stops the processes that the user started. On the coordinator's host, that pauses the whole run.
         own = [sightings[member].stopped for member, rank in self.ranks.items() if not rank.child]
         suspended = bool(own) and all(own) and not self._address
@@ -235,7 +255,7 @@ class Agent:
             self.send_up(m.Beat(pulses=pulses, moving=moving))
 
     def send_up(self, *instructions: Instruction) -> None:
-        """The reports that were held back go first."""
+        """Queue these instructions, after the ranks' messages that were held back for the coordinator."""
         if self._held:
             self.instructions.append(m.FromRanks(tuple(self._held)))
             self._held = []

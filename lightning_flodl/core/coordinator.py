@@ -1,4 +1,7 @@
-"""The coordinator's state machine: it forms the cohort, routes its messages and holds its meetings."""
+"""Holds the state machine of the coordinator, the one process of a run that decides for all ranks.
+
+It forms the cohort, routes its messages and holds its meetings.
+"""
 
 import itertools
 from collections.abc import Callable
@@ -21,23 +24,29 @@ LIST = "the epoch's list"
 
 
 class Received(m.Struct):
+    """Tells the coordinator that a message has come from a host."""
+
     host: int
     message: m.Message
 
 
 class Lost(m.Struct):
+    """Tells the coordinator that its connection to a host has ended."""
+
     host: int
     cause: str
 
 
 class Tick(m.Struct):
-    pass
+    """Tells the coordinator that time has passed, so that it checks its deadlines."""
 
 
 Event = Received | Lost | Tick | m.Stop
 
 
 class Coordinator:
+    """Directs a run from the first host's arrival to its end. `handle` takes an event and returns commands."""
+
     def __init__(self, admission: Admission, run: str, now: float, *, supervised: bool = True) -> None:
         self.admission = admission
         self.run = run
@@ -129,7 +138,7 @@ class Coordinator:
 
     def _on_loss(self, member: int, position: int) -> None:
         self._store.apply(m.StoreOp("set", f"lost {member}"))  # Ends the waits for its messages.
-        self.roster.asking |= self.roster.served  # It may have been about to serve them.
+        self.roster.asking |= self.roster.served  # The lost rank may have been about to send them its state.
         if self.job:
             self.job.lose(member, position)
 

@@ -1,4 +1,4 @@
-"""The errors that users meet, and how they show what came from elsewhere."""
+"""Defines the errors that users meet, and helpers that make text from elsewhere safe to show in them."""
 
 import re
 import reprlib
@@ -17,7 +17,7 @@ _BRIEF.maxother = MOST_QUOTED
 
 
 def harmless(text: str) -> str:
-    """With every character that a terminal would obey written out, as `\\x1b`."""
+    """Escape every character that a terminal would obey, such as ESC, which becomes `\\x1b`."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
@@ -31,7 +31,10 @@ def quoted(value: object) -> str:
 
 
 def needs_its_ranks(sign: str, needed: int, found: int) -> str:
-    """For a run whose script has shown, by this `sign`, that each of DDP's ranks must take its own steps."""
+    """Word the error for a run that has another number of ranks than it began with, and cannot do with that.
+
+    `sign` says how the script has shown that each of DDP's ranks must take its own steps.
+    """
     return (
         f"The run began with {needed} rank(s) and has {found}. No rank can take over another's steps, because {sign}. "
         f'Resume on {needed}. To train on any number, use Pacing(deal="samples"), or Pacing(deal="equal") if it does '

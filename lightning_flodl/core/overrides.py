@@ -1,4 +1,4 @@
-"""`--set KEY=VALUE`: the strategy's options from the command line, which win over the script's."""
+"""Applies `--set KEY=VALUE`: the strategy's options from the command line, which win over the script's."""
 
 from collections.abc import Iterable
 from dataclasses import fields
@@ -50,9 +50,10 @@ def _is_valid(values: dict[str, object]) -> bool:
 
 
 def settings(words: Iterable[str], mode: str, **groups: object) -> Settings:
-    """The script's `mode` and `groups`, as objects, mappings or None, with these KEY=VALUE `words` over them.
+    """Build the settings from the script's `mode` and `groups`, overridden by these KEY=VALUE `words`.
 
-    What the words rule out goes back to its default, as the script's `window` does under `mode=cpu_sync`.
+    Each group is an object, a mapping or None. An option that the words rule out goes back to its default, as the
+    script's `window` does under `mode=cpu_sync`.
     """
     script = plain_groups(**groups)
     given = dict(map(_read, words))
@@ -72,7 +73,10 @@ def micro_batch(words: Iterable[str], script: object) -> tuple[int | None, ...]:
 
 
 def check(words: Iterable[str]) -> None:
-    """Refuse what is wrong whatever the script's options are: these rule nothing out."""
+    """Refuse `words` that are wrong whatever the script's options are.
+
+    They are tried on top of options that rule nothing out.
+    """
     given = dict(map(_read, words))
     _build({"mode": "cpu_async", "pacing.max_window": MOST_COUNT, "averaging.outer": "nesterov"} | given)
     micro_batches(given.get("micro_batch"))

@@ -1,6 +1,6 @@
-"""The kinds of value that options take. Each is also read from text, as YAML and the command line deliver it.
+"""Defines the kinds of value that options take. Each is also read from text, as YAML and the command line deliver it.
 
-`read` raises ValueError, and `str` says what is wanted.
+A kind's `read` returns the value or raises ValueError, and its `str` says what is wanted.
 """
 
 import os
@@ -24,7 +24,7 @@ def unquoted(text: str) -> str:
 
 
 def items(text: str) -> list[str]:
-    """Of a list that is written as `a,b`, `[a, b]` or `("a", "b")`."""
+    """Split a list that is written as `a,b`, `[a, b]` or `("a", "b")` into its entries."""
     text = text.strip()
     inside = (text[1:-1] if text[:1] + text[-1:] in ("[]", "()") else text).strip()
     return [unquoted(word) for word in inside.removesuffix(",").split(",")] if inside else []
@@ -37,7 +37,7 @@ def _require(condition: object) -> None:
 
 @dataclass(frozen=True)
 class Number:
-    """The `brackets` say which ends belong to the interval, as in mathematics."""
+    """Accepts a number in an interval. The `brackets` say which ends belong to it, as in mathematics."""
 
     least: float
     most: float
@@ -56,6 +56,8 @@ class Number:
 
 @dataclass(frozen=True)
 class Whole:
+    """Accepts a whole number from `least` to `most`."""
+
     least: int
     most: int
 
@@ -68,6 +70,8 @@ class Whole:
 
 
 class Switch:
+    """Accepts a boolean, or a word for one, such as "yes" or "off"."""
+
     def read(self, value: object) -> bool:
         _require(isinstance(value, int | str) and (word := str(value).strip().lower()) in SWITCHES)
         return SWITCHES[word]
@@ -78,6 +82,8 @@ class Switch:
 
 @dataclass(frozen=True)
 class Choice:
+    """Accepts one of a fixed set of words."""
+
     words: tuple[str, ...]
 
     def read(self, value: object) -> str:
@@ -89,6 +95,8 @@ class Choice:
 
 
 class Name:
+    """Accepts text that is not empty, not too long, and has no NUL character."""
+
     def read(self, value: Any) -> str:
         _require(isinstance(value, str) and 0 < len(value) <= MOST_CHARACTERS and "\0" not in value)
         return str(value)
@@ -98,6 +106,8 @@ class Name:
 
 
 class FileName:
+    """Accepts the path or the URL of a file, as text or as a path object."""
+
     def read(self, value: object) -> str:
         return Name().read(os.fspath(value) if isinstance(value, os.PathLike) else value)
 
@@ -107,7 +117,7 @@ class FileName:
 
 @dataclass(frozen=True)
 class Listed:
-    """With `gaps`, an entry may be None."""
+    """Accepts a list of `fewest` to `most` entries of one kind. With `gaps`, an entry may be None."""
 
     entry: Number | Whole | Name
     fewest: int

@@ -1,4 +1,4 @@
-"""The release, the releases of Lightning and torch that it supports, and the version of each stored or sent format."""
+"""Names this release, the Lightning and torch that it supports, and the version of each stored or sent format."""
 
 from .errors import UsageError, quoted
 
@@ -20,7 +20,7 @@ STRATEGY_FORMAT = 1
 
 def is_within(release: str, supported: str) -> bool:
     """Whether a release is in a range, by pip's rules. A build such as `2.6.1rc0` or `2.6.1+local` counts too."""
-    # Not above, since every sidecar imports this module and has no use for these.
+    # These are imported here, since every sidecar imports this module and has no use for them.
     from packaging.specifiers import SpecifierSet
     from packaging.version import InvalidVersion, Version
 

@@ -1,1 +1,1 @@
-"""How the ranks' parameters become one model."""
+"""Defines how the ranks' parameters are averaged into one model."""

@@ -1,4 +1,4 @@
-"""The rule "extrapolate": how far ahead of the average the ranks start their next window.
+"""Implements the outer rule "extrapolate", under which the ranks start each window ahead of their last average.
 
 A mean of steps moves only as far as one rank does. Early in a run that is all that can be had, so the mean step is
 stretched as by "restore". Later, samples limit progress, and momentum carries the cohort further than all its steps
@@ -17,7 +17,8 @@ from .outer import Lead
 
 # Momentum is whole after this many steps of the fastest rank.
 RAMP = 1500
-# On top of the optimizer's own, momentum over short windows oscillates. It grows between these lengths, in steps.
+# On top of the optimizer's own, momentum over short windows oscillates. So it grows from none to whole between these
+# two lengths of a window, in steps.
 SHORT_WINDOW = 4
 LONG_WINDOW = 20
 # A move this many times the longest of late was made by a hook, such as a reset, and is not to be continued.
@@ -29,17 +30,18 @@ MOST_STEPS = 50
 # Flattening that takes longer than this many steps needs windows so long that they lose what it gains.
 MOST_FLATTENING_STEPS = 10
 # A fine-tune whose steps never carry a rank this share of the model's norm from the others loses by flattening.
-# That of distilgpt2 has 0.0006, and training from the start has 0.01 or more.
+# The share is 0.0006 in a fine-tune of distilgpt2, and 0.01 or more in training from scratch.
 LEAST_SCATTER = 0.002
 _MEMORY = 0.8
 
 
 @dataclass(frozen=True)
 class Strength:
-    """The rule's measured constants. The quality benchmark plays others beside them.
+    """Holds the measured constants of extrapolation. The quality benchmark tries other values beside them.
 
-    Momentum makes the cohort go as far as one rank, times the cohort's gain to this `power`. Beyond `most_momentum` it
-    grows only as far as the power 1 needs. A matrix's step moves the share `flatten` of the way to the flattened one.
+    The cohort's gain is the steps of all ranks, divided by the weighted mean of a rank's steps. Momentum makes the
+    cohort go as far as one rank, times that gain to this `power`. Beyond `most_momentum`, momentum grows only as far as
+    the power 1 needs. A matrix's step moves the share `flatten` of the way to the flattened one.
     """
 
     power: float = 2.0
@@ -66,12 +68,15 @@ class Extrapolation:
 
     @property
     def _blend(self) -> float:
-        """0 is all "restore", and 1 all momentum."""
+        """The mix of the two ways to go further: at 0 the step is only stretched, and at 1 there is only momentum."""
         return self._ramp * min(1.0, max(0.0, (self._length - SHORT_WINDOW) / (LONG_WINDOW - SHORT_WINDOW)))
 
     @property
     def gamma(self) -> float:
-        """A rank's step is already as long as its work, so with momentum the weights level out."""
+        """The exponent that turns a rank's steps into its mass. It falls to half as momentum takes over.
+
+        A rank's step is already as long as its work, so with momentum the weights level out.
+        """
         return self._gamma * (1 - self._timely * self._blend / 2)
 
     @property
@@ -80,9 +85,9 @@ class Extrapolation:
         return 1.25 * LONG_WINDOW * self._ramp, MOST_STEPS
 
     def observe_cost(self, steps: float) -> None:
-        """The ranks have flattened a step, which took as long as this many steps of the fastest.
+        """Note that flattening took as long as this many steps of the fastest rank, and give it up if it is too slow.
 
-        The first time is no measure, since kernels are loaded in it.
+        The first time alone is no measure, since kernels are loaded in it.
         """
         self._costs.append(steps)
         if len(self._costs) > 1 and min(self._costs) > MOST_FLATTENING_STEPS:
@@ -100,8 +105,9 @@ class Extrapolation:
         strayed: bool,
         late: float = 0.0,
     ) -> Lead:
-        """After a window of these `steps`, which bring the cohort's to `done`. If `strayed`, a rank began elsewhere.
+        """Learn from a window in which the ranks took these `steps`, and return the lead for the next one.
 
+        With them, the cohort has taken `done` steps in all. If `strayed`, a rank did not begin at the cohort's start.
         The ranks step on for the share `late` of a window before they get its average.
         """
         bounds = tuple(map(min, zip(*ranges, strict=True)))
@@ -131,7 +137,10 @@ class Extrapolation:
         return Lead(stretch, momentum * trust, max(0.0, flatten) * trust, bounds)
 
     def _follow(self, steps: Mapping[int, int], done: int) -> None:
-        """The counts are smoothed, so that a sliver of a window before a stop does not erase the momentum."""
+        """Update the step counts, the window's length and the ramp of the momentum.
+
+        The counts are smoothed, so that a sliver of a window before a stop does not erase the momentum.
+        """
         self._steps = {member: _MEMORY * self._steps.get(member, 0.0) + count for member, count in steps.items()}
         self._length = max(max(steps.values()), _MEMORY * self._length)
         self._ramp = min(1.0, done * max(self._steps.values()) / sum(self._steps.values()) / RAMP)

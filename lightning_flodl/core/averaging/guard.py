@@ -16,7 +16,10 @@ _SETTLED = 10
 
 
 class Guard:
-    """`backed_off` is the share of the momentum that is withheld, and `cause` says why."""
+    """Watches the loss and the ranks' divergence, and says how much of the extrapolation to withhold.
+
+    `backed_off` is the share of the momentum and of the flattening that is withheld, and `cause` says why.
+    """
 
     def __init__(self) -> None:
         self.backed_off = 0.0
@@ -34,7 +37,7 @@ class Guard:
         self.cause = "the loss has risen" if self._for_loss > max(0.0, for_scatter) else "the ranks drift far apart"
 
     def _has_risen(self, loss: float) -> bool:
-        """The latest windows are held against those before them."""
+        """Record this loss, and say whether the latest windows all lie well above the level of those before them."""
         if len(self._recent) == RISEN_WINDOWS:
             self._seen += 1
             weight = max(_SMOOTHING / 2, 1 / self._seen)

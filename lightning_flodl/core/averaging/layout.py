@@ -1,4 +1,4 @@
-"""Where each of a model's tensors lies in the flat buffer, and how it is averaged."""
+"""Lays a model's tensors out in one flat buffer, and says how each of them is averaged."""
 
 import math
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ _BLOCK = 64
 
 
 class Values(Protocol):
-    """What a numpy array and a torch tensor have in common."""
+    """Lists the operations that a numpy array and a torch tensor have in common, so that code can take either."""
 
     def __len__(self) -> int: ...
     def __getitem__(self, key: slice, /) -> Self: ...
@@ -40,6 +40,8 @@ Array = TypeVar("Array", bound=Values)
 
 @dataclass(frozen=True, slots=True)
 class TensorSpec:
+    """Describes one tensor of a model. Its `kind` says how it is averaged."""
+
     name: str
     kind: str
     dtype: str
@@ -49,7 +51,7 @@ class TensorSpec:
 
 @dataclass(frozen=True, slots=True)
 class Region:
-    """A run of values that are averaged alike.
+    """Describes a stretch of the flat buffer whose values have one type and are averaged alike.
 
     Half-precision tensors are stored as float32, and `grid` names the type to which ranks round them.
     `momentum` is the byte offset of the outer rule's state for this region, or -1.
@@ -69,7 +71,10 @@ class Region:
 
 @dataclass(frozen=True, slots=True)
 class Layout:
-    """`offsets` are in bytes, one per tensor. The outer rule's state lies from `model_bytes` to `nbytes`."""
+    """Says where each of a model's tensors lies in the flat buffer.
+
+    `offsets` are in bytes, one per tensor. The outer rule's state lies from `model_bytes` to `nbytes`.
+    """
 
     tensors: tuple[TensorSpec, ...]
     offsets: tuple[int, ...]
@@ -83,7 +88,7 @@ class Layout:
 
 
 def sample_stride(layout: Layout) -> int:
-    """Norms are taken over every so-manyth block of the trained values: all of a small model, a sample of a large."""
+    """Choose n, so that norms are taken over every n-th block of the trained values. For a small model it is 1."""
     return sum(region.count for region in layout.trained_regions) // _SAMPLE | 1
 
 

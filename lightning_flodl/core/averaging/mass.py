@@ -1,4 +1,4 @@
-"""The algebra of an average: mass, weights, the outer rules and divergence.
+"""Computes the numbers behind an average: each rank's mass and weight, the scale of the mean step, and divergence.
 
 Everything works on steps, `last average - rank's value`. A value that no rank changed has a step of exactly zero,
 so it keeps its bits.
@@ -18,7 +18,10 @@ def mass_of(steps: float, gamma: float) -> float:
 
 @dataclass(frozen=True, slots=True)
 class Weight:
-    """A rank's part in a round. Each field sums to 1 over the accepted ranks, so relays and the root only add."""
+    """Holds a rank's weights in one average: for parameters, for running statistics, and for exact copies.
+
+    Each field sums to 1 over the accepted ranks, so relays and the root only add.
+    """
 
     parameters: float
     statistics: float
@@ -31,7 +34,7 @@ class Weight:
 
 
 def weigh(masses: Mapping[int, float]) -> dict[int, Weight]:
-    """Divide by the accepted mass. Ranks of mass zero are left out. `masses` is in rank order.
+    """Turn the ranks' `masses`, which are in rank order, into weights. Ranks of mass zero are left out.
 
     The first rank that stepped gives the buffers, however slow it is: DDP keeps what only rank 0 writes to them.
     """
@@ -47,7 +50,7 @@ def weigh(masses: Mapping[int, float]) -> dict[int, Weight]:
 
 @dataclass(slots=True)
 class Products:
-    """Inner products of a rank's step `d` with itself, the mean step `m` and the window's start `b`."""
+    """Holds the inner products of a rank's step `d` with itself, the mean step `m` and the window's start `b`."""
 
     dd: float
     dm: float
@@ -56,15 +59,18 @@ class Products:
 
 @dataclass(slots=True)
 class MeanProducts:
+    """Holds the inner products of the mean step `m` and the window's start `b`, with themselves and each other."""
+
     mm: float
     mb: float
     bb: float
 
 
 def restoring_scale(ranks: Mapping[int, Products], mean: MeanProducts) -> float:
-    """Steps in different directions have a mean that is shorter than they are, which acts as a lower learning rate.
+    """Return the factor that gives the mean step the length of the longest step.
 
-    This factor gives the mean the length of the longest step. The cap keeps steps that cancel from being blown up.
+    Steps in different directions have a mean that is shorter than they are, which acts as a lower learning rate. The
+    cap keeps steps that cancel from being blown up.
     """
     if len(ranks) < 2 or not mean.mm > 0:
         return 1.0
@@ -86,7 +92,7 @@ def average_norm(mean: MeanProducts) -> float:
 
 
 def local_norms(ranks: Iterable[Products | None], mean: MeanProducts) -> list[float]:
-    """None stands for a rank that is not in the average."""
+    """Return the norm of each rank's model. None stands for a rank that is not in the average, which gets 0."""
     return [_root(mean.bb - 2 * rank.db + rank.dd) if rank else 0.0 for rank in ranks]
 
 

@@ -1,4 +1,4 @@
-"""The outer step: from the ranks' mean step to the next average. Both reducers take it."""
+"""Takes the outer step, which turns the ranks' mean step into the next average. The cpu and nccl modes both use it."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ _LEFT_BY_ROUNDING = {"": 1e-6, "float16": 2**-10, "bfloat16": 2**-7}
 
 @dataclass(slots=True)
 class Side(Generic[Array]):
-    """Part of an average, with the outer rule's state for it if the layout keeps one."""
+    """Holds part of an average, before or after a step, with the outer rule's state for it if the layout keeps one."""
 
     values: Array
     velocity: Array | None
@@ -21,7 +21,9 @@ class Side(Generic[Array]):
 
 @dataclass(frozen=True, slots=True)
 class Lead:
-    """How far the next window starts ahead of the average. With `step` for the average less the last start:
+    """Says how far ahead of the average the ranks start their next window.
+
+    With `step` for the average less the last start:
 
         move = step + flatten * (the flattened step - step)
         start = last start + (1 + stretch) * move + momentum * (average - last average)
@@ -44,7 +46,10 @@ def outer_step(
     new: Side[Array],
     sub: Callable[..., Array],
 ) -> None:
-    """Write `new`, using up `step`. It may share memory with `step` or with `last`. `sub` is numpy's or torch's."""
+    """Write the next average to `new`, from the `last` one and the mean `step`, which may be overwritten.
+
+    `new` may share memory with `step` or with `last`. `sub` is numpy's or torch's subtraction.
+    """
     if new.velocity is not None and last.velocity is not None and rule.has_momentum:
         new.velocity[:] = last.velocity
         new.velocity *= rule.momentum
@@ -68,6 +73,9 @@ def outer_step(
 
 
 def keep_within(lead: Lead, averages: Iterable[Array], clamp: Callable[[Array, float, float], object]) -> None:
-    """No trained tensor leaves the ranks' range in it by rounding. So what a script clamps stays so."""
+    """Clamp each trained tensor of the average to the range that the ranks' copies of it have.
+
+    Rounding could take it outside. This way, what a script clamps stays clamped.
+    """
     for average, low, minus_high in zip(averages, lead.bounds[::2], lead.bounds[1::2], strict=False):
         clamp(average, low, -minus_high)

@@ -1,1 +1,1 @@
-"""Who is in the cohort, where its ranks meet, and how it shuts down."""
+"""Tracks the cohort, the ranks that train together: who is in it, where they meet, and how it shuts down."""

@@ -1,4 +1,4 @@
-"""What the coordinator's state machine asks its shell to do, and the outbox in which its parts leave that."""
+"""Defines the commands that the coordinator's state machine gives its I/O shell, and the outbox that collects them."""
 
 from collections.abc import Iterable
 
@@ -21,16 +21,23 @@ from .membership import Member, Roster
 
 
 class Send(Struct):
+    """Tells the shell to send a message to a host's agent."""
+
     host: int
     message: Message
 
 
 class Disconnect(Struct):
+    """Tells the shell to close its connections to a host."""
+
     host: int
 
 
 class OpenRoot(Struct):
-    """`holders` are the hosts that have a seed already."""
+    """Tells the shell to prepare the root, which adds up the sums that these `hosts` send for one round.
+
+    In a round that gives one rank's model to all, `holders` are the hosts that have that model already.
+    """
 
     reduce: Reduce
     layout: Layout
@@ -39,7 +46,10 @@ class OpenRoot(Struct):
 
 
 class Committed(Struct):
-    """`progress` is what a recovery file needs beside this round's average; None if there is nothing to recover."""
+    """Tells the shell that a round counts, so that it keeps the average and records the window, if there is one.
+
+    `progress` is what a recovery file needs beside this round's average; None if there is nothing to recover.
+    """
 
     commit: Commit
     layout: Layout
@@ -48,11 +58,11 @@ class Committed(Struct):
 
 
 class CloseRoot(Struct):
-    """No rank is in a Trainer call any more."""
+    """Tells the shell that no rank is in a Trainer call any more, so that it frees what the call needed."""
 
 
 class Note(Struct):
-    """Something that happened to the cohort, for the log and the run record."""
+    """Tells the shell of something that happened to the cohort, for the log and the run record."""
 
     kind: str
     text: str
@@ -60,17 +70,21 @@ class Note(Struct):
 
 
 class FileWork(Struct):
+    """Passes on to the shell what a member has said about the files that a resume needs."""
+
     member: Member
     request: OnFile
 
 
 class RecordWork(Struct):
+    """Passes on to the shell what a member has sent for the run record, or its request for the fit's summary."""
+
     member: int
     request: ForRecord | SumUp
 
 
 class Recover(Struct):
-    """No rank could save: write the last average, and tell the cohort where it is."""
+    """Tells the shell that no rank could save, so that it writes the last average and tells the cohort where it is."""
 
     reason: str
     text: str
@@ -83,6 +97,8 @@ Command = (
 
 
 class Outbox:
+    """Collects commands from all parts of the coordinator, until the shell takes them."""
+
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
         self._commands: list[Command] = []

@@ -23,7 +23,7 @@ _OF_MACHINES = {
 
 
 def of_reason(reason: str) -> int:
-    """For a run that has ended early, with this `RunAborted.reason`."""
+    """Return the exit code of a run that has ended early with this `RunAborted.reason`."""
     return ASKED.get(reason, CUT_SHORT if reason in _OF_MACHINES else FAULT)
 
 

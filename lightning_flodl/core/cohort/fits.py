@@ -12,9 +12,10 @@ from . import handshake
 
 @dataclass
 class Fit:
-    """A fit that the run has begun. `job` names its rows in the run record, and `loggers` says where they write.
+    """Describes one call of `fit` that the run has begun.
 
-    Of a fit that the folder does not describe, as after release 0.3.0, only the `number` is known.
+    `job` names its rows in the run record, and `loggers` says where its loggers write. Of a fit that the run folder
+    does not describe, as in a folder of release 0.3.0, only the `number` is known.
     """
 
     number: int
@@ -29,13 +30,13 @@ def differing(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
 
 
 def differing_traits(ours: Identity, theirs: Identity) -> list[str]:
-    """A fit leaves out the traits that an earlier fit may have changed."""
+    """Name the traits that both have and that differ. A fit leaves out those that an earlier fit may have changed."""
     both = ours.traits.keys() & theirs.traits.keys()
     return [key for key in differing(ours.traits, theirs.traits) if key in both]
 
 
 def recognize(known: Sequence[Fit], after: int, identity: Identity) -> Fit | None:
-    """The known fit that this one is. The script has already come to the one numbered `after`."""
+    """Find the known fit with this `identity`, if any. The script has already come to the one numbered `after`."""
     to_come = [fit for fit in known if fit.number > after]
     if to_come and not to_come[0].identity.kind:
         return to_come[0]

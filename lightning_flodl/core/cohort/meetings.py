@@ -1,4 +1,7 @@
-"""Meetings, which end when every living rank has come, and the key-value store for those that need not."""
+"""Matches up the ranks' requests into meetings, which end when every living rank has come.
+
+It also has the key-value store, for exchanges that need not wait for every rank.
+"""
 
 from collections.abc import Collection
 
@@ -6,7 +9,7 @@ from ..errors import CannotGoOn
 from ..protocol.messages import Begin, Configure, Gather, Pool, Request, StoreOp
 from .membership import Roster
 
-# With its number, the key in the store of what a finished Trainer call has left for ranks that join later.
+# This and a Trainer call's number are the key in the store of what that call has left for ranks that join later.
 CALL = "call "
 
 
@@ -51,6 +54,8 @@ def complete(roster: Roster, reported: Collection[int]) -> dict[int, Request]:
 
 
 class Store:
+    """Keeps the keys and values that ranks set, add to, get and take at the coordinator."""
+
     def __init__(self) -> None:
         self._values: dict[str, bytes] = {}
 

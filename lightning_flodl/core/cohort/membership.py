@@ -1,4 +1,4 @@
-"""Who is in the cohort, and the rule that says when it forms."""
+"""Keeps the list of a run's hosts and ranks, and the rule that says when enough have come to start."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -12,9 +12,10 @@ OWN_HOST = ""  # Stands for the coordinator's host among the expected ones.
 
 @dataclass(frozen=True)
 class Admission:
-    """The join window. `expected` hosts, those of a cluster file, are waited for like a target.
+    """Decides how long the coordinator waits for hosts to join, and when training starts.
 
-    Each host that is admitted gets the `overrides`, which are the words of `--set`.
+    The `expected` hosts, those of a cluster file, are waited for as `target_ranks` are. Each host that is admitted gets
+    the `overrides`, which are the words of `--set`.
     """
 
     min_ranks: int = 1
@@ -56,7 +57,10 @@ class Admission:
 
 @dataclass
 class Host:
-    """`vacant` slots wait for a seat: all of a late host's, or one whose rank is to be restarted."""
+    """Holds what the coordinator knows of one machine.
+
+    `vacant` slots wait for a seat: all of a late host's, or one whose rank is to be restarted.
+    """
 
     id: int
     name: str
@@ -66,6 +70,8 @@ class Host:
 
 
 class Member(Struct):
+    """Identifies one rank's process by a number that never changes, with its host and its slot there."""
+
     id: int
     host: int
     slot: int
@@ -73,11 +79,13 @@ class Member(Struct):
 
 @dataclass
 class Roster:
-    """The hosts and members. `active` is the cohort in rank order, which started with `first_size` ranks.
+    """Lists the run's hosts and members, and the state that each member is in.
 
-    A member that comes late is `joining`: also `asking` for the optimizers' state, `served` it, and `ready`. Then it is
-    active, and `fresh` until it has the model.
-    `busy` members are inside a Trainer call, and those with `requests` wait in a meeting.
+    `active` is the cohort in rank order, which started with `first_size` ranks. `busy` members are inside a Trainer
+    call, and those with `requests` wait in a meeting.
+
+    A member that comes late is `joining`. Meanwhile it is first `asking` for the optimizers' state, then `served` that
+    state, and then `ready`. After that it is active, and `fresh` until it has the model.
     """
 
     hosts: dict[int, Host] = field(default_factory=dict)

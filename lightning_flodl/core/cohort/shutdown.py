@@ -1,4 +1,4 @@
-"""ShutdownWithSave: every rank halts, one of them saves, and all are told where the checkpoint is."""
+"""Ends a run early with a save: every rank halts, one of them saves, and all are told where the checkpoint is."""
 
 from ..protocol.messages import Abort, Released, Save
 from .commands import Note, Outbox, Recover
@@ -11,7 +11,10 @@ HALT_SECONDS = 15.0
 
 
 class Shutdown:
-    """`can_save` has an entry for each member that has halted."""
+    """Leads one early end of a run: it tells the ranks to halt, picks one to save, and then releases them.
+
+    `can_save` has an entry for each member that has halted.
+    """
 
     def __init__(self, reason: str, text: str, roster: Roster, outbox: Outbox, now: float, patience: float) -> None:
         self._patience = patience

@@ -17,7 +17,9 @@ def standstill_limit(settings: Settings) -> float:
 
 
 class Standstill:
-    """The deadline on a round, a meeting or a transfer for which no single rank is to blame.
+    """Measures for how long all ranks have waited with no progress.
+
+    That puts a deadline on a round, a meeting or a transfer for which no single rank is to blame.
 
     A rank that does anything but wait has a bound of its own, and so has one that no longer runs. This covers the rest.
     Any message is progress, and so is any piece of a tensor or a file, however slow the link.

@@ -1,4 +1,4 @@
-"""What the loss of a rank or a host means for the run."""
+"""Decides what the loss of a rank or a host means for the run."""
 
 from collections.abc import Callable, Sequence
 
@@ -15,7 +15,11 @@ PATIENCE = 10
 
 
 class Survival:
-    """A method raises CannotGoOn if the run must end. `on_loss` gets each rank that goes, and what it was stepping."""
+    """Handles ranks that fail, exit or stall, and decides whether the run goes on without them.
+
+    A method raises CannotGoOn if the run must end. `on_loss` is called with each member that leaves the cohort, and the
+    position that it was stepping.
+    """
 
     def __init__(self, roster: Roster, outbox: Outbox, on_loss: Callable[[int, int], None], supervised: bool) -> None:
         self.shutdown: Shutdown | None = None
@@ -32,7 +36,7 @@ class Survival:
 
     @property
     def unfinished(self) -> str:
-        """Why the script has not run to its end on every rank that the run did not do without."""
+        """Why a rank has not run the script to its end, or "". Ranks that the run went on without do not count."""
         return self._failed or self._killed
 
     @property
@@ -64,9 +68,10 @@ class Survival:
         self.shutdown = Shutdown(reason, text, self._roster, self._outbox, now, self._settings.stall_timeout)
 
     def on_failure(self, member: int, fail: m.Fail, *, stopping: bool) -> None:
-        """A rank whose machine has failed is let go only if the run goes on without it. Else it may yet save.
+        """Handle a rank's report that it has failed.
 
-        One whose device cannot be used at all never took part, so it does not count towards `max_failures`.
+        A rank whose machine has failed is let go only if the run goes on without it. Otherwise it may yet save. One
+        whose device cannot be used at all never took part, so it does not count towards `max_failures`.
         """
         if member in self._roster.joining:
             self.dismiss(member, "exception", f"{self._roster.name(member)} could not start: {fail.text}")
@@ -80,7 +85,8 @@ class Survival:
         member = exited.member
         who = self._roster.name(exited.member)
         if exited.code and exited.attached and member in self._roster.active and member not in self._roster.busy:
-            # Outside a Trainer call no other rank takes over its work. A kill is let off if another call follows.
+            # Outside a Trainer call no other rank takes over its work. If the rank was killed and another call
+            # follows, the run still counts as finished.
             text = f"{who} did not finish the script: {exited.cause}."
             self._failed, self._killed = (self._failed or text, "") if exited.code > 0 else (self._failed, text)
         if member in self._roster.joining or self.shutdown:
@@ -100,7 +106,10 @@ class Survival:
             self._on_death(member, exited.cause, exited.position)
 
     def check_stall(self, member: int, activity: int, seconds: float) -> None:
-        """Judge a rank whose pulse has not beaten for `seconds`. One that waits beats for as long as it listens."""
+        """Evict a rank whose pulse has not beaten for `seconds`, if that is too long and something waits for it.
+
+        The pulse of a rank that waits goes on beating for as long as the rank listens.
+        """
         limit = self._settings.stall_timeout * (PATIENCE if activity == m.PATIENT else 1)
         if activity == m.PAUSED or seconds <= limit or not self._is_awaited(member, activity):
             return

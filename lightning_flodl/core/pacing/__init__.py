@@ -1,1 +1,1 @@
-"""How many steps each rank takes, and on which batches."""
+"""Decides how many steps each rank takes between two averages, and on which batches."""

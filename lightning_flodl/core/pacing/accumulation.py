@@ -1,4 +1,4 @@
-"""Windows for a script that accumulates gradients by hand, so that no stop falls within an accumulation."""
+"""Fits windows to a script that accumulates gradients by hand, so that no stop falls within an accumulation."""
 
 from collections.abc import Mapping
 
@@ -15,8 +15,8 @@ def in_whole_accumulations(
 ) -> dict[int, int]:
     """Change `shares` so that each rank ends on an optimizer step, of which it takes one in every `length` batches.
 
-    A rank has `begun` an accumulation with so many batches. The cohort's `remaining` batches end where DDP's ranks
-    have a `leftover` of batches each, and there these ranks have that too.
+    `begun` has the batches that each rank has in its open accumulation. At the end of the cohort's `remaining` batches,
+    each of DDP's ranks would have `leftover` batches in an open accumulation, and these ranks get the same.
     """
     to_finish = {member: -begun[member] % length for member in shares}
     free = remaining - sum(to_finish.values()) - leftover * len(shares)

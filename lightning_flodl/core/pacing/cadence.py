@@ -1,4 +1,4 @@
-"""El Che pacing: how many steps each rank gets in the next window."""
+"""Decides how many steps each rank gets in the next window, so that all finish together. This is El Che's pacing."""
 
 import heapq
 import math
@@ -46,6 +46,8 @@ def finish_together(total: int, costs: Mapping[int, float], least: Mapping[int, 
 
 
 class Cadence:
+    """Learns each rank's speed from past windows, and shares out the steps of the next one by those speeds."""
+
     def __init__(self, pacing: Pacing, members: Sequence[int], window: int = 0, costs: Sequence[float] = ()) -> None:
         self._pacing = pacing
         self.tuner = Tuner(pacing, window)
@@ -66,7 +68,7 @@ class Cadence:
         return {member: speeds[member].cost for member in members}
 
     def expected_costs(self, members: Sequence[int]) -> dict[int, float]:
-        """In any unit, and with a guess for a member that has not been measured."""
+        """Each member's cost per step, in any unit, with a guess for one that has not been measured."""
         return self._planning_costs(members)[0]
 
     def plan(
@@ -80,9 +82,10 @@ class Cadence:
     ) -> Shares:
         """Share out the next window, of at most `remaining` steps.
 
-        `ahead` are the steps that a rank may have taken already. The members in `owed` get a step in the
-        window that uses up `remaining`. Unless it is None, so may those that step before then.
-        An `elastic` window is as long as the slowest rank's steps, and the others take as many as fit.
+        `ahead` are the steps that a rank may have taken already. The members in `owed` get a step in the last window,
+        which uses up `remaining`. Unless `owed` is None, others may come to be owed one before then, so enough steps
+        are kept back for that window. An `elastic` window is as long as the slowest rank's steps, and the others take
+        as many as fit.
         """
         (costs, unmeasured) = self._planning_costs(members)
         self._alone = len(members) == 1
@@ -156,8 +159,8 @@ class Cadence:
     ) -> None:
         """Learn from a window that took `seconds`, and after which the share `done` of the fit is over.
 
-        It is `overlapped` if ranks went on during its reduce. The outer rule has `wanted` at least and at most so many
-        steps of the fastest rank, which takes no more than the others if the dealing `is_equal`.
+        It is `overlapped` if ranks went on during its reduce. `wanted` has the least and the most steps that the outer
+        rule wants of the fastest rank. With `is_equal`, that rank takes no more steps than the others.
         """
         samples = cost_samples(steps, timings)
         full = self._full
@@ -171,7 +174,8 @@ class Cadence:
         costs = self.costs(samples)
         anchor = self._anchor = max(costs.values())
         longest = max([timings[member].busy for member in samples])
-        # Each is first the steps that the cohort lost to it, and then the seconds that it needs for those steps.
+        # `fill`, `slack` and `stalled` first count the steps that the cohort lost to each cause. Divided by its `rate`,
+        # they become the seconds that the cohort needs for those steps.
         rate = fill = slack = stalled = 0.0
         for member, cost in costs.items():
             timing = timings[member]
@@ -184,7 +188,7 @@ class Cadence:
         stalled = stalled / rate
         # Whole steps cannot end together. A longer window cures up to a step of that slack, and no more.
         overhead = fill + (stalled if overlapped else max(0.0, seconds - longest) + min(slack, anchor / 2))
-        if overlapped:  # Its waits come in bursts, which the tuner's median would not see.
+        if overlapped:  # Waits for such a reduce come in bursts, which the tuner's median would not see.
             if len(self._reduces) == self._reduces.maxlen:  # The first windows wait because nothing is known yet.
                 self._stalled = 0.8 * self._stalled + 0.2 * overhead
             overhead = self._stalled + min(reduce_seconds, SIDECAR_SECONDS)

@@ -1,6 +1,6 @@
-"""The sample ledger: which positions of an epoch's list are committed, leased or free.
+"""Keeps account of an epoch's batches: which are committed to the average, leased to a rank, or free.
 
-A position stands for one optimizer step's batches.
+It counts in positions of the epoch's list. A position stands for one optimizer step's batches.
 """
 
 import heapq
@@ -14,7 +14,10 @@ Read = tuple[int, int, bool]
 
 @dataclass(frozen=True, slots=True)
 class Reading:
-    """What a rank has read in a window, with how many `samples`. It `wants` to hold so many sources."""
+    """Reports how far a rank has read in each of its sources in a window, and how many `samples` that gave.
+
+    `wants` is the number of sources that the rank would like to hold.
+    """
 
     reads: tuple[Read, ...] = ()
     samples: int = 0
@@ -23,7 +26,9 @@ class Reading:
 
 @dataclass(frozen=True, slots=True)
 class LedgerState:
-    """Every position below `cursor` is committed, except those in `open`. `done` counts the steps.
+    """Records which of an epoch's data are committed, in a form that can be sent and saved.
+
+    Every position below `cursor` is committed, except those in `open`. `done` counts the steps.
 
     Where data are read front to back, a position is a source or a stream, and `offsets` has those that are begun.
     Where batches are cut into slices, the samples that are `owed` lie below the cursor and are not committed.
@@ -41,7 +46,7 @@ class LedgerState:
         return len(range(column, self.cursor, columns)) - sum(position % columns == column for position in self.open)
 
     def including(self, positions: Sequence[int]) -> "LedgerState":
-        """With these steps committed too."""
+        """Return the state in which the steps at these positions are committed too."""
         return self.after(len(positions), Reading(tuple((position, 0, True) for position in positions)))
 
     def after(self, steps: int, reading: Reading, *, keeps_ended: bool = False) -> "LedgerState":
@@ -55,6 +60,8 @@ class LedgerState:
 
 
 class Ledger:
+    """Leases the positions of an epoch's list to ranks, and takes back those that a rank does not commit."""
+
     def __init__(self, total: int, state: LedgerState) -> None:
         self.total = total
         self.done = state.done

@@ -1,4 +1,4 @@
-"""The ledger of `deal="samples"`, which cuts each of DDP's global batches into a slice for every rank.
+"""Keeps account of samples under `deal="samples"`, which cuts each of DDP's global batches into a slice per rank.
 
 The epoch's samples are numbered in the order of its global batches. The slices of a rank that is lost are a debt, which
 later batches pay off by being somewhat larger. So the other ranks neither repeat a step nor take an extra one, unless
@@ -26,7 +26,7 @@ LEAST_GAIN = 1.02
 
 @dataclass(frozen=True, slots=True)
 class Slice:
-    """A rank's part of one global batch. Its loss is multiplied by `scale` for the backward pass.
+    """Names a rank's samples in one global batch. Their loss is multiplied by `scale` for the backward pass.
 
     Where a batch is too small for all ranks, the scale is 0, and the samples are borrowed from another rank's slice.
     """
@@ -45,9 +45,10 @@ def own_samples(steps: Iterable[SlicedStep]) -> Spans:
 
 @dataclass(frozen=True, slots=True)
 class GlobalBatches:
-    """An epoch's global batches. `runs` has pairs of a count and a size, in order.
+    """Describes an epoch's global batches, each of which holds the samples of all of DDP's ranks for one batch.
 
-    A tick is `accumulate` of them, and stands for `nominal` of the `positions` in the epoch's list.
+    `runs` has pairs of a count and a size, in order. A tick is `accumulate` global batches, and stands for `nominal` of
+    the `positions` in the epoch's list.
     """
 
     runs: tuple[tuple[int, int], ...]
@@ -108,7 +109,7 @@ class SliceSizes:
                 self._speeds.setdefault(member, Speed()).observe((timing.busy - timing.collectives) / count)
 
     def costs(self, members: Sequence[int], batch_size: int) -> dict[int, float]:
-        """The costs of a sample to cut by, in any unit."""
+        """Return each member's cost per sample, in any unit, by which batches are to be cut."""
         latest = self._latest_costs(members)
         if self._adopted.keys() != latest.keys():
             self._adopted = latest
@@ -132,7 +133,10 @@ class SliceSizes:
 
 
 class SliceLedger:
-    """For one set of `members`. With `mixed`, all have one mass, and a slice's scale alone gives its share."""
+    """Cuts global batches into slices, leases those to one set of `members`, and tracks the debt of lost samples.
+
+    With `mixed`, all members have the same mass, and a slice's scale alone gives its share of the batch.
+    """
 
     def __init__(
         self, batches: GlobalBatches, state: LedgerState, members: Sequence[int], sizes: SliceSizes, *, mixed: bool
@@ -163,18 +167,18 @@ class SliceLedger:
         return self._state
 
     def lease(self, member: int) -> tuple[int, ...]:
-        """The ticks of its next steps."""
+        """The ticks of the member's next steps."""
         return tuple(tick for tick, _ in self._leases.get(member, ()))
 
     def slices(self, member: int) -> tuple[SlicedStep, ...]:
         return tuple(step for _, step in self._leases.get(member, ()))
 
     def samples(self, member: int, steps: int) -> Spans:
-        """Those of its next steps."""
+        """The samples in the member's next `steps` steps."""
         return own_samples(step for _, step in self._leases.get(member, [])[:steps])
 
     def cut_until(self, tick: int) -> None:
-        """Slices that are cut stay as they are, since a rank may be loading them."""
+        """Lease slices for the ticks before `tick`. Those cut earlier stay as they are: a rank may be loading them."""
         costs = self.sizes.costs(list(self._leases), self.batches.full_size)
         while self._next_tick < min(tick, self.last_tick):
             parts = [self._cut(batch, costs) for batch in self._take_batches(self._next_tick)]
@@ -214,12 +218,15 @@ class SliceLedger:
         return taken
 
     def _take_from_debt(self, count: int) -> Spans:
-        """A lone last sample goes with these."""
+        """Take up to `count` samples from the debt, or one more if that one would be left alone."""
         taken, self._debt = spans.split(self._debt, count + (spans.size(self._debt) == count + 1))
         return taken
 
     def _cut(self, batch: Spans, costs: Mapping[int, float]) -> dict[int, Slice]:
-        """Each slice has its share of the batch for a scale. None has a lone sample, unless DDP's batches do."""
+        """Cut a batch into slices, each with its share of the batch as its scale.
+
+        No slice is a lone sample, unless DDP's own batches are.
+        """
         size = spans.size(batch)
         least = min(LEAST_SLICE, size, max(1, self.batches.full_size // self.batches.nominal))
         served = sorted(costs, key=costs.__getitem__)[: size // least]

@@ -1,4 +1,4 @@
-"""The ledger of data that are read front to back: how far each source is committed, and who reads on in it."""
+"""Keeps account of data that are read front to back: how far each source is committed, and who reads on in it."""
 
 import heapq
 from collections.abc import Collection, Mapping, Sequence
@@ -13,7 +13,7 @@ GAIN_IF_BEGUN = 0.8
 
 @dataclass(frozen=True, slots=True)
 class Leased:
-    """A rank's sources, each with its offset. With `last` no source is left to lease.
+    """Lists the sources that a rank is to read, each with its offset. With `last`, no source is left to lease.
 
     A rank that `repeats` steps its last batch again when it has no other, so that collectives find it.
     """
@@ -24,7 +24,10 @@ class Leased:
 
 
 class StreamLedger:
-    """Streams that stay with their `readers`. Offsets count batches, and are kept for those that have ended too."""
+    """Tracks how far each stream is committed, where streams stay with their `readers` and cannot be moved.
+
+    Offsets count batches, and are also kept for streams that have ended.
+    """
 
     total = None
 
@@ -53,7 +56,10 @@ class StreamLedger:
 
 
 class SourceLedger(StreamLedger):
-    """Of `Shards`. With `steady`, sources are moved only when the last one is leased, and never one that is begun."""
+    """Leases the sources of `Shards` to ranks, and moves them between ranks so that all finish at about one time.
+
+    With `steady`, sources are moved only when the last one is leased, and never one that is begun.
+    """
 
     def __init__(self, sources: int, state: LedgerState) -> None:
         super().__init__(state)
@@ -95,7 +101,10 @@ class SourceLedger(StreamLedger):
         return []
 
     def deal(self, costs: Mapping[int, float], ahead: Collection[int]) -> None:
-        """Lease in turn, to the fastest first. A member that steps `ahead` keeps its sources, and may be `pinned`."""
+        """Lease free sources to the members in turn, the fastest first, and balance the leases once none is free.
+
+        A member that steps `ahead` keeps its sources. It is `pinned` if one of them should have gone to another rank.
+        """
         leases = {member: self._leases.setdefault(member, []) for member in sorted(costs, key=costs.__getitem__)}
         held = {source for member in ahead for source in leases.get(member, ())}
         short = [(len(lease), order, member) for order, (member, lease) in enumerate(leases.items())]
@@ -115,7 +124,10 @@ class SourceLedger(StreamLedger):
         return bool(self._returned) or self._next < self.sources
 
     def _balance(self, leases: Mapping[int, list[int]], costs: Mapping[int, float], held: Collection[int]) -> None:
-        """Nobody knows how long a source is. Each is taken for the mean of those that have ended, or for longer."""
+        """Move sources from the ranks that would finish last to those that would be done with them sooner.
+
+        Nobody knows how long a source is. Each is taken for the mean of those that have ended, or for longer.
+        """
         state = self._state
         offsets = dict(self._state.offsets)
         ended = state.cursor - len(state.open)

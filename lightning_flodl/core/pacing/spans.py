@@ -1,4 +1,4 @@
-"""Sets of an epoch's samples, as spans: each holds the samples from its first number up to its second."""
+"""Works on sets of an epoch's samples, held as spans: pairs of a start and a stop, as in `range`."""
 
 from collections.abc import Iterable
 
@@ -11,7 +11,7 @@ def size(spans: Iterable[Span]) -> int:
 
 
 def merged(spans: Iterable[Span]) -> Spans:
-    """In order, with none empty and no two that touch."""
+    """Return the same samples as sorted spans, with none empty and no two that touch."""
     result: list[Span] = []
     for start, stop in sorted(spans):
         if result and start <= result[-1][1]:

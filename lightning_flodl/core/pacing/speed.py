@@ -1,4 +1,4 @@
-"""Each rank's cost per step, smoothed so that noise does not move the plan and a real change does."""
+"""Estimates each rank's seconds per step, smoothed so that noise does not move the plan and a real change does."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -12,7 +12,10 @@ _LEAST_COST = 1e-6
 
 @dataclass(slots=True)
 class Timing:
-    """Seconds that a rank spent in one window. `busy` includes `first`, its first step, `fetch` and `collectives`."""
+    """Records the seconds that a rank spent on each kind of work in one window.
+
+    `busy` is the time in steps. It includes `first`, which is the first step, and also `fetch` and `collectives`.
+    """
 
     busy: float = 0.0
     first: float = 0.0
@@ -23,6 +26,8 @@ class Timing:
 
 
 class Speed:
+    """Estimates one rank's `cost`, the seconds for a step or a sample, by the median of its latest windows."""
+
     def __init__(self, cost: float = 0.0) -> None:
         self.cost = cost
         self.seen = 0
@@ -53,7 +58,10 @@ class Speed:
 
 
 def cost_samples(steps: Mapping[int, int], timings: Mapping[int, Timing]) -> dict[int, float]:
-    """Delivered cost without the first step, or compute time for everyone if some rank took only that one."""
+    """Measure the seconds per step of each rank that stepped, with data loading and without its first step.
+
+    If some rank took only one step, all are measured over all their steps instead, and without data loading.
+    """
     stepped = {member: count for member, count in steps.items() if count}
     if 1 not in stepped.values():
         return {m: (timings[m].busy - timings[m].first) / (count - 1) for m, count in stepped.items()}

@@ -1,4 +1,4 @@
-"""The length of a window: as short as the cost of averaging allows."""
+"""Tunes the number of steps between two averages, to be as small as the cost of averaging allows."""
 
 import math
 from collections import deque
@@ -10,12 +10,13 @@ from ..options import Pacing
 # early in training and hardly at all late, so that is where the allowance is spent.
 FIRST_AIM = 0.4
 LAST_AIM = 0.16
-# Shares of the aim. Between them the window stays as it is, so that noise does not move it.
+# While the overhead lies between these multiples of the aim, the window stays as it is, so that noise does not move it.
 GROW_ABOVE = 1.2
 SHRINK_BELOW = 0.75
-# A rank on its own averages only to have something to recover from, so it goes straight to this much smaller share.
+# A rank on its own averages only to have something to recover from, so it aims at this share of `overhead_target`.
 ALONE = 0.05
-# A death costs a window's work, and a stop waits for its end. So it lasts no longer, unless averaging needs that.
+# A death costs a window's work, and a stop waits for the window's end. So a window lasts no longer than this, unless
+# averaging needs more.
 LONGEST_SECONDS = 30.0
 # The window does not grow once the ranks' divergence, above this level, has risen this many times in a row.
 GUARD_ABOVE = 0.05
@@ -23,6 +24,11 @@ GUARD_RISES = 3
 
 
 class Tuner:
+    """Grows or shrinks the window, so that averaging takes a set share of the time.
+
+    `window` counts the steps of the slowest rank. `alone` is the window of a rank that trains on its own.
+    """
+
     def __init__(self, pacing: Pacing, window: int = 0) -> None:
         self._pacing = pacing
         self.window = self.alone = pacing.window or self._bounded(window)
@@ -46,10 +52,13 @@ class Tuner:
         most: float = math.inf,
         covering: int = 0,
     ) -> None:
-        """`overhead` is the seconds that the window's end cost, and `done` the share of the fit that is over.
+        """Adjust the length after a window whose end cost `overhead` seconds.
 
-        A window cut short by a stop is not `full`. The outer rule asks for `least` steps, and for no more than
-        `most`, which may take the whole of `overhead_target`. A reduce beside the ranks' steps needs `covering` ones.
+        `anchor_cost` is the seconds of the slowest rank's step, and `done` the share of the fit that is over. A window
+        that a stop has cut short is not `full`.
+
+        The outer rule asks for at least `least` steps and at most `most`. To keep to `most`, averaging may take the
+        whole of `overhead_target`. A reduce that runs beside the ranks' steps is hidden by `covering` steps.
         """
         pacing = self._pacing
         if pacing.window is not None:

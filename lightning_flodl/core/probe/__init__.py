@@ -1,1 +1,1 @@
-"""What `probe` measures, the throughput that follows from it, and the advice that follows from that."""
+"""Turns what the `probe` command measures into a forecast of throughput, and into advice on ranks and options."""

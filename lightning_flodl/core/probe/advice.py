@@ -1,4 +1,7 @@
-"""Which ranks pay, and with which mode, deal and `wire_dtype`. docs/performance.md has the runs behind the rules."""
+"""Works out which ranks are worth using, and with which mode, deal and `wire_dtype`.
+
+docs/performance.md has the runs behind the rules.
+"""
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -30,9 +33,10 @@ DEAL = "pacing.deal"
 
 @dataclass(frozen=True)
 class Plan:
-    """Its `worth` is its throughput, less what late or rare averages are taken to cost.
+    """Describes one way to run the fit: a choice of ranks and settings, with its forecast.
 
-    `deal` is what the setting comes to. Under `"samples"`, `slices` has the samples in each rank's batch.
+    Its `worth` is its throughput, less what late or rare averages are taken to cost. `deal` is the way of dealing that
+    the settings come to. Under `"samples"`, `slices` has the number of samples in each rank's batch.
     """
 
     ranks: tuple[Rank, ...]
@@ -45,9 +49,10 @@ class Plan:
 
 @dataclass(frozen=True)
 class LeftOut:
-    """These ranks would add `gain` to the throughput, in units of the fastest rank's. Their `link` may be to blame.
+    """Names ranks that the advice leaves out, since they add too little.
 
-    That is under the best `deal` that there is with them.
+    They would add `gain` to the throughput, in units of the fastest rank's, under `deal`, which is the best one with
+    them. With `link`, their network link is to blame.
     """
 
     ranks: tuple[Rank, ...]
@@ -58,10 +63,11 @@ class LeftOut:
 
 @dataclass(frozen=True)
 class Advice:
-    """`given` has every rank that ran, and the script's settings. `alone` and `ddp` are throughputs.
+    """Holds the result of a probe: the `advised` way to run the fit, and others to compare it with.
 
-    `sliced` is `given` with `deal="samples"`, if that was measured. The ranks that are `too_small` hold no whole batch,
-    and the loss was not seen to allow pieces.
+    `given` has every rank that ran, and the script's settings. `sliced` is `given` with `deal="samples"`, if that was
+    measured. `alone` and `ddp` are the throughputs of the fastest rank alone and of DDP. The ranks that are `too_small`
+    hold no whole batch, and the loss was not seen to allow pieces.
     """
 
     given: Plan
@@ -119,7 +125,10 @@ def _deals(findings: Findings, ranks: Sequence[Rank], fixed: Collection[str]) ->
 
 
 def _choices(findings: Findings, given: Settings, ranks: Sequence[Rank], fixed: Collection[str]) -> Iterator[Settings]:
-    """The `given` ones first, and then from the plainest on. A sync mode is kept: the script may depend on it."""
+    """Yield the settings to try: the `given` ones first, and then from the plainest on.
+
+    A sync mode stays a sync mode, since the script may depend on that.
+    """
     yield given
     needed = ASYNC_MODELS * findings.model_bytes
     has_room = given.asynchronous or all(each.capacity_bytes - each.peak_bytes > needed for each in ranks)
@@ -139,7 +148,7 @@ def _best(findings: Findings, ranks: Sequence[Rank], fixed: Collection[str]) -> 
 
 
 def _doubtful(findings: Findings, ranks: tuple[Rank, ...]) -> list[tuple[Rank, ...]]:
-    """The slowest rank, the host with the worst link, and all hosts but the one that does most."""
+    """List the groups that may not pay: the slowest rank, the host with the worst link, all hosts but the strongest."""
     hosts = {rank.host: tuple(each for each in ranks if each.host == rank.host) for rank in ranks}
     strongest = max(hosts, key=lambda host: sum(1 / each.step_seconds for each in hosts[host]))
     links = sorted(costs.links_of(findings, ranks), key=lambda link: min(link.up, link.down))
@@ -155,7 +164,7 @@ def _is_slowest(group: Sequence[Rank], ranks: Sequence[Rank]) -> bool:
 
 
 def _ddp(findings: Findings) -> float:
-    """It is granted a gradient that crosses the links wholly behind the step."""
+    """Estimate DDP's throughput, granting that its gradients cross the links while the step is being computed."""
     ranks = findings.able
     links = costs.links_of(findings, findings.able)
     crossing = costs.crossing(links, findings.model_bytes) + costs.round_trip(links)
@@ -175,7 +184,7 @@ def _with_pieces(findings: Findings, plan: Plan) -> Plan:
 
 
 def advise(findings: Findings, fixed: Collection[str] = ()) -> Advice:
-    """`fixed` has the keys of `--set`, which stay as they are."""
+    """Choose the ranks and the settings for the fit. `fixed` has the keys of `--set`, which stay as they are."""
     alone = 1 / min(each.step_seconds for each in findings.able)
     too_small = tuple(each for each in findings.able if each.needs_pieces and not findings.loss.is_mean)
     usable = [each for each in findings.able if each not in too_small or findings.work.needs_all_ranks]

@@ -1,4 +1,4 @@
-"""What a window's end costs a cohort, from what it cost the one that was probed."""
+"""Estimates what the end of a window costs a given cohort, from what it cost the cohort that was probed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,11 @@ STOP_TRIPS = 8
 
 @dataclass(frozen=True)
 class Costs:
-    """In seconds: a rank's own `copy` of the model, the `reduce` from there to the next plan, and a `stop`."""
+    """Holds the seconds that averaging and stopping cost a cohort.
+
+    `copy` is a rank's own copying of the model, `reduce` lasts from there to the next plan, and `stop` is the ranks'
+    meeting between two segments.
+    """
 
     copy: float
     reduce: float
@@ -26,7 +30,7 @@ class Costs:
 
 
 def links_of(findings: Findings, ranks: Sequence[Rank]) -> list[Link]:
-    """Ranks that are all on one host are launched there, and need none."""
+    """Return the links that these ranks need. Ranks that are all on one host are launched there, and need none."""
     hosts = {rank.host for rank in ranks}
     return [link for link in findings.links if link.host in hosts and len(hosts) > 1]
 
@@ -47,7 +51,10 @@ def probed_links(findings: Findings) -> list[Link]:
 
 
 def of(findings: Findings, links: Sequence[Link], wire_dtype: str) -> Costs:
-    """What the probed cohort's links do not explain of its overheads is taken to stay, whoever is left out."""
+    """Estimate the costs of a cohort with these `links` and this `wire_dtype`.
+
+    The part of the measured overheads that the probed links do not explain is taken to stay, whoever is left out.
+    """
     seen = findings.overheads
     nbytes = findings.model_bytes
     probed = probed_links(findings)

@@ -1,4 +1,4 @@
-"""How streams that stay with their ranks bound a fit: a rank whose stream has ended idles until the epoch does."""
+"""Forecasts the effect of streams that stay with their ranks: one whose stream has ended idles until the epoch does."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,10 @@ from .findings import Work
 
 @dataclass(frozen=True)
 class SeenStream:
-    """A rank's stream has this many optimizer `steps` in an epoch if it has `ended`, and at least as many if not."""
+    """Records what the probe has seen of one rank's stream.
+
+    The stream has this many optimizer `steps` in an epoch if it has `ended`, and at least as many if not.
+    """
 
     steps: int
     ended: bool

@@ -1,4 +1,4 @@
-"""What a probe has measured. Ranks hand it to the launcher as JSON."""
+"""Defines the records of what a probe has measured. Ranks hand them to the launcher as JSON."""
 
 import math
 from collections.abc import Mapping
@@ -15,7 +15,9 @@ FOLDER = "FLODL_PROBE_FOLDER"
 
 @dataclass(frozen=True, kw_only=True)
 class Rank:
-    """`step_seconds` is the mean of `timed` optimizer steps. A rank that has a `failure` did not get that far.
+    """Holds what the probe has measured of one rank: its speed, its memory, and the batch that it can hold.
+
+    `step_seconds` is the mean of `timed` optimizer steps. A rank that has a `failure` did not get that far.
 
     A rank `needs_pieces` if its `micro_batch` is the probe's finding, and not the script's choice. `seconds_by_size`
     has a step's time by the samples in a batch, of which the device was seen to hold `largest_batch` at once.
@@ -44,7 +46,10 @@ class Rank:
 
 @dataclass(frozen=True)
 class Link:
-    """Between a host and the launcher's, in bytes per second and in seconds."""
+    """Describes the network between a host and the launcher's host.
+
+    `up` and `down` are in bytes per second, and `round_trip` is in seconds.
+    """
 
     host: str
     up: float
@@ -54,9 +59,10 @@ class Link:
 
 @dataclass(frozen=True, kw_only=True)
 class Work:
-    """The whole `fit`, as far as its length and its stops go. A step is one rank's, and a tick a step of DDP.
+    """Describes the whole `fit`, as far as its length and its stops go.
 
-    `validation` is a share of the epoch, or as an int a number of ticks. Checkpoints come in `periods` of ticks.
+    A step is one rank's, and a tick is a step of DDP. `validation` is a share of the epoch, or as an int a number of
+    ticks. Checkpoints come in `periods` of ticks.
 
     The rest is about data that cannot be dealt freely. `Shards` has a number of `sources`, each for one rank at a time.
     Where streams stay with their ranks, one of three holds: `streams` has the steps of each in an epoch; or they are
@@ -83,9 +89,10 @@ class Work:
 
 @dataclass(frozen=True, kw_only=True)
 class Overheads:
-    """The seconds of a window's `reduce`, of the `rest` of its end, and of a `stop`, if there was one.
+    """Holds the seconds that the probed cohort spent outside its steps.
 
-    They include the model only if it was `averaged`.
+    They are those of a window's `reduce`, of the `rest` of its end, and of a `stop`, if there was one. They include the
+    model's transfer only if it was `averaged`.
     """
 
     reduce: float
@@ -96,7 +103,9 @@ class Overheads:
 
 @dataclass(frozen=True, kw_only=True)
 class Findings:
-    """`links` lacks the launcher's own host. `step_samples` is None if batches have no fixed size.
+    """Holds everything that a probe has measured or found out about a script and its machines.
+
+    `links` lacks the launcher's own host. `step_samples` is None if batches have no fixed size.
 
     With `collectives`, a step makes such calls, and so needs a sync mode. With a `sign`, `deal="auto"` goes to
     `"equal"`. With an `obstacle`, `deal="samples"` cannot work. Both are clauses that say why. A step is `accumulate`
@@ -118,16 +127,16 @@ class Findings:
 
     @property
     def batch_size(self) -> int:
-        """It is 0 if batches have no fixed size."""
+        """The samples in a batch, or 0 if batches have no fixed size."""
         return (self.step_samples or 0) // self.accumulate
 
     @property
     def deal(self) -> str:
-        """What the script's own setting comes to."""
+        """The way of dealing that the script's own settings come to."""
         return self.deal_under(self.settings)
 
     def deal_under(self, settings: Settings) -> str:
-        """Slices that cannot be cut are forecast as equal steps."""
+        """The way of dealing that these settings come to. Slices that cannot be cut are forecast as equal steps."""
         deal = settings.pacing.deal
         if deal == "auto":
             return "equal" if settings.sync or self.sign else "batches"

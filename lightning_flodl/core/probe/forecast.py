@@ -1,4 +1,4 @@
-"""A cohort's throughput over a whole `fit`: the coordinator's own pacing, played through with measured costs."""
+"""Forecasts a cohort's throughput over a whole `fit`, by playing the coordinator's own pacing with measured costs."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -20,9 +20,10 @@ WINDOWS = 300
 
 @dataclass(frozen=True)
 class Forecast:
-    """`throughput` is the optimizer steps of all ranks in a second. The fastest takes `window` between two averages.
+    """Holds the expected speed and length of a `fit`, and each rank's share of the work.
 
-    `seconds` is infinite for a fit that has no limit.
+    `throughput` is the optimizer steps of all ranks in a second. The fastest rank takes `window` steps between two
+    averages. `seconds` is infinite for a fit that has no limit.
     """
 
     throughput: float
@@ -33,6 +34,8 @@ class Forecast:
 
 @dataclass(frozen=True)
 class _Window:
+    """Records each rank's steps in one simulated window, and the seconds that it took."""
+
     steps: tuple[int, ...]
     seconds: float
 
@@ -42,7 +45,7 @@ def _length(work: Work, ranks: int) -> float:
 
 
 def _next_stop(work: Work, ranks: int, done: int) -> tuple[float, bool]:
-    """In the cohort's steps, and whether it ends an epoch."""
+    """Return where the next stop falls, counted in the cohort's steps, and whether it ends an epoch."""
     first = done - done % work.epoch_steps
     apart = work.validation * (ranks if isinstance(work.validation, int) else work.epoch_steps)
     periods = [(0.0, ticks * ranks) for ticks in work.periods]
@@ -54,7 +57,7 @@ def _next_stop(work: Work, ranks: int, done: int) -> tuple[float, bool]:
 
 
 class _Cohort:
-    """As `training.segment` plans, and as ranks of a steady speed follow."""
+    """Simulates a fit's windows, planned as `training.segment` plans them and run by ranks of a steady speed."""
 
     def __init__(self, settings: Settings, work: Work, step_seconds: Sequence[float], costs: Costs) -> None:
         self._settings = settings
@@ -116,7 +119,7 @@ class _Cohort:
 
 
 def forecast(settings: Settings, work: Work, step_seconds: Sequence[float], costs: Costs) -> Forecast:
-    """From the first step to the last average, without the time in validations and checkpoints.
+    """Forecast a fit from its first step to its last average, without the time in validations and checkpoints.
 
     `deal="auto"` is taken to see no sign. Under `"samples"`, the `step_seconds` are those of the ranks' slices.
     """
@@ -138,7 +141,7 @@ def forecast(settings: Settings, work: Work, step_seconds: Sequence[float], cost
 
 
 def _unweighted(settings: Settings) -> Settings:
-    """The data or the slices decide each rank's share, whatever `ratios` say."""
+    """Drop `ratios`, for a fit in which the data or the slices decide each rank's share."""
     return replace(settings, pacing=replace(settings.pacing, ratios=None))
 
 

@@ -1,4 +1,4 @@
-"""What kind of loss a script has. Only a mean stays the same under `micro_batch` and `deal="samples"`."""
+"""Names the kinds of loss a script may have. Only a mean stays the same under `micro_batch` and `deal="samples"`."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,7 +12,10 @@ UNKNOWN = "unknown"
 
 @dataclass(frozen=True)
 class Loss:
-    """The `evidence` is a clause that says what was measured, or why nothing could be."""
+    """Says what kind of loss the probe has found, such as a mean or a sum over the batch.
+
+    The `evidence` is a clause that says what was measured, or why nothing could be.
+    """
 
     kind: str = UNKNOWN
     evidence: str = "it did not look"
@@ -27,6 +30,6 @@ class Loss:
 
 
 def agreed(seen: Iterable[Loss]) -> Loss:
-    """Of what the ranks have seen, each on its own samples, one case against a mean counts most."""
+    """Combine what the ranks have seen, each on its own samples. One case against a mean outweighs all for it."""
     order = (OTHER, SUM, TOKEN_MEAN, MEAN, UNKNOWN)
     return min(seen, key=lambda loss: order.index(loss.kind), default=Loss())

@@ -1,4 +1,4 @@
-"""What `deal="samples"` would give: a step's time at any size of the batch, and the slices that follow from that."""
+"""Forecasts `deal="samples"`: a step's time at any size of the batch, and the slices that follow from that."""
 
 import heapq
 from collections.abc import Mapping, Sequence
@@ -38,7 +38,10 @@ def whole_steps(
 
 
 def seconds_at(rank: Rank, size: int, batch_size: int) -> float:
-    """Goes by the two nearest sizes that were timed. Without those, time is taken to be proportional to samples."""
+    """Estimate a rank's seconds for a step at this `size` of the batch, from the two nearest sizes that were timed.
+
+    Without those, time is taken to be proportional to samples.
+    """
     if len(rank.seconds_by_size) < 2:
         return rank.step_seconds * size / batch_size
     lines = list(pairwise(rank.seconds_by_size))

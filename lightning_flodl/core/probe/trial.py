@@ -1,4 +1,4 @@
-"""What a probe's windows show, and how long it must go on for that."""
+"""Reads step times and overheads from the windows of a probe, and decides how long it must go on for that."""
 
 import math
 from collections import defaultdict
@@ -20,7 +20,7 @@ LEAST_STEP = 1e-6
 
 @dataclass
 class Timed:
-    """Of the `seconds` in these steps, a rank has `waited` some in collective calls."""
+    """Adds up some of a rank's `steps` and their `seconds`, of which it has `waited` some in collective calls."""
 
     steps: int = 0
     seconds: float = 0.0
@@ -28,14 +28,20 @@ class Timed:
 
 
 def step_seconds(ranks: Mapping[int, Timed]) -> dict[int, float]:
-    """A collective call makes all ranks look alike. It costs what the rank that came last has waited."""
+    """Return each rank's seconds per step, without the time in which it waited for slower ranks.
+
+    A collective call makes all ranks look alike. Its own cost is what the rank that came last has waited.
+    """
     waits = {member: each.waited / each.steps for member, each in ranks.items() if each.steps}
     cost = min(waits.values(), default=0.0)
     return {m: max(LEAST_STEP, ranks[m].seconds / ranks[m].steps - wait + cost) for m, wait in waits.items()}
 
 
 class Trial:
-    """One member's. A rank's first step may take any time, so the clock starts anew after each."""
+    """Collects the window reports of a probe on one member, and says when enough steps have been timed.
+
+    A rank's first step may take any time, so the time limit starts anew after each rank's first step.
+    """
 
     def __init__(self, member: int) -> None:
         self._member = member
@@ -58,15 +64,18 @@ class Trial:
         self._deadline = min(self._latest, now + SECONDS - least)
 
     def is_over(self, now: float, steps: int) -> bool:
-        """After this many steps of its own. One that compiles anew must not use up the time for timing."""
+        """Whether this member may stop, after so many `steps` of its own.
+
+        A step that compiles anew must not use up the time for timing.
+        """
         return now >= (self._deadline if steps > WARM_UP else self._latest)
 
     def stopped(self) -> None:
-        """The ranks have met at an epoch's end."""
+        """Note that the ranks have met at an epoch's end."""
         self._after_stop.add(len(self._reports))
 
     def timed(self) -> Timed:
-        """The warmest steps that this member has."""
+        """Return this member's steps after its warm-up, or failing that the latest ones that it has."""
         return next((each for each in reversed(self._timed[self._member]) if each.steps), Timed())
 
     def overheads(self, *, averaged: bool) -> Overheads:

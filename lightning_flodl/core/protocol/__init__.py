@@ -1,1 +1,1 @@
-"""What the processes say to each other, and when."""
+"""Defines the messages that ranks, agents and the coordinator send each other, and when each may come."""

@@ -1,4 +1,7 @@
-"""The messages that each state accepts. Any other is logged, as a warning unless it may simply have come late."""
+"""Lists the messages that a rank, an agent or the coordinator accepts in each of its states.
+
+Any other is logged, as a warning unless it may simply have come late.
+"""
 
 import logging
 from typing import Generic, TypeGuard, TypeVar
@@ -10,6 +13,8 @@ _M = TypeVar("_M", bound=m.Message)
 
 
 class State(Generic[_M]):
+    """Holds the types of message that one state accepts, and logs any other. `late` ones are logged at debug level."""
+
     def __init__(self, name: str, *accepted: type[_M], late: tuple[type[m.Message], ...] = ()) -> None:
         self._name = name
         self._accepted = accepted

@@ -1,4 +1,4 @@
-"""Shares a window's steps out by speed, and then so that each rank has the steps that the script's counting needs."""
+"""Shares a window's steps out by speed, and then moves some so that each rank has those its script's counting needs."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -11,10 +11,13 @@ from .rounding import MOST_KEPT, Rounding
 
 
 class BySpeed:
-    """For one segment. `counting` has each member's latest word, and `rounding` its grain.
+    """Decides each rank's steps in the windows of one segment, where faster ranks take more batches.
 
-    The members that are `owed` must have a step in the last window. With `is_even`, the ranks' data last only for equal
-    shares. A window `may_stretch` to the stop unless the user has bounded it, and is `elastic` unless ranks step ahead.
+    `counting` has what each member last reported of how the script counts, and `rounding` each member's grain. The
+    members that are `owed` must have a step in the last window.
+
+    If a rank's needs are `even`, the ranks' data last only for equal shares. A window `may_stretch` to the stop unless
+    the user has bounded it, and is `elastic` unless ranks step ahead.
     """
 
     def __init__(self, begins: Mapping[int, Begin], cadence: Cadence, *, may_stretch: bool, elastic: bool) -> None:
@@ -32,7 +35,10 @@ class BySpeed:
     def share(
         self, working: list[int], finished: Collection[int], ahead: Mapping[int, int], done: int, remaining: float
     ) -> Shares:
-        """The ledger holds `done` steps. A rank that has `finished` has run what it took for its last batch."""
+        """Share out the next window, with `done` steps in the ledger and so many `remaining` before the stop.
+
+        A rank that has `finished` has run what it took for its last batch.
+        """
         self.rounding.choose_grains(self._cadence.expected_costs(working))
         working = [member for member in working if member not in finished] or working
         kept = {member: ahead.get(member, 0) for member in working}
@@ -59,14 +65,20 @@ class BySpeed:
         return shares, 0.0 if must_be_whole or shares != by_speed else seconds
 
     def allows_steps_ahead(self, done: int) -> bool:
-        """They could leave a rank no tick between its marks, use up its stream, or cut an accumulation."""
+        """Whether ranks may step on while their snapshots are averaged.
+
+        Such steps could leave a rank no tick between its marks, use up its stream, or cut an accumulation.
+        """
         tick = done // self._ticks.nominal
         waiting = [each.marks for each in self.counting.values() if each.marks]
         is_crowded = any(marks.crowded(each, tick) for each in waiting)
         return not (is_crowded or (waiting and self._is_even) or self._accumulation > 1)
 
     def steps_to_keep(self, member: int) -> int:
-        """For the last window: one for each of its marks, and a few for the round steps and the stop."""
+        """The steps to keep for a member in the last window.
+
+        That is one for each of its marks, and at least a few for the round steps and the stop.
+        """
         return max(MOST_KEPT, len(self.counting[member].marks))
 
     @property
@@ -93,7 +105,7 @@ class BySpeed:
     def _with_round_steps(
         self, working: list[int], waiting: Mapping[int, tuple[int, ...]]
     ) -> dict[int, tuple[int, ...]]:
-        """Empty if no rank has one left."""
+        """Merge each member's marks with the round steps that it has yet to show. Empty if no rank has one left."""
         rounds = {member: self.rounding.before_stop(member, self.counting[member].shown) for member in working}
         merged = {member: tuple(sorted({*waiting.get(member, ()), *own})) for member, own in rounds.items()}
         return merged if any(rounds.values()) else {}

@@ -1,4 +1,4 @@
-"""Segments in which every rank takes every tick, so that its counters are DDP's: `deal="equal"` and `"samples"`.
+"""Plans the segments of `deal="equal"` and `"samples"`, in which every rank takes every step and counts as under DDP.
 
 Each rank has a tick of its own. A pause may find the ranks at different ones, and those that are behind then catch up
 in one more window. So a segment ends with all ranks at one tick.
@@ -19,7 +19,10 @@ from .segment import Segment
 
 
 class InStep(Segment):
-    """Each rank steps on DDP's batches for it. If one is lost, the segment ends as soon as it can, by speed."""
+    """Plans a segment in which each rank steps on the batches that DDP would give it.
+
+    If a rank is lost, the others are dealt batches by speed, and the segment ends as soon as it can.
+    """
 
     @property
     def is_in_step(self) -> bool:
@@ -115,7 +118,10 @@ class InStep(Segment):
 
 
 class Sliced(InStep):
-    """Each rank steps on a slice of DDP's global batch, so the ranks stay in step whoever comes or goes."""
+    """Plans a segment in which each rank steps on a slice of DDP's global batch.
+
+    So the ranks stay in step, whoever comes or goes.
+    """
 
     ledger: SliceLedger
 
@@ -124,7 +130,7 @@ class Sliced(InStep):
         del self.own_ticks[member]
 
     def stepped_on(self, member: int) -> tuple[int, ...]:
-        """The numbers of its samples, since other slices will hold them the next time."""
+        """The numbers of the samples in the member's reported steps, since other slices will hold them next time."""
         samples = self.ledger.samples(member, self.reports[member].window_end.steps)
         return tuple(number for span in samples for number in range(*span))
 

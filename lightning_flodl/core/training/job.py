@@ -1,4 +1,4 @@
-"""A job: the segments and rounds of one call of `fit`, or the first broadcast of an evaluation."""
+"""Runs a job at the coordinator: the segments and rounds of one `fit`, or the first broadcast of an evaluation."""
 
 import textwrap
 from collections.abc import Iterator, Mapping
@@ -42,7 +42,9 @@ MOST_EMPTY_WINDOWS = 200
 
 
 class Job:
-    """`numbers` yields the numbers of rounds and windows, which never repeat within a run.
+    """Leads one Trainer call at the coordinator: it opens segments, collects reports, and commits each average.
+
+    `numbers` yields the numbers of rounds and windows, which never repeat within a run.
 
     With a `sign`, the script needs each of DDP's ranks to take its own steps, so none may go and none may join.
     """
@@ -106,7 +108,7 @@ class Job:
         self._pooling = Pooling(pools, self._rounds, self._roster, self._outbox)
 
     def _ledger_for(self, begin: Begin) -> AnyLedger:
-        """The last segment's is kept where it can be, since its leases match what the ranks have prefetched."""
+        """Choose a segment's ledger. The last one is kept if it can be: its leases match what ranks have prefetched."""
         stretch = begin.stretch
         previous = self._previous
         if not stretch.sources and stretch.total is None:
@@ -124,7 +126,7 @@ class Job:
         return kept or Ledger(stretch.total, stretch.ledger)
 
     def _take_sign(self, sign: str) -> None:
-        """The ranks that have joined beyond DDP's number have to go."""
+        """Keep the first sign that the script needs equal steps. Ranks beyond DDP's number then have to go."""
         if sign and not self.sign:
             self.sign = sign
             self._roster.leaving.update(self._roster.active[self._nominal :])
@@ -143,7 +145,7 @@ class Job:
             )
 
     def take(self, sender: int, message: Report | Staged | Spoiled | Broken) -> None:
-        """The sender of Staged is a member in the nccl modes, and a host in the others."""
+        """Take a rank's report, or news of a round. Staged comes from a member in the nccl modes, else from a host."""
         segment = self.segment
         current = self._round
         if isinstance(message, Report):
@@ -200,7 +202,7 @@ class Job:
         return [] if current is None else self._rounds.awaited_in(current)
 
     def excuse(self) -> None:
-        """A rank is paused, so a group that has waited for it in vain is not at fault."""
+        """Forget the process group's failures: a rank is paused, so the group is not at fault for waiting in vain."""
         self._group_failures = 0
 
     def _regroup(self, cause: str) -> None:
@@ -220,7 +222,10 @@ class Job:
             self._pooling.round = None
 
     def lose(self, member: int, position: int) -> None:
-        """The member has left the roster. `position` is what it was stepping, if it died of it or during it."""
+        """Go on without a member that has left the roster.
+
+        `position` is what it was stepping, if it died of that step or during it.
+        """
         self._abandon_rounds()
         if backup := self._backups.pop(member, None):
             self._outbox.tell(self._roster.active, backup)

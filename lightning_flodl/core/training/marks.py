@@ -1,4 +1,4 @@
-"""Marks: the ticks that a rank's hooks wait for. Each rank shows each of its marks after exactly one step.
+"""Makes each rank show each of its marks, the ticks that its hooks wait for, after exactly one step.
 
 Left alone, a fast rank's clock repeats and a slow rank's jumps. So a rank times what it shows, and the coordinator
 plans a step for each mark. Neither needs an average.
@@ -17,7 +17,10 @@ MOST = 64
 
 
 def upcoming(found: Iterable[int], shown: int, stop: float) -> list[int]:
-    """In order, from `shown` on. The stop is then one too, so that a step is left for the hooks that come before it."""
+    """List the marks from `shown` to the `stop`, in order.
+
+    If there are any, the stop is one too, so that a step is left for the hooks that come before it.
+    """
     marks = {tick for tick in found if shown <= tick <= stop}
     return sorted(marks | {int(stop)} if marks and stop < math.inf else marks)[: MOST + 1]
 

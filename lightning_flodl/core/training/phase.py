@@ -1,4 +1,4 @@
-"""What a rank is doing, and which collective calls that allows."""
+"""Says which collective calls are allowed in each phase of a rank's work."""
 
 from enum import Enum
 

@@ -1,4 +1,7 @@
-"""Averages of tensors beside the model's own, each kind on a lane of its own. No sample counts by them."""
+"""Averages tensors other than the model's, such as a callback's state, each kind on a lane of its own.
+
+These averages commit no samples to the ledger.
+"""
 
 from collections.abc import Mapping
 
@@ -10,7 +13,10 @@ from .rounds import Round, Rounds
 
 
 class Pooling:
-    """One meeting, at which every rank has brought its `Pool`. `round` is the open try at it."""
+    """Leads one average of tensors other than the model's, once every rank has asked for it with a `Pool`.
+
+    `round` is the open try at that average. It is repeated if a rank is lost or its values are not finite.
+    """
 
     def __init__(self, pools: Mapping[int, Pool], rounds: Rounds, roster: Roster, outbox: Outbox) -> None:
         self.round: Round | None = None
@@ -36,7 +42,7 @@ class Pooling:
             self.round.awaited.discard(sender)
 
     def advance(self) -> bool:
-        """Says whether the meeting is over."""
+        """Open a round, or commit one that is complete. Returns whether the pooling is over."""
         if self.round is not None:
             if not self.round.awaited:
                 self._commit(self.round.reduce.round)

@@ -1,7 +1,7 @@
-"""Round steps: the values of `global_step` that code most often waits for, however it spells that.
+"""Finds the round steps: the values of `global_step`, such as multiples of 10, that code most often waits for.
 
 A rank shows each multiple of its grain exactly once, and the step before it too. A rank that is too slow for all the
-multiples of 10 has a coarser grain. No code is watched for this.
+multiples of 10 has a coarser grain. No code is watched for this, so it works however a script spells its test.
 """
 
 import math
@@ -13,7 +13,7 @@ NO_GRAIN = 0
 
 @dataclass(frozen=True, slots=True)
 class Scale:
-    """How `global_step` follows the ticks of an epoch: it is `origin + tick * rate`, rounded down."""
+    """Converts the ticks of an epoch to `global_step`, which is `origin + tick * rate`, rounded down."""
 
     origin: float = 0.0
     rate: float = 1.0
@@ -28,7 +28,10 @@ class Scale:
         return sorted(tick for tick in ticks if first <= tick <= last)
 
     def _multiples(self, grain: int, first: int, last: int) -> range:
-        """With a rate that is no whole number, a value does not come once under DDP either."""
+        """The ticks from `first` to `last` at which `global_step` is a multiple of `grain`.
+
+        There are none if the rate is no whole number, since a value then does not come once under DDP either.
+        """
         if grain == NO_GRAIN or self.rate < 1 or not float(self.rate).is_integer():
             return range(0)
         period = grain // math.gcd(grain, int(self.rate))

@@ -1,6 +1,7 @@
-"""The coordinator's part in round steps: each rank's grain, and the steps that it needs for them before a stop.
+"""Plans for round steps at the coordinator: values of `global_step`, such as multiples of 10, that a rank must show.
 
-Within a segment a rank that falls behind its round steps catches up by itself. Only the last window must be planned.
+It chooses each rank's grain, and keeps the steps that the rank needs for them before a stop. Within a segment a rank
+that falls behind its round steps catches up by itself. Only the last window must be planned.
 """
 
 from collections.abc import Mapping
@@ -16,7 +17,10 @@ MOST_KEPT = 3
 
 
 class Rounding:
-    """For one segment. `grains` has each member's."""
+    """Chooses, for one segment, which round values of `global_step` each rank is fast enough to show.
+
+    `grains` has each member's grain: the number whose multiples it shows.
+    """
 
     def __init__(self, ticks: Ticks) -> None:
         self.grains: dict[int, int] = {}
@@ -27,18 +31,18 @@ class Rounding:
         self._counts = {grain: len(self._to_show(grain, ticks.tick, last)) for grain in GRAINS}
 
     def choose_grains(self, costs: Mapping[int, float]) -> None:
-        """Each member gets the finest for which its speed gives it the steps."""
+        """Give each member the finest grain for which its speed gives it enough steps."""
         speed = sum(1 / cost for cost in costs.values())
         for member, cost in costs.items():
             steps = self._steps / cost / speed + 1e-9
             self.grains[member] = next((grain for grain in GRAINS if self._counts[grain] <= steps), NO_GRAIN)
 
     def before_stop(self, member: int, shown: int) -> list[int]:
-        """The ticks that it has yet to show."""
+        """The ticks that the member has yet to show for its round steps, after the one that it has `shown`."""
         return self._to_show(self.grains[member], shown, int(self._stop))
 
     def _to_show(self, grain: int, shown: int, stop: int) -> list[int]:
-        """The stop is among them, so that a step follows the last round one."""
+        """List the ticks to show for this grain. If there are any, the stop is one, so that a step follows the last."""
         ticks = self._scale.round_ticks(grain, shown, stop)
         return sorted({*ticks, stop} - {shown}) if ticks else []
 

@@ -1,4 +1,4 @@
-"""Opens rounds: says what each host, or each rank, is to do for one average."""
+"""Opens rounds, each of which is one try at an average, and says what each host or each rank is to do in them."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -13,9 +13,10 @@ from ..protocol.messages import Reduce
 
 @dataclass
 class Round:
-    """One try at an average, all or nothing. If the cohort changes before its commit, a new one takes its place.
+    """Tracks one try at an average, which counts wholly or not at all.
 
-    `orders` has each host's part in it, and `holders` are the hosts that have a seed already.
+    If the cohort changes before its commit, a new round takes its place. `orders` has each host's part in it. In a
+    round that gives one rank's model to all, `holders` are the hosts that have that model already.
     """
 
     reduce: Reduce
@@ -29,7 +30,10 @@ class Round:
 
 
 class Rounds:
-    """One job's. In the nccl modes, the ranks form a new process group for each `generation`."""
+    """Builds the rounds of one job, and sends out the orders for them.
+
+    In the nccl modes, the ranks form a new process group for each `generation`.
+    """
 
     def __init__(self, settings: Settings, roster: Roster, outbox: Outbox, numbers: Iterator[int]) -> None:
         self.generation = next(numbers)
@@ -42,12 +46,18 @@ class Rounds:
         return self._open(layout, masses, replace(self._order(masses), rule=rule))
 
     def of_lane(self, layout: Layout, masses: Mapping[int, float], lane: int, *, anew: bool) -> Round:
-        """A lane that starts `anew` has no last average, from which a rounded step would be small."""
+        """Build a round for tensors other than the model's.
+
+        A lane that starts `anew` travels as float32. It has no last average, so its step is too large to be rounded.
+        """
         order = replace(self._order(masses), lane=lane, anew=anew, overlapped=False)
         return self._open(layout, masses, replace(order, wire_dtype="float32") if anew else order)
 
     def of_seed(self, layout: Layout, source: int, digests: Mapping[int, str], *, keeps_start: bool) -> Round:
-        """A host with a rank whose digest is the source's takes the model from that rank."""
+        """Build a round that gives the model of `source` to all ranks.
+
+        A host with a rank whose digest is the source's takes the model from that rank.
+        """
         masses = {source: 1.0}
         seed = self._open(layout, masses, replace(self._order(masses), seed=True, keeps_start=keeps_start))
         hosts = self._roster.by_host(self._roster.active)

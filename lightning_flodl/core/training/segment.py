@@ -1,4 +1,4 @@
-"""A segment: the windows between two points at which all ranks hold one model and stand still."""
+"""Plans a segment: the windows between two points at which all ranks hold one model and stand still."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -23,8 +23,9 @@ AnyLedger = Ledger | StreamLedger | SliceLedger
 
 
 class Segment:
-    """Deals batches by speed, or one to each rank in lockstep. `begins` has each member's word, in rank order.
+    """Plans each window of one segment at the coordinator, and commits the steps that the ranks report.
 
+    It deals batches by speed, or one to each rank in lockstep. `begins` has each member's `Begin`, in rank order.
     `own_ticks` is for the subclasses in `in_step`: the ticks that each member has taken.
     """
 
@@ -129,7 +130,7 @@ class Segment:
         self._pausing = True
 
     def stepped_on(self, member: int) -> tuple[int, ...]:
-        """The positions of the steps that it has reported."""
+        """The positions of the steps that the member has reported."""
         return self.ledger.lease(member)[: self.reports[member].window_end.steps]
 
     def take(self, member: int, report: Report) -> None:
@@ -145,7 +146,7 @@ class Segment:
             self.exhausted.add(member)
         if self._sources and report.reading and window_end.steps and not report.reading.samples:
             self._shadows.add(member)
-        # It would idle for the rest of the window, and can be given more sources at its end.
+        # A rank that has run out of sources would idle. Closing the window early lets it be given more.
         if self._sources and window_end.exhausted and window_end.steps < self._planned[member] and not self._closed:
             self._closed = True
             self._outbox.tell(() if self.begin.needs.lockstep else self._roster.active, Close(self.window))
@@ -164,7 +165,10 @@ class Segment:
         return self._masses(self._steps())
 
     def foreseen_masses(self) -> dict[int, float] | None:
-        """In lockstep the plan tells them, unless a rank finds no batch or is not finite."""
+        """The masses of the planned window, if it is in lockstep, and otherwise None.
+
+        They come true unless a rank finds no batch or is not finite.
+        """
         return self._masses(self._planned) if self.begin.needs.lockstep and any(self._planned.values()) else None
 
     def conclude(
@@ -227,7 +231,7 @@ class Segment:
         return lead
 
     def _weigh_flattening(self, rule: Extrapolation) -> None:
-        """A run with fixed shares is repeatable, so the clock has no say in it."""
+        """Tell the rule what flattening costs, except in a run with fixed shares, which must not depend on timing."""
         costs = [cost for cost in self._cadence.costs(self.reports).values() if cost]
         longest = max(report.flattening for report in self.reports.values())
         if longest and costs and rule.flattens and not self._settings.pacing.ratios:
@@ -318,7 +322,7 @@ class Segment:
         # A rank moves to the next start in its first step after the average, so one must be left.
         kept_back = self.extrapolation is not None
         wanted = {member: self._cadence.look_ahead(member, max(0, n - kept_back)) for member, n in shares.items()}
-        # Another rank waits for one of their sources.
+        # Pinned ranks take no steps ahead, since another rank waits for one of their sources.
         wanted |= dict.fromkeys(wanted.keys() & self._sources.pinned if self._sources else (), 0)
         room = max(0.0, spare - sum(map(self._by_speed.steps_to_keep, wanted)))
         part = min(1.0, room / max(1, sum(wanted.values())))
@@ -341,7 +345,7 @@ class Segment:
         overlapped = self._overlapped
         self._cadence.observe(
             {member: report.window_end.steps for member, report in zip(members, reports, strict=True)},
-            # A report has the wait for the average before. No longer window cures one that a stop has caused.
+            # `blocked` is the wait for the previous average. If a stop caused that, a longer window would not cure it.
             {
                 m: replace(t, blocked=0.0) if self._was_cut and overlapped else t
                 for m, t in zip(members, timings, strict=True)

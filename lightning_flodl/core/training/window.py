@@ -1,4 +1,4 @@
-"""A rank's windows in one segment, as a state machine: events in, instructions out, no waiting.
+"""Steers one rank through the windows of a segment, as a state machine: events in, instructions out, no waiting.
 
     PLANNED -> STEPPING -> SNAPPED -> (AHEAD ->) WAITING -> AVERAGED -> STEPPING, or ENDED
 
@@ -20,9 +20,10 @@ How = Enum("How", "LOAD MERGE KEEP RESTART")
 
 
 class Ready(Struct, kw_only=True):
-    """`busy` is the time in steps since the last snapshot, and `closed` the last word to close a window.
+    """Tells the window that the rank is free for its next instruction, and how things stand with it.
 
-    The rank wants a `pause` soon. It is `stopping` if the script has asked for no further step.
+    `busy` is the seconds spent in steps since the last snapshot, and `closed` the last order to close a window. With
+    `pause`, the rank wants a pause soon. It is `stopping` if the script has asked for no further step.
     """
 
     busy: float = 0.0
@@ -35,10 +36,14 @@ class Ready(Struct, kw_only=True):
 
 
 class Stepped(Struct):
+    """Tells the window that the optimizer has just stepped, and whether the rank's data are `exhausted`."""
+
     exhausted: bool = False
 
 
 class Lease(Struct):
+    """Tells the rank which data its next steps are to use."""
+
     positions: tuple[int, ...]
     sources: Leased | None = None
     slices: tuple[SlicedStep, ...] = ()
@@ -46,7 +51,10 @@ class Lease(Struct):
 
 
 class Step(Struct):
-    """Step on the lease's next position. The clock will then be at `tick`, and `left` steps later at `end`."""
+    """Tells the rank to step on its lease's next position.
+
+    The clock will then be at `tick`, and `left` steps later at `end`.
+    """
 
     tick: int
     left: int
@@ -54,17 +62,24 @@ class Step(Struct):
 
 
 class Show(Struct):
-    """The clock goes back only if `is_exact`: for a rank that takes steps again."""
+    """Tells the rank to move its clock, which its step counters follow, to this `tick`.
+
+    The clock goes back only if `is_exact`, which is for a rank that takes steps again.
+    """
 
     tick: int
     is_exact: bool = False
 
 
 class Snapshot(Struct):
+    """Tells the rank to copy its model for the average, after so many `steps`."""
+
     steps: int
 
 
 class Adopt(Struct):
+    """Tells the rank to take in a committed average, and `how`."""
+
     commit: Commit
     how: How
     outcome: Outcome
@@ -76,7 +91,10 @@ Instruction = Lease | Step | Show | Snapshot | WindowEnd | Adopt | Outcome
 
 
 class Window:
-    """`sized` data have a known length. `steps` counts from the last snapshot."""
+    """Decides for one rank when to step, when to hand in its model, and how to take in the average.
+
+    One object serves all windows of a segment. `sized` data have a known length. `steps` counts from the last snapshot.
+    """
 
     def __init__(self, begin: Begin, plan: Plan, member: int, *, sized: bool) -> None:
         self.state = State.PLANNED

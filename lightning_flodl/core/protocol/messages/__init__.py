@@ -1,6 +1,7 @@
-"""Every message of the protocol, in a module for each subject. docs/protocol.md shows the order in which they flow.
+"""Exports every message of the protocol, from a module for each subject.
 
-A `member` is a rank's process: its number never changes and is never reused, while its rank does change.
+docs/protocol.md shows the order in which they flow. A `member` is a rank's process: its number never changes and is
+never reused, while its rank does change.
 """
 
 from .base import TYPES, Handle, Message, Progress, Struct, View

@@ -1,4 +1,4 @@
-"""What all messages are built from, and the list of the types that may be sent."""
+"""Defines the base classes of all messages, and the list of the types that may be sent."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,7 +26,11 @@ Progress = dict[str, Any]  # What a recovery file holds beside the average, as J
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
 class Struct:
-    """Frozen and `kw_only` for the type checker alone: at run time either slows each of a window's many messages."""
+    """Makes each subclass a dataclass, and adds those of this package to the types that may be sent.
+
+    Subclasses are frozen and `kw_only` for the type checker alone: at run time, either would slow each of a window's
+    many messages.
+    """
 
     def __init_subclass__(cls, kw_only: bool = False) -> None:
         dataclass(cls)
@@ -35,7 +39,7 @@ class Struct:
 
 
 class Message(Struct):
-    """What can be sent. Those with more than three fields are built by keyword."""
+    """Marks a dataclass as one that processes can send. Those with more than three fields are built by keyword."""
 
 
 class Handle(Message):
@@ -46,7 +50,7 @@ class Handle(Message):
 
 
 class View(Message):
-    """The cohort in rank order. `nodes` numbers the hosts."""
+    """Lists the cohort's members in rank order, with the name of each one's host. `nodes` numbers those hosts."""
 
     members: tuple[int, ...]
     hosts: tuple[str, ...]

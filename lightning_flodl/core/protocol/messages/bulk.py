@@ -6,10 +6,11 @@ SENDER_LOST = "its sender's host is lost"
 
 
 class Put(Message, kw_only=True):
-    """Leave a file with the coordinator under these keys, or the `error` that kept it from being written.
+    """Asks a rank's agent to leave a file with the coordinator under these `keys`.
 
-    A `copy` is of the checkpoint whose path is the key. It goes into the run folder, and a Delivery says where.
-    For any other file the Delivery comes at once.
+    In place of the file, it may carry the `error` that kept it from being written. A `copy` is of the checkpoint whose
+    path is the key. It goes into the run folder, and a Delivery says where. For any other file the Delivery comes at
+    once.
     """
 
     keys: tuple[str, ...]
@@ -22,13 +23,18 @@ class Put(Message, kw_only=True):
 
 
 class Get(Message):
+    """Asks a rank's agent to fetch the file under this `key`, or with `copy` the checkpoint that has this path."""
+
     key: str
     copy: bool = False
     number: int = 0
 
 
 class Delivery(Message):
-    """For the request with that `number`. `text` is the place of a copy, or the reason why there is no `file`."""
+    """Answers a rank's Put or Get with that `number`.
+
+    `text` is the place of a copy, or the reason why there is no `file`.
+    """
 
     number: int
     file: Handle | None
@@ -36,16 +42,22 @@ class Delivery(Message):
 
 
 class Upload(Message):
+    """Tells the coordinator that an agent begins to send the file of a Put, in Parts."""
+
     transfer: int
     put: Put
 
 
 class Download(Message):
+    """Asks the coordinator to send an agent the file of a Get, in Parts."""
+
     transfer: int
     get: Get
 
 
 class Part(Message, kw_only=True):
+    """Carries one piece of a file between an agent and the coordinator, or the `error` that ends the transfer."""
+
     transfer: int
     data: bytes
     last: bool
@@ -53,5 +65,7 @@ class Part(Message, kw_only=True):
 
 
 class Uploaded(Message):
+    """Answers an Upload. For a copy of a checkpoint, `place` says where the coordinator has put it."""
+
     transfer: int
     place: str

@@ -7,10 +7,10 @@ from .base import Message, View
 
 
 class Identity(Message):
-    """What a `fit` is, in words, so that a resume can tell it from the script's other fits.
+    """Describes a `fit` in words, so that a resume can tell it from the script's other fits.
 
-    Another `kind` is another fit. The `traits` tell fits of one kind apart. So may the `hints`, but a user may also
-    change those between two starts.
+    Fits that differ in `kind` are never the same. The `traits` tell fits of one kind apart. So may the `hints`, but a
+    user may also change those between two starts.
     """
 
     kind: dict[str, str] = field(default_factory=dict)
@@ -30,11 +30,13 @@ class Configure(Message):
 
 
 class RunPlace(Message, kw_only=True):
-    """`run` is the name that it had before any resume, and `states_dir` what `--resume` takes for it.
+    """Tells the ranks which run and which fit they are in, and where the run keeps its files.
 
-    The record is in `folder`. A stop's file has `mark` in its name. `fit` is the run's number for the running fit,
-    which stays the same if a later start skips earlier fits. The fit `continues` if an earlier start has begun it,
-    and its loggers then wrote to `loggers`.
+    `run` is the name that the run had before any resume, and `states_dir` what `--resume` takes for it. The record is
+    in `folder`. A stop's file has `mark` in its name.
+
+    `fit` is the run's number for the running fit, which stays the same if a later start skips earlier fits. The fit
+    `continues` if an earlier start has begun it, and its loggers then wrote to `loggers`.
     """
 
     run: str = ""
@@ -48,9 +50,10 @@ class RunPlace(Message, kw_only=True):
 
 
 class Configured(Message, kw_only=True):
-    """A fit goes on from `resume`, if that is given: a file on the coordinator's host, or a URL.
+    """Answers Configure: the job is open, with this cohort and in this place.
 
-    Rank 0 prints the `line`, unless it is empty.
+    A fit goes on from `resume`, if that is given: a file on the coordinator's host, or a URL. Rank 0 prints the `line`,
+    unless it is empty.
     """
 
     view: View
@@ -60,7 +63,10 @@ class Configured(Message, kw_only=True):
 
 
 class Gather(Message, kw_only=True):
-    """With `regroup`, the answer brings a new view; with `admit`, also the ranks that wait to join."""
+    """Brings a rank's `data` to a collective call, which ends when every living rank has sent one with this `tag`.
+
+    With `regroup`, the answer brings a new view; with `admit`, also the ranks that wait to join.
+    """
 
     tag: str
     site: str
@@ -70,7 +76,10 @@ class Gather(Message, kw_only=True):
 
 
 class Gathered(Message):
-    """`parts` lacks the members that died. `fresh` ones have just joined, and those that are `asking` will."""
+    """Answers Gather with every rank's data.
+
+    `parts` lacks the members that died. `fresh` members have just joined, and those that are `asking` are about to.
+    """
 
     parts: dict[int, bytes]
     view: View | None = None
@@ -79,7 +88,7 @@ class Gathered(Message):
 
 
 class StoreOp(Message):
-    """An operation on the key-value store behind `torch.distributed`: set, add, get or take."""
+    """Asks for an operation on the key-value store behind `torch.distributed`: set, add, get or take."""
 
     op: str
     key: str
@@ -87,8 +96,10 @@ class StoreOp(Message):
 
 
 class Answer(Message):
+    """Carries the coordinator's reply to one rank's StoreOp or SumUp."""
+
     value: bytes | None = None
 
 
 class JobDone(Message):
-    pass
+    """Says that a rank has finished its Trainer call."""

@@ -1,4 +1,4 @@
-"""What ranks tell the coordinator of the files that a resume needs."""
+"""Defines the messages in which ranks tell the coordinator of the files that a resume needs."""
 
 from dataclasses import field
 
@@ -6,9 +6,10 @@ from .base import Message, Progress
 
 
 class Wrote(Message, kw_only=True):
-    """`path` is as all ranks spell it, and `file` where that is on the writer's host, unless it is a URL.
+    """Tells the coordinator that a rank has written a checkpoint.
 
-    Unless `fit` is 0, that fit of the script can be resumed from this checkpoint.
+    `path` is as all ranks spell it, and `file` is where that lies on the writer's host, unless it is a URL. Unless
+    `fit` is 0, that fit of the script can be resumed from this checkpoint.
     """
 
     path: str
@@ -18,17 +19,19 @@ class Wrote(Message, kw_only=True):
 
 
 class Dropped(Message):
+    """Tells the coordinator that the checkpoint at this path has been removed."""
+
     path: str
 
 
 class Discard(Message):
-    """Nobody will get what was put under this key any more."""
+    """Tells the coordinator that nobody will get the file under this key any more."""
 
     key: str
 
 
 class Restart(Message, kw_only=True):
-    """Rank 0's `record` of what a resume needs beside the model, at a boundary between two segments.
+    """Carries rank 0's `record` of what a resume needs beside the model, at a boundary between two segments.
 
     It goes with the checkpoints that are written at this `step`, and with `progress` into a recovery file. Once the
     boundary is `complete`, it only replaces the record of those checkpoints.
@@ -41,7 +44,7 @@ class Restart(Message, kw_only=True):
 
 
 class Logging(Message):
-    """Where the fit's loggers write."""
+    """Tells the coordinator where the fit's loggers write."""
 
     places: tuple[dict[str, str], ...]
 

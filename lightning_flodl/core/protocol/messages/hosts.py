@@ -12,7 +12,10 @@ PAUSED = 3
 
 
 class Hello(Message, kw_only=True):
-    """`local` marks the coordinator's own host. Hosts rank by `order`, and then as they were admitted."""
+    """Introduces a host and its devices to the coordinator.
+
+    `local` marks the coordinator's own host. Hosts rank by `order`, and then as they were admitted.
+    """
 
     name: str
     devices: tuple[str, ...]
@@ -22,7 +25,7 @@ class Hello(Message, kw_only=True):
 
 
 class Admitted(Message):
-    """`overrides` are the launcher's `--set` words."""
+    """Answers Hello with the host's number and name in the run. `overrides` are the launcher's `--set` words."""
 
     host: int
     name: str
@@ -31,7 +34,7 @@ class Admitted(Message):
 
 
 class Holds(Message):
-    """The newest state of this run that a host has saved without the coordinator. `fit` is 0 if it has none."""
+    """Names the newest state of this run that a host has saved without the coordinator. `fit` is 0 if it has none."""
 
     fit: int = 0
     step: int = 0
@@ -50,9 +53,10 @@ class DataHello(Message):
 
 
 class Seat(Message, kw_only=True):
-    """Start a rank in this slot. A `joining` rank starts up on its own.
+    """Tells an agent to start a rank in this slot.
 
-    It passes over the script's Trainer calls before the one that is numbered `call`.
+    A `joining` rank starts up on its own. It passes over the script's Trainer calls before the one that is numbered
+    `call`.
     """
 
     member: int
@@ -63,9 +67,10 @@ class Seat(Message, kw_only=True):
 
 
 class Beat(Message):
-    """From an agent, `pulses` maps each member to its activity and the seconds since it last made progress.
+    """Shows that its sender is alive. Agents and the coordinator send it to each other.
 
-    With `moving`, a transfer to that host has gone on since its last heartbeat.
+    From an agent, `pulses` maps each member to its activity and the seconds since it last made progress. With `moving`,
+    a transfer to that host has gone on since its last heartbeat.
     """
 
     timeout: float = 0.0
@@ -74,16 +79,24 @@ class Beat(Message):
 
 
 class FromRanks(Message):
+    """Carries messages from a host's ranks to the coordinator, each with the member that sent it."""
+
     items: tuple[tuple[int, Message], ...]
 
 
 class ToRanks(Message):
+    """Carries one message from the coordinator to these members of a host."""
+
     members: tuple[int, ...]
     item: Message
 
 
 class Exited(Message, kw_only=True):
-    """A rank's process is gone. `code` is None unless the agent is its parent; `position` is what it stepped."""
+    """Tells the coordinator that a rank's process is gone.
+
+    `code` is None unless the agent knows how the process ended, as it does for one that it has started. `position` is
+    the step that the rank was at.
+    """
 
     member: int
     cause: str
@@ -94,17 +107,22 @@ class Exited(Message, kw_only=True):
 
 
 class Vacancy(Message):
-    """The agent will start another rank in this slot."""
+    """Tells the coordinator that the agent will start another rank in this slot."""
 
     slot: int
 
 
 class Evict(Message):
+    """Tells an agent to end this member's process, since the run has dropped it."""
+
     member: int
 
 
 class Finish(Message):
-    """At a run's end, `code` is what `launch` and `join` exit with."""
+    """Tells an agent that the run is over, or answers a Control.
+
+    At a run's end, `code` is what `launch` and `join` exit with.
+    """
 
     ok: bool
     text: str = ""
@@ -112,10 +130,14 @@ class Finish(Message):
 
 
 class Control(Message):
+    """Brings the coordinator a command from the command line: "status", "start" or "stop"."""
+
     verb: str
 
 
 class Attach(Message):
+    """Introduces a rank's process to its agent, with the shared memory in which it shows its progress."""
+
     slot: int
     pid: int
     pulse: Handle
@@ -123,7 +145,11 @@ class Attach(Message):
 
 
 class Welcome(Message, kw_only=True):
-    """`vital`: the run cannot outlive this process. `address` is where this host reaches the coordinator, if far."""
+    """Answers Attach with the rank's seat in the run.
+
+    With `vital`, the run cannot outlive this process. `address` is where this host reaches the coordinator, and is
+    empty on the coordinator's own host.
+    """
 
     seat: Seat
     run: str
@@ -133,21 +159,24 @@ class Welcome(Message, kw_only=True):
 
 
 class Bye(Message):
-    """The rank's script is over. `error` is the exception that ended it, if any."""
+    """Tells the agent that a rank's script is over. `error` is the exception that ended it, if any."""
 
     error: str = ""
 
 
 class Describe(Message):
-    """What the cohort trains, in the script's `call`. From a joining rank it also asks for the optimizers' state."""
+    """Tells the coordinator what a rank trains in the script's `call`, so that a joining rank can be checked.
+
+    From a joining rank it also asks for the optimizers' state.
+    """
 
     signature: dict[str, str]
     call: int = 0
 
 
 class Prepared(Message):
-    """A joining rank has that state, and waits to be let in."""
+    """Says that a joining rank has the optimizers' state, and waits to be let in."""
 
 
 class Leave(Message):
-    pass
+    """Asks that a rank, or all ranks of a host, may hand in their work and leave the run."""

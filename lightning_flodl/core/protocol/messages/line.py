@@ -1,10 +1,13 @@
-"""The messages that keep a line going over connections that may break. They are not counted among its own."""
+"""Defines the messages that keep a line going, which delivers messages in order over connections that may break.
+
+These three are not counted among the messages that a line has received.
+"""
 
 from .base import Message
 
 
 class Connect(Message, kw_only=True):
-    """The first on each connection. `token` names the line, of which the dialer has `received` so many messages."""
+    """Opens each connection. `token` names the line, of which the dialer has `received` so many messages."""
 
     token: bytes
     received: int
@@ -13,8 +16,10 @@ class Connect(Message, kw_only=True):
 
 
 class Confirm(Message):
+    """Says how many of a line's messages have come, so that their sender need not keep them."""
+
     received: int
 
 
 class Hangup(Message):
-    pass
+    """Ends a line for good."""

@@ -1,10 +1,13 @@
-"""What ranks tell the coordinator for the run's record."""
+"""Defines the messages in which ranks tell the coordinator what goes into the run's record."""
 
 from .base import Message
 
 
 class Account(Message, kw_only=True):
-    """An epoch's samples, for the run record. `skipped` is None if a lost stream did not say how many it had."""
+    """Reports how many samples an epoch has used, for the run record.
+
+    `skipped` is None if a lost stream did not say how many it had.
+    """
 
     epoch: int
     data: str
@@ -14,7 +17,7 @@ class Account(Message, kw_only=True):
 
 
 class Device(Message, kw_only=True):
-    """For the run record: a rank's `device` as torch spells it, and its `peak` memory so far, in bytes."""
+    """Reports a rank's `device` as torch spells it, and its `peak` memory so far in bytes, for the run record."""
 
     device: str
     name: str
@@ -23,13 +26,13 @@ class Device(Message, kw_only=True):
 
 
 class Doing(Message):
-    """For the run record: from now on the cohort evaluates or saves, or with an empty `activity` does neither."""
+    """Tells the run record that the cohort now evaluates or saves, or with an empty `activity` does neither."""
 
     activity: str
 
 
 class Evaluated(Message):
-    """For the run record: the losses that the last evaluation logged."""
+    """Reports the losses that the last evaluation logged, for the run record."""
 
     values: dict[str, float]
 

@@ -11,9 +11,10 @@ from .windows import Outcome, Plan
 
 
 class Share(Message):
-    """The memory of a rank's snapshots, and that of its `start` while it has one, from which its steps are measured.
+    """Gives a rank's agent the shared memory from which the relay reads that rank's model.
 
-    With no `slot`, the rank is done with that lane.
+    `slot` holds the rank's snapshots. While the rank has a `start`, its steps are measured from that. With no `slot`,
+    the rank is done with that lane.
     """
 
     layout: Layout
@@ -23,9 +24,10 @@ class Share(Message):
 
 
 class Seed(Message):
-    """Make `source`'s model the average. With `keeps_start`, its trained values are the average's already.
+    """Asks for a round that makes `source`'s model the average, and so gives it to all ranks.
 
-    `digest` is the fingerprint of this rank's own.
+    With `keeps_start`, that model's trained values are the average's already. `digest` is the fingerprint of the
+    sender's own model.
     """
 
     layout: Layout
@@ -35,7 +37,10 @@ class Seed(Message):
 
 
 class Pool(Message, kw_only=True):
-    """Average the tensors of a `lane`, which is not the model's. This rank has no last average there if it `is_new`."""
+    """Asks for a round that averages tensors other than the model's, on a `lane` of their own.
+
+    With `is_new`, the sender has no last average on that lane.
+    """
 
     lane: int
     layout: Layout
@@ -44,10 +49,13 @@ class Pool(Message, kw_only=True):
 
 
 class Reduce(Message, kw_only=True):
-    """With `seed`, the one weighted member's bytes become the average. `hosts` is empty if no root is needed.
+    """Tells a host's relay, or in the nccl modes each rank, to carry out a round with these `weights`.
 
-    A seed that `keeps_start` changes no trained value. A host that `has_seed` is not sent it. A `lane` that starts
-    `anew` takes its last average to be zero.
+    With `seed`, the one weighted member's bytes become the average. A seed that `keeps_start` changes no trained value.
+    A host that `has_seed` is not sent it.
+
+    `hosts` counts the hosts that send to the root, and is 0 if no root is needed. A `lane` that starts `anew` takes its
+    last average to be zero.
     """
 
     round: int
@@ -66,7 +74,7 @@ class Reduce(Message, kw_only=True):
 
 
 class Chunk(Message):
-    """A piece of a sum. Empty `data` stands for zeros."""
+    """Carries a piece of a round's sum between a relay and the root. Empty `data` stands for zeros."""
 
     round: int
     index: int
@@ -75,7 +83,10 @@ class Chunk(Message):
 
 
 class Staged(Message, kw_only=True):
-    """A relay has worked `seconds` on the round. For the rest of it, it waited for the link."""
+    """Tells the coordinator that a host or a rank has a round's result ready, and waits for the Commit.
+
+    A relay has worked `seconds` on the round. For the rest of the round, it waited for the link.
+    """
 
     round: int
     ranks: dict[int, Products]
@@ -85,25 +96,27 @@ class Staged(Message, kw_only=True):
 
 
 class Spoiled(Message):
-    """These members' values are not finite."""
+    """Tells the coordinator that a round has failed, because these members' values are not finite."""
 
     round: int
     members: tuple[int, ...]
 
 
 class Broken(Message):
-    """The process group failed in this round."""
+    """Tells the coordinator that the process group has failed in this round."""
 
     round: int
     text: str
 
 
 class Commit(Message, kw_only=True):
-    """Round 0 had no mass and changes nothing. `plans` names every member that it is for.
+    """Makes a round's result the new average, and brings each rank its next plan, if there is one.
 
-    The agent adds the memory that holds the `average`.
-    The `following` round is carried out as soon as the ranks have reported on these plans, with no further word.
-    On a `lane`, the members that were `left_out` keep their own values.
+    Round 0 had no mass and changes nothing. `plans` names every member that the message is for. The agent adds the
+    memory that holds the `average`.
+
+    The `following` round is carried out as soon as the ranks have reported on these plans, with no further word. On a
+    `lane`, the members that were `left_out` keep their own values.
     """
 
     round: int

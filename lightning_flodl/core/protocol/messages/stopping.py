@@ -4,14 +4,17 @@ from .base import Message
 
 
 class Stop(Message):
+    """Asks the coordinator to save the run and end it."""
+
     reason: str
     text: str
 
 
 class Fail(Message, kw_only=True):
-    """With `machine`, only this rank is lost. Otherwise the run ends, for `reason`.
+    """Tells the coordinator that a rank or an agent has failed.
 
-    It is `lasting` if a restart would meet it again, though the reason is usually that of a machine.
+    With `machine`, only this rank is lost. Otherwise the run ends, for `reason`. The failure is `lasting` if a restart
+    would meet it again, even though its `reason` usually points to a machine.
     """
 
     text: str
@@ -22,7 +25,10 @@ class Fail(Message, kw_only=True):
 
 
 class Abort(Message, kw_only=True):
-    """With `alone` no coordinator will answer, and `save` says whether this rank writes a checkpoint."""
+    """Tells a rank to halt.
+
+    With `alone` no coordinator will answer, and `save` says whether this rank writes a checkpoint.
+    """
 
     reason: str
     text: str
@@ -31,16 +37,22 @@ class Abort(Message, kw_only=True):
 
 
 class Halted(Message):
+    """Answers Abort: the rank has halted, and says whether it could write a checkpoint."""
+
     can_save: bool
 
 
 class Save(Message):
-    pass
+    """Tells one halted rank to write the checkpoint."""
 
 
 class Saved(Message):
+    """Answers Save with the checkpoint's path, or with None if the rank could not write it."""
+
     path: str | None
 
 
 class Released(Message):
+    """Tells the halted ranks that the shutdown is over, and where the checkpoint is, if there is one."""
+
     path: str | None

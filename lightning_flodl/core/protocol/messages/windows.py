@@ -11,9 +11,9 @@ from .base import Message, Progress, View
 
 
 class Stretch(Message, kw_only=True):
-    """A segment's data: from `ledger` until that holds `limit` steps.
+    """Describes the data that a segment trains on: from the state `ledger` on, until `limit` steps are committed.
 
-    They are a list of `total` steps, or so many `sources` of `Shards`, or else a stream for each of the `readers`.
+    The data are a list of `total` steps, or so many `sources` of `Shards`, or else a stream for each of the `readers`.
     A list is cut into slices if it has `global_batches`.
     """
 
@@ -27,7 +27,7 @@ class Stretch(Message, kw_only=True):
 
 
 class Ticks(Message, kw_only=True):
-    """A segment's clock: it runs from `tick` to `stop`, and a tick is `nominal` of the cohort's steps.
+    """Describes a segment's clock, which runs from `tick` to `stop`. A tick is `nominal` of the cohort's steps.
 
     The run's `earlier` ticks came before this epoch. The first of the `tallies` counts the cohort's optimizer steps.
     Where those are `counted`, a rank's own give `global_step`.
@@ -44,10 +44,11 @@ class Ticks(Message, kw_only=True):
 
 
 class Counting(Message, kw_only=True):
-    """What a rank knows of how the script counts steps. Its clock has `shown` this tick, and waits for its `marks`.
+    """Reports what a rank knows of how the script counts steps.
 
-    The script accumulates gradients by hand over `accumulation` batches, of which this rank has `begun` so many.
-    With `asks_for_last`, it reads `is_last_batch`. A `sign` says why it needs every rank to take DDP's steps.
+    The rank's clock has `shown` this tick, and its hooks wait for the ticks in `marks`. The script accumulates
+    gradients by hand over `accumulation` batches, of which this rank has `begun` so many. With `asks_for_last`, the
+    script reads `is_last_batch`. A `sign` says why it needs every rank to take DDP's steps.
     """
 
     shown: int = 0
@@ -59,14 +60,20 @@ class Counting(Message, kw_only=True):
 
 
 class Needs(Message, kw_only=True):
-    """With `last_step` the rank is not idle in the last window, and with `aligned` none leaves it unfinished either.
+    """Lists what one rank needs of the windows in a segment.
 
-    Where that window `ends_epoch`, a rank that steps before it gets a step in it too, to tell as its last batch.
-    With `even`, its data last only for an equal share of the steps. It `wants` to hold so many sources.
-    With `exact`, its clock counts on the cohort having DDP's ranks.
-    If it has an `own_tick`, all ranks take every tick, and this one goes on from there. With `mixed`, ranks that step
-    on slices all have one mass. If it has a `quota`, it takes just so many steps in the segment.
-    Its trained values are `mostly_tables` if embeddings hold more than half of them.
+    With `last_step` the rank is not idle in the last window, and with `aligned` no rank leaves that window unfinished
+    either. Where that window `ends_epoch`, a rank that steps before it gets a step in it too, to tell as its last
+    batch.
+
+    With `even`, the rank's data last only for an equal share of the steps. It `wants` to hold so many sources. If it
+    has a `quota`, it takes just so many steps in the segment.
+
+    With `exact`, the rank's clock counts on the cohort having DDP's ranks. If it has an `own_tick`, all ranks take
+    every tick, and this one goes on from there.
+
+    With `mixed`, ranks that step on slices all have the same mass. The trained values are `mostly_tables` if embeddings
+    hold more than half of them.
     """
 
     prefetch: int = 0
@@ -87,9 +94,10 @@ class Needs(Message, kw_only=True):
 
 
 class Pace(Message, kw_only=True):
-    """What the tuner starts from. `span` is the share of the whole `fit` that is done at the segment's two ends.
+    """Gives the coordinator a `window` and the ranks' `costs` to start from, and says how far the fit has come.
 
-    `max_time` ends the fit in `seconds`, if it is set.
+    `span` is the share of the whole `fit` that is done at the segment's two ends. If `max_time` is set, it ends the fit
+    in `seconds`.
     """
 
     window: int = 0
@@ -99,7 +107,7 @@ class Pace(Message, kw_only=True):
 
 
 class Begin(Message, kw_only=True):
-    """Opens a segment. `progress` goes into a recovery file."""
+    """Asks the coordinator to open a segment: the windows up to the next stop. `progress` goes into a recovery file."""
 
     stretch: Stretch
     ticks: Ticks
@@ -115,7 +123,9 @@ class Begin(Message, kw_only=True):
 
 
 class Terms(Message, kw_only=True):
-    """What a window is for all ranks: `total` steps, from `start` in the ledger, cut off after `seconds` unless 0.
+    """Holds the part of a window's plan that is the same for all ranks.
+
+    The window has `total` steps, from `start` in the ledger, and is cut off after `seconds` unless that is 0.
 
     In a `lockstep` window every rank takes one step, so collectives work. A `closing` window ends at once, and a
     `whole` one does not end early for any reason.
@@ -132,10 +142,11 @@ class Terms(Message, kw_only=True):
 
 
 class Plan(Message, kw_only=True):
-    """A rank's part in a window. `lease` starts with the positions to step, and goes on with those to prefetch.
+    """Tells a rank its part in a window: how many steps to take, and on which data.
 
-    Where all ranks take every tick, this one begins the window at `own_tick`, and may have `slices` for its lease.
-    Elsewhere it shows the round steps of its `grain`.
+    `lease` starts with the positions to step, and goes on with those to prefetch. Where all ranks take every tick, this
+    one begins the window at `own_tick`, and may have `slices` for its lease. Elsewhere it shows the round steps of its
+    `grain`.
     """
 
     terms: Terms
@@ -149,16 +160,16 @@ class Plan(Message, kw_only=True):
 
 
 class Close(Message):
-    """End this window after the current step, but not before the clock is at `tick`."""
+    """Tells a rank to end this window after its current step, but not before its clock is at `tick`."""
 
     window: int
     tick: int = 0
 
 
 class WindowEnd(Message, kw_only=True):
-    """Where a rank stands when it hands in a window. Unless `blocking`, it goes on stepping.
+    """Says where a rank stands when it hands in a window.
 
-    With `skip`, it takes no more steps in this epoch.
+    Unless `blocking`, the rank goes on stepping. With `skip`, it takes no more steps in this epoch.
     """
 
     window: int
@@ -172,9 +183,10 @@ class WindowEnd(Message, kw_only=True):
 
 
 class MetricBackup(Message, kw_only=True):
-    """What a rank has logged and measured: its `latest` sums, and the `pieces` of its lists.
+    """Carries what a rank has logged and measured, so that the others have it if the rank is lost.
 
-    The pieces add to its earlier ones, unless they start `anew`.
+    It has the rank's `latest` sums, and the `pieces` of its lists. The pieces add to the earlier ones, unless they
+    start `anew`.
     """
 
     epoch: int
@@ -184,10 +196,11 @@ class MetricBackup(Message, kw_only=True):
 
 
 class Report(Message, kw_only=True):
-    """A rank's window is over and its snapshot is ready. `backup` is for the others, should the rank be lost.
+    """Tells the coordinator that a rank's window is over and its snapshot is ready.
 
-    `ranges` are its part of a lead's bounds. It has `strayed` if it did not begin at the cohort's start, and
-    `start` is the fingerprint of what it took that start to be. `flattening` is the seconds that it needed for that.
+    `backup` is for the others, should the rank be lost. `ranges` are the rank's part of a lead's bounds. It has
+    `strayed` if it did not begin at the cohort's start. `start` is the fingerprint of what it took that start to be,
+    and `flattening` the seconds that it needed to compute that start, if it flattened a step for it.
     """
 
     window_end: WindowEnd
@@ -205,9 +218,10 @@ class Report(Message, kw_only=True):
 
 
 class Outcome(Message, kw_only=True):
-    """What all ranks learn from a window. `tick` is the furthest that any rank's clock has gone.
+    """Tells all ranks the result of a window: what is committed, and whether the segment has ended.
 
-    Where all ranks take every tick, it is the last that all of them have taken.
+    `tick` is the furthest that any rank's clock has gone. Where all ranks take every tick, it is the last that all of
+    them have taken.
     """
 
     report: WindowReport
