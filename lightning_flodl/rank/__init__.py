@@ -1,1 +1,5 @@
-"""The torch side of a rank: its link, its flat buffer, its reducers and its process group."""
+"""The parts of a training process (a rank) that need torch and no Lightning.
+
+They are its link to the host's agent, the flat buffer for its model, the reducers that average it, and its process
+group.
+"""

@@ -26,11 +26,11 @@ Contents = dict[str, Tensor | str]
 
 
 class NotKept(LookupError):
-    """The cohort has no value for this call of a joining rank. The text says why."""
+    """Says that the cohort has kept no value for this call of a joining rank, and why."""
 
 
 class _Log:
-    """The values that were sent under one key. After a `failure` it has none."""
+    """Stores the pickled values that were broadcast under one key. After a `failure` it has none."""
 
     def __init__(self) -> None:
         self.failure = ""
@@ -64,9 +64,10 @@ class _Log:
 
 
 class Broadcasts:
-    """One rank's record of broadcasts. Every rank has one, since any of them may be rank 0 when another joins.
+    """Records the values that were broadcast, on one rank, for the ranks that join later.
 
-    Unless it takes `any_size`, it keeps only what fits in memory.
+    Every rank has such a record, since any of them may be rank 0 when another joins. Unless `any_size` is set, it keeps
+    only what fits in memory.
     """
 
     def __init__(self) -> None:
@@ -102,7 +103,10 @@ class Broadcasts:
 
 
 class Replay:
-    """A joining rank's place in the broadcasts that the cohort made for the script's Trainer `call` of that number."""
+    """Gives a joining rank the values that the cohort has broadcast, one by one and in their order.
+
+    They are those of the script's Trainer call with the number `call`.
+    """
 
     def __init__(self, contents: Contents, call: int = 0) -> None:
         self.call = call

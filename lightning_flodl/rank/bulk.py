@@ -1,4 +1,7 @@
-"""Large state between ranks. It goes tensor by tensor into a file, which the agents carry while the ranks go on."""
+"""Sends large state from one rank to others.
+
+It goes tensor by tensor into a file, which the agents carry while the ranks go on.
+"""
 
 import os
 import tempfile
@@ -14,11 +17,14 @@ from .link import Link
 
 
 class TransferFailed(OSError):
-    pass
+    """Says that a value which this rank has asked for did not arrive, and why."""
 
 
 def put(link: Link, keys: Iterable[str], value: object, *, outlasts_job: bool = False) -> None:
-    """Returns once the coordinator expects it under each key. If it never comes, those who get it learn why."""
+    """Offer a value under these keys. Returns once the coordinator expects it under each.
+
+    If it never comes, the ranks that ask for it learn why.
+    """
     request = Put(keys=tuple(keys), outlasts_job=outlasts_job)
     try:
         with tempfile.TemporaryFile() as file:
@@ -32,7 +38,7 @@ def put(link: Link, keys: Iterable[str], value: object, *, outlasts_job: bool = 
 
 
 def get(link: Link, key: str, *, last: bool) -> Any:
-    """Waits until it is there. The `last` to get it has the coordinator let it go."""
+    """Wait for the value under this key, and load it. The `last` rank to get it has the coordinator let it go."""
     try:
         with fetch(link, Get(key)) as file:
             # This came from an authenticated rank of the same run.

@@ -1,4 +1,4 @@
-"""A rank's view of the cohort, and the exchange on which every collective is built."""
+"""Gives a rank its view of the cohort (the ranks that train together), and the exchange behind every collective."""
 
 import inspect
 import pickle
@@ -32,7 +32,10 @@ _IN_SHARES = "in an evaluation whose samples are shared out by speed. Use Pacing
 
 
 class Record(Struct):
-    """What ranks exchange. Its class names the meeting, so ranks that bring different ones are in a deadlock."""
+    """The base class of the values that ranks exchange.
+
+    A record's class names the meeting, so ranks that bring different classes are in a deadlock.
+    """
 
 
 _T = TypeVar("_T")
@@ -40,7 +43,7 @@ _R = TypeVar("_R", bound=Record)
 
 
 class RankLost(BaseException):
-    """A rank died in a collective whose result needs its part. Every survivor raises this in the same call."""
+    """Says that a rank died in a collective whose result needs its part. Every survivor raises it in the same call."""
 
 
 @contextmanager
@@ -62,7 +65,10 @@ def user_site() -> str:
 
 
 class Cohort:
-    """`phase` decides which collectives are allowed, and `noted` has the phases in which one was made.
+    """Tells one rank who the other ranks are, and exchanges small pickled values with them through the coordinator.
+
+    `phase` decides which collectives are allowed, and `noted` has the phases in which one was made. The `fresh` members
+    have just joined, and those that are `asking` will.
 
     While it is `remembering`, a rank keeps the `broadcasts` for later ranks. A joining rank gets them from `replay`.
     """

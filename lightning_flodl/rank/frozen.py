@@ -1,4 +1,7 @@
-"""Tensors that nobody changes. They stay out of every buffer, and are watched in case somebody does."""
+"""Keeps track of the frozen tensors of a model: those that nobody changes, and that so need no averaging.
+
+They stay out of every buffer, and are watched in case somebody does change them.
+"""
 
 import hashlib
 from collections.abc import Collection, Iterator, Mapping
@@ -19,7 +22,7 @@ _ROW = 1021  # Odd, so that a flip of every sign does not cancel out.
 
 
 def is_opaque(tensor: Tensor) -> bool:
-    """Quantized: its bytes mean nothing without a state of its own, so it cannot be copied into another."""
+    """Whether a tensor is quantized. Its bytes mean nothing without its own state, so it cannot be copied over."""
     subclass = type(tensor) not in (Tensor, nn.Parameter) and not tensor.is_floating_point()
     return not tensor.requires_grad and (tensor.is_quantized or subclass or hasattr(tensor, "__tensor_flatten__"))
 
@@ -37,7 +40,10 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 
 def fingerprint(tensor: Tensor) -> str:
-    """The sums of the rows and of the columns of its bits. They are the same on any device, and need no copy."""
+    """A short hash of a tensor, from the sums of the rows and of the columns of its bits.
+
+    Those sums are the same on any device, and need no copy.
+    """
     hashed = hashlib.sha256(f"{tensor.dtype}{list(tensor.shape)}".encode())
     for data in map(_bytes, _plain_parts(tensor)):
         whole = len(data) - len(data) % (8 * _ROW)
@@ -60,7 +66,11 @@ def candidates(root: nn.Module) -> set[str]:
 
 
 class Frozen:
-    """`prints` has those that are as they were. The others are `thawed`, and have been for `steps` of this rank's."""
+    """Watches the tensors that are left out of the average as frozen, and notices when one of them changes.
+
+    `prints` has the fingerprints of those that are as they were. The others are `thawed`, and this rank has taken
+    `steps` steps since the first of them thawed.
+    """
 
     def __init__(self, root: nn.Module, names: Collection[str]) -> None:
         self.thawed: set[str] = set()
@@ -82,14 +92,17 @@ class Frozen:
         return [tensor for tensor in map(self.tensor, self.prints) if tensor is not None]
 
     def keep(self, names: Collection[str]) -> None:
-        """The rest are in the layout from now on."""
+        """Go on watching only the named tensors and the quantized ones. The rest are in the layout from now on."""
         self.prints = {name: each for name, each in self.prints.items() if name in names or name in self.opaque}
         self.thawed = set()
         self.steps = 0
         self._note()
 
     def after_window(self, steps: int) -> None:
-        """An update through `.data` leaves no mark on a tensor, so some of the values are compared too."""
+        """Look for changed tensors, in most windows by their version counters and a few of their values.
+
+        The values are needed because an update through `.data` leaves no mark on a tensor.
+        """
         self._windows += 1
         thorough = self._windows >= self._thorough_at
         self._thorough_at *= _THOROUGH_EVERY if thorough else 1
@@ -112,7 +125,7 @@ class Frozen:
         self._note()
 
     def _bind(self) -> None:
-        """A hook may have replaced a whole submodule."""
+        """Look up anew where each tensor is, since a hook may have replaced a whole submodule."""
         self._places: dict[str, tuple[Mapping[str, Tensor | None], str]] = {}
         for name, _, module, key in walk(self._root) if self.shapes else ():
             parameters, buffers, _ = torch_internals.tables_of(module)

@@ -1,4 +1,4 @@
-"""What a rank's device is, and how much of its memory the rank has used."""
+"""Reads what a rank's device is, and how much of its memory the rank has used."""
 
 import platform
 from dataclasses import dataclass
@@ -11,7 +11,10 @@ from ..wire import linux
 
 @dataclass(frozen=True)
 class Gauge:
-    """In bytes. For a CPU rank they are the process's resident memory and the host's, or its container's."""
+    """A device's name, the most memory that the rank has used on it, and how much it has, in bytes.
+
+    For a CPU rank, `peak` is of the process's resident memory, and `capacity` is the host's or its container's.
+    """
 
     name: str
     peak: int
@@ -29,7 +32,7 @@ def _capacity() -> int:
 
 
 def read(device: torch.device) -> Gauge:
-    """It does not wait for the device."""
+    """Take a reading, without waiting for the device."""
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)
         return Gauge(card.name, torch.cuda.max_memory_reserved(device), card.total_memory)

@@ -22,13 +22,13 @@ def _places(count: int, device: torch.device) -> Tensor:
 
 
 def _sketch(gradient: Tensor) -> tuple[Tensor, Tensor]:
-    """Some of its values, and how many of all are not zero."""
+    """A fixed sample of the gradient's values, and the count of all its values that are not zero."""
     real = torch.view_as_real(gradient.detach()) if gradient.is_complex() else gradient.detach()
     return real.take(_places(real.numel(), real.device)), real.count_nonzero()
 
 
 def _stacked(sketches: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-    """Each one's values have length 1, or are all zero."""
+    """Stack the samples and the counts on the CPU. Each sample is scaled to length 1, unless it is all zero."""
     device = sketches[0][0].device
     values, counts = (torch.stack([each.to(device) for each in column]).cpu() for column in zip(*sketches, strict=True))
     return torch.nn.functional.normalize(values.double(), eps=1e-100), counts
@@ -39,7 +39,10 @@ def _is_sketched(gradient: Tensor | None) -> bool:
 
 
 class GradientWatch:
-    """It watches the `parameters` until it is closed."""
+    """Notes a sketch of each parameter's gradient after every backward pass, to tell later which have been edited.
+
+    Its hooks stay on the `parameters` until it is closed.
+    """
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
         self._sketches: dict[int, tuple[Tensor, Tensor]] = {}
@@ -48,7 +51,7 @@ class GradientWatch:
         ]
 
     def unedited(self, parameters: Iterable[Tensor]) -> list[Tensor]:
-        """Those with a gradient that is as a backward pass has left it. A tensor's own hook counts as an edit."""
+        """The parameters whose gradient is as a backward pass has left it. A tensor's own hook counts as an edit."""
         known = [each for each in parameters if each.grad is not None and not torch_internals.has_hooks(each)]
         sparse = [each for each in known if not _is_sketched(each.grad)]
         dense = [each for each in known if _is_sketched(each.grad) and id(each) in self._sketches]

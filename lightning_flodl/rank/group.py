@@ -1,4 +1,4 @@
-"""The collectives of `torch.distributed`, each as one exchange through the sidecars.
+"""Implements the collectives of `torch.distributed`, each as one exchange through the agents and the coordinator.
 
 They are authenticated, the group's size can change, and a lost rank makes a call fail in a known way.
 """
@@ -43,11 +43,15 @@ Route = Callable[[list[list[Tensor]], int], Tensors]
 
 
 class Options(Protocol):
+    """The fields that are read from the options which torch passes to a collective."""
+
     rootRank: int
     reduceOp: dist.ReduceOp
 
 
 class Form(NamedTuple):
+    """The shape and dtype of a tensor."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
 
@@ -56,6 +60,8 @@ class Form(NamedTuple):
 
 
 class Part(NamedTuple):
+    """What one rank brings to a collective: the tensors that it has `given`, and the forms of its outputs as `room`."""
+
     given: list[Tensor]
     room: list[Form]
 
@@ -123,7 +129,10 @@ def _columns(given: Sequence[Tensors]) -> list[tuple[Tensor, ...]]:
 
 
 class LocalGroup(dist.ProcessGroup):
-    """Answers as if every rank had given what this one gives. That serves a rank which is alone."""
+    """A process group that answers each collective as if every rank had given what this one gives.
+
+    That serves a rank which is alone. `CohortGroup` overrides `_collect` to ask the other ranks.
+    """
 
     def _collect(self, name: str, part: Part, needs: int) -> list[Part] | None:
         """Every rank's part, or None if this rank is alone. It cannot do without that of the rank `needs`."""
@@ -233,7 +242,10 @@ def _for_all(make: Callable[[Sequence[Tensors]], Tensors]) -> Route:
 
 
 class CohortGroup(LocalGroup):
-    """A group of every rank. Calls on different groups never pair up: `label` tells them apart."""
+    """The process group of all the cohort's ranks, whose rank and size follow the cohort as ranks come and go.
+
+    Calls on different groups never pair up: `label` tells them apart.
+    """
 
     def __init__(self, store: CohortStore, name: str, label: str) -> None:
         super().__init__(store.cohort.rank, store.cohort.size)  # type: ignore[call-arg]

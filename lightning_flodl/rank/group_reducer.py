@@ -1,4 +1,7 @@
-"""The nccl modes: the ranks sum their weighted steps themselves, on a copy, and each keeps the average."""
+"""Averages models in the `nccl_*` modes: the ranks sum their weighted steps with `all_reduce`, on a copy of the model.
+
+Each rank keeps the average itself.
+"""
 
 import math
 from collections.abc import Callable
@@ -23,7 +26,10 @@ from .tensors import in_pieces, on_grid, region_of, views_of
 
 
 def _products(*vectors: Tensor) -> list[float]:
-    """Of each vector with itself and the later ones. A constant infinity is rare, so it is left out on a second try."""
+    """The dot product of each vector with itself and with the later ones.
+
+    A value that is always infinite is rare, so such values are left out only on a second try.
+    """
     products: list[float] = torch.stack([a.dot(b) for a, b in combinations_with_replacement(vectors, 2)]).tolist()
     if math.isfinite(sum(products)) or all(each.isfinite().all() for each in vectors):
         return products
@@ -31,7 +37,10 @@ def _products(*vectors: Tensor) -> list[float]:
 
 
 class GroupReducer(Reducer):
-    """`flat` holds this rank's step, `average - model`, and after the collective the mean step."""
+    """Averages this rank's tensors with the others' through an NCCL or gloo group, and keeps the result on its device.
+
+    `flat` holds this rank's step, `average - model`, and after the collective the mean step.
+    """
 
     def __init__(self, cohort: Cohort, device: torch.device, group: PeerGroup, lane: int = 0) -> None:
         """All lanes use one `group`, which the model's reducer closes."""

@@ -1,4 +1,7 @@
-"""Moves large tensors other than the model's average between the ranks, by reducers of their own."""
+"""Moves large tensors other than the model's average between the ranks.
+
+Each kind of tensor has a numbered channel, called a lane, with a reducer of its own.
+"""
 
 import pickle
 from collections.abc import Callable, Collection, Sequence
@@ -16,7 +19,7 @@ from .cohort import Cohort, Record
 from .reducer import Reducer
 from .tensors import Tensors, describe
 
-# The model has lane 0. The optimizers have one each, from the last of these on.
+# The model has lane 0. Optimizer number n has the lane OPTIMIZERS + n.
 UNFROZEN = 1
 CALLBACKS = 2
 MOVING_AVERAGES = 3
@@ -26,9 +29,10 @@ _LEAST_VALUES = 2**12
 
 
 class Outline(Record):
-    """The `source`'s state, less its large tensors. Those are known by their places among its leaves.
+    """Describes a state that the member `source` shares, with all of it but its large tensors, which follow on a lane.
 
-    The ones that are `weights` may be rounded on the wire.
+    Those `tensors` are known by their places among the state's leaves. The ones that are `weights` may be rounded on
+    the wire.
     """
 
     source: int
@@ -43,7 +47,10 @@ def _is_large(leaf: object) -> bool:
 
 
 def _is_copy_of_weights(tensor: Tensor, shapes: Collection[tuple[int, ...]]) -> bool:
-    """One that keeps a sign may be a variance, which must not be rounded past zero."""
+    """Whether a tensor looks like a copy of a weight matrix, and so may be rounded.
+
+    One whose values keep a sign does not: it may be a variance, which must not be rounded past zero.
+    """
     if tensor.ndim < 2 or tuple(tensor.shape) not in shapes or not tensor.is_floating_point() or tensor.itemsize < 2:
         return False
     low, high = tensor.aminmax()
@@ -51,7 +58,10 @@ def _is_copy_of_weights(tensor: Tensor, shapes: Collection[tuple[int, ...]]) -> 
 
 
 class Lanes:
-    """`make` builds the reducer for a lane. Every call is a meeting of all ranks."""
+    """Averages or broadcasts tensors beside the model, such as a callback's state, with one reducer for each lane.
+
+    `make` builds the reducer for a lane. Every call is a meeting of all ranks.
+    """
 
     def __init__(self, cohort: Cohort, settings: Settings, make: Callable[[int], Reducer]) -> None:
         self._cohort = cohort
@@ -64,7 +74,7 @@ class Lanes:
         floating = [each.detach() for each in tensors if each.is_floating_point() or each.is_complex()]
         if not floating:
             return
-        # No step leads to a constant infinity, so such values stay at home.
+        # An infinite value, as in a mask, has no mean. So zero is sent in its place, and each rank keeps its own.
         are_finite = torch.stack([each.sum().isfinite().to(floating[0].device) for each in floating]).tolist()
         sent = [
             each if finite else each.masked_fill(each.isinf(), 0)
@@ -76,10 +86,10 @@ class Lanes:
                 own.copy_(torch.where(own.isinf(), own, mean))
 
     def share(self, lane: int, make: Callable[[], object], shapes: Collection[tuple[int, ...]]) -> Any:
-        """The state that rank 0 makes, or the next rank if that one dies. It must be a copy, on the CPU.
+        """Give every rank the state that rank 0 makes, or the next rank if that one dies.
 
-        Copies of the model's weights, which have these `shapes`, travel as the model does. So that all ranks have the
-        same bits, rank 0 gets the result too.
+        `make` must return a copy, on the CPU. Copies of the model's weights, which have these `shapes`, travel as the
+        model does. So that all ranks have the same bits, rank 0 gets the result too.
         """
         leaves: list[Any] = []
 
@@ -92,7 +102,7 @@ class Lanes:
             forms = {at: (leaf.dtype, leaf.shape) for at, leaf in large.items()}
             return Outline(self._cohort.member, pickle.dumps(rest), forms, weights)
 
-        while True:  # Each try costs the cohort a rank.
+        while True:  # This repeats only if the source is lost, so it ends.
             found = self._cohort.share(Outline, outline)
             is_source = found.source == self._cohort.member
             tensors = {
@@ -113,7 +123,11 @@ class Lanes:
         self._reducers = {}
 
     def _send_from(self, lane: int, tensors: dict[int, Tensor], weights: Collection[int], *, is_source: bool) -> bool:
-        """They have come a long way since the last time, so a second round sends what four bits have left of it."""
+        """Give all ranks the source's tensors. Says whether the source was still there.
+
+        The `weights` have changed much since they were last sent. So under int4 a second round sends what the first has
+        lost by rounding.
+        """
         rounded = [number for number, at in enumerate(tensors) if at in weights]
         rounds = 2 if rounded and self._settings.averaging.wire_dtype == "int4" else 1
         return all(self._pool(lane, list(tensors.values()), rounded, float(is_source)) for _ in range(rounds))

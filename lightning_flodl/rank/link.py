@@ -1,4 +1,4 @@
-"""A rank's link to its agent, and through it to the coordinator."""
+"""Connects a rank to its host's agent, and through the agent to the coordinator."""
 
 import itertools
 import os
@@ -36,7 +36,10 @@ _LEAST_SILENCE = 10.0
 
 
 class Halt(BaseException):
-    """The coordinator has ended the job. Not an Exception, so that no `except` in user code swallows it."""
+    """Is raised on a rank when the coordinator has ended the job, or the agent is lost.
+
+    It is not an Exception, so that no `except` in user code swallows it.
+    """
 
     def __init__(self, abort: Abort) -> None:
         super().__init__(abort.text)
@@ -44,6 +47,12 @@ class Halt(BaseException):
 
 
 class Link:
+    """Sends and receives a rank's messages over the socket to its host's agent, and notices if the agent is lost.
+
+    `pulse` is the shared memory in which the rank and the agent show each other that they live. `waited` sums the
+    seconds spent in `wait`. Two kinds of message may come at any time, and are put aside in `closed` and `backups`.
+    """
+
     def __init__(self, address: str, key: str) -> None:
         self.pulse = Pulse()
         self.heartbeat_timeout = 30.0
@@ -63,7 +72,10 @@ class Link:
         self._transfers = itertools.count()
 
     def attach(self, slot: int, seconds: float, trouble: Callable[[], None]) -> Welcome:
-        """`trouble` is called while waiting, and raises if the sidecars have failed."""
+        """Register with the agent, and wait for this rank's seat in the cohort.
+
+        `trouble` is called while waiting, and raises if the sidecars have failed.
+        """
         deadline = self.clock.now() + seconds
         while self.clock.now() < deadline:
             event = self._endpoint.next_event(_SLICE)
@@ -89,7 +101,7 @@ class Link:
             self._in_use = False
 
     def send_from_signal(self, message: Message) -> None:
-        """A handler may have interrupted a send or a receive, and must then leave the socket alone."""
+        """Send from a signal handler. If that has interrupted a send or a receive, the next poll sends instead."""
         if self._in_use:
             self._postponed.append(message)
         else:
@@ -141,7 +153,10 @@ class Link:
             self.waited += time.monotonic() - started
 
     def check_agent(self) -> None:
-        """Only the time in which this rank was looking counts, so a pause of the whole machine is no silence."""
+        """Raise Halt if the agent has been silent for too long.
+
+        Only the time in which this rank was looking counts, so a pause of the whole machine is no silence.
+        """
         limit = max(_LEAST_SILENCE, 2 * self.heartbeat_timeout)
         now = self.clock.now()
         if self.pulse.touched != self._heard[0]:
@@ -154,7 +169,11 @@ class Link:
         return self.wait(states.ASKING).value
 
     def carry(self, request: Put | Get) -> Delivery:
-        """An abort may have ended the wait for an earlier transfer, whose answer is still to come."""
+        """Ask for a bulk transfer, and wait for the answer to it.
+
+        Other answers are skipped: an abort may have ended the wait for an earlier transfer, whose answer is still to
+        come.
+        """
         self.send(replace(request, number=(number := next(self._transfers))))
         while (delivery := self.wait(states.CARRYING)).number != number:
             pass

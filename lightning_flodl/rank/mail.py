@@ -1,4 +1,7 @@
-"""`send` and `recv` on the default group. A message waits in the store, so either side may come first."""
+"""Implements `send` and `recv` of `torch.distributed` on the default group.
+
+A message waits in the coordinator's store, so either side may come first.
+"""
 
 import pickle
 from collections import Counter
@@ -14,7 +17,10 @@ from .store import CohortStore
 
 
 class Mail:
-    """One group's messages. Routes are between members, which keep their numbers when ranks are renumbered."""
+    """Sends and receives the point-to-point messages of one process group.
+
+    Routes are between members, which keep their numbers when ranks are renumbered.
+    """
 
     def __init__(self, store: CohortStore, group: str) -> None:
         self.store = store
@@ -53,6 +59,8 @@ class Mail:
 
 
 class Receipt(dist.Work):
+    """The `Work` handle of a posted receive, which looks in the store until the message is there."""
+
     def __init__(self, store: CohortStore, sources: Sequence[int], look: Callable[[], int | None]) -> None:
         super().__init__()
         self._store = store

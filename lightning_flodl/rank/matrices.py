@@ -1,4 +1,7 @@
-"""Which of a model's tensors have their steps flattened. A wrong choice costs speed, and never the result."""
+"""Chooses the weight matrices whose steps are flattened, as `spectrum` explains.
+
+A wrong choice costs speed, and never the result.
+"""
 
 import math
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""An outer optimizer of the user's own, which takes the cohort's mean step for its gradient.
+"""Runs an outer optimizer of the user's own, which takes the ranks' mean step in a window for its gradient.
 
 Every rank has one, on its own device, and steps it with the same average. So its state outlives any rank.
 """
@@ -21,7 +21,10 @@ State = dict[str, Any]
 
 
 class OuterOptimizer:
-    """`values` are its parameters, once it is bound: the cohort's model, where otherwise the average is that."""
+    """Wraps the torch optimizer from `Averaging(outer=...)`, which steps a copy of the trained parameters.
+
+    `values` holds that copy once `bind` has been called. It takes the average's place as the cohort's model.
+    """
 
     values: TrainedValues
 
@@ -33,7 +36,7 @@ class OuterOptimizer:
         self._loaded: State | None = None
 
     def bind(self, layout: Layout) -> None:
-        """When the trained tensors change, those that stay keep their state."""
+        """Build the optimizer for this layout, if need be. Tensors that it had before keep their state."""
         trained = trained_part(layout)
         if self._optimizer is not None and self._loaded is None and self._model_layout == layout:
             return
@@ -48,18 +51,18 @@ class OuterOptimizer:
 
     @torch.no_grad()
     def follow(self, averages: Sequence[Tensor]) -> None:
-        """Go to the averages, with no step."""
+        """Set the parameters to the averages, with no optimizer step."""
         for parameter, average in zip(self._parameters, averages, strict=True):
             parameter.copy_(average)
 
     @torch.no_grad()
     def step(self, averages: Sequence[Tensor]) -> None:
-        """A parameter that the optimizer has not taken goes to its average."""
+        """Step with `parameter - average` as the gradient. A parameter that the optimizer lacks goes to its average."""
         assert self._optimizer is not None
         taken = {id(each) for group in self._optimizer.param_groups for each in group["params"]}
         for parameter, average in zip(self._parameters, averages, strict=True):
             if id(parameter) in taken:
-                # No step leads from a constant infinity.
+                # A value that is always infinite gives NaN here, and must have no gradient.
                 parameter.grad = (parameter - average.to(self._device)).nan_to_num_(0.0)
             else:
                 parameter.copy_(average)
@@ -74,7 +77,7 @@ class OuterOptimizer:
         return {"kind": type(self._optimizer).__name__, "tensors": self._tensors(self._optimizer), "state_dict": saved}
 
     def load(self, state: State | None) -> None:
-        """It takes effect when the optimizer is next bound."""
+        """Keep a saved state, which takes effect at the next `bind`."""
         self._loaded = state
 
     def _built(self) -> Optimizer:

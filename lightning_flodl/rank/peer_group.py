@@ -1,4 +1,7 @@
-"""An NCCL or gloo group that can be given up: no call on it holds this rank beyond the coordinator's next word."""
+"""Runs collectives on an NCCL or gloo group that can be given up, as when a rank dies.
+
+No call on the group holds this rank beyond the coordinator's next message.
+"""
 
 import logging
 import os
@@ -28,7 +31,7 @@ _T = TypeVar("_T")
 
 
 class Superseded(Exception):
-    """The coordinator has started another round."""
+    """Ends the wait in a round because the coordinator has started another, which `reduce` describes."""
 
     def __init__(self, reduce: Reduce) -> None:
         self.reduce = reduce
@@ -55,6 +58,8 @@ def _in_background(work: Callable[[], _T]) -> Future[_T]:
 
 
 class PeerGroup:
+    """Holds the NCCL or gloo group over which the ranks average, and forms it anew if it fails or they change."""
+
     def __init__(self, cohort: Cohort, device: torch.device, far_address: str, timeouts: tuple[float, float]) -> None:
         """`timeouts` bound one try at forming the group, and one collective."""
         self._cohort = cohort
@@ -86,7 +91,7 @@ class PeerGroup:
             raise
 
     def close(self) -> None:
-        """Ending a group can block on a dead peer, so it happens off this thread."""
+        """Abort the group. That can block on a dead peer, so it happens off this thread."""
         held = self._held
         self._held = []
         self._key = None

@@ -1,4 +1,4 @@
-"""Has torch and PyYAML, which go by exact types, take our subclasses of `int` for plain numbers."""
+"""Makes torch and PyYAML, which go by exact types, treat our subclasses of `int` as plain numbers."""
 
 # ruff: noqa: SLF001
 import functools
@@ -13,7 +13,10 @@ from wrapt import register_post_import_hook
 
 
 def _holds(value: object, kind: type) -> bool:
-    """Any `torch.save` in the process comes through here, so it must cope with containers that hold themselves."""
+    """Whether the value is of this kind, or holds such a one at any depth.
+
+    Any `torch.save` in the process comes through here, so it must cope with containers that hold themselves.
+    """
     waiting = [value]
     seen: set[int] = set()
     while waiting:
@@ -27,7 +30,7 @@ def _holds(value: object, kind: type) -> bool:
 
 
 def _plain(value: object, kind: type[int]) -> object:
-    """A copy of only those containers that hold such a number."""
+    """The value with plain ints for numbers of this kind. Only the containers that hold such a number are copied."""
     if not _holds(value, kind):
         return value
     if isinstance(value, dict):
@@ -43,14 +46,15 @@ def _plain(value: object, kind: type[int]) -> object:
 
 @functools.cache
 def register(*kinds: type[int]) -> None:
-    """The first is the others' base. This lasts beyond the Trainer call, as such a number may be stored anywhere.
+    """Have `torch.compile`, `torch.save` and PyYAML take these classes for `int`. The first is the others' base.
 
-    A number's `compiled` method is called when the compiler takes it.
+    This lasts beyond the Trainer call, as such a number may be stored anywhere. A number's `compiled` method is called
+    when the compiler takes it.
     """
 
     def teach_compiler(builder: ModuleType) -> None:
         def as_plain(of: Any, number: Any) -> object:
-            """It would compile anew for each value. `real` is the plain number, in its guards too."""
+            """Give the compiler `real`, the plain number, in its guards too, or it compiles anew for each value."""
             number.compiled()
             return type(of)(of.tx, builder.AttrSource(of.source, "real"))(number.real)
 

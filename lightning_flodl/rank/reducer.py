@@ -1,4 +1,7 @@
-"""What both ways of averaging share: a snapshot of the model, and the last committed average."""
+"""Defines the base class of the two reducers, which average a rank's tensors with those of the other ranks.
+
+It has what both share: a snapshot of the model, and the last committed average.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -21,10 +24,14 @@ def bits_of(values: Tensor) -> Tensor:
 
 
 class Reducer(ABC):
-    """`flat` and `average` are bytes in the model's layout, each with a view per tensor.
+    """Does one rank's part in averaging a set of tensors over all ranks, and keeps the last average.
 
-    While it `extrapolates`, a snapshot has `ranges`, and the ranks may have a `start` that is not the average, for
-    which the steps of the named `matrices` are flattened. An outer optimizer's `outer_values` are loaded in its place.
+    `flat` is the buffer for the snapshot, and `average` the one for the average. Both are bytes in the model's layout,
+    and each has a view per tensor.
+
+    While the reducer `extrapolates`, a snapshot has `ranges`, and the ranks may have a `start` that is not the average.
+    For that start, the steps of the named `matrices` are flattened. If there is an outer optimizer, its `outer_values`
+    are loaded in place of the average's trained values.
     """
 
     tensors: Tensors
@@ -70,7 +77,7 @@ class Reducer(ABC):
         self._momentum = None
 
     def pool(self, tensors: Tensors, mass: float) -> bool:
-        """On a lane other than the model's: set these tensors to their average. Says whether any rank had a mass."""
+        """Set these tensors to their average, on a lane other than the model's. Says whether any rank had a mass."""
         is_new = not self.seeded or tensors.layout != self.layout
         if is_new:
             self._allocate(tensors.layout)
@@ -91,7 +98,7 @@ class Reducer(ABC):
         return True
 
     def leave_lane(self) -> None:
-        """The job goes on without this reducer."""
+        """Close this reducer while the Trainer call goes on without it."""
         self.close()
 
     def momentum(self) -> Tensor | None:
@@ -117,7 +124,7 @@ class Reducer(ABC):
 
     @torch.no_grad()
     def move(self, parameters: Iterable[Tensor], share: float) -> None:
-        """Add this share of the way from the average to the start. A value that has been set to zero stays so."""
+        """Add `share * (start - average)` to these parameters. A value that has been set to zero stays so."""
         tensors = self.tensors.current(self.views)
         origins = self._origin_views(ahead=True)
         for index in self.tensors.indices_of(parameters):
@@ -126,7 +133,7 @@ class Reducer(ABC):
                 tensor.add_(way.nan_to_num_(0.0).masked_fill_(tensor == 0, 0), alpha=share)
 
     def ranges(self) -> tuple[float, ...]:
-        """Of the snapshot's trained tensors: each one's lowest value, and minus its highest."""
+        """For each trained tensor of the snapshot, its lowest value and then minus its highest."""
         ends = () if self._ranges is None else self._ranges.tolist()
         return tuple([-math.inf if math.isnan(end) else -end if at % 2 else end for at, end in enumerate(ends)])
 
@@ -151,14 +158,17 @@ class Reducer(ABC):
         return [next(trained) if spec.kind == TRAINED else view for view, spec in pairs]
 
     def _lead(self, lead: Lead | None, lasts: list[Tensor]) -> None:
-        """After a round that has led from the average with the views `lasts` to the present one."""
+        """Work out the next start after a round, or drop the start if there is no `lead`.
+
+        `lasts` are the views of the average from before that round.
+        """
         if lead is None:
             self.start = None
             return
         self._last_start(lasts).advance(lead, self.matrices, self._trained(lasts), self.trained_averages())
 
     def _last_start(self, lasts: list[Tensor]) -> Start:
-        """With no lead before, that was the last average."""
+        """The start of the window that has just ended. If that window had no lead, it is made from the last average."""
         if self.start is None:
             self.start = Start(self.layout, self._room_for_start(), self.device)
             for view, last in zip(self.start.views, self._trained(lasts), strict=True):

@@ -1,4 +1,4 @@
-"""The cpu modes: the snapshot goes to shared memory, where the relay folds it."""
+"""Averages models in the `cpu_*` modes: a rank's snapshot goes to shared memory, where the host's relay folds it."""
 
 import math
 import os
@@ -27,6 +27,8 @@ _BLEND = 0.5
 
 
 class _Mapped(Struct):
+    """A block of shared memory, with a tensor of its bytes and a view for each tensor of a layout."""
+
     memory: Memory
     bytes: Tensor
     views: list[Tensor]
@@ -34,10 +36,16 @@ class _Mapped(Struct):
 
 
 class SharedReducer(Reducer):
-    """A rank that steps on while its snapshot travels keeps a copy of that on its device. Any other needs none."""
+    """Writes this rank's snapshot to shared memory (its slot), and reads the average that the relay has put there.
+
+    A rank that steps on while its snapshot travels keeps a copy of the snapshot on its device. Any other needs none.
+    """
 
     def __init__(self, cohort: Cohort, device: torch.device, lane: int = 0, *, in_place: bool) -> None:
-        """With `in_place` the rank never steps while its snapshot is read, so on the CPU the two can be one."""
+        """With `in_place` the rank never steps while its snapshot is read.
+
+        On the CPU the snapshot and the model can then share their memory.
+        """
         super().__init__(cohort, device, lane)
         self._in_place = in_place and device.type == "cpu"
         self._housed: list[tuple[Tensor, int]] = []
@@ -129,9 +137,10 @@ class SharedReducer(Reducer):
 
     @torch.no_grad()
     def finish_merge(self, parameters: Iterable[Tensor] | None = None) -> None:
-        """For these `parameters`, whose step is about to follow. A value that has been set to zero since stays so.
+        """Carry out the merge that was put off, for these `parameters`, whose optimizer step is about to follow.
 
-        With no parameters, no step will follow. Then the rest are blended, which keeps them within convex bounds.
+        A value that has been set to zero since the snapshot stays so. With no `parameters`, no step will follow. Then
+        all that are left are blended with the average, which keeps them within convex bounds.
         """
         indices = self._unmerged.intersection(
             self._unmerged if parameters is None else self.tensors.indices_of(parameters)

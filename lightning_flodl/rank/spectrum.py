@@ -34,13 +34,13 @@ def flattened(steps: Tensor) -> Tensor:
 
 
 def _length(matrices: Tensor, over: int | tuple[int, int]) -> Tensor:
-    """It is summed finely and then rounded coarsely, which hides the order of the sum."""
+    """The Euclidean norm. It is summed finely and then rounded coarsely, which hides the order of the sum."""
     fine: Tensor = torch.linalg.vector_norm(matrices, dim=over, keepdim=True, dtype=torch.float64)
     return fine.float().bfloat16().float()
 
 
 def _in_whole_numbers(matrices: Tensor, over: int) -> tuple[Tensor, Tensor]:
-    """Returns those, and the unit of each row or column."""
+    """The matrices scaled and rounded to whole numbers, and the unit of each row or column."""
     unit = _length(matrices, over).clamp_min_(_LEAST_LENGTH).mul_(1 / _WHOLE_LENGTH)
     return (matrices / unit).round_(), unit
 

@@ -1,4 +1,7 @@
-"""The start: the point ahead of the average from which the ranks go on. Each rank computes it on its own device."""
+"""Computes the start: the weights, somewhat ahead of the ranks' average, from which they train in the next window.
+
+Each rank computes it on its own device.
+"""
 
 import math
 import time
@@ -23,7 +26,10 @@ _FINGERPRINTED = 256
 
 
 class TrainedValues:
-    """Bytes for a model's trained tensors, with a view of each tensor, and one for each of the model's regions."""
+    """Holds one set of values for a model's trained tensors, in a flat buffer of bytes.
+
+    `views` has a view for each of those tensors, and `regions` one for each of the model's trained regions.
+    """
 
     def __init__(self, model: Layout, flat: Tensor) -> None:
         self.layout = trained_part(model)
@@ -33,7 +39,7 @@ class TrainedValues:
 
 
 class _Part(Struct):
-    """So many values of the trained tensor with this index."""
+    """A run of `count` values, from the value `first` on, in the trained tensor with this `index`."""
 
     index: int
     first: int
@@ -41,7 +47,10 @@ class _Part(Struct):
 
 
 class _Batch(Struct):
-    """Parts of one type. If they are matrices to be flattened, each is whole and has so many `rows`."""
+    """A group of parts of one dtype that are worked on at once.
+
+    If they are matrices to be flattened, each part is a whole matrix with this many `rows`. Otherwise `rows` is 0.
+    """
 
     parts: list[_Part]
     rows: int
@@ -77,7 +86,11 @@ def _batches(specs: Sequence[TensorSpec], matrices: Collection[str], most: int) 
 
 
 class Start(TrainedValues):
-    """It may lie in the host's memory. Ranks whose `fingerprint` differs have not got the same bits for it."""
+    """Holds the weights from which a window starts, and works out the next window's after each average.
+
+    The buffer may lie in the host's memory, while the work is done on `device`. Ranks whose `fingerprint` differs have
+    not got the same bits for the start.
+    """
 
     def __init__(self, model: Layout, flat: Tensor, device: torch.device) -> None:
         super().__init__(model, flat)
@@ -140,5 +153,5 @@ def _keep_within(bounds: Sequence[float], batch: _Batch, start: Tensor, average:
     starts = batch.split(start)
     torch_internals.clamp_all(starts, lows, highs)
     for at, (low, high) in enumerate(zip(lows, highs, strict=True)):
-        if not math.isfinite(low + high):  # No step leads from a constant infinity.
+        if not math.isfinite(low + high):  # A tensor that holds an infinity starts at its average.
             starts[at].copy_(batch.split(average)[at])

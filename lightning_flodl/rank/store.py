@@ -1,4 +1,4 @@
-"""The key-value store behind `torch.distributed`, which the coordinator keeps."""
+"""Gives `torch.distributed` its key-value store, whose entries the coordinator keeps."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -18,7 +18,10 @@ _T = TypeVar("_T")
 
 
 class CohortStore(dist.Store):
-    """Lets `new_group` rendezvous, and carries `send` and `recv`. `prefix` keeps its keys apart from all others."""
+    """A `torch.distributed.Store` that passes each operation on to the coordinator.
+
+    It lets `new_group` rendezvous, and carries `send` and `recv`. `prefix` keeps its keys apart from all others.
+    """
 
     def __init__(self, cohort: Cohort, prefix: str, timeout: float) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""A module's parameters and buffers, bound by name to their places in a flat buffer."""
+"""Binds a module's parameters and buffers by name to their places in a flat buffer, and copies them there and back."""
 
 import math
 import re
@@ -35,9 +35,10 @@ def _exists(entry: Tensor | None) -> bool:
 
 
 def _is_statistic(module: nn.Module, key: str, buffer: Tensor) -> bool:
-    """A norm layer is known by its class's name, or by a running mean beside a running spread.
+    """Whether a buffer is a running statistic of a norm layer, which is averaged and not copied from one rank.
 
-    In doubt the answer is no, which gives what DDP gives. No step leads from NaN or infinity, so they have no mean.
+    A norm layer is known by its class's name, or by a running mean beside a running spread. In doubt the answer is no,
+    which gives what DDP gives. It is also no for a buffer that holds NaN or infinity, which has no mean.
     """
     if not _MOMENT.fullmatch(key):
         return False
@@ -65,7 +66,10 @@ def walk(root: nn.Module) -> Iterator[tuple[str, Tensor, nn.Module, str]]:
 
 
 def describe(root: nn.Module, stepped: Collection[int] | None, leave_out: Collection[str] = ()) -> list[TensorSpec]:
-    """`stepped` holds the ids of the parameters that an optimizer has, once that is known."""
+    """The name, kind, dtype and shape of each of the module's tensors, less those to `leave_out`.
+
+    `stepped` holds the ids of the parameters that an optimizer has, once that is known.
+    """
     specs = []
     for name, tensor, module, key in walk(root):
         if name in leave_out:
@@ -114,7 +118,7 @@ def in_pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
 
 @torch.no_grad()
 def ranges_of(tensors: Sequence[Tensor]) -> Tensor:
-    """Each one's lowest and highest value, in turn."""
+    """The lowest and the highest value of each tensor, in turn."""
     ends = [end for tensor in tensors for end in (tensor if tensor.numel() else tensor.new_zeros(1)).aminmax()]
     return torch.stack([end.to(ends[0].device) for end in ends]) if ends else torch.zeros(0)
 
@@ -144,9 +148,10 @@ def _bind(root: nn.Module, spec: TensorSpec, device: torch.device) -> tuple[dict
 
 
 class Tensors:
-    """Tensors are looked up at each use, because modules replace buffers, and `.to()` replaces their storage.
+    """Finds a module's live tensors for the entries of a layout, and copies them to and from a flat buffer's views.
 
-    One that no longer fits its place is left as it is, and `outgrown` asks for a new layout.
+    Tensors are looked up at each use, because modules replace buffers, and `.to()` replaces their storage. One that no
+    longer fits its place is left as it is, and `outgrown` asks for a new layout.
     """
 
     def __init__(self, root: nn.Module, layout: Layout, device: torch.device) -> None:
@@ -175,12 +180,12 @@ class Tensors:
                 torch_internals.copy_all(*((places, tensors) if out else (tensors, places)))
 
     def is_bound_to(self, root: nn.Module) -> bool:
-        """Not once a hook has replaced a submodule."""
+        """Whether all the tensors are still looked up inside `root`, which ends when a hook replaces a submodule."""
         tables = {id(table) for module in root.modules() for table in torch_internals.tables_of(module)}
         return all(id(table) in tables for table, _ in self._places)
 
     def current(self, views: Sequence[Tensor]) -> list[Tensor]:
-        """The module's tensors in the layout's order, and its view for one that no longer fits."""
+        """The module's tensors in the layout's order. For one that no longer fits, its entry in `views` stands in."""
         found = list(views)
         for tensors, indices in self.each_group(range(len(views))):
             for tensor, index in zip(tensors, indices, strict=True):
@@ -188,12 +193,15 @@ class Tensors:
         return found
 
     def indices_of(self, tensors: Iterable[Tensor]) -> list[int]:
-        """Their places in the layout. Those that have none are left out."""
+        """The places of these tensors in the layout. Those that have none are left out."""
         ids = set(map(id, tensors))
         return [index for index, (table, key) in enumerate(self._places) if id(table.get(key)) in ids]
 
     def hold_types(self) -> None:
-        """Give what is copied whole the layout's type. With another it would be rounded, so then it no longer fits."""
+        """Give each tensor that is copied whole from one rank the dtype that the layout has for it.
+
+        If it gets another dtype later, a copy would round it, so then it no longer fits.
+        """
         for index, ((table, key), spec) in enumerate(zip(self._places, self.layout.tensors, strict=True)):
             if spec.kind == EXACT:
                 dtype = self._types[index] = getattr(torch, spec.dtype)

@@ -13,7 +13,7 @@ USE_GLOO = 'Make a group with torch.distributed.new_group(backend="gloo") on eve
 
 
 class OneThreadCohort(Cohort):
-    """`thread` is the one that runs the Trainer."""
+    """A `Cohort` that refuses collective calls from any `thread` but the one that runs the Trainer, or from a fork."""
 
     def __init__(self, link: Link, seat: Seat) -> None:
         super().__init__(link, seat)
@@ -22,7 +22,10 @@ class OneThreadCohort(Cohort):
 
     @property
     def on_own_thread(self) -> bool:
-        """On a GPU `backward` has threads of its own, and the caller's waits for them."""
+        """Whether the caller may use the link.
+
+        A backward pass may: on a GPU it has threads of its own, and the thread that called it waits for them.
+        """
         own = threading.current_thread() is self.thread or not self.thread.is_alive() or torch_internals.in_backward()
         return own and os.getpid() == self._pid
 

@@ -15,7 +15,11 @@ _spare_events: defaultdict[torch.device, list[torch.cuda.Event]] = defaultdict(l
 
 
 class WindowTimer:
-    """`fetch`, `copy`, `blocked` and `collectives` are added to from outside."""
+    """Measures the time that a rank spends on the steps of one window.
+
+    Callers add the seconds for fetching batches to `fetch`, for copying the model to `copy`, for awaiting the average
+    to `blocked`, and for collective calls inside steps to `collectives`.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.fetch = self.copy = self.blocked = self.collectives = 0.0
@@ -50,7 +54,7 @@ class WindowTimer:
         return self._host_busy + (0.0 if self._start is None else time.perf_counter() - self._host_start)
 
     def read(self) -> Timing:
-        """The device must have finished the window's work."""
+        """The window's times. The device must have finished the window's work."""
         busy = sum((self._between(*span) for span in self._spans), 0.0)
         first = self._between(*self._first) if self._first else 0.0
         return Timing(busy, first, min(self.fetch, busy), self.copy, self.blocked, min(self.collectives, busy))

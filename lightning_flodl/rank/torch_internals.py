@@ -1,4 +1,4 @@
-"""Every use of torch's private names, but for the DataLoader's."""
+"""Gathers every use of torch's private names, but for the DataLoader's, in one place."""
 
 import pickle
 from collections.abc import Callable, Sequence
@@ -33,7 +33,10 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 
 def copy_across(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """Between a device and its host. torch converts a type or an order on the device, so that goes piece by piece."""
+    """Copy between a device and its host.
+
+    torch converts a dtype or a memory order on the device, so a large copy that needs that goes piece by piece.
+    """
     for target, source in zip(targets, sources, strict=True):
         plain = target.dtype == source.dtype and target.is_contiguous() and source.is_contiguous()
         if plain or (pieces := -(-max(target.nbytes, source.nbytes) // PIECE_BYTES)) < 2:
@@ -50,12 +53,12 @@ def clamp_all(tensors: list[Tensor], lows: list[float], highs: list[float]) -> N
 
 
 def has_hooks(tensor: Tensor) -> bool:
-    """Whether `register_hook` has given it one that may change its gradient."""
+    """Whether `register_hook` has given the tensor a hook, which may change its gradient."""
     return bool(tensor._backward_hooks)
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether one runs after its step."""
+    """Whether the optimizer has a hook that runs after its step."""
     return bool(optimizer._optimizer_step_post_hooks)
 
 
@@ -107,7 +110,7 @@ def hide_default_group(is_hidden: Callable[[], bool], patch: Patch) -> None:
 
 
 def unpickle_objects_with(unpickler: Callable[[BinaryIO], pickle.Unpickler], patch: Patch) -> None:
-    """For `all_gather_object` and its like."""
+    """Have `all_gather_object` and its like use this unpickler."""
     patch(dist.distributed_c10d, "_unpickler", unpickler)
 
 
@@ -143,5 +146,5 @@ def transient(module: nn.Module) -> set[str]:
 
 
 def inner_schedulers(scheduler: object) -> list[object]:
-    """Those that a SequentialLR or a ChainedScheduler steps."""
+    """The schedulers that a SequentialLR or a ChainedScheduler steps."""
     return list(getattr(scheduler, "_schedulers", ()))

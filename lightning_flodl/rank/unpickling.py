@@ -20,7 +20,7 @@ def use_device(device: torch.device) -> None:
 
 
 def _place(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
-    """None leaves it to torch, which puts it on the device that the sender had."""
+    """Choose a storage's device, as `map_location`. With None, torch puts it on the device that the sender had."""
     sent = torch.device(location)
     if sent.type != "cuda":
         return None
@@ -34,6 +34,8 @@ def _load_storage(data: bytes) -> object:
 
 
 class Unpickler(pickle.Unpickler):
+    """Unpickles as usual, but puts a tensor on this rank's own device if the rank lacks the sender's GPU."""
+
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
         return _load_storage if found is torch_internals.load_storage else found

@@ -15,6 +15,8 @@ class Sight(Enum):
 
 
 class _Thread(threading.local):
+    """Holds each thread's own `Sight`."""
+
     sight = Sight.COHORT
 
 
@@ -27,7 +29,7 @@ def current() -> Sight:
 
 @contextmanager
 def seeing(sight: Sight) -> Iterator[None]:
-    """For this thread, and for the processes that it forks meanwhile."""
+    """Set the sight for this thread, and for the processes that it forks meanwhile."""
     before = _thread.sight
     _thread.sight = sight
     try:

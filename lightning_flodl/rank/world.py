@@ -21,7 +21,10 @@ def _unpickler(file: BinaryIO) -> pickle.Unpickler:
 
 
 class World:
-    """`patch` replaces an attribute for as long as this process is in the cohort."""
+    """Installs the cohort as the default process group of `torch.distributed`, and checks calls on other groups.
+
+    `patch` replaces an attribute for as long as this process is in the cohort.
+    """
 
     def __init__(self, cohort: OneThreadCohort, timeout: float, patch: torch_internals.Patch) -> None:
         self._cohort = cohort
@@ -35,7 +38,11 @@ class World:
         torch_internals.unpickle_objects_with(_unpickler, patch)
 
     def install(self) -> None:
-        """Before each Trainer call, since scripts destroy the default group after `fit` and then go on to `test`."""
+        """Make the cohort the default group, unless it is that already.
+
+        This runs before each Trainer call, since scripts destroy the default group after `fit` and then go on to
+        `test`.
+        """
         if isinstance(dist.group.WORLD, CohortGroup):
             return
         if dist.is_initialized():
@@ -62,7 +69,10 @@ class World:
         return group
 
     def _checked(self, name: str, stock: Callable[..., object]) -> Callable[..., object]:
-        """A call on a gloo or NCCL group would wait in a window, or in the save of a halted rank, for good."""
+        """Wrap a method of torch's own groups, so that it follows the cohort's rules for collective calls.
+
+        Without that, a call on a gloo or NCCL group would wait for good in a window, or in the save of a halted rank.
+        """
         cohort = self._cohort
 
         def method(group: dist.ProcessGroup, *args: object, **kwargs: object) -> object:

@@ -1,4 +1,4 @@
-"""Which device a rank runs on, and whether the cohort's devices suit its mode."""
+"""Chooses the device that a rank runs on, and checks that the cohort's devices suit its mode."""
 
 import logging
 import os
@@ -19,10 +19,12 @@ log = logging.getLogger(__name__)
 
 
 class UnusableDevice(Exception):
-    """This build of torch cannot drive the rank's card."""
+    """Says that a rank's card does not work, as when this build of torch cannot drive it."""
 
 
 class DeviceKind(Record):
+    """Tells the other ranks the type of this rank's device, such as "cuda" or "cpu"."""
+
     name: str
 
 
@@ -38,9 +40,10 @@ def assigned(chosen: list[torch.device]) -> list[torch.device]:
 
 
 def from_first_usable(chosen: list[torch.device]) -> list[torch.device]:
-    """The script's own process is a rank that the run cannot do without, so it takes the first device that works.
+    """Drop the devices that do not work from the front of the list.
 
-    The ranks that it starts learn of the others from a variable. If none works, the first one is refused later.
+    The script's own process is a rank that the run cannot do without, so it takes the first device that works. The
+    ranks that it starts learn of the dropped ones from a variable. If none works, the first one is refused later.
     """
     problems: dict[str, str] = {}
     for device in chosen:
@@ -72,7 +75,10 @@ def for_lone_trainer(chosen: torch.device, session: Session) -> torch.device:
 
 
 def micro_batch(sizes: tuple[int | None, ...], session: Session) -> int | None:
-    """The host's `--micro-batch` wins. A list goes by the ranks that the run began with, or by this host's."""
+    """This rank's `micro_batch`. The host's `--micro-batch` wins over the script's `sizes`.
+
+    A list of sizes goes by the ranks that the run began with, or by this host's ranks.
+    """
     seat = session.seat
     if given := os.environ.get(MICRO_BATCH):
         return int(given) or None
@@ -111,7 +117,7 @@ def check_own(device: torch.device, accelerator_is_cpu: bool) -> None:
 
 
 def check(trainer: Trainer, session: Session, settings: Settings) -> dict[str, str]:
-    """Returns what a joining rank must match."""
+    """Check that the ranks and their devices suit the settings. Returns what a joining rank must match."""
     cohort = session.cohort
     device = trainer.strategy.root_device
     ratios = settings.pacing.ratios

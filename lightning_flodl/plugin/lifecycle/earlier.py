@@ -1,4 +1,7 @@
-"""The script's earlier Trainer calls, for a rank that joins in a later one: it gets their outcomes, and no loop."""
+"""Lets a rank that joins in a later Trainer call pass over the script's earlier ones.
+
+It gets their outcomes from the cohort, and does not run their loops.
+"""
 
 import pickle
 from contextlib import suppress
@@ -25,7 +28,10 @@ _WEIGHTS = "The model after the script's fit {}"
 
 
 class Outcome(Record):
-    """`callbacks` has the states of ModelCheckpoint and EarlyStopping."""
+    """Holds what a finished Trainer call has left behind, for a rank that joins later.
+
+    `callbacks` has the states of ModelCheckpoint and EarlyStopping, and `counters` the epoch and the global step.
+    """
 
     kind: str
     result: object
@@ -36,7 +42,10 @@ class Outcome(Record):
 
 
 class Earlier:
-    """For the script's Trainer `call` of that number, which if it is a `fit` is the one numbered so."""
+    """Records the outcome of one Trainer call on rank 0, or puts it in place of that call's loop on a joining rank.
+
+    `call` is its number among the script's Trainer calls. If it is a fit, `fit` is its number among the fits.
+    """
 
     def __init__(self, cohort: Cohort, callbacks: Callbacks, spreading: Spreading, call: int, fit: int) -> None:
         self._cohort = cohort
@@ -48,7 +57,7 @@ class Earlier:
         self._kind = getattr(self._trainer.state.fn, "value", "")
 
     def record(self, result: object, files: KeptFiles, frozen: list[Tensor]) -> None:
-        """On rank 0. Predictions are each rank's own, so `predict` leaves nothing."""
+        """On rank 0, leave the outcome with the coordinator. Predictions are each rank's own, and are not kept."""
         trainer = self._trainer
         link = self._cohort.link
         if self._kind == "fit":
@@ -65,7 +74,10 @@ class Earlier:
                 link.store("set", f"{CALL}{self._call}", data if len(data) < MOST_BYTES else b"")
 
     def pass_over(self, overrides: Overrides) -> None:
-        """The call's set-up and teardown run as ever, since later calls may need what they build."""
+        """Replace the call's loop by its recorded outcome.
+
+        Its set-up and teardown run as ever, since later calls may need what they build.
+        """
         data = self._cohort.link.store("get", f"{CALL}{self._call}")
         outcome: Outcome | None = unpickling.loads(data) if data else None
         if outcome is None or outcome.kind != self._kind:

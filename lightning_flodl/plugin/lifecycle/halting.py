@@ -1,4 +1,4 @@
-"""How a Trainer call ends when it does not finish: signals, exceptions, and a rank's part in ShutdownWithSave."""
+"""Ends a Trainer call that cannot finish: handles signals and exceptions, and does a rank's part in the last save."""
 
 import errno
 import io
@@ -62,7 +62,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 class Target(NamedTuple):
-    """Where a stop saves."""
+    """Says where a stopped run saves its checkpoint, and which run and fit that belongs to."""
 
     save_path: connectors.FilePath | None
     folder: Path
@@ -70,12 +70,18 @@ class Target(NamedTuple):
     fit: Fit
 
     def places(self, rank: int) -> Iterator[str]:
-        """Hosts that have lost each other may all save, perhaps to one file system, so each names its `rank`."""
+        """The paths to try for the checkpoint.
+
+        Hosts that have lost each other may all save, perhaps to one file system, so each names its `rank` in them.
+        """
         return files.places(self.save_path, self.folder, self.place.mark + f".rank{rank}" * bool(rank))
 
 
 class Halting:
-    """`state.fall_back` is set once there is something to save."""
+    """Tells the cohort of a signal or an exception on this rank, and saves a checkpoint if this rank is the one to.
+
+    There is something to save once `state.fall_back` is set.
+    """
 
     def __init__(self, trainer: Trainer, session: Session, state: FitState, target: Callable[[], Target]) -> None:
         self._trainer = trainer
@@ -177,7 +183,7 @@ class Halting:
             log.error(failure)
         self._session.last_abort = (abort.reason, path)
         error = exit_codes.error_for(abort.text + self._outcome(abort, path), abort.reason, path)
-        # It ends the script in silence. A launcher, or the rank that started this one, says it all.
+        # RunStopped ends the script in silence, so it is printed here, unless whoever started this rank reports it.
         if isinstance(error, RunStopped) and not self._session.replaceable:
             with suppress(OSError, ValueError):
                 print(f"flodl: {error}", file=sys.stderr)

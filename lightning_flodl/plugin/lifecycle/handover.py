@@ -1,6 +1,6 @@
-"""How a rank joins a running cohort.
+"""Hands the state of a running fit to a rank that joins it.
 
-It starts up alone, and gets the optimizers' state while the others train. They pause only for the model.
+That rank starts up alone, and gets the optimizers' state while the others train. They pause only for the model.
 """
 
 from typing import Any
@@ -25,20 +25,25 @@ _REST = "The cohort's state for member {}"
 
 
 class SegmentStart(Record):
-    """Ranks leave and join here."""
+    """Marks the meeting before each segment, at which ranks leave and join."""
 
 
 class Published(Record):
-    """The state for joining ranks is on its way."""
+    """Tells the ranks that the state for those that join is on its way."""
 
 
 class Moments(Record):
-    """Each optimizer's state, by the names of its parameters. It is somewhat stale by the time that it is used."""
+    """Holds each optimizer's state for a joining rank, by the names of its parameters.
+
+    It is sent ahead, and so is somewhat stale by the time that it is used.
+    """
 
     optimizers: list[dict[str, object]]
 
 
 class JoinState(Record):
+    """Holds what a joining rank needs to take up the fit, apart from the `Moments` and the cohort's weights."""
+
     checkpoint: connectors.Checkpoint
     progress: Progress
     extent: Extent
@@ -51,7 +56,10 @@ class JoinState(Record):
 
 
 def _named(saved: dict[str, Any], groups: list[list[str | None]]) -> dict[int, str]:
-    """The module's parameters in an optimizer's `state_dict`, by their numbers. None unless it has torch's form."""
+    """The names of the module's parameters in an optimizer's `state_dict`, by their numbers there.
+
+    The result is empty unless the `state_dict` has torch's form.
+    """
     numbers = [group["params"] for group in saved.get("param_groups", ())] if "state" in saved else []
     if list(map(len, numbers)) != list(map(len, groups)):
         return {}
@@ -59,7 +67,10 @@ def _named(saved: dict[str, Any], groups: list[list[str | None]]) -> dict[int, s
 
 
 class Handover:
-    """`signature` is what a joining rank must match, beside the data."""
+    """Carries out both sides of a join during a fit: `admit` on the ranks that train, and `join` on the new one.
+
+    `signature` is what a joining rank must match, beside the data.
+    """
 
     def __init__(self, data: TrainingData, model: CohortModel, signature: dict[str, str], start_up: StartUp) -> None:
         self._start_up = start_up
@@ -117,7 +128,7 @@ class Handover:
         cohort.replay = Replay({})
         cohort.remembering = False
         cohort.broadcasts.replace(state.broadcasts)
-        self._model.reducer.load()  # The model has what those hooks do to it.
+        self._model.reducer.load()  # The cohort's model already has what those hooks do to it.
         self._settle()
         return state.progress, state.extent
 
@@ -127,7 +138,7 @@ class Handover:
 
     def _prepare(self) -> Moments:
         link = self._cohort.link
-        while True:  # Each try costs the cohort a host.
+        while True:  # This repeats only if the sending host is lost, so it ends.
             self.describe()
             try:
                 moments: Moments = bulk.get(link, _OPTIMIZERS.format(self._cohort.member), last=True)
@@ -149,7 +160,10 @@ class Handover:
         )
 
     def _catch_up(self, state: JoinState) -> None:
-        """The epoch's start runs on the cohort's state, and what it does to saved state is undone: that has it."""
+        """Load the cohort's state on a joining rank, and run the hooks of the epoch's start on it.
+
+        What those hooks do to saved state is undone, because the cohort's state has their effects already.
+        """
         trainer = self._trainer
         loop = self._loop
         data = self._data
@@ -196,7 +210,7 @@ class Handover:
         return Published()
 
     def _settle(self) -> None:
-        """Every rank, old and new, runs this."""
+        """Agree on the epoch's list of batches and on the model after a join. Every rank, old and new, runs this."""
         self._data.agree_on_list()
         self._model.unify_trained()
         self._cohort.fresh = ()

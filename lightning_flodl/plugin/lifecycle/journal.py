@@ -1,4 +1,7 @@
-"""What a rank tells the run record beside its windows. It waits for no other rank and for no device."""
+"""Sends the run's record what a rank knows beside its windows: its device, its activity and its evaluations.
+
+It waits for no other rank and for no device.
+"""
 
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,7 +22,10 @@ MOST_VALUES = 4
 
 
 class Journal:
-    """For one Trainer call. Each rank tells of its own device, and rank 0 of what the cohort does."""
+    """Reports to the run's record during one Trainer call.
+
+    Each rank tells of its own device, and rank 0 of what the cohort does.
+    """
 
     def __init__(self, cohort: Cohort) -> None:
         self._cohort = cohort
@@ -50,7 +56,7 @@ class Journal:
 
     @contextmanager
     def doing(self, activity: str) -> Iterator[None]:
-        """If the block raises, the record ends in it."""
+        """Show this activity in the record while the block runs. If the block raises, the record ends there."""
         before = self._activity
         self._activity = activity
         try:
@@ -61,7 +67,10 @@ class Journal:
             self._activity = before
 
     def evaluated(self, outputs: Iterable[Mapping[str, object]]) -> None:
-        """Of what an evaluation has logged, the losses, or else the first value. A GPU's go once they have arrived."""
+        """Report the losses that an evaluation has logged, or else its first value.
+
+        Values on a GPU are sent once their copy has arrived on the host.
+        """
         logged = {name: value for each in outputs for name, value in each.items() if isinstance(value, Tensor)}
         names = [name for name in logged if "loss" in name.lower()][:MOST_VALUES] or list(logged)[:1]
         if self._cohort.leads and (values := {name: logged[name] for name in names if logged[name].numel() == 1}):

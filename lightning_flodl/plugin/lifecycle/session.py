@@ -1,4 +1,7 @@
-"""This process's place in a cohort. Like a process group, it lasts from the first Trainer call to the script's end."""
+"""Keeps this process's place in a cohort.
+
+Like a process group, that place lasts from the first Trainer call to the script's end.
+"""
 
 import atexit
 import os
@@ -31,7 +34,11 @@ def current() -> "Session | None":
 
 
 class Session:
-    """`ended` is set once this rank is out of the cohort for good. `last_abort` has a reason and a checkpoint."""
+    """Connects this process to its cohort, and holds what must outlast a single Trainer call.
+
+    `jobs` counts the Trainer calls so far. `ended` is set once this rank is out of the cohort for good. `last_abort`
+    has the reason and the checkpoint of the last call that was aborted.
+    """
 
     def __init__(self, access: Access, sidecars: Sidecars | None, patience: float) -> None:
         global _current
@@ -79,11 +86,14 @@ class Session:
 
     @property
     def can_be_joined(self) -> bool:
-        """Only `launch` and `join` start a rank with its devices named."""
+        """Whether `launch` or `join` has started this rank. Only they start one with its devices named."""
         return DEVICES in os.environ
 
     def open_call(self, flavor: Flavor) -> None:
-        """What is set up here stays, for the collectives that a script makes between its Trainer calls."""
+        """Set up the default process group and our patches for a Trainer call.
+
+        They stay afterwards, for the collectives that a script makes between its Trainer calls.
+        """
         self.cohort.thread = threading.current_thread()
         self._world.install()
         other_trainers.notice_them(self._overrides, self._noticed_trees)
@@ -119,7 +129,7 @@ class Session:
             self._publish_view()
 
     def _publish_view(self) -> None:
-        """Libraries that shard a stream read these, where they are set."""
+        """Update RANK, WORLD_SIZE and their like where they are set, since libraries that shard a stream read them."""
         cohort = self.cohort
         nodes = self.cohort.view.nodes
         node = nodes[cohort.rank]

@@ -1,4 +1,4 @@
-"""Finds a rank's agent, and starts the sidecars where no launcher of ours has."""
+"""Finds a rank's agent, and starts the sidecars (agent and coordinator) where no launcher of ours has."""
 
 import hashlib
 import hmac
@@ -19,6 +19,11 @@ _EXIT_SECONDS = 5.0
 
 @dataclass(frozen=True)
 class Access:
+    """Tells a rank how to reach its host's agent: the `address`, the `key`, and its `slot` among the host's ranks.
+
+    `devices` counts the host's ranks, or is 0 if the agent has started this one.
+    """
+
     address: str
     key: str
     slot: int
@@ -36,7 +41,10 @@ def from_agent() -> Access | None:
 
 
 class Sidecars:
-    """This host's agent, and on the first host the coordinator. They end by themselves when the ranks have."""
+    """Starts and stops the process of this host's agent, and on the first host that of the coordinator.
+
+    They end by themselves when the ranks have.
+    """
 
     def __init__(self, environment: ClusterEnvironment, devices: list[str], nodes: int, *, external: bool) -> None:
         """`external` ranks were started by torchrun or SLURM, and each works out the same address on its own."""

@@ -17,11 +17,14 @@ _NAME = "What was broadcast at the start of the script's Trainer call {}"
 
 
 class StartUpStored(Record):
-    """The coordinator has the start-up's broadcasts."""
+    """Tells the ranks that the coordinator has the start-up's broadcasts."""
 
 
 class StartUp:
-    """The start-up of one Trainer call, whose number in the script is `call`."""
+    """Records the broadcasts in the start-up of one Trainer call, or fetches them on a rank that joins.
+
+    `call` is that call's number in the script.
+    """
 
     def __init__(self, session: Session, trainer: Trainer) -> None:
         self.call = 0

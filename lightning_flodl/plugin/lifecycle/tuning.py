@@ -1,4 +1,7 @@
-"""What hooks freeze and unfreeze over the epochs. No checkpoint has it, and a joining rank has missed those hooks."""
+"""Tells a joining rank what hooks have frozen and unfrozen over the epochs.
+
+No checkpoint has that, and a joining rank has missed those hooks.
+"""
 
 from ...rank.cohort import Record
 from ..lightning.types import Trainer
@@ -7,7 +10,10 @@ _SWITCHES = ("training", "track_running_stats")
 
 
 class Tuning(Record):
-    """`groups` names the parameters in each group of each optimizer, with None for one that is not the module's."""
+    """Records which parameters are trainable, which modules are in training mode, and what each optimizer holds.
+
+    `groups` names the parameters in each group of each optimizer, with None for one that is not the module's.
+    """
 
     trainable: dict[str, bool]
     switches: dict[str, dict[str, bool]]
@@ -24,7 +30,7 @@ class Tuning(Record):
         )
 
     def apply(self, trainer: Trainer) -> None:
-        """The groups' options come with the optimizers' states."""
+        """Give this Trainer the recorded flags and groups. The groups' options come with the optimizers' states."""
         module = trainer.lightning_module
         parameters = dict(module.named_parameters())
         for name, parameter in parameters.items():

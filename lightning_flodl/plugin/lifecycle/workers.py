@@ -1,4 +1,4 @@
-"""What spawned and forked ranks need beyond the others: tensors of their own, and a way to tell the script."""
+"""Gives spawned and forked ranks tensors of their own, and a way to tell the script why they have ended."""
 
 import multiprocessing
 from collections.abc import Iterable
@@ -13,7 +13,10 @@ from ...core.errors import RunAborted
 
 
 def unshare(owners: Iterable[object]) -> None:
-    """Sending a CPU tensor to a process puts it in shared memory, where all ranks would write to one copy."""
+    """Give this process its own copy of each shared CPU tensor in the modules that these objects are or hold.
+
+    Sending a CPU tensor to a process puts it in shared memory, where all ranks would write to one copy.
+    """
     held = (each for owner in owners for each in (owner, *getattr(owner, "__dict__", {}).values()))
     copies: dict[int, torch.UntypedStorage] = {}
     shared = {}
@@ -31,7 +34,10 @@ def unshare(owners: Iterable[object]) -> None:
 
 
 class Outcomes:
-    """torch hands the script only the text of a worker's exception. This carries RunAborted's fields."""
+    """Carries the reason for an abort, and its checkpoint, from spawned or forked ranks to the script's own process.
+
+    Those are fields of RunAborted, and torch hands the script only the text of a worker's exception.
+    """
 
     def __init__(self) -> None:
         self._reader, self._writer = multiprocessing.Pipe(duplex=False)
@@ -40,7 +46,7 @@ class Outcomes:
         self._writer.send((slot, reason, checkpoint))
 
     def aborted(self, error: ProcessRaisedException | ProcessExitedException) -> RunAborted:
-        """With the reason of the worker that ended first: torch ends the others with SIGTERM."""
+        """The error to raise, with the reason of the worker that ended first: torch ends the others with SIGTERM."""
         text = str(error).strip()
         reason = "exception"
         checkpoint = None

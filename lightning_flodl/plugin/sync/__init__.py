@@ -1,1 +1,1 @@
-"""What keeps the ranks alike: collectives, one model, and the checks at the start."""
+"""Keeps the ranks alike, with the strategy's collectives, one model on all ranks, and the checks at the start."""

@@ -1,4 +1,7 @@
-"""`sync_batchnorm=True`: honoured where every step is shared and runs on a GPU, and refused where it would matter."""
+"""Refuses synchronized batch norm where it cannot be done and would matter.
+
+`sync_batchnorm=True` is honoured only where every step is shared and runs on a GPU.
+"""
 
 from torch import nn
 
@@ -6,7 +9,10 @@ from ...rank.torch_internals import BatchNorm
 
 
 class Unsynchronized:
-    """The layers that the script wants synchronized, and that cannot be. Frozen ones need no synchronizing."""
+    """Holds the batch norm layers that the script wants synchronized and that cannot be, and refuses to train them.
+
+    Frozen ones need no synchronizing.
+    """
 
     def __init__(self, model: nn.Module, *, asked: bool, windowed: bool) -> None:
         kind = BatchNorm if asked else nn.SyncBatchNorm
@@ -15,7 +21,7 @@ class Unsynchronized:
         self._windowed = windowed
 
     def check(self, ranks: int) -> None:
-        """Before each step, since hooks freeze and thaw layers."""
+        """Raise if such a layer is in training mode. It runs before each step, since hooks freeze and thaw layers."""
         name = next((name for name, layer in self._layers if layer.training), None)
         if name is None or ranks == 1:
             return

@@ -1,4 +1,7 @@
-"""The strategy's collectives. Lightning's own go on without a lost rank, and never wait in a window."""
+"""Implements the strategy's collectives, such as `barrier`, `broadcast` and `reduce`.
+
+The calls that Lightning itself makes go on without a lost rank, and never wait in a window.
+"""
 
 from collections.abc import Callable
 from typing import TypeVar, cast
@@ -21,7 +24,9 @@ _NO_STEP_VALUE = (
 
 
 class Collectives:
-    """A logged mean counts by `weight`, and a `strict` metric needs every rank.
+    """Carries out the strategy's collective calls over the cohort, by rules that depend on who makes the call.
+
+    In a logged mean this rank's value counts by `weight`. While `strict` is set, a metric needs every rank.
 
     Where the ranks step on slices, a logged mean also counts by `slice_size`, and an average of parameters by `mass`.
     """
@@ -58,7 +63,7 @@ class Collectives:
         return cohort.broadcast("strategy.broadcast", source, from_source)
 
     def log_dir(self, ask: Callable[[], str | None]) -> str | None:
-        """Once training has begun, any rank may ask for it at any time."""
+        """The Trainer's `log_dir`. It is kept, because once training has begun, any rank may ask for it at any time."""
         if self._log_dir is None or self.cohort.remembering or self.cohort.joining:
             with calling_as(Caller.STOCK):
                 self._log_dir = ask()
@@ -72,7 +77,7 @@ class Collectives:
         return tensor.detach().copy_(total) if tensor.requires_grad else tensor.copy_(total)
 
     def reduce_in(self, ranks: dist.ProcessGroup, tensor: Tensor, op: group.Op) -> Tensor:
-        """In a group from `new_group`, which may be gloo's and have no mean."""
+        """Reduce in a group from `new_group`, which may be gloo's and have no mean."""
         name = group.op_name(op)
         dist.all_reduce(tensor, getattr(dist.ReduceOp, "SUM" if name == "AVG" else name), ranks)
         if name == "AVG":

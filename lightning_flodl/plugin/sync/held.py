@@ -1,4 +1,4 @@
-"""The entries of a checkpoint that the other side's module holds already. They are named, and not sent."""
+"""Shrinks a checkpoint for sending: the entries that the receiver's module holds already are named, and not sent."""
 
 from collections.abc import Collection, Mapping
 
@@ -12,7 +12,10 @@ from ..lightning.connectors import Checkpoint
 
 
 class Held(Record):
-    """Stands for the module's own entry, in this type. Where it has none of this shape, zeros do until a seed comes."""
+    """Stands in a `state_dict` for a tensor that the receiver takes from its own module, in this `dtype`.
+
+    If the module has none of this `shape`, zeros do until a seed brings the cohort's model.
+    """
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -24,7 +27,7 @@ def _tensors(state: Mapping[str, object]) -> dict[str, Tensor]:
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Lightning loads a checkpoint before it converts the module to its precision."""
+    """Convert to the checkpoint's dtype, since Lightning loads that before it converts the module to its precision."""
     return tensor.to(dtype) if dtype.is_floating_point and not is_opaque(tensor) else tensor
 
 

@@ -1,4 +1,7 @@
-"""The options that choose an optimizer's kernels. They suit one device, yet travel in the optimizer's saved state."""
+"""Keeps a rank's own `fused`, `foreach` and `capturable` options when it loads an optimizer's state.
+
+These choose the optimizer's kernels. They suit one device, yet travel in the optimizer's saved state.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -30,7 +33,7 @@ class KernelFlags:
                 self._by_parameter |= dict.fromkeys(map(id, group["params"]), _flags_in(group))
 
     def restore(self) -> None:
-        """A group that has been added since gets the optimizer's defaults."""
+        """Put the noted flags back. A group that has been added since gets the optimizer's defaults."""
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
                 noted = (self._by_parameter[id(each)] for each in group["params"] if id(each) in self._by_parameter)

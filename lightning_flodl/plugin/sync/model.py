@@ -1,4 +1,4 @@
-"""The Trainer's module as the cohort's one model, also when a hook, a lazy module or a new rank changes it."""
+"""Keeps the LightningModule the same on all ranks, also when a hook, a lazy module or a new rank changes it."""
 
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
@@ -25,14 +25,18 @@ from .starts import Starts
 # Keys in a checkpoint.
 MOMENTUM = "momentum"
 OUTER_OPTIMIZER = "outer_optimizer"
-# What this script's earlier fits have trained. Its next run may end those elsewhere, so such tensors are never frozen.
+# The shapes that this script's earlier fits have trained. A tensor of such a shape never counts as frozen, because
+# another run of the script may end those fits with other values.
 _TRAINED_SHAPES: set[tuple[int, ...]] = set()
 
 
 class ModelCheck(Record):
-    """`local` names the tensors that stay with their ranks. Unless `retrained`, the trained ones are the average's.
+    """What one rank tells the others about how its model differs from the last average.
 
-    `frozen` has fingerprints. The tensors that are `unfrozen` have taken `steps` since, outside the average.
+    `local` names the tensors that stay with their ranks. Unless `retrained`, the trained ones are the average's.
+
+    `frozen` has the fingerprints of the frozen tensors. Those that are `unfrozen` have taken `steps` since they thawed,
+    outside the average.
     """
 
     changed: bool
@@ -45,6 +49,8 @@ class ModelCheck(Record):
 
 
 class ModelLayout(Record):
+    """The layout of one rank's model, which all ranks take if that rank's model becomes the average."""
+
     layout: Layout
 
 
@@ -57,6 +63,12 @@ def _states_of(modules: list[nn.Module]) -> list[dict[str, Tensor]]:
 
 
 class CohortModel:
+    """Owns what averages the module during one Trainer call, and makes the ranks' models alike when they differ.
+
+    That is the model's `reducer`, the `lanes` for other tensors, the watch on `frozen` tensors, and the windows'
+    `starts`.
+    """
+
     def __init__(
         self, trainer: Trainer, cohort: Cohort, settings: Settings, outer: OuterFactory | None, far_address: str
     ) -> None:
@@ -93,9 +105,10 @@ class CohortModel:
         self.starts.load_outer_state(entries.get(OUTER_OPTIMIZER))
 
     def find_frozen(self, loaded: Collection[str]) -> dict[str, str]:
-        """Any tensor may be that the script would build again, so none that a checkpoint has `loaded`.
+        """Choose the tensors that may count as frozen, and begin to watch them.
 
-        Returns what all ranks must have alike, since it cannot be sent.
+        Only a tensor that the script would build again can be frozen, so in a fit none that a checkpoint has `loaded`.
+        Returns the hashes of the quantized tensors, which all ranks must have alike, since they cannot be sent.
         """
         fits = self._trainer.state.fn == "fit"
         tensors = {name: tensor for name, tensor, *_ in walk(self.module)}
@@ -104,7 +117,7 @@ class CohortModel:
         return {f"the quantized tensor {name}": f"hash {self.frozen.prints[name]}" for name in self.frozen.opaque}
 
     def shared_tensors(self) -> list[Tensor]:
-        """Those in which `unify` makes ranks alike."""
+        """The tensors in which `unify` makes ranks alike."""
         return [tensor for name, tensor, *_ in walk(self.module) if name not in self._local]
 
     @property
@@ -117,7 +130,10 @@ class CohortModel:
         self.reducer.snapshot()
 
     def is_outgrown_after(self, steps: int) -> bool:
-        """At a segment's end, where promise 2 is checked on every value."""
+        """Whether the model needs a new layout at a segment's end.
+
+        All ranks must hold the same bits there, so every value of the frozen tensors is checked.
+        """
         self.frozen.check()
         self.frozen.steps = self.frozen.steps or (steps if self.frozen.thawed else 0)
         return self.outgrown
@@ -157,19 +173,19 @@ class CohortModel:
         self.unify({id(parameter) for group in self._groups() for parameter in group["params"]})
 
     def share(self, lane: int, make: Callable[[], object]) -> Any:
-        """The state that rank 0 makes, which may hold copies of the model."""
+        """Give every rank the state that rank 0 makes, which may hold copies of the model."""
         shapes = {spec.shape for spec in self.reducer.layout.tensors if spec.kind in (TRAINED, CARRIED)}
         return self.lanes.share(lane, make, shapes)
 
     def share_moving_averages(self, modules: list[nn.Module]) -> None:
-        """Every rank has them from the fit's start."""
+        """Give every rank rank 0's state of these moving averages of the model, which all have from the fit's start."""
         if modules and not self.settings.sync and self.reducer.cohort.size > 1:
             states = self.share(lanes.MOVING_AVERAGES, partial(_states_of, modules))
             for module, state in zip(modules, states, strict=True):
                 module.load_state_dict(state)
 
     def average_step_of(self, optimizer: Optimizer, mass: int) -> None:
-        """In the middle of a step that all ranks take."""
+        """Average the parameters that this optimizer has just stepped, in the middle of a step that all ranks take."""
         cohort = self.reducer.cohort
         if cohort.meets("an optimizer's step", Caller.STOCK) and cohort.size > 1:
             stepped = [each for group in optimizer.param_groups for each in group["params"] if each.requires_grad]
@@ -207,7 +223,10 @@ class CohortModel:
         return ModelCheck(changed, grown or TRAINED in kinds, grown, self._local, frozen.prints, unfrozen, steps)
 
     def _agree_on_frozen(self, states: Mapping[int, ModelCheck], stepped: Collection[int] | None) -> None:
-        """A tensor that differs between ranks gets a place, and so is sent, and is in a recovery file."""
+        """Keep as frozen only the tensors that are alike on all ranks.
+
+        One that differs gets a place in the layout, and so is sent, and is in a recovery file.
+        """
         frozen = self.frozen
         ranks = states.values()
         alike = {name for name, own in frozen.prints.items() if all(each.frozen.get(name) == own for each in ranks)}

@@ -1,4 +1,7 @@
-"""`self.all_gather` on a collection makes one call per tensor, so a rank with a shorter list would stop early."""
+"""Checks that all ranks pass collections of the same structure to `self.all_gather`.
+
+That method makes one call per tensor, so a rank with a shorter list would stop early.
+"""
 
 import dataclasses
 import functools
@@ -14,7 +17,7 @@ from ...rank.group import UNEQUAL_STEPS
 from ..lightning.other_trainers import is_in_cohort
 from ..lightning.types import LightningModule, Trainer
 
-# The keys under which a collection holds something to gather, each with its own outline. None is such a thing.
+# The keys under which a collection holds something to gather, each with its own outline. None stands for a leaf.
 Outline = dict[str, "Outline"] | None
 
 

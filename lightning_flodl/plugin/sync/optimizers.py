@@ -23,7 +23,7 @@ _KEPT = 0.95
 
 @dataclass
 class _History:
-    """A parameter's tracers: their `size`, where they have ended, and how many were `undone`."""
+    """What the tracers in one parameter have shown: their `size`, where they have ended, and how many were `undone`."""
 
     size: float = 0.0
     ends: Tensor = field(default_factory=lambda: torch.zeros(0))
@@ -32,7 +32,7 @@ class _History:
 
 @dataclass
 class _Trace:
-    """Some of a parameter's values before a step. The first ones have had `offsets` added."""
+    """A sample of a parameter's values from before a step. The first ones, the tracers, have `offsets` added."""
 
     parameter: Tensor
     places: tuple[Tensor, ...]
@@ -47,9 +47,10 @@ def is_foreign(optimizer: Optimizer) -> bool:
 
 
 class OptimizerCheck:
-    """The average reaches an optimizer as a change of its parameters between two steps, which the next must keep.
+    """Tests whether an optimizer from outside `torch.optim` keeps a change that is made to its parameters.
 
-    So in its first steps a few weights are moved once the gradient is known, and moved back after the step.
+    The average reaches an optimizer as such a change between two steps, which the next must keep. So in its first steps
+    a few weights, the tracers, are moved once the gradient is known, and moved back after the step.
     """
 
     def __init__(self, cohort: Cohort) -> None:
@@ -133,7 +134,10 @@ class OptimizerCheck:
         return history.undone >= _ENOUGH
 
     def _on_collective(self, optimizer: Optimizer, name: str) -> None:
-        """One that sums the gradients itself is sound, wherever the phase allows its calls."""
+        """Refuse a collective call in an optimizer's step, unless that step has begun with a reduction.
+
+        An optimizer that sums the gradients itself is sound, wherever the phase allows its calls.
+        """
         self._reduced |= "reduce" in name
         if not self._reduced:
             raise RuntimeError(

@@ -1,4 +1,4 @@
-"""What must be alike on all ranks, in words, and the check that it is."""
+"""Describes in words what must be alike on all ranks, such as options and hyperparameters, and checks that it is."""
 
 import hashlib
 import os
@@ -50,6 +50,8 @@ _MOST_CHARACTERS = 200
 
 
 class Signature(Record):
+    """One rank's settings for comparison: `words` maps the name of each to its value as text."""
+
     words: Mapping[str, str]
 
 
@@ -132,7 +134,7 @@ def of_hyperparameters(trainer: Trainer, settings: Settings) -> dict[str, str]:
 
 
 def of_optimizers(trainer: Trainer, settings: Settings) -> dict[str, str]:
-    """A joining rank gets these from the cohort."""
+    """The optimizers' main options. A joining rank need not match them, since it gets them from the cohort."""
     signature: dict[str, str] = {}
     for number, optimizer in enumerate(trainer.optimizers):
         for place, group in enumerate(optimizer.param_groups):

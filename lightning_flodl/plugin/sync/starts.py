@@ -1,9 +1,9 @@
-"""How a rank gets from the average to the next window's start.
+"""Moves a rank's model from the ranks' average to the start, the point ahead of it at which the next window begins.
 
-A start beyond the average may break what the script keeps true of its weights: a mask, a norm, a simplex. So a
-window's first gradient is computed at the average, and the move is made just before that optimizer's step. Whatever
-the script does after a step to restore its constraint then follows the move too. A script that keeps its constraint
-by editing a gradient gets no move for that tensor.
+A start beyond the average may break what the script keeps true of its weights: a mask, a norm, a simplex. So a window's
+first gradient is computed at the average, and the move is made just before that optimizer's step. Whatever the script
+does after a step to restore its constraint then follows the move too. A script that keeps its constraint by editing a
+gradient gets no move for that tensor.
 """
 
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ from .optimizers import is_foreign
 
 
 def _is_plain(optimizer: Optimizer) -> bool:
-    """Whether it is known to add its step to whatever the weights are once their gradient is there."""
+    """Whether the optimizer is known to add its step to whatever the weights are once their gradient is there."""
     return not is_foreign(optimizer) and not isinstance(optimizer, LBFGS)
 
 
@@ -41,7 +41,11 @@ def _stepped(optimizer: Optimizer) -> list[Tensor]:
 
 
 class Starts:
-    """One fit's. If the start `is_direct`, it is loaded in place of the average. `outer` is the user's optimizer."""
+    """Decides when and how this rank's weights move from each average to the next window's start, during one fit.
+
+    If the start `is_direct`, it is loaded in place of the average, and not added before an optimizer's step. `outer` is
+    the user's outer optimizer, if there is one, which is stepped here after each average.
+    """
 
     def __init__(self, trainer: Trainer, reducer: Reducer, settings: Settings, outer: OuterFactory | None) -> None:
         self.outer = None if outer is None else OuterOptimizer(outer, reducer.device)
@@ -62,10 +66,11 @@ class Starts:
             self.outer.load(state)
 
     def choose_rule(self, *, is_projection_late: bool) -> bool:
-        """Say whether this segment extrapolates. An adaptive optimizer is known by its options.
+        """Decide whether this segment extrapolates, and whether its starts are direct. Returns the former.
 
-        In lockstep the average comes before the batch's last hooks. Then the script's projection `is_projection_late`,
-        unless it may be part of the optimizer's step.
+        An adaptive optimizer is known by its options. `is_projection_late` says that a projection of the weights by the
+        script can only come after the average. That is so in lockstep, where the average comes before the batch's last
+        hooks, unless the projection may be part of the optimizer's step.
         """
         optimizers = self._trainer.optimizers
         reducer = self._reducer
@@ -91,21 +96,27 @@ class Starts:
             self.call_off()
 
     def accept(self, commit: Commit, ranks: int) -> None:
-        """Take a round's result. A rank on its own trains plainly."""
+        """Take a round's result, and step any outer optimizer. A rank on its own takes no outer step."""
         reducer = self._reducer
         reducer.accept(commit)
         if self.outer is not None and reducer.outer_values is not None and commit.round:
             (self.outer.step if ranks > 1 else self.outer.follow)(reducer.trained_averages())
 
     def merge(self, lead: Lead | None) -> None:
-        """Take the average in under the steps that were taken ahead of it. That can break a constraint too."""
+        """Merge a late average into a model that has stepped on since its snapshot, and prepare the move to the start.
+
+        The merge can break a constraint too, so where it can, it also waits for the next optimizer step.
+        """
         alpha = self._settings.averaging.easgd_alpha
         is_put_off = lead is not None and alpha is None and all(map(_is_plain, self._trainer.optimizers))
         self._reducer.merge(alpha, lead, puts_off=is_put_off)
         self.prepare(1.0 if alpha is None else alpha)
 
     def go_ahead(self) -> bool:
-        """Set out from the average, after hooks have had it. Not if they have changed it, or frozen a part of it."""
+        """Set out from the average towards the start, after hooks have had the model.
+
+        If they have changed its trained weights or frozen a part of them, this does nothing and returns False.
+        """
         reducer = self._reducer
         if not reducer.extrapolates or reducer.cohort.size == 1:
             return True
@@ -132,7 +143,10 @@ class Starts:
         self._watches = {}
 
     def before_step(self, optimizer: Optimizer) -> None:
-        """The gradient is final, and the script's hooks have had their say."""
+        """Finish a merge that was put off, and make the move that is due, for this optimizer's parameters.
+
+        It is called just before the step, when the gradient is final and the script's hooks have run.
+        """
         if self._reducer.owes_merge:
             self._reducer.finish_merge(_parameters(optimizer))
         if (watch := self._watches.pop(id(optimizer), None)) is not None:
@@ -148,6 +162,6 @@ class Starts:
     def _watch(self, share: float) -> None:
         self.call_off()
         self._share = share
-        # The search of L-BFGS holds its losses against the one at the first gradient.
+        # L-BFGS gets no move: its line search compares later losses with the one at the first gradient.
         optimizers = (each for each in self._trainer.optimizers if not isinstance(each, LBFGS))
         self._watches = {id(each): GradientWatch(_parameters(each)) for each in optimizers}
