@@ -145,7 +145,8 @@ class Cohort:
             self.rule.guard = type(self.rule.guard)()
         self._done += sum(steps.values())
         products = {member: mass.Products(*each) for member, each in enumerate(of_ranks)}
-        measured = (steps, products, mass.MeanProducts(*of_mean), ends.tolist())
+        masses = {member: mass.mass_of(count, self.rule.gamma) for member, count in steps.items()}
+        measured = (steps, masses, products, mass.MeanProducts(*of_mean), ends.tolist())
         return self.rule.lead(*measured, done=self._done, loss=loss, strayed=False, late=self._run.late)
 
 

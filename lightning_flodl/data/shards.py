@@ -68,7 +68,8 @@ class Shards(IterableDataset[Sample], Generic[Source, Sample]):
         worker = get_worker_info()
         # A loader's workers share a seed, which is new for each pass unless they are persistent.
         seed = int(torch.randint(2**62, ())) if worker is None else worker.seed - worker.id
-        seed = self._passes + (seed if (given := self._seed or Shards.epoch_seed()) is None else given)
+        given = Shards.epoch_seed() if self._seed is None else self._seed
+        seed = self._passes + (seed if given is None else given)
         self._passes += worker is not None
         own = self.in_order(range(rank, len(self.sources), ranks), seed)
         for number in own if worker is None else own[worker.id :: worker.num_workers]:

@@ -39,33 +39,42 @@ def _is_sketched(gradient: Tensor | None) -> bool:
 
 
 class GradientWatch:
-    """Notes a sketch of each parameter's gradient after every backward pass, to tell later which have been edited.
-
-    Its hooks stay on the `parameters` until it is closed.
-    """
+    """Watches the gradient of each of the `parameters`, until that one is settled or the watch is closed."""
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
         self._sketches: dict[int, tuple[Tensor, Tensor]] = {}
-        self._hooks: list[RemovableHandle] = [
-            each.register_post_accumulate_grad_hook(self._note) for each in parameters if each.requires_grad
-        ]
+        self._hooks: dict[int, RemovableHandle] = {
+            id(each): each.register_post_accumulate_grad_hook(self._note) for each in parameters if each.requires_grad
+        }
 
-    def unedited(self, parameters: Iterable[Tensor]) -> list[Tensor]:
-        """The parameters whose gradient is as a backward pass has left it. A tensor's own hook counts as an edit."""
-        known = [each for each in parameters if each.grad is not None and not torch_internals.has_hooks(each)]
-        sparse = [each for each in known if not _is_sketched(each.grad)]
+    @property
+    def is_done(self) -> bool:
+        return not self._hooks
+
+    def settle(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+        """Stop watching those that have a finite gradient. Returns the ones where it is as a backward pass left it.
+
+        A tensor's own hook counts as an edit.
+        """
+        ready = [each for each in parameters if id(each) in self._hooks and each.grad is not None]
+        known = [each for each in ready if not torch_internals.has_hooks(each)]
+        unedited = [each for each in known if not _is_sketched(each.grad)]
         dense = [each for each in known if _is_sketched(each.grad) and id(each) in self._sketches]
-        if not dense:
-            return sparse
-        before, counts_before = _stacked([self._sketches[id(each)] for each in dense])
-        after, counts_after = _stacked([_sketch(each.grad) for each in dense if each.grad is not None])
-        rounding = torch.tensor([4 * torch.finfo(each.dtype).eps + 1e-6 for each in dense], device="cpu")
-        are_alike = ((before - after).abs().amax(1) <= rounding) & (counts_before == counts_after)
-        return sparse + [each for each, is_alike in zip(dense, are_alike.tolist(), strict=True) if is_alike]
+        if dense:
+            before, counts_before = _stacked([self._sketches[id(each)] for each in dense])
+            after, counts_after = _stacked([_sketch(each.grad) for each in dense if each.grad is not None])
+            if not (before + after).isfinite().all():  # A GradScaler skips this step.
+                return []
+            rounding = torch.tensor([4 * torch.finfo(each.dtype).eps + 1e-6 for each in dense], device="cpu")
+            are_alike = ((before - after).abs().amax(1) <= rounding) & (counts_before == counts_after)
+            unedited += [each for each, is_alike in zip(dense, are_alike.tolist(), strict=True) if is_alike]
+        for key in set(map(id, ready)):
+            self._hooks.pop(key).remove()
+        return unedited
 
     def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
+        while self._hooks:
+            self._hooks.popitem()[1].remove()
 
     def _note(self, parameter: Tensor) -> None:
         if parameter.grad is not None and _is_sketched(parameter.grad):

@@ -116,10 +116,12 @@ class Start(TrainedValues):
             average = self._fetch(batch, averages)
             flattens = lead.flatten > 0 and batch.rows > 0
             step = torch.sub(average, start, out=start)
-            change = self._fetch(batch, lasts).neg_().add_(average) if lead.momentum or flattens else None
+            needs_change = lead.momentum or flattens or lead.stretch > 1
+            change = self._fetch(batch, lasts).neg_().add_(average) if needs_change else None
             extra = _flattening(batch, step, change, lead) if flattens and change is not None else None
             step *= lead.stretch
             if change is not None:
+                step.masked_fill_(change == 0, 0)  # No rank has moved to the last start there, so this is no step.
                 step += change.mul_(lead.momentum)
             if extra is not None:
                 step += extra

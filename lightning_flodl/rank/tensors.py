@@ -30,6 +30,11 @@ def _real(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it holds each of its values plainly in memory."""
+    return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
+
+
 def _exists(entry: Tensor | None) -> bool:
     return entry is not None and not is_lazy(entry)
 

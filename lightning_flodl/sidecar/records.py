@@ -154,10 +154,10 @@ class Records:
         return self._files[name]
 
     def _append(self, name: str, row: Row) -> None:
-        if self.folder is None:
-            return
         if self._clock() - self._checked > CHECK_SECONDS:
             self.check()
+        if self.folder is None:
+            return
         try:
             file = self._files.get(name) or self._open(self.folder, name)
             file.write(json.dumps(row, separators=(",", ":")).encode() + b"\n")

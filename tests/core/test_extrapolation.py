@@ -21,13 +21,14 @@ class Cohort:
         self.rule, self.done, self._walk = Extrapolation(1.0, Strength(**strength)), done, walk
         self.average, self.start = np.ones(64), np.ones(64)
 
-    def window(self, *counts, loss=None, strayed=False, late=0.0):
+    def window(self, *counts, loss=None, strayed=False, late=0.0, sizes=None):
         steps = dict(enumerate(counts))
-        weights = mass.weigh({member: mass.mass_of(count, self.rule.gamma) for member, count in steps.items()})
+        masses = {member: mass.mass_of(work, self.rule.gamma) for member, work in enumerate(sizes or counts)}
+        weights = mass.weigh(masses)
         ends = {member: self._walk(self.start, steps[member]) for member in weights}
         self.done += sum(counts)
         products = measured(self.start, ends, weights)
-        lead = self.rule.lead(steps, *products, [], done=self.done, loss=loss, strayed=strayed, late=late)
+        lead = self.rule.lead(steps, masses, *products, [], done=self.done, loss=loss, strayed=strayed, late=late)
         last, self.average = self.average, sum(weights[member].parameters * end for member, end in ends.items())
         self.start = self.average + lead.stretch * (self.average - self.start) + lead.momentum * (self.average - last)
         return lead
@@ -130,6 +131,15 @@ def test_the_guard_reads_the_same_scatter_in_any_cohort(counts, scatter, backed_
     cohort = Cohort(at_random(scatter), done=10 * RAMP)
     lead = [cohort.window(*counts) for _ in range(40)][-1]
     assert cohort.rule.guard.backed_off == backed_off == (not lead.momentum) == (not lead.flatten)
+
+
+@pytest.mark.parametrize("sizes", [(1, 30), (30, 1)])
+@pytest.mark.parametrize(("scatter", "backed_off"), [(0.015, 0), (0.04, 1)])
+def test_the_guard_reads_the_same_scatter_on_slices_in_any_order(sizes, scatter, backed_off):
+    cohort = Cohort(at_random(scatter), done=10 * RAMP)
+    for _ in range(40):
+        cohort.window(25, 25, sizes=sizes)
+    assert cohort.rule.guard.backed_off == backed_off
 
 
 def test_a_noisy_loss_that_falls_never_fires_the_guard():

@@ -72,3 +72,12 @@ def test_an_idle_rank_takes_over_a_source_that_is_begun(steady):
     assert held(ledger) == [[], [1]] and ledger.pinned == (set() if steady else {1})
     ledger.deal({0: 1.0, 1: 5.0}, ())
     assert ledger.leased(1 if steady else 0).offsets == ((1, 20),)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_spawned_worker_keeps_the_epochs_seed(monkeypatch, seed):
+    with monkeypatch.context() as in_fit:
+        in_fit.setattr(Shards, "epoch_seed", lambda: seed)
+        order = list(Shards(SOURCES, iter))
+        sent = pickle.dumps(Shards(SOURCES, iter))
+    assert list(pickle.loads(sent)) == order

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torchmetrics import MeanMetric
 
-from lightning_flodl.plugin.evaluate.watch import fingerprint
+from lightning_flodl.plugin.evaluate.watch import _outer_variables, fingerprint
 
 
 class Holder(torch.nn.Module):
@@ -41,3 +41,22 @@ def test_outputs_change_the_fingerprint(step, kept):
     before = fingerprint([holder], set())
     step(holder)
     assert (fingerprint([holder], set()) != before) == kept
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc])
+def test_a_sparse_tensor_is_passed_over(layout):
+    holder = Holder()
+    holder.edges = torch.eye(3).to_sparse(layout=layout)
+    assert fingerprint([holder], set()) == fingerprint([holder], set())
+
+
+def test_a_hooks_variable_may_be_unset():
+    outputs = []
+
+    class Module:
+        def validation_step(self):
+            return outputs, never_set
+
+    found = list(_outer_variables(Module()))
+    never_set = None
+    assert len(found) == 1 and found[0] is outputs

@@ -75,6 +75,16 @@ def test_clamped_weights_stay_within_their_bounds_to_the_last_bit(way, bounds):
 
 
 @EACH_WAY
+def test_a_lead_that_no_rank_has_taken_up_lapses(way):
+    ranks = Ranks(way, models())
+    step(ranks, 1, 1)
+    for _ in range(3):
+        ranks.extrapolate([1, 1], stretch=2, momentum=0)
+        load(ranks, ahead=False)
+    assert load(ranks, ahead=True)[0] == 1
+
+
+@EACH_WAY
 def test_what_no_rank_changes_keeps_its_bits(way):
     modules = models()
     modules[0].bias.data = torch.tensor([-torch.inf, 0.1, torch.inf])

@@ -32,7 +32,7 @@ def test_only_scaling_is_no_edit(edit, counts, dtype):
     for _ in range(2):
         layer(torch.randn(8, 40, dtype=dtype)).square().sum().backward()
     edit(layer)
-    assert list(map(id, watch.unedited(layer.parameters()))) == [id(layer.weight)] * (not counts) + [id(layer.bias)]
+    assert list(map(id, watch.settle(layer.parameters()))) == [id(layer.weight)] * (not counts) + [id(layer.bias)]
 
 
 def test_a_hook_or_a_gradient_set_by_hand_is_an_edit_and_a_sparse_one_is_not():
@@ -43,6 +43,17 @@ def test_a_hook_or_a_gradient_set_by_hand_is_an_edit_and_a_sparse_one_is_not():
     watch = GradientWatch(parameters)
     (hooked.sum() + table(torch.tensor([1])).sum()).backward()
     by_hand.grad = torch.ones(3)
-    assert list(map(id, watch.unedited(parameters))) == [id(table.weight)]
+    assert list(map(id, watch.settle(parameters))) == [id(table.weight)]
     watch.close()
     assert not hooked._post_accumulate_grad_hooks
+
+
+def test_a_parameter_is_settled_once_by_its_first_finite_gradient():
+    early, late = (nn.Parameter(torch.ones(3)) for _ in range(2))
+    watch = GradientWatch([early, late])
+    for used, factor, settled in (([early], torch.inf, []), ([early], 1, [early]), ([early, late], 1, [late])):
+        assert not watch.is_done
+        early.grad = None
+        (sum(used).sum() * factor).backward()
+        assert list(map(id, watch.settle([early, late]))) == list(map(id, settled))
+    assert watch.is_done

@@ -47,12 +47,16 @@ def test_a_folder_that_goes_missing_is_made_again_whole_and_held(teller, caplog,
         other.open_job(teller.folder, chosen=True)
 
 
-def test_a_deleted_folder_that_another_run_has_taken_is_left_to_it(teller, caplog):
+@pytest.mark.parametrize("is_noticed_by_an_event", [False, True])
+def test_a_deleted_folder_that_another_run_has_taken_is_left_to_it(teller, caplog, is_noticed_by_an_event):
     teller.open().window()
     shutil.rmtree(teller.folder)
     with closing(Folders("other")) as other:
         other.open_job(teller.folder, chosen=True)
-        teller.window(busy=2.0)
+        if is_noticed_by_an_event:
+            teller.records._checked -= 60
+        else:
+            teller.window(busy=2.0)
         teller.records.note(Note("death", "rank 1 is lost", 1))
     assert [path.name for path in teller.folder.iterdir()] == [".lock"]
     assert teller.records.failed and "another run has taken" in caplog.text

@@ -96,6 +96,7 @@ class Extrapolation:
     def lead(
         self,
         steps: Mapping[int, int],
+        masses: Mapping[int, float],
         ranks: Mapping[int, mass.Products],
         mean: mass.MeanProducts,
         ranges: Iterable[Sequence[float]],
@@ -105,7 +106,7 @@ class Extrapolation:
         strayed: bool,
         late: float = 0.0,
     ) -> Lead:
-        """Learn from a window in which the ranks took these `steps`, and return the lead for the next one.
+        """Learn from a window in which the ranks took these `steps` and had these `masses`, and return the next lead.
 
         With them, the cohort has taken `done` steps in all. If `strayed`, a rank did not begin at the cohort's start.
         The ranks step on for the share `late` of a window before they get its average.
@@ -117,7 +118,7 @@ class Extrapolation:
         timely = max(0.0, 1 - late / LATE)
         stretch = mass.restoring_scale(ranks, mean) ** ((1 - self._blend) * timely) - 1
         if not (strayed or jumped):
-            scatter = self._scatter(steps, ranks, mean)
+            scatter = _scatter(steps, masses, ranks, mean)
             self._has_wide_steps |= scatter > LEAST_SCATTER
             self.guard.observe(scatter, loss)
         self._follow(steps, done)
@@ -145,9 +146,12 @@ class Extrapolation:
         self._length = max(max(steps.values()), _MEMORY * self._length)
         self._ramp = min(1.0, done * max(self._steps.values()) / sum(self._steps.values()) / RAMP)
 
-    def _scatter(self, steps: Mapping[int, int], ranks: Mapping[int, mass.Products], mean: mass.MeanProducts) -> float:
-        """The busiest rank's divergence per step, taking every rank's steps for a random walk."""
-        weights = mass.weigh({member: mass.mass_of(count, self.gamma) for member, count in steps.items()})
-        first = max(weights, key=steps.__getitem__)
-        walked = sum(steps[member] * (each.parameters - (member == first)) ** 2 for member, each in weights.items())
-        return mass.divergences([ranks.get(first)], mean)[0] / math.sqrt(walked) if walked else 0.0
+
+def _scatter(
+    steps: Mapping[int, int], masses: Mapping[int, float], ranks: Mapping[int, mass.Products], mean: mass.MeanProducts
+) -> float:
+    """The heaviest rank's divergence per step, taking every rank's steps for a random walk."""
+    weights = mass.weigh(masses)
+    first = max(weights, key=masses.__getitem__)
+    walked = sum(steps[member] * (each.parameters - (member == first)) ** 2 for member, each in weights.items())
+    return mass.divergences([ranks.get(first)], mean)[0] / math.sqrt(walked) if walked else 0.0

@@ -224,7 +224,7 @@ class Segment:
         cohort_steps = ticks.earlier * ticks.nominal + self.ledger.done
         late = window.reduce_seconds / window.seconds if self._overlapped and window.seconds else 0.0
         self._weigh_flattening(rule)
-        products = (steps, done.ranks, done.mean, ranges)
+        products = (steps, done.masses, done.ranks, done.mean, ranges)
         lead = rule.lead(*products, done=cohort_steps, loss=window.loss, strayed=strayed, late=late)
         if trusted and rule.guard.backed_off:
             self._outbox.put(Note("guard", f"extrapolation backs off, since {rule.guard.cause}"))

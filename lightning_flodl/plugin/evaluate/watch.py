@@ -3,7 +3,8 @@
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from inspect import getclosurevars, isfunction, unwrap
+from contextlib import suppress
+from inspect import isfunction, unwrap
 from numbers import Number
 from types import ModuleType
 
@@ -11,6 +12,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from ...rank.tensors import is_dense
 from ..lightning import metrics
 from ..lightning.callbacks import Callbacks
 from ..lightning.overrides import Overrides
@@ -56,8 +58,9 @@ def fingerprint(roots: Iterable[object], framework: set[str]) -> list[object]:
         if value is None or isinstance(value, Number | str | bytes):
             yield value if value == value else "nan"
         elif isinstance(value, Tensor | np.ndarray):
-            dense = isinstance(value, np.ndarray) or not (value.is_sparse or value.is_meta or value.is_quantized)
-            yield tuple(value.shape), _checksum(value) if dense and not isinstance(value, nn.Parameter) else 0
+            dense = isinstance(value, np.ndarray) or is_dense(value)
+            yield tuple(value.shape) if dense else value.ndim
+            yield _checksum(value) if dense and not isinstance(value, nn.Parameter) else 0
         elif id(value) not in seen and depth < _MOST_DEPTH:
             seen[id(value)] = value
             for part in _parts(value, framework):
@@ -70,8 +73,10 @@ def _outer_variables(owner: object) -> Iterator[object]:
     """The globals and closure variables that the owner's validation batch hooks name."""
     for hook in (unwrap(getattr(type(owner), name, int)) for name in _BATCH_HOOKS):
         if isfunction(hook) and not hook.__module__.startswith(_FRAMEWORKS):
-            found = getclosurevars(hook)
-            yield from (*found.nonlocals.values(), *found.globals.values())
+            yield from (hook.__globals__[name] for name in hook.__code__.co_names if name in hook.__globals__)
+            for cell in hook.__closure__ or ():
+                with suppress(ValueError):  # The variable is not set.
+                    yield cell.cell_contents
 
 
 class _LookedAt:

@@ -19,6 +19,7 @@ from torchmetrics import Metric
 
 from ...core.protocol.messages import MetricBackup
 from ...rank.cohort import Cohort, Record
+from ...rank.tensors import is_dense
 from ..lightning import metrics
 from ..lightning.train_loop import TrainLoop
 from .metric_copies import Copier, Copy, Piece, rebuild
@@ -68,7 +69,7 @@ class _Packer(pickle.Pickler):
 
     def reducer_override(self, value: object) -> tuple[Callable[..., Tensor], tuple[object, ...]]:
         """torch takes ten times as long over a small tensor, and pickles all of the storage behind a view."""
-        if not isinstance(value, Tensor) or value.is_sparse:
+        if not isinstance(value, Tensor) or not is_dense(value):
             return NotImplemented  # type: ignore[no-any-return]
         if value.dtype == torch.bfloat16:
             return _as_bfloat16, (value.float(),)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from ...rank.cohort import Record
+from ...rank.tensors import is_dense
 from ..lightning.metrics import State
 
 # The most that is kept of one metric. An item of a list counts for `ITEM_BYTES` more than its data, for its pickle.
@@ -44,7 +45,7 @@ class _Sent:
 
 def _size(value: object, overhead: int = 0) -> int:
     """Anything but a dense tensor counts as too large, because its size is not known."""
-    return value.nbytes + overhead if isinstance(value, Tensor) and not value.is_sparse else MOST_BYTES + 1
+    return value.nbytes + overhead if isinstance(value, Tensor) and is_dense(value) else MOST_BYTES + 1
 
 
 class Copier:

@@ -7,6 +7,7 @@ from numbers import Number
 
 from torch import Tensor, nn
 
+from ...rank.tensors import is_dense
 from ..checkpoint import values
 from ..checkpoint.restart import Restart
 from ..clock.clock import Clock
@@ -14,7 +15,15 @@ from ..clock.progress import FitState
 from ..sync.model import CohortModel
 
 _CONTAINERS = (list, dict, set, deque)
+_MOST_VALUES = 2**16
 _TORCH_OWN = set(vars(nn.Module()))
+
+
+def _kept(value: object) -> object:
+    """A small tensor may be a counter or a running sum, which a hook changes in place."""
+    if type(value) is Tensor and is_dense(value) and value.numel() <= _MOST_VALUES and not value.requires_grad:
+        return value.clone()
+    return value
 
 
 def plain_attributes(owner: object) -> dict[str, object]:
@@ -25,7 +34,7 @@ def plain_attributes(owner: object) -> dict[str, object]:
     attributes = {name: value for name, value in vars(owner).items() if name not in _TORCH_OWN}
     containers = {name: copy.copy(value) for name, value in attributes.items() if type(value) in _CONTAINERS}
     single = Number | str | Tensor | None
-    return containers | {name: value for name, value in attributes.items() if isinstance(value, single)}
+    return containers | {name: _kept(value) for name, value in attributes.items() if isinstance(value, single)}
 
 
 class Rollback:

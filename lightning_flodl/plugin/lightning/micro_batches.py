@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 from ...data.joining import Join
 from ...data.pieces import Pieces
 from ...rank.cohort import listening
+from ...rank.tensors import is_dense
 from ...rank.torch_internals import marks_of
 from . import loaders, types as pl
 from .flavor import Flavor
@@ -32,7 +33,7 @@ STAGES = {"train": "train", "sanity_check": "validation", "validate": "validatio
 
 def state_of(batch: object) -> list[object]:
     leaves = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
-    return [marks_of(leaf) if isinstance(leaf, Tensor) and not leaf.is_sparse else id(leaf) for leaf in leaves]
+    return [marks_of(leaf) if isinstance(leaf, Tensor) and is_dense(leaf) else id(leaf) for leaf in leaves]
 
 
 class MicroBatches:

@@ -56,7 +56,7 @@ class Starts:
         self._moving: set[int] = set()
         self._watches: dict[int, GradientWatch] = {}
         self._share = 1.0
-        self._edits_gradients = False
+        self._have_stepped: set[int] = set()
 
     def outer_state(self) -> State | None:
         return None if self.outer is None else self.outer.state()
@@ -78,7 +78,8 @@ class Starts:
         adaptive = all("eps" in group or "betas" in group for group in groups)
         reducer.extrapolates = self._settings.extrapolates(adaptive=adaptive)
         are_bare = not any(is_foreign(each) or torch_internals.has_step_hooks(each) for each in optimizers)
-        self.is_direct = is_projection_late and are_bare and not self._edits_gradients
+        # Under an adaptive optimizer no edit of the gradients can keep a constraint, other than a mask.
+        self.is_direct = is_projection_late and are_bare and adaptive
         if reducer.extrapolates and not self._settings.sync:
             reducer.matrices = hidden_matrices(self._trainer.lightning_module, optimizers)
         return reducer.extrapolates
@@ -105,10 +106,13 @@ class Starts:
     def merge(self, lead: Lead | None) -> None:
         """Merge a late average into a model that has stepped on since its snapshot, and prepare the move to the start.
 
-        The merge can break a constraint too, so where it can, it also waits for the next optimizer step.
+        The merge can break a constraint too, so it also waits for the next optimizer step, if `before_step` can be
+        expected to hear of that. It does not hear of a script that steps its optimizer without Lightning's wrapper.
         """
         alpha = self._settings.averaging.easgd_alpha
-        is_put_off = lead is not None and alpha is None and all(map(_is_plain, self._trainer.optimizers))
+        will_step = all(_is_plain(each) and id(each) in self._have_stepped for each in self._trainer.optimizers)
+        is_put_off = lead is not None and alpha is None and will_step
+        self._have_stepped = set()
         self._reducer.merge(alpha, lead, puts_off=is_put_off)
         self.prepare(1.0 if alpha is None else alpha)
 
@@ -123,19 +127,21 @@ class Starts:
         before = self._moving
         self._moving = {id(each) for optimizer in self._trainer.optimizers for each in _stepped(optimizer)}
         if before - self._moving or TRAINED in reducer.changed_kinds():
+            self.call_off()
             return False
-        if self.is_direct:
-            if reducer.start is not None:
-                reducer.load_trained()
-            self._watch(share=0.0)  # One step shows whether the script edits its gradients.
-        else:
-            self.prepare()
+        if self.is_direct and reducer.start is not None:
+            reducer.load_trained()
+        self.prepare()
         return True
 
     def prepare(self, share: float = 1.0) -> None:
-        """Have each optimizer's next step begin with this share of the move."""
+        """Have each parameter's next step begin with this share of the move."""
+        self.call_off()
         if self._reducer.start is not None and not self.is_direct:
-            self._watch(share)
+            self._share = share
+            # L-BFGS gets no move: its line search compares later losses with the one at the first gradient.
+            optimizers = (each for each in self._trainer.optimizers if not isinstance(each, LBFGS))
+            self._watches = {id(each): GradientWatch(_parameters(each)) for each in optimizers}
 
     def call_off(self) -> None:
         for watch in self._watches.values():
@@ -145,23 +151,14 @@ class Starts:
     def before_step(self, optimizer: Optimizer) -> None:
         """Finish a merge that was put off, and make the move that is due, for this optimizer's parameters.
 
-        It is called just before the step, when the gradient is final and the script's hooks have run.
+        It is called just before the step, when the gradient is final and the script's hooks have run. A parameter
+        that has no gradient, or one that has overflowed, waits for a later step.
         """
+        self._have_stepped.add(id(optimizer))
         if self._reducer.owes_merge:
             self._reducer.finish_merge(_parameters(optimizer))
-        if (watch := self._watches.pop(id(optimizer), None)) is not None:
-            watch.close()
-            stepped = [each for each in _stepped(optimizer) if each.grad is not None]
-            unedited = watch.unedited(stepped)
-            if self._share:
+        if (watch := self._watches.get(id(optimizer))) is not None:
+            if unedited := watch.settle(_stepped(optimizer)):
                 self._reducer.move(unedited, self._share)
-            elif len(unedited) < len(stepped):
-                self._edits_gradients = True
-                self.is_direct = False
-
-    def _watch(self, share: float) -> None:
-        self.call_off()
-        self._share = share
-        # L-BFGS gets no move: its line search compares later losses with the one at the first gradient.
-        optimizers = (each for each in self._trainer.optimizers if not isinstance(each, LBFGS))
-        self._watches = {id(each): GradientWatch(_parameters(each)) for each in optimizers}
+            if watch.is_done:
+                del self._watches[id(optimizer)]

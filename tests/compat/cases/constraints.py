@@ -82,7 +82,10 @@ class EditingGradients(Constrained):
 
 @case(ddp=False)
 def constraints_on_weights_hold_in_every_step(kit):
-    for model in (Projecting("on_train_batch_end"), ProjectingInItsStep("optimizer_step"), EditingGradients()):
+    under_sgd = Projecting("on_train_batch_end")
+    under_sgd.make_optimizers = lambda module: torch.optim.SGD(module.parameters(), 0.02)
+    models = [Projecting("on_train_batch_end"), under_sgd, ProjectingInItsStep("optimizer_step"), EditingGradients()]
+    for model in models:
         elche = {**kit.uneven(), "averaging": {"outer": "extrapolate"}}
         kit.fit(model, train=loader(400), max_epochs=1, val_check_interval=25, elche=elche)
         model.check()

@@ -116,3 +116,28 @@ def a_rank_that_would_only_delay_a_short_epoch_gets_no_step(kit):
     trainer.fit(model := Lopsided(), loader(4 * kit.ranks))
     steps = everyone(model.steps)
     assert steps[1] <= 4 and sum(steps) == kit.ranks * trainer.max_epochs, steps
+
+
+@case(ddp=False)
+def steps_without_lightnings_wrapper_count_in_full(kit):
+    class Raw(L.LightningModule):
+        """Each step lowers the first value by one."""
+
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+            self.values = torch.nn.Parameter(torch.tensor([0.0, -1000.0, 1000.0]))
+
+        def training_step(self, batch):
+            time.sleep(0.002)
+            optimizer = self.optimizers(use_pl_optimizer=False)
+            optimizer.zero_grad()
+            self.manual_backward(self.values[0])
+            optimizer.step()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 1.0)
+
+    pacing = {"window": 5, "ratios": [1] * kit.ranks} if kit.windowed else {}
+    kit.fit(Raw(), train=loader(160 * kit.ranks), val=None, max_epochs=1, elche={"pacing": pacing})
+    assert -44 < kit.model.values[0] < -36, kit.model.values
