@@ -52,7 +52,7 @@ def test_at_the_power_1_the_cohort_moves_as_far_as_all_its_steps(counts):
     assert cohort.average - before == pytest.approx(1e-4 * sum(counts), rel=1e-3)
 
 
-@pytest.mark.parametrize(("counts", "momentum"), [((25, 25), 0.72), ((25,) * 8, 7 / 8), ((36, 9), 1 - (27 / 45) ** 2)])
+@pytest.mark.parametrize(("counts", "momentum"), [((25, 25), 0.62), ((25,) * 8, 7 / 8), ((36, 4), 1 - (28 / 40) ** 2)])
 def test_momentum_follows_the_square_of_the_gain_up_to_a_limit(counts, momentum):
     cohort = Cohort(downhill, done=10 * RAMP)
     assert [cohort.window(*counts) for _ in range(5)][-1].momentum == pytest.approx(momentum)

@@ -45,7 +45,7 @@ class Strength:
     """
 
     power: float = 2.0
-    most_momentum: float = 0.72
+    most_momentum: float = 0.62
     flatten: float = 0.75
 
 

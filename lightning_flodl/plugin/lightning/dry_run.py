@@ -190,7 +190,7 @@ def hand_to(driver: Driver, trainer: pl.Trainer, flavor: Flavor, overrides: Over
 
     trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
     overrides.mix_in(trainer.fit_loop, EndsUnseen, end=end)
-    overrides.mix_in(trainer.fit_loop.epoch_loop, RepeatsEpoch, driver=driver, end=end)
+    overrides.mix_in(trainer.fit_loop.epoch_loop, RepeatsEpoch, dry_run=driver, end=end)
 
 
 class EndsUnseen(pl.FitLoop):
@@ -206,20 +206,20 @@ class EndsUnseen(pl.FitLoop):
 class RepeatsEpoch(pl.EpochLoop):
     """A mixin that runs the first epoch again for as long as the driver asks, and then ends the fit."""
 
-    driver: Driver
+    dry_run: Driver
     end: Callable[[], NoReturn]
 
     def run(self, data_fetcher: pl.Fetcher) -> None:
         super().run(data_fetcher)
-        while self.driver.repeats_epoch():
+        while self.dry_run.repeats_epoch():
             super().run(data_fetcher)
         self.end()
 
     def advance(self, data_fetcher: pl.Fetcher) -> None:
-        self.driver.batch(partial(super().advance, data_fetcher))
+        self.dry_run.batch(partial(super().advance, data_fetcher))
 
     def update_lr_schedulers(self, interval: str, update_plateau_schedulers: bool) -> None:
-        self.driver.batch_computed()
+        self.dry_run.batch_computed()
         super().update_lr_schedulers(interval, update_plateau_schedulers)
 
     def _get_monitor_value(self, key: str) -> Tensor | float | None:
