@@ -96,8 +96,8 @@ def test_a_gentle_fine_tune_is_not_flattened_but_the_end_of_a_decay_is():
 def test_an_average_that_comes_late_is_not_stretched_or_levelled():
     assert Cohort(at_random(0.001)).window(25, 10, late=0.5).stretch == 0
     cohort = Cohort(downhill, done=10 * RAMP)
-    lead = [cohort.window(25, 10, late=0.5) for _ in range(3)][-1]
-    assert cohort.rule.gamma == 1 and lead.momentum == pytest.approx(1 - (35**2 / (25**2 + 10**2)) ** -2)
+    lead = [cohort.window(30, 5, late=0.5) for _ in range(3)][-1]
+    assert cohort.rule.gamma == 1 and lead.momentum == pytest.approx(1 - (35**2 / (30**2 + 5**2)) ** -2)
 
 
 @pytest.mark.parametrize(("done", "steps"), [(0, 25), (10 * RAMP, 1)])
