@@ -15,7 +15,7 @@ from .probe_command import Commands
 
 VERSION = 1
 # With fewer steps of the fastest rank, a run reaches its loss hardly sooner for having more ranks.
-SHORT_RUN = 3000
+SHORT_RUN = 1000
 Report = dict[str, Any]
 
 
