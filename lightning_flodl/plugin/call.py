@@ -9,46 +9,52 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-import torch
 from lightning_utilities.core.rank_zero import rank_zero_info
 from torch.utils.data import DistributedSampler
 
 from ..core.cohort import exit_codes
-from ..core.cohort.fits import Fit
 from ..core.options import OuterFactory, Settings
-from ..core.protocol import states
-from ..core.protocol.messages import Configure, Identity, JobDone, Logging, RunPlace
+from ..core.protocol.messages import Logging
 from ..core.training.phase import Caller, Phase
+from ..engine import signature
+from ..engine.checkpoint import copies
+from ..engine.checkpoint.types import Checkpoint, FilePath
+from ..engine.lifecycle import devices
+from ..engine.lifecycle.halting import Halting
+from ..engine.lifecycle.handover import Handover
+from ..engine.lifecycle.job import Job
+from ..engine.lifecycle.journal import Journal
+from ..engine.lifecycle.start_up import StartUp
+from ..engine.loaders.dataloaders import Loader, raise_only_in_fetches
+from ..engine.loaders.sampler import CohortSampler
+from ..engine.model.model import CohortModel
+from ..engine.model.trained import Trained
+from ..engine.overrides import Overrides
+from ..engine.progress import FitState
 from ..rank.cohort import Record
 from ..rank.link import Halt
 from ..wire import files
-from .checkpoint import copies, identity, resuming, stopping, top_k
+from .checkpoint import identity, resuming, stopping, top_k
 from .checkpoint.continuing import Continuing
-from .checkpoint.spreading import KeptFiles, Spreading
-from .clock.progress import Basis, FitState
+from .checkpoint.spreading import KeptFiles, Spreading, inherit
 from .evaluate.evaluation import Evaluation
 from .fit.fitting import Fitting
 from .fit.slicing import Slicing
-from .lifecycle import devices
 from .lifecycle.earlier import Earlier
-from .lifecycle.halting import Halting, Target
-from .lifecycle.handover import Handover
-from .lifecycle.journal import Journal
-from .lifecycle.session import Session
-from .lifecycle.start_up import StartUp
+from .lifecycle.joining import TrainerState
+from .lifecycle.saver import TrainerSaver
+from .lifecycle.trainer_session import TrainerSession
 from .lightning import callers, connectors, eval_loop, metrics
 from .lightning.callbacks import Callbacks
 from .lightning.flavor import Flavor
-from .lightning.loaders import Loader, raise_only_in_fetches
+from .lightning.loaders import wrapped_sampler
 from .lightning.micro_batches import MicroBatches
-from .lightning.overrides import Overrides
 from .lightning.train_loop import TrainLoop
 from .lightning.types import Trainer
+from .lightning.whereabouts import HookNames, around_loop
 from .loaders.data import TrainingData
-from .loaders.sampler import CohortSampler
-from .sync import signature
 from .sync.collectives import Collectives
-from .sync.model import CohortModel
+from .sync.settings import of_setup
 
 _T = TypeVar("_T")
 
@@ -78,18 +84,8 @@ class CheckpointPath(Record):
     own: bool = False
 
 
-class Placed(Record):
-    """Carries the run's name and folders as rank 0 has them. A joining rank learns them from the cohort."""
-
-    place: RunPlace
-
-
 class DataPrepared(Record):
     """Marks the meeting at which the ranks wait for `prepare_data`."""
-
-
-class CallEnd(Record):
-    """Marks the meeting at a call's end, so that no rank returns from the Trainer before all can."""
 
 
 class Call:
@@ -99,7 +95,7 @@ class Call:
     `data`.
     """
 
-    def __init__(self, setup: Setup, trainer: Trainer, session: Session) -> None:
+    def __init__(self, setup: Setup, trainer: Trainer, session: TrainerSession) -> None:
         self._setup = setup
         self._trainer = trainer
         self._session = session
@@ -110,21 +106,18 @@ class Call:
         self._injected: CohortSampler | None = None
         self._log_dir: str | None = None
         self.arguments: Sequence[object] = ()
-        self._identity = Identity()
-        self._logger_places: tuple[dict[str, str], ...] = ()
         self.model: CohortModel | None = None
         self.data: TrainingData | None = None
         self.loaded = resuming.Loaded()
         self.collectives = Collectives(session.cohort)
-        self._start_up = StartUp(session, trainer)
+        self._start_up = StartUp(session)
         self.callbacks = Callbacks(trainer, setup.flavor, self._overrides)
         # The run folder is written by a sidecar, which knows no remote file system.
         root = files.local_path(trainer.default_root_dir) or Path.cwd()
-        self._run_dir = files.local_path(setup.run_dir) or root / "elche" / session.run
-        self._place = RunPlace()
-        self._resume = ""
+        folder = files.local_path(setup.run_dir) or root / "elche" / session.run
+        self._job = Job(session, setup.settings, setup.state, getattr(trainer.state.fn, "value", ""), folder)
         self._journal = Journal(session.cohort)
-        self._halting = Halting(trainer, session, setup.state, self._target)
+        self._halting = Halting(TrainerSaver(trainer, session), session, setup.state, self._job.target)
         self.on_requeue = self._halting.on_requeue
 
     def run(self, function: Callable[[], _T]) -> _T:
@@ -156,21 +149,22 @@ class Call:
         session = self._session
         settings = self._setup.settings
         state = self._setup.state
-        if self._is_passed_over:
+        if self._job.is_passed_over:
             return
         state.basis = cohort.agree(state.basis)
         fits = trainer.state.fn == "fit"
         connectors.make_numbers_plain(trainer)
-        described = signature.of_setup(trainer, settings, session.jobs)
+        described = of_setup(trainer, settings, session.jobs)
         if self._setup.outer is not None:
             described["Averaging(outer)"] = "a function"
-        model = self.model = CohortModel(trainer, cohort, settings, self._setup.outer, session.far_address)
+        trained = Trained(trainer.lightning_module, trainer.strategy.root_device, lambda: trainer.optimizers, fits)
+        model = self.model = CohortModel(trained, cohort, settings, self._setup.outer, session.far_address)
         if fits or cohort.size > 1:
             described |= model.find_frozen(self.loaded.changed)
             self.loaded.check_frozen(model.module)
         signature.compare(cohort, described)
-        session.has_resumed |= self._place.is_resumed or bool(fits and trainer.ckpt_path)
-        described |= devices.check(trainer, session, settings)
+        session.has_resumed |= self._job.place.is_resumed or bool(fits and trainer.ckpt_path)
+        described |= self._check_devices(settings)
         self._journal.watch(trainer.strategy.root_device)
         evaluation = Evaluation(self.callbacks, self.collectives, state, settings, self._journal)
         eval_loop.hand_to(evaluation, trainer, self._overrides)
@@ -180,7 +174,9 @@ class Call:
         if fits:
             self._tell_of_loggers()
             data = self.data = TrainingData(TrainLoop(self.callbacks), cohort, state, settings)
-            self._fitting = Fitting(state, data, model, Handover(data, model, described, self._start_up), self._journal)
+            joinable = TrainerState(data, model, described)
+            handover = Handover(joinable, model, self._start_up)
+            self._fitting = Fitting(state, data, model, handover, joinable.schedulers, self._journal)
             data.loop.hand_to(self._fitting, self._overrides)
             data.loop.call_before_steps(model.starts.before_step, self._overrides)
             if settings.slices:
@@ -200,44 +196,38 @@ class Call:
         callers.mark_callers(trainer, overrides)
         raise_only_in_fetches(overrides)
         metrics.sync_metrics_with(overrides, partial(self.collectives.pool, "a torchmetrics sync", Caller.METRIC))
-        self._session.jobs += 1
-        setup.state.restart = None
-        setup.state.at_boundary = False
-        if trainer.state.fn == "fit":
-            self._identity = identity.of_fit(trainer, setup.settings, self.arguments)
-        cohort.link.heartbeat_timeout = setup.settings.resilience.heartbeat_timeout
-        if trainer.state.fn == "fit":
+        fits = trainer.state.fn == "fit"
+        if fits:
+            self._job.identity = identity.of_fit(trainer, setup.settings, self.arguments)
             self._spreading().undo_moves()
-        if self._is_passed_over:
+        if self._job.is_passed_over:
             self._earlier().pass_over(overrides)
-        self._start_up.attend(overrides)
-        if not cohort.joining:
-            cohort.phase = Phase.TOGETHER
-            cohort.noted = set()
-            fit = setup.state.number if trainer.state.fn == "fit" else 0
-            folder = str(self._run_dir)
-            chosen = setup.run_dir is not None
-            kind = getattr(trainer.state.fn, "value", "")
-            cohort.link.send(Configure(setup.settings, folder, chosen, fit, kind, self._identity))
-            configured = cohort.link.wait(states.CONFIGURING)
-            cohort.adopt(configured.view)
-            if configured.line and cohort.leads:
-                rank_zero_info(configured.line)
-            self._take(configured.place)
-            self._resume = configured.resume
-            if fit and cohort.leads and (save_path := setup.settings.resilience.save_path):
-                stopping.check_writable(trainer, setup.flavor, os.fspath(save_path))
-            self._inherit_checkpoints()
-        self._take(cohort.agree(Placed(self._place)).place)
-        seeds = torch.initial_seed() % 2**32, int(os.environ.get("PL_GLOBAL_SEED", 0))
-        setup.state.basis = cohort.agree(Basis(cohort.size, *seeds))
+        self._attend_start_up()
+        sampler_seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
+        self._job.open(rank_zero_info, is_folder_chosen=setup.run_dir is not None, sampler_seed=sampler_seed)
+        if fits and cohort.leads and not cohort.joining and (save_path := setup.settings.resilience.save_path):
+            stopping.check_writable(trainer, setup.flavor, os.fspath(save_path))
+        self._inherit_checkpoints()
         self._place_loggers()
+
+    def _attend_start_up(self) -> None:
+        """Call this before the call's first hook, and after anything that replaces its loop."""
+        trainer = self._trainer
+        overrides = self._overrides
+        overrides.patch(self._cohort, "running_hook", HookNames(trainer, overrides).running)
+        around_loop(trainer, overrides, lambda loop: self._start_up.run_loop(loop, trains=trainer.state.fn == "fit"))
+        overrides.callback(self._start_up.begin_next)  # A Tuner ends the call before its loop.
+        self._start_up.begin()
+
+    def _check_devices(self, settings: Settings) -> dict[str, str]:
+        strategy = self._trainer.strategy
+        return devices.check(strategy.root_device, getattr(strategy, "parallel_devices", ()), self._session, settings)
 
     def _place_loggers(self) -> None:
         """All ranks' loggers get rank 0's folders. In a fit that an earlier start has begun, those are the old ones."""
         cohort = self._cohort
         loggers = self.callbacks.loggers
-        place = self._place
+        place = self._job.place
         if place.continues:
             self.callbacks.spare_saved_config()
         if self._trainer.state.fn == "fit" and cohort.leads and not cohort.alone:
@@ -248,22 +238,24 @@ class Call:
         loggers.use_folders(cohort.agree(LoggerVersions(loggers.folders())).folders)
 
     def _tell_of_loggers(self) -> None:
-        self._logger_places = self.callbacks.loggers.places()
+        self._job.loggers = self.callbacks.loggers.places()
         if self._cohort.leads and not self._cohort.alone:
-            self._cohort.link.send(Logging(self._logger_places))
-
-    @property
-    def _is_passed_over(self) -> bool:
-        return self._cohort.joining and self._session.jobs < self._session.seat.call
+            self._cohort.link.send(Logging(self._job.loggers))
 
     def _finish(self, result: object) -> None:
-        cohort = self._cohort
-        if self._is_passed_over:
+        if self._job.is_passed_over:
             return
         self._journal.update(at_once=True)
         # Once the ranks have met, one of them may end the run, and a wait for the coordinator would raise here too.
         summary = self._journal.summary() if self._fitting else ""
-        cohort.exchange(CallEnd(), regroup=True)
+        with self._job.ending():
+            self._leave_files(result)
+        if summary:
+            rank_zero_info(summary)
+
+    def _leave_files(self, result: object) -> None:
+        """Give every host the fit's best checkpoints, and leave the call's outcome for ranks that join later."""
+        cohort = self._cohort
         self._inherit_checkpoints()
         spreading = self._spreading()
         kept = KeptFiles({})
@@ -276,9 +268,6 @@ class Call:
             spreading.redo_moves()
         if cohort.leads and self._session.can_be_joined and self.model:
             self._earlier().record(result, offer() if fitting and not apart else kept, self.model.frozen.tensors())
-        cohort.link.send(JobDone())
-        if summary:
-            rank_zero_info(summary)
 
     def _close(self) -> None:
         self._cohort.watchers.remove(self._on_new_view)
@@ -290,29 +279,18 @@ class Call:
             self._setup.state.outer_state = self.model.outer_state()
             self.model.close()
 
-    def _take(self, place: RunPlace) -> None:
-        self._place = place
-        self._setup.state.run = place.run
-        self._setup.state.fit = place.fit or self._setup.state.fit
-        self._setup.state.runs_again = bool(place.mark)
-        self._run_dir = Path(place.folder) if self._session.local and place.folder else self._run_dir
-
-    def _target(self) -> Target:
-        fit = Fit(self._place.fit, self._identity, self._logger_places)
-        return Target(self._setup.settings.resilience.save_path, self._run_dir, self._place, fit)
-
     def _inherit_checkpoints(self) -> None:
         session = self._session
         if self._cohort.leads and not self._cohort.alone:
-            copies.inherit(self._cohort.link, self.callbacks, session.files.written, took_over=not session.led_at_first)
+            inherit(self._cohort.link, self.callbacks, session.files.written, took_over=not session.led_at_first)
 
     def _spreading(self) -> Spreading:
-        return Spreading(self._cohort, self.callbacks, self._session.files, self._run_dir / "checkpoints")
+        return Spreading(self._cohort, self.callbacks, self._session.files, self._job.folder / "checkpoints")
 
     def _earlier(self) -> Earlier:
         return Earlier(self._cohort, self.callbacks, self._spreading(), self._session.jobs, self._setup.state.number)
 
-    def resumes_from(self, checkpoint: connectors.Checkpoint) -> bool:
+    def resumes_from(self, checkpoint: Checkpoint) -> bool:
         """Whether `--resume` may take this checkpoint. One that the script writes itself may hold other weights."""
         whole = self._setup.state.fall_back is not None and "optimizer_states" in checkpoint
         return whole and self.callbacks.saving
@@ -328,31 +306,31 @@ class Call:
             with self._journal.doing("checkpoint"), self._cohort.during(Phase.TOGETHER if together else Phase.ALONE):
                 connectors.save(self._trainer, request)
 
-    def choose_checkpoint(self, path: connectors.FilePath | None) -> tuple[connectors.FilePath | None, bool]:
+    def choose_checkpoint(self, path: FilePath | None) -> tuple[FilePath | None, bool]:
         """Hosts may resolve "last" differently, or not at all. A joining rank gets its state from the cohort."""
         if self._cohort.joining:
             return None, False
         name = os.fspath(path) if isinstance(path, str | os.PathLike) else None  # An open file has none.
         chosen = self._cohort.share(CheckpointPath, lambda: self._resumed() or CheckpointPath(name))
-        self._resume = ""
+        self._job.resume = ""
         self._setup.state.is_own = chosen.own
-        if self._place.continues and not chosen.own and self._fitting is None:
+        if self._job.place.continues and not chosen.own and self._fitting is None:
             self._start_over()
         return path if chosen.path == name else chosen.path, chosen.own
 
     def _start_over(self) -> None:
         """Prepare to run this fit from its beginning: an earlier start has begun it, but has left no state of it."""
-        place = self._place
+        place = self._job.place
         self.callbacks.leftovers = top_k.Leftovers(self.callbacks, place.run, place.fit, 0)
         if self._cohort.leads:
             self.callbacks.loggers.go_back_to(0, self._overrides)
 
-    def continue_from(self, checkpoint: connectors.Checkpoint, *, trusted: bool) -> None:
+    def continue_from(self, checkpoint: Checkpoint, *, trusted: bool) -> None:
         own = self._setup.state.is_own
-        Continuing(self._cohort, self.callbacks, self._place, own=own, trusted=trusted).prepare(checkpoint)
+        Continuing(self._cohort, self.callbacks, self._job.place, own=own, trusted=trusted).prepare(checkpoint)
 
     def _resumed(self) -> CheckpointPath | None:
-        if not (path := self._resume):
+        if not (path := self._job.resume):
             return None
         if self._session.local or not files.local_path(path):
             return CheckpointPath(path, own=True)
@@ -364,7 +342,8 @@ class Call:
         self._cohort.exchange(DataPrepared())
 
     def wrap_sampler(self, injected: DistributedSampler[int], loader: Loader, training: bool) -> Iterable[int]:
-        sampler = CohortSampler(injected, self._setup.state.basis, pads=not self._trainer.predicting)
+        pads = not self._trainer.predicting
+        sampler = CohortSampler(injected, self._setup.state.basis, pads=pads, user_sampler=wrapped_sampler(injected))
         if training and self.data is not None:
             self.data.shard(sampler, loader)
             self._injected = sampler

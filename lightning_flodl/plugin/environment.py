@@ -7,8 +7,8 @@ from typing import ClassVar, cast
 from lightning_utilities.core.rank_zero import rank_zero_only
 from typing_extensions import Self
 
+from ..engine.lifecycle import session as sessions
 from ..sidecar import config
-from .lifecycle import session as sessions
 from .lightning.flavor import Flavor
 from .lightning.types import ClusterEnvironment
 

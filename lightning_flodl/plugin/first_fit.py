@@ -7,10 +7,10 @@ from types import ModuleType
 
 from wrapt import register_post_import_hook
 
+from ..engine.probe import hydra_folder, process
 from ..sidecar import config
 from .lightning.tuner import only_tunes
 from .lightning.types import Trainer
-from .probe import hydra_folder, process
 
 _trains_in_cohort = False
 # The Trainers that are in a call. A fit that one of their hooks runs is not the script's first.

@@ -13,11 +13,12 @@ from typing import Any, cast
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
 from ..core.errors import RunAborted
+from ..engine.lifecycle import devices
+from ..engine.lifecycle.sidecars import Access, Sidecars, from_agent
 from .call import Call, Setup
 from .environment import EnvironmentBase
-from .lifecycle import devices, session as sessions
-from .lifecycle.session import Session
-from .lifecycle.sidecars import Access, Sidecars, from_agent
+from .lifecycle import trainer_session
+from .lifecycle.trainer_session import TrainerSession
 from .lifecycle.workers import Outcomes, unshare
 from .lightning import connectors
 from .lightning.reuse import Reusable
@@ -36,7 +37,7 @@ def _in_worker(function: MethodType, access: Access, outcomes: Outcomes, /, *arg
     launcher.flavor.count_as_worker_launcher(Launcher)
     unshare([trainer.lightning_module, *trainer.callbacks])
     try:
-        session = Session(replace(access, slot=slot), None, launcher.patience)
+        session = TrainerSession(replace(access, slot=slot), None, launcher.patience)
     except RunAborted as aborted:
         outcomes.tell(slot, aborted.reason, None)
         raise
@@ -79,14 +80,14 @@ class Launcher(StockLauncher):
     def launch(self, function: Callable[..., object], *args: object, **kwargs: Any) -> object:
         strategy = self._strategy
         trainer = kwargs.pop("trainer")
-        session = sessions.current()
+        session = trainer_session.current()
         strategy.decide_on_running_alone()
         if strategy.runs_alone:
             connectors.leave_samplers_alone(trainer)
             return function(*args, **kwargs)
         if trainer.state.fn == "predict" and strategy.expects_all_predictions and self.call is None:
             if session is None and (access := from_agent()):  # The run waits for this rank to reach a Trainer.
-                Session(access, None, self.patience)
+                TrainerSession(access, None, self.patience)
                 self.flavor.limit_threads(strategy.num_processes)
             with strategy.alone_in_a_call():
                 return function(*args, **kwargs)
@@ -102,7 +103,7 @@ class Launcher(StockLauncher):
             external = self._environment.creates_processes_externally
             if access is None and self._workers is not None and not external:
                 return self._launch_workers(self._workers, cast(MethodType, function), *args, trainer=trainer, **kwargs)
-            session = Session(access, None, self.patience) if access else self._start(external=external)
+            session = TrainerSession(access, None, self.patience) if access else self._start(external=external)
             if strategy.world_size > 1 or access:
                 self.flavor.limit_threads(strategy.num_processes)
         elif session.devices not in (0, strategy.num_processes):
@@ -116,8 +117,8 @@ class Launcher(StockLauncher):
             if session.vital and session.devices == 1 and strategy.num_nodes == 1:
                 session.close()  # No other process runs this script, so nothing needs to outlast the call.
 
-    def run(self, trainer: Trainer, session: Session, function: partial[object]) -> object:
-        session.open_call(self.flavor)
+    def run(self, trainer: Trainer, session: TrainerSession, function: partial[object]) -> object:
+        session.patch_lightning(self.flavor)
         if not session.jobs:
             session.began_with_one_device = self._strategy.asks_for_one_device
         probing = probed.is_probed()
@@ -138,7 +139,7 @@ class Launcher(StockLauncher):
         names = names[:here] if len(names) >= here else names[:1] * here
         return Sidecars(self._environment, names, nodes, external=external), here, ranks
 
-    def _start(self, *, external: bool) -> Session:
+    def _start(self, *, external: bool) -> TrainerSession:
         environment = self._environment
         slot = self._environment.local_rank()
         if slot and not external:
@@ -160,7 +161,7 @@ class Launcher(StockLauncher):
             cwd = commands[0][1] if commands else None
             sidecars.start([None, *(command for command, _ in commands)], cwd, ranks, vital=True)
         access = replace(sidecars.access(slot), devices=0) if external else sidecars.access(slot)
-        return Session(access, sidecars if slot == 0 else None, self.patience)
+        return TrainerSession(access, sidecars if slot == 0 else None, self.patience)
 
     def _launch_workers(self, workers: WorkerLauncher, function: MethodType, *args: object, **kwargs: Any) -> object:
         sidecars, here, ranks = self._sidecars(external=False)

@@ -16,23 +16,27 @@ from ..core import overrides
 from ..core.errors import quoted
 from ..core.options import MOST_RANKS_PER_HOST, Averaging, Pacing, Resilience, micro_batches, plain_groups, suggest
 from ..core.values import is_none, items
+from ..engine.checkpoint import copies, loading, writing
+from ..engine.checkpoint.types import Checkpoint, FilePath
+from ..engine.lifecycle import devices
+from ..engine.model.kernel_flags import KernelFlags
+from ..engine.progress import KEY, Basis
 from ..rank import visibility
 from ..rank.group import Op
 from ..sidecar import config
 from ..wire import files, stamps
 from .call import Call, Setup
-from .checkpoint import continuing, copies, restart, resuming, saving
-from .clock.progress import KEY, Basis
+from .checkpoint import continuing, restart, resuming, saving
 from .environment import EnvironmentBase
 from .launcher import Launcher
-from .lifecycle import devices, session as sessions
+from .lifecycle import lone_trainers, trainer_session
+from .lifecycle.trainer_session import TrainerSession
 from .lightning import types as pl
-from .lightning.connectors import Checkpoint, FilePath, finish_writing
+from .lightning.connectors import finish_writing
 from .lightning.flavor import Flavor
 from .lightning.reuse import Place, Reusable
 from .sync.batch_norm import Unsynchronized
 from .sync.collectives import Collectives
-from .sync.kernel_flags import KernelFlags
 
 _T = TypeVar("_T")
 _START_METHODS = ("popen", "spawn", "fork", "forkserver")
@@ -142,7 +146,7 @@ class StrategyBase(Reusable):
     def being_connected(self, asked: object, *, is_imposed: bool) -> Iterator[None]:
         """Lightning chooses the accelerator and the precision by the first device, so it is shown a GPU first."""
         given = self.parallel_devices
-        self.asks_for_one_device = devices.is_one(given or asked)
+        self.asks_for_one_device = lone_trainers.is_one(given or asked)
         self.expects_all_predictions = is_imposed and (self.asks_for_one_device or asked == "auto")
         self._chosen_devices = given or []
         if given:
@@ -154,12 +158,12 @@ class StrategyBase(Reusable):
 
         If the first Trainer asked for one device too, that holds only for one that a hook calls.
         """
-        session = sessions.current()
+        session = trainer_session.current()
         if session is None or self.runs_alone or self.call is not None:
             return
         wants_one = self.asks_for_one_device and self.num_nodes == 1
         if wants_one and (session.is_in_call or not session.began_with_one_device):
-            self._leave_cohort(devices.for_lone_trainer(self._chosen_devices[0], session))
+            self._leave_cohort(lone_trainers.for_lone_trainer(self._chosen_devices[0], session))
 
     @contextmanager
     def alone_in_a_call(self) -> Iterator[None]:
@@ -178,8 +182,8 @@ class StrategyBase(Reusable):
         self.num_nodes = 1
 
     @property
-    def _session(self) -> sessions.Session | None:
-        return None if self.runs_alone else sessions.current()
+    def _session(self) -> TrainerSession | None:
+        return None if self.runs_alone else trainer_session.current()
 
     @property
     def call(self) -> Call | None:
@@ -322,11 +326,11 @@ class StrategyBase(Reusable):
 
         if session is not None and not session.cohort.alone:
             step = checkpoint["global_step"] if self.call and self.call.resumes_from(checkpoint) else None
-            saving.write_once(session.cohort, write, partial(self._tell, session, filepath, step))
+            writing.write_once(session.cohort, write, partial(self._tell, session, filepath, step))
         elif self.is_global_zero:
             write()
 
-    def _tell(self, session: sessions.Session, path: FilePath, step: int | None) -> None:
+    def _tell(self, session: TrainerSession, path: FilePath, step: int | None) -> None:
         session.files.written |= {os.fspath(path)} if isinstance(path, str | os.PathLike) else set()
         if not session.local:
             if isinstance(self.checkpoint_io, self.flavor.get("plugins.io:AsyncCheckpointIO")):
@@ -347,7 +351,7 @@ class StrategyBase(Reusable):
             return stock(checkpoint_path)
         trainer = cast(pl.Trainer, self.lightning_module.trainer)
         load = partial(resuming.load, trainer, self.flavor, stock)
-        checkpoint = resuming.load_everywhere(session.cohort, self.lightning_module, checkpoint_path, load)
+        checkpoint = loading.load_everywhere(session.cohort, self.lightning_module, checkpoint_path, load)
         if trainer.state.fn == "fit":
             self.call.loaded = resuming.Loaded.of(checkpoint, self.lightning_module, checkpoint_path)
         if (stored := checkpoint.get(KEY)) and trainer.state.fn == "fit":

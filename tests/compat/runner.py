@@ -16,7 +16,7 @@ from pathlib import Path
 import lightning as L
 from lightning.fabric.utilities import registry
 
-from lightning_flodl.plugin.sync import model
+from lightning_flodl.engine.model import model
 from tests.compat import cases
 from tests.compat.kit import Kit
 

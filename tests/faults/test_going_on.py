@@ -130,7 +130,7 @@ def test_a_joiner_that_differs_is_turned_away(processes):
 
 
 OLD_CARD = """
-from lightning_flodl.plugin.lifecycle import devices
+from lightning_flodl.engine.lifecycle import devices
 from tests.faults import train
 
 devices.problem_with = lambda device: "This card needs another build." if train.FIRST_RANK == 0 else ""

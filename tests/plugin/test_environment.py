@@ -11,7 +11,7 @@ from lightning_utilities.core.rank_zero import rank_zero_only
 
 from lightning_flodl import ElCheEnvironment, ElCheStrategy
 from lightning_flodl.core.protocol.messages import Seat, View
-from lightning_flodl.plugin.lifecycle import session as sessions
+from lightning_flodl.engine.lifecycle import session as sessions
 from lightning_flodl.rank.cohort import Cohort
 
 PLACE = {"RANK": 4, "WORLD_SIZE": 5, "LOCAL_RANK": 1}

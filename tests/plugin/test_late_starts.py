@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 from lightning_utilities.core.rank_zero import rank_zero_only
 
+from lightning_flodl.engine.overrides import Overrides
 from lightning_flodl.plugin.lightning.late_starts import LateStarts
-from lightning_flodl.plugin.lightning.overrides import Overrides
 
 
 class Starting:

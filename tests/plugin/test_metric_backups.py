@@ -12,12 +12,12 @@ import torch
 from torchmetrics import CatMetric, MetricCollection, PearsonCorrCoef, SumMetric
 from torchmetrics.wrappers import MultioutputWrapper
 
+from lightning_flodl.engine.overrides import Overrides
 from lightning_flodl.plugin.fit import metric_copies, metric_lives
 from lightning_flodl.plugin.fit.metric_backups import MetricBackups
 from lightning_flodl.plugin.fit.metric_copies import MOST_BYTES, rebuild
 from lightning_flodl.plugin.fit.metric_search import find_metrics
 from lightning_flodl.plugin.lightning import metrics
-from lightning_flodl.plugin.lightning.overrides import Overrides
 from lightning_flodl.plugin.lightning.piece_metrics import copy_without_graph
 
 GLOBAL = SumMetric()

@@ -1,11 +1,13 @@
 """The installed Lightning has every private name that the plugin uses, and every method that a mixin overrides."""
 
 import ast
+from pathlib import Path
 
 import pytest
 import torch
 from torch.utils.data._utils import signal_handling
 
+from lightning_flodl.engine.loaders import dataloaders
 from lightning_flodl.plugin.lightning import callbacks
 from tests.plugin import private_names
 from tests.plugin.private_names import FABRIC, PLUGIN
@@ -43,7 +45,8 @@ class _Kind:
 
 @each_tree
 def test_the_libraries_define_every_private_name(tree):
-    used = {name for module in private_names.parse(PLUGIN / "lightning") for name in private_names.used_in(module)}
+    modules = [*private_names.parse(PLUGIN / "lightning"), ast.parse(Path(dataloaders.__file__).read_text())]
+    used = {name for module in modules for name in private_names.used_in(module)}
     assert {"_results", "_basic_subprocess_cmd", "_sync_dist"} <= used
     defined = [private_names.defined_by(package) for package in (tree, FABRIC[tree], *OTHER_LIBRARIES)]
     # That module takes its functions from torch's compiled part.

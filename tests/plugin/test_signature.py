@@ -9,7 +9,7 @@ import torch
 
 from lightning_flodl.core.cohort.handshake import mismatch
 from lightning_flodl.core.options import Resilience, Settings
-from lightning_flodl.plugin.sync.signature import of_hyperparameters
+from lightning_flodl.plugin.sync.settings import of_hyperparameters
 
 Loss = Enum("Loss", "MSE L1")
 HERE = Path(__file__)

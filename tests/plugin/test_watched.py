@@ -9,8 +9,8 @@ import torch
 from hypothesis import given, settings, strategies as st
 
 from lightning_flodl.core.training.round_steps import Scale
+from lightning_flodl.engine.progress import Extent, Progress
 from lightning_flodl.plugin.clock.dial import Dial
-from lightning_flodl.plugin.clock.progress import Extent, Progress
 from lightning_flodl.plugin.clock.watched import Notes, Watched
 
 

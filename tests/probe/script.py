@@ -16,7 +16,7 @@ from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_flodl import ElCheStrategy, Shards
-from lightning_flodl.plugin.lifecycle import devices
+from lightning_flodl.engine.lifecycle import devices
 
 SPEC, RANK = json.loads(sys.argv[1]), int(os.environ["RANK"])
 SAMPLES, BATCH = SPEC.get("samples", 320), 8

@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_flodl.core.probe.loss import MEAN, OTHER, SUM, TOKEN_MEAN, UNKNOWN, Loss, agreed
-from lightning_flodl.plugin.probe import halves
+from lightning_flodl.engine.probe import halves
 from lightning_flodl.plugin.probe.samples import Samples
 
 SAMPLES = 17

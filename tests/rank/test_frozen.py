@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_flodl.plugin.sync import held
+from lightning_flodl.engine.checkpoint import held
 from lightning_flodl.rank import torch_internals
 from lightning_flodl.rank.frozen import Frozen, candidates, fingerprint
 

@@ -7,15 +7,14 @@ from collections import deque
 from dataclasses import replace
 from itertools import accumulate
 
-from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 
 from lightning_flodl.core.protocol import messages as m
 from lightning_flodl.core.training import window as w
 from lightning_flodl.data.lanes import Lane, Reader
 from lightning_flodl.data.shards import Shards
-from lightning_flodl.plugin.clock.progress import Progress
-from lightning_flodl.plugin.loaders.leased import LeasedSources
+from lightning_flodl.engine.loaders.leased import LeasedSources
+from lightning_flodl.engine.progress import Progress
 from tests.simulator.rank import Rank
 
 BATCH, LANES = 3, 2
@@ -56,7 +55,7 @@ class ReadingRank(Rank):
 
     def __init__(self, world, *seat):
         loader = DataLoader(Shards(sources_of(world.scenario.sources), iter, shuffle=False), BATCH)
-        self.source = LeasedSources(CombinedLoader(loader), None, lambda: None, lockstep=False)
+        self.source = LeasedSources(loader, None, lambda: None, lockstep=False)
         self.source._lanes = deque(ReadsAhead(loader, world.scenario.depth) for _ in range(LANES))
         self._reads_epoch = -1
         super().__init__(world, *seat)

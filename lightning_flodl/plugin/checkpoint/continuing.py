@@ -5,14 +5,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...core.protocol.messages import Get, RunPlace
+from ...engine.checkpoint import copies, values
+from ...engine.checkpoint.types import Checkpoint
+from ...engine.progress import KEY
 from ...rank import bulk
 from ...rank.cohort import Cohort, Record
 from ...wire import files
 from ...wire.states import restart_path
-from ..clock.progress import KEY
 from ..lightning.callbacks import Callbacks
-from ..lightning.connectors import Checkpoint
-from . import copies, restart, resuming, saving, top_k, values
+from . import restart, resuming, saving, top_k
 from .restart import DATAMODULE, Boundary, Restart
 
 # In a ModelCheckpoint's file: it was written in a boundary, whose restart record the coordinator has.

@@ -14,10 +14,11 @@ from torch.utils.data import DataLoader, Subset
 
 from ...core.options import Settings
 from ...core.protocol.messages import Identity
+from ...engine.loaders.dataloaders import sized_len
+from ...engine.signature import short_hash
 from ...rank.frozen import fingerprint
-from ..lightning.loaders import sized_len
 from ..lightning.types import Trainer
-from ..sync.signature import of_hyperparameters, short_hash
+from ..sync.settings import of_hyperparameters
 
 # A user may resume a fit in order to make it longer.
 _LENGTH = re.compile(r"epochs$|(max|total|train|training|num)_(steps|iters|iterations)$|max_time$")

@@ -8,9 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from ...core.version import CHECKPOINT_FORMAT, check_format
-from ..clock.progress import decode, encode
+from ...engine.checkpoint import values
+from ...engine.progress import decode, encode
 from ..lightning.callbacks import Callbacks
-from . import schedule, values
+from . import schedule
 
 KEY = "restart"
 # The most that a callback's state may take in a record that goes to the coordinator.

@@ -1,13 +1,11 @@
-"""Reads checkpoints, including recovery files, those that DDP wrote, and those that some hosts lack."""
+"""Reads checkpoints, including recovery files and those that DDP wrote."""
 
 import os
 import pickle
-import uuid
 import zipfile
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
 from pathlib import Path
 from typing import BinaryIO, cast
 
@@ -15,18 +13,16 @@ import fsspec
 import torch
 
 from ...core.pacing.ledger import LedgerState
-from ...core.protocol.messages import Discard
-from ...rank import bulk
-from ...rank.cohort import Cohort, Record
+from ...engine.checkpoint import held
+from ...engine.checkpoint.types import Checkpoint
+from ...engine.model.model import MOMENTUM
+from ...engine.progress import ANCHORS, KEY, Progress, decode, recovered_list
 from ...rank.frozen import fingerprint
 from ...rank.tensors import Tensors, views_of, walk
 from ...wire import files, recovery
-from ..clock.progress import ANCHORS, KEY, Progress, decode, recovered_list
-from ..lightning.connectors import Checkpoint, blank_checkpoint, stock_position
+from ..lightning.connectors import blank_checkpoint, stock_position
 from ..lightning.flavor import Flavor
 from ..lightning.types import Trainer
-from ..sync import held
-from ..sync.model import MOMENTUM
 from . import restart
 from .schedule import Schedule
 
@@ -67,62 +63,6 @@ class Loaded:
                 f"{other[0]}, are not what the run had. Have the script build or load them as it did then, or load "
                 "them from one of the run's checkpoints before `fit`."
             )
-
-
-class CheckpointHash(Record):
-    """Carries the hash of the checkpoint file on a rank's host, or None if the file is not there."""
-
-    digest: str | None
-
-
-class CheckpointPrints(Record):
-    """Carries the dtype and the fingerprint of the model's tensors in rank 0's checkpoint."""
-
-    prints: dict[str, tuple[torch.dtype, str]]
-
-
-class KeysHeld(Record):
-    """Names the checkpoint's tensors that a rank has already, and so need not be sent."""
-
-    keys: set[str]
-
-
-class CheckpointPut(Record):
-    """Tells the ranks under which key the coordinator has what they lack of the checkpoint."""
-
-    key: str
-
-
-class CheckpointGot(Record):
-    """Marks the meeting after which all ranks have the checkpoint, so that the coordinator may discard it."""
-
-
-def load_everywhere(
-    cohort: Cohort, module: torch.nn.Module, path: str | Path, load: Callable[[str | Path], Checkpoint]
-) -> Checkpoint:
-    """Every rank gets what rank 0's file holds. Unless all have that file, they are sent what their modules lack."""
-    local = files.local_path(path)
-    if len(set(cohort.view.nodes)) == 1 or local is None:
-        return load(str(local) if local else path)
-    digest = files.digest(local)
-    digests = [each.digest for each in cohort.exchange(CheckpointHash(digest)).values()]
-    if digests[0] is None or len(set(digests)) == 1:
-        return load(str(local))
-    own = cache(partial(load, str(local)))
-    has_file = digest == digests[0]
-    offered = cohort.share(CheckpointPrints, lambda: CheckpointPrints(held.prints_of(own()))).prints
-    ranks = cohort.exchange(KeysHeld(set(offered) if has_file else held.matching(module, offered))).values()
-
-    def put() -> CheckpointPut:
-        key = f"the checkpoint {local.name} ({uuid.uuid4().hex[:8]})"
-        bulk.put(cohort.link, [key], held.without(own(), set.intersection(*(each.keys for each in ranks))))
-        return CheckpointPut(key)
-
-    key = cohort.share(CheckpointPut, put).key
-    checkpoint = own() if has_file else held.complete(bulk.get(cohort.link, key, last=False), module)
-    cohort.exchange(CheckpointGot())
-    cohort.link.send(Discard(key))
-    return checkpoint
 
 
 def _is_recovery(path: str | Path) -> bool:

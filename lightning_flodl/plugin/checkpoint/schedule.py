@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import torch
 
-from ..clock.clock import Clock
-from ..clock.progress import Progress, decode, encode as as_text
+from ...engine.checkpoint.values import plain
+from ...engine.progress import Progress, decode, encode as as_text
+from ..clock.clock import TrainerClock
 from ..lightning.types import Trainer
-from .values import plain
 
 KEY = "schedule"
 _MOST_CHARACTERS = 2**22 // 3  # A mebibyte, as text.
@@ -44,7 +44,7 @@ class Schedule:
     def of(cls, stored: Mapping[str, object], progress: Progress) -> "Schedule":
         return cls(str(stored.get(KEY, "")), progress.scheduled, progress.counts)
 
-    def restore(self, clock: Clock) -> None:
+    def restore(self, clock: TrainerClock) -> None:
         """Bring the schedulers to the clock: from their stored state, or else from the start of the fit."""
         trainer = clock.loop.trainer
         progress = clock.progress

@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ...engine.checkpoint import copies
 from ...rank.cohort import Cohort, Record
+from ...rank.link import Link
 from ...wire import files
 from ..lightning.callbacks import Callbacks
-from . import copies
 
 log = logging.getLogger(__name__)
 
@@ -118,3 +119,18 @@ class Spreading:
         if files.digest(target) != digest:
             target.unlink()
             raise OSError("it has been written anew since")
+
+
+def inherit(link: Link, callbacks: Callbacks, written: set[str], *, took_over: bool) -> None:
+    """Give rank 0 the files that its ModelCheckpoints name, which an earlier rank 0 may have written elsewhere."""
+    for path, linked in callbacks.kept_checkpoints().items():
+        if (local := files.local_path(path)) is None or path in written or (local.exists() and not took_over):
+            continue
+        try:
+            if not linked:
+                copies.fetch(link, path, local)
+                written.add(path)
+            elif not os.path.lexists(local):
+                local.symlink_to(os.path.relpath(linked, local.parent))
+        except OSError as error:  # Lightning will say that the file is missing, if it is asked for.
+            log.debug("flodl: %s", error)

@@ -7,8 +7,8 @@ from contextlib import suppress
 
 import fsspec
 
+from ...engine.progress import FitState
 from ...wire import earlier_runs, files
-from ..clock.progress import FitState
 from ..lightning import connectors
 from ..lightning.flavor import Flavor
 from ..lightning.types import Trainer

@@ -1,39 +1,40 @@
-"""Turns the cohort's progress into `global_step`, scheduler steps and the steps that loggers see.
-
-Progress is counted in ticks. A tick is the work of one optimizer step under DDP.
-"""
+"""Turns the cohort's progress into `global_step`, scheduler steps and the steps that loggers see."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ...core.protocol.messages import Counting, Ticks
 from ...core.training.round_steps import Scale
 from ...core.training.window import Step
+from ...engine.fit.clock import Clock
+from ...engine.fit.manner import CatchUp
+from ...engine.progress import Extent, Progress
 from .clockwork import ClockReading, Clockwork
 from .hand_counts import OPTIMIZERS
 from .manual import agreed_habit
-from .progress import Extent, Progress
+
+# A rank that is at most so many steps behind when a sign shows makes them up, so that the script's own counters agree.
+MOST_CATCH_UP = 100
 
 
-class Clock:
+class TrainerClock(Clock):
     """Moves Lightning's counters and the schedulers through one epoch, as the cohort's ticks go by.
 
     In a segment the clock `is_exact` if this rank takes every tick. Otherwise the hooks see the `dial`. The next stop
-    comes when `global_step` reaches `step_ceiling`, unless something else comes first.
+    comes when `global_step` reaches `step_ceiling`, unless something else comes first. The rank has run `own_batches`
+    in the epoch.
     """
 
     def __init__(self, work: Clockwork, progress: Progress, extent: Extent) -> None:
+        super().__init__(progress, extent, work.dealing)
         loop = self.loop = work.loop
         self.callbacks = loop.callbacks
-        self.progress = progress
-        self.extent = extent
-        self.dealing = work.dealing
         self.dial = work.dial
         self.hand = work.hand
         self.manual = work.manual
         self.step_ceiling = math.inf
-        self.is_exact = True
-        # A stream that is read to its end: the rank's own place in it is DDP's.
+        self.own_batches = 0
         self.has_own_batches = not extent.dealt and (extent.batches == math.inf or not loop.is_limited)
         self._signs = work.signs
         self._earlier_ticks = work.ticks_before(progress)
@@ -80,6 +81,10 @@ class Clock:
         return (self.global_step if self.is_exact else self._shown_step) >= self.step_ceiling
 
     @property
+    def can_pause(self) -> bool:
+        return not self.own_batches % self.accumulation
+
+    @property
     def wants_pause(self) -> bool:
         has_new_rate = self.manual is not None and self.manual.has_changed and not self.is_exact
         is_mistimed = self.is_at_ceiling or (has_new_rate and self.step_ceiling < math.inf)
@@ -95,26 +100,17 @@ class Clock:
         return 1.0 if self.manual is None else self.progress.rate or None
 
     def ticks(self, stop: float) -> Ticks:
-        progress = self.progress
-        return Ticks(
-            nominal=progress.nominal,
-            tick=progress.tick,
-            stop=stop,
-            earlier=progress.first_logged,
-            global_step=self.global_step,
-            steps_per_tick=self.steps_per_tick() or 1.0,
-            tallies=progress.tallies,
-            counted=self.is_exact and self.manual is not None,
-        )
+        counted = self.is_exact and self.manual is not None
+        return replace(super().ticks(stop), steps_per_tick=self.steps_per_tick() or 1.0, counted=counted)
 
-    def counting(self, own_batches: int) -> Counting:
+    def counting(self) -> Counting:
         return Counting(
             shown=self.shown,
             marks=() if self.is_exact else self.dial.marks_ahead(),
             accumulation=self.accumulation,
-            begun=own_batches % self.accumulation,
+            begun=self.own_batches % self.accumulation,
             asks_for_last=self.loop.is_last_batch_read,
-            sign=self.dealing.sign or self.dealing.seen,
+            sign=self.dealing.binding_sign,
         )
 
     def share_of_fit(self, tick: float) -> float:
@@ -147,6 +143,15 @@ class Clock:
         self._in_segment = self._in_step = False
         self._show()
 
+    def set_grain(self, grain: int) -> None:
+        self.dial.set_grain(grain)
+
+    def hand_in(self) -> tuple[int, ...]:
+        return self.hand.hand_in()
+
+    def fit_counts_to_tick(self) -> None:
+        self.hand.fit_to(self.progress)
+
     def reading(self) -> ClockReading:
         estimate = self.hand.own_estimate(finished=self.progress.tick >= self.extent.ticks)
         habit = None if self.manual is None else self.manual.habit()
@@ -178,7 +183,19 @@ class Clock:
         self.hand.settle([each.estimate for each in readings], most_steps=most_steps, is_level=is_level)
         self._show()
 
-    def drop_estimate(self, tick: int) -> None:
+    def catch_up_after_sign(self, own: ClockReading, readings: Sequence[ClockReading]) -> CatchUp | None:
+        """How the ranks get in step, now that a sign has shown. None if they are in step already."""
+        progress = self.progress
+        counts = [each.own_count for each in readings]
+        makes_up = any(each.has_own_count for each in readings) and 0 < max(counts) - min(counts) <= MOST_CATCH_UP
+        if not makes_up and {each.stepped_to * progress.nominal for each in readings} == {progress.ledger.done}:
+            self._drop_estimate(readings[0].stepped_to)
+            return None
+        tick = max(progress.tick, *(each.shown for each in readings)) + 1
+        level = max(tick, max(counts) + 1)
+        return CatchUp(level, level - own.own_count) if makes_up else CatchUp(tick, None)
+
+    def _drop_estimate(self, tick: int) -> None:
         """Set the clock to the tick to which every rank's last step has led, in the place of its estimate.
 
         That is safe because no hook has seen how far the clock was thought to be.

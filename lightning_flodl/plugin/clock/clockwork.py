@@ -1,18 +1,18 @@
 """Holds the parts of the clock that outlast an epoch, and the record that the ranks' clocks exchange."""
 
+from ...engine.dealing import Dealing
+from ...engine.progress import Progress
 from ...rank.cohort import Record
 from ..lightning.train_loop import TrainLoop
-from .dealing import Dealing
 from .dial import Dial
 from .hand_counts import Estimate, HandCounts
 from .manual import Habit, Manual
-from .progress import Progress
 from .schedulers import Schedulers
 from .signs import Signs
 
 
 class Clockwork:
-    """Holds the parts of the clock that last for a whole fit. Each epoch's `Clock` is built on them."""
+    """Holds the parts of the clock that last for a whole fit. Each epoch's `TrainerClock` is built on them."""
 
     def __init__(self, loop: TrainLoop, dealing: Dealing, schedulers: Schedulers) -> None:
         self.loop = loop

@@ -11,8 +11,8 @@ from itertools import islice
 from ...core.training import marks
 from ...core.training.round_steps import GRAINS, Scale
 from ...core.training.window import Step
-from ...rank import plain_ints
-from .progress import Extent, Progress
+from ...engine.progress import Extent, Progress
+from . import plain_ints
 from .watched import BatchIndex, Notes, Watched
 
 # With several optimizers some steps never come, under DDP either.

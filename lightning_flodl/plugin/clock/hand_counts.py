@@ -6,9 +6,9 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any
 
+from ...engine.overrides import Overrides
+from ...engine.progress import Extent, Progress
 from ...rank.cohort import Record
-from ..lightning.overrides import Overrides
-from .progress import Extent, Progress
 from .rhythm import Rhythm
 
 # The place of the optimizers' steps in every list of counts. The schedulers follow.

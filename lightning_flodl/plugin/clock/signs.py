@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from ...engine.dealing import Dealing
 from ..lightning.callbacks import Callbacks
-from .dealing import Dealing
 from .dial import Dial
 from .hand_counts import OPTIMIZERS
 from .manual import Manual

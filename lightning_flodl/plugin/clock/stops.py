@@ -2,7 +2,7 @@
 
 import math
 
-from .clock import Clock
+from .clock import TrainerClock
 
 
 def _next_multiple(value: int, period: int) -> int:
@@ -16,7 +16,7 @@ class Stops:
     for `align_every`.
     """
 
-    def __init__(self, clock: Clock, align: int | None) -> None:
+    def __init__(self, clock: TrainerClock, align: int | None) -> None:
         self._clock = clock
         self._trainer = clock.loop.trainer
         self._align = align

@@ -9,10 +9,11 @@ import torch
 from ...core.options import Settings
 from ...core.protocol.messages import PATIENT, STEPPING
 from ...core.training.phase import Phase
+from ...engine.lifecycle.journal import Journal
+from ...engine.loaders import dataloaders
+from ...engine.progress import FitState
 from ...rank.cohort import RankLost, Record
-from ..clock.progress import FitState
-from ..lifecycle.journal import Journal
-from ..lightning import callers, loaders, metrics
+from ..lightning import callers, metrics
 from ..lightning.callbacks import Callbacks
 from ..lightning.eval_loop import EvalLoop
 from ..sync.collectives import Collectives
@@ -136,7 +137,7 @@ class Evaluation:
         anonymous = returned and not self._callbacks.of("BasePredictionWriter")
         if not wanted or anonymous or trainer.sanity_checking or cohort.size == 1:
             return
-        own = ShareOffer(shares.offer(), loaders.prefetch_depth(loop.combined.flattened[0]) + _PROBE_BATCHES)
+        own = ShareOffer(shares.offer(), dataloaders.prefetch_depth(loop.combined.flattened[0]) + _PROBE_BATCHES)
         offers = cohort.exchange(own).values()
         if own.samples and [offer.samples for offer in offers] == [own.samples] * cohort.size:
             self._shared = True

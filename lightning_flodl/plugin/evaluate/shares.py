@@ -6,11 +6,11 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 import numpy as np
 
 from ...core.pacing.cadence import finish_together
+from ...engine.loaders.batch_list import cut
+from ...engine.loaders.dataloaders import Indices, plain_batch_sampler, shard_batches
+from ...engine.loaders.sampler import CohortSampler, sampler_of
 from ...rank.cohort import Cohort, RankLost
 from ..lightning.eval_loop import EvalLoop, Further
-from ..lightning.loaders import Indices, plain_batch_sampler, shard_batches
-from ..loaders.batch_list import cut
-from ..loaders.sampler import CohortSampler, sampler_of
 
 
 def split(order: Sequence[int], batch_size: int, costs: Sequence[float]) -> list[list[int]]:

@@ -12,11 +12,11 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from ...engine.loaders.sampler import sampler_of
+from ...engine.overrides import Overrides
 from ...rank.tensors import is_dense
 from ..lightning import metrics
 from ..lightning.callbacks import Callbacks
-from ..lightning.overrides import Overrides
-from ..loaders.sampler import sampler_of
 
 # Of a longer container only the length counts, and of a larger array a spread of its values.
 _MOST_ITEMS = 1000

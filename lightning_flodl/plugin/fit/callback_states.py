@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
+from ...engine.checkpoint import values
+from ...engine.model.model import CohortModel
 from ...rank import lanes
-from ..checkpoint import values
 from ..lightning.callbacks import Callbacks
 from ..lightning.types import Callback
-from ..sync.model import CohortModel
 
 log = logging.getLogger(__name__)
 

@@ -1,43 +1,36 @@
-"""Runs one training epoch on a rank.
+"""Runs one training epoch of a Trainer on the engine.
 
-An epoch is a series of segments, each made of windows. Between two segments lies a boundary, where the ranks do
-together what Lightning does in step under DDP, such as saving and validating.
+The engine runs the epoch's segments. Between two of them lies a boundary, where the ranks do together what Lightning
+does in step under DDP, such as saving and validating.
 """
 
-import math
 import time
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
-from typing import cast
 
-from ...core.pacing.ledger import LedgerState, Reading
-from ...core.protocol.messages import Begin, Needs, Outcome, Pace, Stretch
 from ...core.training.phase import Phase
 from ...core.training.window import State
+from ...engine.checkpoint import copies
+from ...engine.checkpoint.types import FilePath
+from ...engine.fit.epoch import Epoch
+from ...engine.loaders.sources import Source
+from ...engine.model.model import CohortModel
+from ...engine.progress import Anchor, FitState
 from ...rank.cohort import Cohort, Record
-from ...rank.matrices import is_mostly_tables
-from ..checkpoint import copies
 from ..checkpoint.restart import Boundary
 from ..clock.clockwork import ClockReading
-from ..clock.progress import Anchor, FitState
 from ..clock.stops import Stops
 from ..lightning import connectors, metrics
-from ..lightning.overrides import Overrides
-from ..lightning.types import Timer, Trainer
-from ..loaders.leased import LeasedSources
+from ..lightning.types import Trainer
 from ..loaders.rank_streams import keep_anchors
-from ..loaders.sources import Dealt, Source
 from ..loaders.streams import Stream
-from ..sync.model import CohortModel
-from ..sync.optimizers import is_foreign
 from . import callback_states
+from .driver import TrainerDriver
 from .epoch_so_far import Part
-from .manner import Manners
 from .reporting import Reporting
 from .restarts import Restarts
-from .slicing import weighs_by_loss
 from .stepper import Stepper
-from .windows import Windows
 
 
 class StopVote(Record):
@@ -46,7 +39,7 @@ class StopVote(Record):
     wanted: bool
 
 
-class SegmentEnd(Record):
+class Wishes(Record):
     """Tells the other ranks what this one wants done at a segment's end, when all stand still.
 
     `anchor` has the state of its stream's loaders. `so_far` has what it has gathered in the epoch, and is given only if
@@ -61,7 +54,6 @@ class SegmentEnd(Record):
     keeps_state: bool
     step_values: dict[str, float]
     anchor: Anchor | None
-    model_changed: bool
     so_far: Part | None
 
 
@@ -83,7 +75,7 @@ def agree_on_stopping(trainer: Trainer, cohort: Cohort) -> None:
     trainer.should_stop = any(vote.wanted for vote in votes.values())
 
 
-class Epoch:
+class TrainerEpoch:
     """Runs the segments of one epoch, and the checkpoints, validations and schedulers that fall between them."""
 
     _own_reading: ClockReading
@@ -102,13 +94,12 @@ class Epoch:
         self._trainer = clock.loop.trainer
         self._cohort = model.reducer.cohort
         self._state = state
-        self._stepper = Stepper(clock.loop, source, clock, self._cohort.link.pulse)
-        self._windows = Windows(model, clock, self._stepper, reporting)
+        self._stepper = Stepper(clock.loop, source, clock)
+        self._driver = TrainerDriver(model, self._stepper, reporting, restarts)
+        self._engine = Epoch(model, source, clock, self._driver)
         self._stops = Stops(clock, model.settings.pacing.align_every)
-        self._manners = Manners(clock, source, self._cohort)
-        self._stop = self._limit = math.inf
         self._was_skipped = False
-        self._written: set[connectors.FilePath] = set()
+        self._written: set[FilePath] = set()
 
     def run(self, admit: Callable[[], None], *, admitted: bool) -> None:
         """Run the epoch to its end, and call `admit` before each segment to let new ranks in.
@@ -117,7 +108,7 @@ class Epoch:
         """
         self.clock.present()
         if not admitted:
-            self._finish_if_complete(drained=False)
+            self._engine.finish_if_complete()
             self.clock.present()
             self._pass_owed_boundary()
         while admitted or not self._over():
@@ -126,7 +117,8 @@ class Epoch:
                 with self._restarts.standing_still():
                     admit()
             admitted = False
-            self._after_segment(self._segment())
+            self._run_segment()
+            self._after_segment()
         if not self._state.at_boundary:
             self._restarts.enter_boundary(Boundary())
         self._close()
@@ -138,7 +130,7 @@ class Epoch:
         """
         owed = self._restarts.boundary
         if owed is not None and (owed.reached or self.progress.tick >= owed.stop):
-            self._stop = owed.stop
+            self._engine.stop = owed.stop
             self._restarts.is_replaying = True
             with self._loop.as_batch_end():
                 agreed = metrics.step_values(self._trainer)
@@ -152,19 +144,13 @@ class Epoch:
 
         The rank saves its own model, unless every rank asks for the checkpoint while it holds the average.
         """
-        if (window := self._windows.window) is None:
+        if (window := self._engine.windows.window) is None:
             return False
         if self._model.reducer.owes_merge:
             self._model.reducer.finish_merge()
         together = window.state is State.AVERAGED and self._cohort.phase is Phase.LOCKSTEP
-        progress = self.progress
-        own = self._windows.uncommitted
-        source = self._source
-        ledger = source.with_steps(progress.ledger, own) if isinstance(source, Dealt) else self._own_ledger(len(own))
-        # As after a halt, the clock stands before its stop until the ledger has got there.
-        tick = int(min(progress.tick, self._stop - (ledger.done < self._limit)))
-        self._state.progress = self.clock.progress = replace(progress, ledger=ledger, tick=tick)
-        self.clock.hand.fit_to(self.clock.progress)
+        self._state.progress = self.clock.progress = self._engine.own_progress()
+        self.clock.fit_counts_to_tick()
         counters = self._loop.counters()
         try:
             self.clock.present(in_batch_end=True)
@@ -175,29 +161,14 @@ class Epoch:
                     self._loop.save_alone(*request)
                 self._written.add(request.filepath)
         finally:
-            self._state.progress = self.clock.progress = progress
+            self._state.progress = self.clock.progress = self.progress
             counters.close()
         return True
 
     def fall_back(self) -> None:
         """Return the model and the clock to the last average, for a stop that has no hooks to undo."""
-        progress = self.progress
-        if is_in_window := self._windows.window is not None:
-            self._model.reducer.load()
-            if self.clock.is_exact:
-                self.clock.go_back(self._windows.committed)
-            if progress.ledger.done < self._limit:
-                progress.tick = int(min(progress.tick, self._stop - 1))
-            self._windows.window = None
-        self.clock.advance(progress.tick)
-        if is_in_window:
-            self.clock.hand.fit_to(progress)
-        self.clock.end_segment()
+        self._engine.fall_back()
         self.clock.present()
-
-    def _own_ledger(self, steps: int) -> LedgerState:
-        reading = Reading(self._source.own_reads())
-        return self.progress.ledger.after(steps, reading, keeps_ended=isinstance(self._source, Stream))
 
     def _at_max_steps(self) -> bool:
         return 0 <= self._trainer.max_steps <= self.clock.global_step
@@ -206,80 +177,21 @@ class Epoch:
         agree_on_stopping(self._trainer, self._cohort)
         return self.progress.finished or self._at_max_steps() or self._loop.stopping
 
-    def _segment(self) -> Outcome | None:
-        progress = self.progress
-        clock = self.clock
-        extent = self.clock.extent
-        settings = self._model.settings
-        lockstep = settings.sync or self._callbacks.need_lockstep
-        size = self._cohort.size
-        manner = self._manners.choose(self._stops.next_tick(), lockstep=lockstep)
-        stop = self._stop = manner.stop
-        self._restarts.boundary = Boundary(stop)
-        # A step for each rank is kept for the epoch's last segment, so that each can tell its last batch.
-        most = extent.steps - (size if extent.dealt and not lockstep and manner.own_tick is None else 0)
-        limit = self._limit = extent.steps if stop >= extent.ticks else min(stop * progress.nominal, most)
-        if progress.ledger.done >= limit:  # The list is shorter than DDP's padded one.
-            clock.advance(int(stop))
-            return None
+    def _run_segment(self) -> None:
+        engine = self._engine
+        engine.plan_segment(self._stops.next_tick(), lockstep=self._callbacks.need_lockstep)
+        self._restarts.boundary = Boundary(engine.stop)
         self._callbacks.adopt()
-        aligned = settings.pacing.align_every is not None
-        total = int(extent.steps) if extent.dealt else None
-        span = (clock.share_of_fit(progress.tick), clock.share_of_fit(stop))
-        clock.begin_segment(stop, is_exact=manner.is_exact)
-        ends_epoch = stop >= extent.ticks
-        has_stepped = self._stepper.steps > 0
-        awaits_last = ends_epoch and (has_stepped or clock.dial.awaits_last or self._loop.is_last_batch_read)
-        awaits_first = not has_stepped and self._callbacks.expect_steps
-        stretch = Stretch(epoch=progress.epoch, total=total, ledger=progress.ledger, limit=limit)
-        sources = self._source.sources if isinstance(self._source, LeasedSources) else 0
-        begin = Begin(
-            stretch=replace(stretch, sources=sources, readers=progress.readers, global_batches=manner.global_batches),
-            ticks=clock.ticks(stop),
-            needs=Needs(
-                prefetch=self._source.depth,
-                lockstep=lockstep,
-                aligned=aligned,
-                last_step=aligned or awaits_last or awaits_first or bool(self._callbacks.subclassed),
-                ends_epoch=ends_epoch,
-                extrapolates=self._model.starts.choose_rule(is_projection_late=lockstep and self._has_stock_step()),
-                mostly_tables=is_mostly_tables(self._model.module),
-                even=clock.has_own_batches and extent.steps < math.inf,
-                exhausted=self._source.exhausted,
-                wants=self._source.wants,
-                counting=clock.counting(self._stepper.batches),
-                exact=manner.is_exact and not settings.slices,
-                own_tick=manner.own_tick,
-                mixed=weighs_by_loss(self._model.module, settings),
-                quota=manner.quota,
-            ),
-            pace=Pace(window=progress.window, costs=progress.costs, span=span, seconds=self._seconds_left()),
-            progress=self._restarts.for_segment(),
-        )
-        due_at = min(self._callbacks.due_at(), self._loop.validation_due_at)
-        with Overrides() as overrides:
-            if any(map(is_foreign, self._trainer.optimizers)):
-                self._loop.check_optimizers(self._model.optimizer_check, overrides)
-            outcome = self._windows.run(begin, due_at if self._cohort.leads else math.inf)
-        clock.end_segment()
-        return outcome
+        with closing(engine.steps()) as steps:
+            for step in steps:
+                self._stepper.step(step, engine.stop, engine.windows.steps)
 
-    def _has_stock_step(self) -> bool:
-        module = self._model.module
-        return module.automatic_optimization and not self._callbacks.has_own(module, "optimizer_step")
-
-    def _seconds_left(self) -> float | None:
-        left = [cast(Timer, timer).time_remaining() for timer in self._callbacks.of("Timer")]
-        return min((each for each in left if each is not None), default=None)
-
-    def _meet(self) -> list[SegmentEnd]:
-        is_early = self.progress.tick < self._stop or self._trainer.should_stop
-        expects_hooks = is_early or self._stop >= self._stops.first_with_hooks
+    def _meet(self) -> list[Wishes]:
+        is_early = self.progress.tick < self._engine.stop or self._trainer.should_stop
+        expects_hooks = is_early or self._engine.stop >= self._stops.first_with_hooks
         self._own_reading = self.clock.reading()
-        model_changed = self._windows.averaged_early or self._model.is_outgrown_after(self._stepper.steps)
-        model_changed |= self._model.starts.outer is not None  # Ranks may round its steps differently.
         with self._loop.as_batch_end():
-            own = SegmentEnd(
+            own = Wishes(
                 skip_epoch=self._stepper.skip,
                 should_stop=self._trainer.should_stop,
                 validation_due=self._cohort.leads and time.monotonic() >= self._loop.validation_due_at,
@@ -288,32 +200,29 @@ class Epoch:
                 keeps_state=bool(callback_states.keeping_state(self._callbacks)),
                 step_values=metrics.step_values(self._trainer),
                 anchor=self._source.anchor() if isinstance(self._source, Stream) else None,
-                model_changed=model_changed,
                 so_far=self._restarts.own.take() if expects_hooks else None,
             )
         self._stepper.skip = False
-        ranks = self._cohort.exchange(own, regroup=True)
+        ranks = self._engine.meet(own)
         keep_anchors(self.progress, {member: each.anchor for member, each in ranks.items()})
         return list(ranks.values())
 
-    def _after_segment(self, outcome: Outcome | None) -> None:
+    def _after_segment(self) -> None:
         trainer = self._trainer
         clock = self.clock
         ranks = self._meet()
         trainer.should_stop = any(each.should_stop for each in ranks)
         skipped = any(each.skip_epoch for each in ranks)
         self._settle_clock(ranks)
-        if any(each.model_changed for each in ranks):
-            self._model.unify_trained()
+        self._engine.close_segment(skipped=skipped)
         self._model.share_moving_averages(self._callbacks.averaged_models())
-        self._finish_if_complete(drained=bool(outcome and outcome.drained), skipped=skipped)
         agreed = {name: value for each in reversed(ranks) for name, value in each.step_values.items()}
-        is_at_step_early = clock.global_step >= clock.step_ceiling and self.progress.tick < self._stop
+        is_at_step_early = clock.global_step >= clock.step_ceiling and self.progress.tick < self._engine.stop
         is_called_for = is_at_step_early or any(each.callback_due for each in ranks)
         boundary = Boundary(
-            stop=self._stop,
+            stop=self._engine.stop,
             reached=True,
-            due=bool(outcome) and (self.progress.tick >= self._stop or is_called_for),
+            due=self._engine.has_windows and (self.progress.tick >= self._engine.stop or is_called_for),
             skipped=skipped,
             forced=any(each.validation_due for each in ranks),
         )
@@ -325,14 +234,14 @@ class Epoch:
             callback_states.share(self._callbacks, self._model)
         self._pass(boundary, agreed, has_hooks=has_hooks)
 
-    def _settle_clock(self, ranks: list[SegmentEnd]) -> None:
+    def _settle_clock(self, ranks: list[Wishes]) -> None:
         clock = self.clock
         readings = [each.clock for each in ranks]
         clock.settle(readings)
         has_new_wish = clock.dealing.agree_on_wish(each.wishes_equal for each in readings)
         if clock.dealing.agree(each.sign for each in readings) or has_new_wish:
             self.progress.sign = clock.dealing.sign
-            self._manners.sign_has_shown(self._own_reading, readings)
+            self._engine.manners.catch_up = clock.catch_up_after_sign(self._own_reading, readings)
 
     def _pass(self, boundary: Boundary, agreed: dict[str, float], *, has_hooks: bool) -> None:
         """Pass a boundary: run the callbacks that are due, any validation, and the plateau schedulers.
@@ -353,20 +262,10 @@ class Epoch:
                 copies.send(self._cohort.link, path)
         if not boundary.skipped:
             self._validate(forced=boundary.forced or (loop.stopping and loop.validates_this_epoch))
-        if self.progress.tick >= self._stop:
+        if self.progress.tick >= self._engine.stop:
             with loop.as_batch_end():
                 loop.step_schedulers("step", clock.batches(), plateau=True)
         self._restarts.boundary = None
-
-    def _finish_if_complete(self, *, drained: bool, skipped: bool = False) -> None:
-        progress = self.progress
-        clock = self.clock
-        if drained and progress.ledger.done < clock.extent.steps:
-            clock.advance(int(min(-(-progress.ledger.done // progress.nominal), self._stop)))
-        elif drained and progress.tick < clock.extent.ticks:
-            drained = False  # The streams had their stated length, so the clock runs on to DDP's.
-        if not progress.finished and (drained or skipped or progress.tick >= clock.extent.ticks):
-            clock.finish_epoch()
 
     def _validate(self, *, forced: bool) -> None:
         while (batch := self._stops.validation_due(stopping=self._at_max_steps())) is not None or forced:
@@ -396,6 +295,6 @@ class Epoch:
         values = [part for each in ranks.values() for part in each.values]
         is_resumed = len(values) > len(ranks)
         if len(ranks) < size or any(each.backups for each in ranks.values()):
-            inherited = self._windows.backups.inherit(self.progress.epoch)  # Rank 0 is the oldest, and has them all.
+            inherited = self._driver.backups.inherit(self.progress.epoch)  # Rank 0 is the oldest, and has them all.
             values += cohort.share(Inherited, lambda: Inherited(inherited)).values
         metrics.settle(loop.flavor, self._trainer, loop.results, values, pool_means=is_resumed)

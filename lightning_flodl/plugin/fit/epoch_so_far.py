@@ -14,8 +14,8 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torchmetrics import Metric
 
+from ...engine.checkpoint import values
 from ...rank.cohort import Cohort
-from ..checkpoint import values
 from ..lightning import metrics
 from ..lightning.train_loop import TrainLoop
 from .metric_backups import MetricBackups

@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from torch import nn
 from torch.optim import Optimizer
 
+from ...engine.checkpoint import values
+from ...engine.overrides import Overrides
 from ...rank.frozen import is_opaque
 from ...rank.tensors import walk
-from ..checkpoint import values
 from ..lightning import connectors
-from ..lightning.overrides import Overrides
 from ..lightning.train_loop import TrainLoop
 from .rollback import plain_attributes
 

@@ -7,21 +7,23 @@ from typing import Any
 
 from torch import Tensor
 
+from ...engine import signature
+from ...engine.checkpoint.types import Checkpoint
+from ...engine.lifecycle.handover import Handover
+from ...engine.lifecycle.journal import Journal
+from ...engine.loaders import description
+from ...engine.model.model import CohortModel
+from ...engine.progress import KEY, FitState, Progress
 from ...rank.cohort import Record
 from ..checkpoint import restart, resuming
 from ..checkpoint.restart import Restart
 from ..checkpoint.schedule import Schedule
-from ..clock.clock import Clock
+from ..clock.clock import TrainerClock
 from ..clock.clockwork import Clockwork
-from ..clock.progress import KEY, FitState, Progress
-from ..lifecycle.handover import Handover
-from ..lifecycle.journal import Journal
-from ..lightning.connectors import Checkpoint
-from ..loaders import account, description
+from ..clock.schedulers import Schedulers
+from ..loaders import account
 from ..loaders.data import TrainingData
-from ..sync import signature
-from ..sync.model import CohortModel
-from .epoch import Epoch, agree_on_stopping
+from .epoch import TrainerEpoch, agree_on_stopping
 from .epoch_so_far import Part
 from .epoch_start import EpochStart
 from .reporting import Reporting
@@ -52,9 +54,15 @@ class Fitting:
     """
 
     def __init__(
-        self, state: FitState, data: TrainingData, model: CohortModel, handover: Handover, journal: Journal
+        self,
+        state: FitState,
+        data: TrainingData,
+        model: CohortModel,
+        handover: Handover,
+        schedulers: Schedulers,
+        journal: Journal,
     ) -> None:
-        self.epoch: Epoch | None = None
+        self.epoch: TrainerEpoch | None = None
         self._restarts = Restarts(state, model, data.loop)
         self.reporting = Reporting(data.loop, model.reducer.cohort, journal, self._restarts.averaged)
         self._state = state
@@ -72,7 +80,7 @@ class Fitting:
         self._loaded_states: dict[str, Any] = {}
         self._epoch_start = EpochStart(data.loop)
         self.loading_model = self._epoch_start.loading_model
-        self._clockwork = Clockwork(data.loop, data.dealing, handover.schedulers)
+        self._clockwork = Clockwork(data.loop, data.dealing, schedulers)
         self.data_loaded = data.loaded
         self.agree_on_stopping = partial(agree_on_stopping, self._trainer, self._cohort)
 
@@ -206,18 +214,18 @@ class Fitting:
             self._clockwork.schedulers.search()
             if self._state.fall_back is None:
                 self._data.dealing.check_start(progress.nominal)
-                signature.compare(self._cohort, signature.of_optimizers(self._trainer, self._model.settings))
+                signature.compare(self._cohort, signature.of_optimizers(self._trainer.optimizers, self._model.settings))
                 self._check_earlier_dataset(progress)
                 self.handover.describe()
                 account.announce(self._data, self._cohort, self._model.settings)
             self._cohort.remembering = False
         assert self._data.source is not None
-        clock = Clock(self._clockwork, progress, extent)
+        clock = TrainerClock(self._clockwork, progress, extent)
         if self._replay:
             self._replay.restore(clock)
             self._replay = None
         self._restarts.begin_epoch(clock)
-        epoch = self.epoch = Epoch(self._state, self._data.source, self._model, self.reporting, self._restarts)
+        epoch = self.epoch = TrainerEpoch(self._state, self._data.source, self._model, self.reporting, self._restarts)
         self._state.progress = progress
         self._state.fall_back = self.fall_back
         was_entering = self._is_entering

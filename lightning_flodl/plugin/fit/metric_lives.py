@@ -14,8 +14,8 @@ from typing import Any
 
 from torchmetrics import Metric, MetricCollection
 
+from ...engine.overrides import Overrides
 from ..lightning.other_trainers import another_is_running
-from ..lightning.overrides import Overrides
 from .metric_search import find_metrics, is_lightnings
 
 BEFORE_THE_FIT = -1

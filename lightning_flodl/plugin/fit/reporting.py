@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from ...core.report import WindowReport
+from ...engine.lifecycle.journal import Journal
 from ...rank.cohort import Cohort
-from ..lifecycle.journal import Journal
 from ..lightning.train_loop import TrainLoop
 
 # A rank takes most of its memory in its first windows, so the journal is updated at once after each of them.
@@ -45,8 +45,6 @@ class Reporting:
         module = self._loop.trainer.lightning_module
         if any(report.steps):
             self._averaged()
-        # If the agent dies, so do the ranks that it started. Of the others, a host's first saves.
-        cohort.link.saves_if_orphaned = cohort.view.nodes.index(cohort.view.nodes[cohort.rank]) == cohort.rank
         self._journal.update(at_once=report.window <= _FIRST_WINDOWS)
         with self._loop.as_batch_end():
             for callback in trainer.callbacks:

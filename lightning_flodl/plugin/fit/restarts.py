@@ -9,13 +9,13 @@ from contextlib import contextmanager
 from dataclasses import asdict, replace
 
 from ...core.protocol import messages as m
+from ...engine.model.model import CohortModel
+from ...engine.progress import ANCHORS, FitState, encode
 from ...rank.cohort import Record
 from ..checkpoint import restart as records, resuming, schedule
 from ..checkpoint.restart import Boundary, Restart
-from ..clock.clock import Clock
-from ..clock.progress import ANCHORS, FitState, encode
+from ..clock.clock import TrainerClock
 from ..lightning.train_loop import TrainLoop
-from ..sync.model import CohortModel
 from .epoch_so_far import EpochSoFar, Part
 from .rollback import Rollback
 
@@ -33,7 +33,7 @@ class Restarts:
     had gathered in the epoch as of the last boundary, and `own` gives this rank's part as it is now.
     """
 
-    clock: Clock
+    clock: TrainerClock
 
     def __init__(self, state: FitState, model: CohortModel, loop: TrainLoop) -> None:
         self.own = EpochSoFar(loop, model.reducer.cohort)
@@ -59,7 +59,7 @@ class Restarts:
         """
         return self._kept if self._seeds == self._model.seeds else None
 
-    def begin_epoch(self, clock: Clock) -> None:
+    def begin_epoch(self, clock: TrainerClock) -> None:
         self.clock = clock
         self._is_closed = False
         self._segment_record = ""

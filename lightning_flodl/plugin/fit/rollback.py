@@ -7,12 +7,12 @@ from numbers import Number
 
 from torch import Tensor, nn
 
+from ...engine.checkpoint import values
+from ...engine.model.model import CohortModel
+from ...engine.progress import FitState
 from ...rank.tensors import is_dense
-from ..checkpoint import values
 from ..checkpoint.restart import Restart
-from ..clock.clock import Clock
-from ..clock.progress import FitState
-from ..sync.model import CohortModel
+from ..clock.clock import TrainerClock
 
 _CONTAINERS = (list, dict, set, deque)
 _MOST_VALUES = 2**16
@@ -43,7 +43,7 @@ class Rollback:
     The weights need no copy: they are the last average. Nor do the optimizers' moments, which no boundary moves.
     """
 
-    def __init__(self, clock: Clock, restart: Restart) -> None:
+    def __init__(self, clock: TrainerClock, restart: Restart) -> None:
         callbacks = clock.callbacks
         trainer = clock.loop.trainer
         self._clock = clock

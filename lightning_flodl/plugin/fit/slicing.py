@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from ...core.options import Settings
 from ...core.pacing import spans
+from ...engine.loaders.sliced import Sliced
+from ...engine.overrides import Overrides
 from ...rank.cohort import LISTENER, listening
 from ..lightning import types as pl
-from ..lightning.overrides import Overrides
 from ..loaders.data import TrainingData
-from ..loaders.sliced import Sliced
 from ..sync.collectives import Collectives
 
 if TYPE_CHECKING:

@@ -1,1 +1,1 @@
-"""Gets a process into a cohort, lets it join one that is running, and halts it when a run cannot go on."""
+"""Fits the engine's entering, joining and halting to a Trainer, and serves spawned and forked ranks."""

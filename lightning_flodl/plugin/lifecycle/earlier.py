@@ -11,15 +11,15 @@ from torch import Tensor
 
 from ...core.cohort.meetings import CALL
 from ...core.protocol.messages import Discard
+from ...engine.checkpoint import held
+from ...engine.overrides import Overrides
 from ...rank import bulk, unpickling
 from ...rank.cohort import Cohort, Record
 from ..checkpoint.spreading import KeptFiles, Spreading
 from ..lightning import connectors
 from ..lightning.callbacks import Callbacks
-from ..lightning.overrides import Overrides
 from ..lightning.types import Callback
 from ..lightning.whereabouts import around_loop
-from ..sync import held
 
 # The coordinator keeps each outcome for the rest of the run, and the weights that so many of the last fits ended with.
 MOST_BYTES = 2**20

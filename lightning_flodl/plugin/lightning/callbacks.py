@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from ...core.training.phase import Caller
+from ...engine.overrides import Overrides
 from . import types as pl
 from .callers import called_as, calling_as
 from .flavor import Flavor
 from .late_starts import LateStarts
 from .loggers import Loggers
 from .other_trainers import another_is_running
-from .overrides import Overrides
 
 # What the Trainer, its loops and ModelCheckpoint decide by, and leave out of a checkpoint.
 UNSAVED: tuple[str, ...] = ("should_stop", "val_check_batch", "_last_train_dl_reload_epoch", "_batches_that_stepped")

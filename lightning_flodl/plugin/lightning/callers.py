@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...core.training.phase import Caller
-from .overrides import Overrides
+from ...engine.overrides import Overrides
 from .types import Results, Strategy, Trainer
 
 CALLER = ContextVar("caller", default=Caller.USER)

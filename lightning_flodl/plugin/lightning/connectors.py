@@ -1,7 +1,6 @@
 """Adapts the Trainer itself and its data, checkpoint and signal connectors, and reaches into their state."""
 
 import copy
-import os
 import signal
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -12,16 +11,15 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map
 from torch.utils.data import DataLoader, DistributedSampler
 
+from ...engine.checkpoint.types import Checkpoint, FilePath
+from ...engine.loaders.dataloaders import Loader
+from ...engine.overrides import Overrides
 from . import types as pl
 from .flavor import Flavor
-from .loaders import Loader
-from .overrides import Overrides
 
 if TYPE_CHECKING:
     from lightning.pytorch.trainer.states import RunningStage
 
-Checkpoint = dict[str, Any]
-FilePath = str | os.PathLike[str]
 Loading = Callable[[bool], AbstractContextManager[None]]
 
 

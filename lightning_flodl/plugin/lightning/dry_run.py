@@ -10,10 +10,10 @@ from typing import Any, NoReturn, Protocol
 
 from torch import Tensor
 
+from ...engine.overrides import Overrides
 from . import types as pl
 from .callbacks import Callbacks
 from .flavor import Flavor
-from .overrides import Overrides
 
 WRITING = ("log_hyperparams", "log_metrics", "log_graph", "save", "finalize", "after_save_checkpoint")
 # How many batches a `validate` or `test` runs, as in Lightning's sanity check.

@@ -9,9 +9,9 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any, Protocol, TypeVar, cast
 
+from ...engine.loaders.dataloaders import FedLoader, Indices
+from ...engine.overrides import Overrides
 from . import types as pl
-from .loaders import FedLoader, Indices
-from .overrides import Overrides
 
 T = TypeVar("T")
 Further = list[tuple[int, Indices]]  # Batches, each with the number of its loader.

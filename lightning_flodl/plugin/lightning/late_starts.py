@@ -12,8 +12,8 @@ from functools import partial
 
 from lightning_utilities.core.rank_zero import rank_zero_only
 
+from ...engine.overrides import Overrides
 from . import types as pl
-from .overrides import Overrides
 
 FOR_THE_CALL = ("setup", "on_fit_start")
 STAGES = ("train", "validation", "test", "predict")

@@ -9,10 +9,10 @@ from typing import Any
 
 import fsspec
 
+from ...engine.overrides import Overrides
 from ...wire import files, stamps
 from . import types as pl
 from .flavor import Flavor
-from .overrides import Overrides
 
 # A file in a log folder that names the run which writes there.
 OWNER = ".elche-run"

@@ -15,13 +15,13 @@ from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
 from torchmetrics.utilities.distributed import gather_all_tensors
 
+from ...engine.overrides import Overrides
 from ...rank.cohort import LISTENER, Record, listening
 from ...rank.group import portable
 from . import types as pl
 from .callers import LogSync
 from .flavor import Flavor
 from .other_trainers import another_is_running
-from .overrides import Overrides
 
 State = dict[str, Tensor | list[Tensor]]
 

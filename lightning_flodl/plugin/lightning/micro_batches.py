@@ -17,14 +17,15 @@ from torch.utils.data import DataLoader
 
 from ...data.joining import Join
 from ...data.pieces import Pieces
+from ...engine.loaders import dataloaders
+from ...engine.overrides import Overrides
 from ...rank.cohort import listening
 from ...rank.tensors import is_dense
 from ...rank.torch_internals import marks_of
-from . import loaders, types as pl
+from . import types as pl
 from .flavor import Flavor
 from .metrics import REFUSE_SYNC
 from .other_trainers import another_is_running
-from .overrides import Overrides
 from .piece_logs import PieceLogs
 from .piece_metrics import PieceMetrics
 
@@ -51,7 +52,7 @@ class MicroBatches:
         self.moved = self.loader = 0
         self.metrics = PieceMetrics(trainer.lightning_module)
         self.shown: tuple[object, list[object]] | None = None
-        self.workers: WeakKeyDictionary[loaders.Loader, object] = WeakKeyDictionary()
+        self.workers: WeakKeyDictionary[dataloaders.Loader, object] = WeakKeyDictionary()
 
     def take_over(self, overrides: Overrides) -> None:
         trainer = self.trainer
@@ -80,7 +81,7 @@ class MicroBatches:
             self.refuse(f"a `{step.__name__}` that takes `dataloader_iter`")
         if not isinstance(loader, DataLoader) or loader.batch_sampler is None:
             self.refuse("a loader that is given whole batches", "Use a DataLoader with a batch_size or batch_sampler.")
-        if not loaders.iterates_plainly(loader) and (loader.batch_size or torch.inf) > self.size:
+        if not dataloaders.iterates_plainly(loader) and (loader.batch_size or torch.inf) > self.size:
             self.refuse(f"{type(loader).__name__}, which has an `__iter__` of its own", "Use a plain DataLoader.")
 
     @property
@@ -108,7 +109,7 @@ class MicroBatches:
                 return stock(fetcher)
             with Overrides() as overrides:
                 for loader in set(fetcher.combined_loader.flattened):
-                    overrides.patch(loader, "collate_fn", loaders.collate_of(loader, self.size))
+                    overrides.patch(loader, "collate_fn", dataloaders.collate_of(loader, self.size))
                     if loader.persistent_workers and not hasattr(loader, "load_state_dict"):
                         overrides.patch(loader, "_iterator", self.workers.get(loader))
                         overrides.callback(self.keep_workers, loader)
@@ -116,7 +117,7 @@ class MicroBatches:
 
         return fetch
 
-    def keep_workers(self, loader: loaders.Loader) -> None:
+    def keep_workers(self, loader: dataloaders.Loader) -> None:
         self.workers[loader] = loader._iterator
 
     def take(self, batch: object, loader: int) -> object:

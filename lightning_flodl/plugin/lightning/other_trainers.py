@@ -7,10 +7,10 @@ import functools
 import sys
 from collections.abc import Callable
 
+from ...engine.overrides import Overrides
 from ...rank import visibility
 from ...rank.visibility import Sight
 from .flavor import IMPORTS, Flavor
-from .overrides import Overrides
 from .reuse import Reusable
 from .types import Trainer
 

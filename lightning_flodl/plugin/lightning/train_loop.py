@@ -12,11 +12,11 @@ from typing import Any, Protocol, cast
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ...engine.checkpoint.types import FilePath
+from ...engine.overrides import Overrides
 from . import types as pl
 from .callbacks import Callbacks
-from .connectors import FilePath
 from .loaders import fetches_itself, own_length
-from .overrides import Overrides
 
 
 class OptimizerCheck(Protocol):

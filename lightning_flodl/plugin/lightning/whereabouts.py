@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+from ...engine.overrides import Overrides
 from ...rank.cohort import NO_HOOK
 from .callers import running_hook
-from .overrides import Overrides
 from .types import Trainer
 
 

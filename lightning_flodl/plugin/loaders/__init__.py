@@ -1,1 +1,1 @@
-"""Supplies the batches that a rank trains on: dealt from a common list, read from `Shards`, or from its own stream."""
+"""Follows Lightning's set-up of the training loaders, and reads the streams that stay with their ranks."""

@@ -8,12 +8,12 @@ from lightning_utilities.core.rank_zero import rank_zero_info
 
 from ...core.options import Settings
 from ...core.protocol.messages import Account
+from ...engine.loaders.batch_list import EpochList
+from ...engine.loaders.leased import LeasedSources
+from ...engine.loaders.sources import Dealt
+from ...engine.progress import Progress
 from ...rank.cohort import Cohort
-from ..clock.progress import Progress
-from .batch_list import EpochList
 from .data import TrainingData
-from .leased import LeasedSources
-from .sources import Dealt
 
 
 def announce(data: TrainingData, cohort: Cohort, settings: Settings) -> None:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import cast
 
 import torch
+from lightning_utilities.core.rank_zero import rank_zero_info
 
 from ...core.cohort.handshake import SOURCES
 from ...core.options import Settings
@@ -14,22 +15,23 @@ from ...core.pacing.ledger import LedgerState, Reading
 from ...core.protocol.messages import PATIENT
 from ...data.randomness import borrowed_rng, rng_states
 from ...data.shards import Shards
+from ...engine import signature
+from ...engine.dealing import Dealing
+from ...engine.loaders import dataloaders, description, own_sampler, sliced
+from ...engine.loaders.batch_list import EpochList
+from ...engine.loaders.dealer import Dealer, Limits, agree_on_list
+from ...engine.loaders.leased import LeasedSources, has_shards
+from ...engine.loaders.pooling import Endless, ShardLost
+from ...engine.loaders.sampler import CohortSampler, sampler_of
+from ...engine.loaders.sources import Dealt, Source
+from ...engine.overrides import Overrides
+from ...engine.progress import Extent, FitState, Progress
 from ...rank.cohort import Cohort, Record
-from ..clock.dealing import Dealing
-from ..clock.progress import Extent, FitState, Progress
 from ..lightning import loaders
 from ..lightning.other_trainers import another_is_running
-from ..lightning.overrides import Overrides
 from ..lightning.train_loop import TrainLoop
-from ..sync import signature
-from . import description, following, own_sampler, sliced
-from .batch_list import EpochList
-from .dealer import Dealer, agree_on_list
-from .leased import LeasedSources, has_shards
-from .pooling import Endless, ShardLost
+from . import following
 from .rank_streams import RankStreams
-from .sampler import CohortSampler, sampler_of
-from .sources import Dealt, Source
 from .streams import Stream
 
 _IN_ORDER = "the script shards its samples without shuffling, so a rank may need its batches in order"
@@ -83,10 +85,10 @@ class TrainingData:
         self._state = state
         self.loaded_in = 0
         self.reloads = bool(loop.trainer.reload_dataloaders_every_n_epochs)
-        self.dealing = Dealing(settings, cohort)
+        self.dealing = Dealing(settings, cohort, rank_zero_info)
         self._is_lockstep = settings.sync
         self._exempt = settings.resilience.may_differ
-        self._made: list[tuple[loaders.Loader, CohortSampler | None]] = []
+        self._made: list[tuple[dataloaders.Loader, CohortSampler | None]] = []
         self._muting = Overrides()
         self._dealable: dict[int, bool] = {}
         self._beat = partial(cohort.link.pulse.beat, PATIENT)
@@ -130,16 +132,16 @@ class TrainingData:
         with following.noting(partial(setattr, self.rank_streams, "asked", True)):
             yield
 
-    def shard(self, sampler: CohortSampler, loader: loaders.Loader) -> None:
+    def shard(self, sampler: CohortSampler, loader: dataloaders.Loader) -> None:
         """Give `sampler` its shard, before Lightning hands it to a new batch sampler, which may read it at once."""
         cohort = self._cohort
         nominal = self._state.basis.nominal
-        if loaders.has_own_batch_sampler(loader):
+        if dataloaders.has_own_batch_sampler(loader):
             sampler.serve(cohort.rank, cohort.size, padded=self._padded)
         else:
             sampler.serve(cohort.rank % nominal, nominal, padded=True)
 
-    def prepared(self, loader: loaders.Loader, injected: CohortSampler | None) -> loaders.Loader:
+    def prepared(self, loader: dataloaders.Loader, injected: CohortSampler | None) -> dataloaders.Loader:
         sampler = injected or sampler_of(loader)
         number = len(self._made)
         basis = self._state.basis
@@ -153,7 +155,7 @@ class TrainingData:
                 self.shard(sampler, loader)
         self._made.append((loader, sampler))
         if sampler is not None or has_shards(loader):  # Lightning starts to iterate before any plan exists.
-            self._muting.enter_context(loaders.muted(loader))
+            self._muting.enter_context(dataloaders.muted(loader))
         return loader
 
     def loaded(self) -> None:
@@ -190,19 +192,23 @@ class TrainingData:
             if self.rng_before_iter is not None:
                 torch.set_rng_state(self.rng_before_iter)  # Our first iterator draws the seed that DDP's would.
             kind = sliced.Sliced if self.dealing.slices else Dealt
-            self.source = kind(combined, trainer.profiler, self._state.micro_batch)
-            self._dealer = Dealer(self.loop, cohort, pairs, self._state.basis.nominal)
+            self.source = kind(combined.flattened, self._state.micro_batch)
+            limits = Limits(
+                loaders.combination(combined), trainer.limit_train_batches, lambda: trainer.num_training_batches
+            )
+            self._dealer = Dealer(cohort, pairs, self._state.basis.nominal, limits)
             if self._dealer.pools:
                 self._stated = cohort.agree(StatedLength(self._steadied(self._dealer.length))).batches
                 self._set_length(self._stated)
             return self._restore_interval()
         if leased:
-            self.source = LeasedSources(combined, self._state.micro_batch, self._beat, lockstep=self._is_lockstep)
+            (loader,) = combined.flattened
+            self.source = LeasedSources(loader, self._state.micro_batch, self._beat, lockstep=self._is_lockstep)
             return self._restore_interval()
         ours = {id(loader) for loader, sampler in pairs if not isinstance(sampler, own_sampler.OwnShards)}
         self.rank_streams.check_follows([each for each in combined.flattened if id(each) not in ours])
         for loader, sampler in pairs:
-            if not loaders.has_own_batch_sampler(loader):
+            if not dataloaders.has_own_batch_sampler(loader):
                 sampler.serve(cohort.rank, cohort.size, padded=True)
         self.source = self._own_stream(started=not muted)
         lengths = self._lengths(trainer.num_training_batches)
@@ -260,14 +266,14 @@ class TrainingData:
         if self.source is not None:
             self.source.close()
 
-    def check_cuttable(self, given: Sequence[loaders.Loader], *, is_dealt: bool) -> None:
+    def check_cuttable(self, given: Sequence[dataloaders.Loader], *, is_dealt: bool) -> None:
         if loaders.fetches_itself(self.loop.fetcher):
             sliced.refuse("a `training_step` that takes `dataloader_iter`", "Let it take a batch")
         if not is_dealt:
             sliced.refuse("a stream, or of a loader that keeps its own state or sharding")
         if any(loader.batch_sampler is None for loader in given):
             sliced.refuse("a loader whose dataset gives whole batches")
-        if any(map(loaders.has_own_batch_sampler, given)):
+        if any(map(dataloaders.has_own_batch_sampler, given)):
             sliced.refuse("a batch sampler of your own, which chooses the samples that go together")
 
     def _seed_shards(self) -> None:

@@ -12,11 +12,11 @@ from contextlib import contextmanager, suppress
 
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from ...engine.loaders.dataloaders import act_as_worker
+from ...engine.loaders.forking import run_in_fork
+from ...engine.overrides import Overrides
 from ...rank.cohort import Cohort
-from ..lightning.loaders import act_as_worker
 from ..lightning.other_trainers import another_is_running
-from ..lightning.overrides import Overrides
-from .forking import run_in_fork
 
 _SECONDS = 30.0
 _MOST_PARTS = 100

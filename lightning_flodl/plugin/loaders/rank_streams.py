@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ...core.errors import STREAM_FIX
 from ...core.pacing.ledger import LedgerState
+from ...engine.progress import Anchor, Progress
 from ...rank.cohort import Cohort, Record
-from ..clock.progress import Anchor, Progress
 from ..lightning import loaders
 from ..lightning.train_loop import TrainLoop
 from . import following

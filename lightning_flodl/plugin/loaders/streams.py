@@ -7,10 +7,10 @@ from typing import Any, cast
 
 from ...core.pacing.ledger import LedgerState, Read, Reading
 from ...data.pieces import count_samples
-from ..clock.progress import Anchor, Progress
+from ...engine.loaders.sources import Source
+from ...engine.progress import Anchor, Progress
 from ..lightning import loaders
 from ..lightning.types import Fetcher
-from .sources import Source
 
 
 def still_needed(anchors: Sequence[Anchor], offset: int) -> list[Anchor]:
@@ -31,6 +31,8 @@ class Stream(Source):
 
     `number` says which of the epoch's streams it is. A rank that has joined within the epoch has none.
     """
+
+    keeps_ended = True
 
     def __init__(self, fetcher: Fetcher, beat: Callable[[], None], *, started: bool) -> None:
         """`started`: the iteration that `setup_data` has begun is good for the first epoch."""
@@ -113,6 +115,9 @@ class Stream(Source):
         fetched = next(self._own)
         self._samples += count_samples(fetched[0])
         return fetched
+
+    def take(self) -> list[object]:
+        return [next(self)]
 
     def stepped(self) -> None:
         self._stepped = self._read()

@@ -13,25 +13,24 @@ from ...core.options import Pacing
 from ...core.probe import costs
 from ...core.probe.findings import NAME, Findings, Link, Rank
 from ...core.probe.trial import Timed, step_seconds
-from ...core.protocol.messages import Counting, JobDone
 from ...core.training.phase import Phase
+from ...engine.checkpoint import copies
+from ...engine.checkpoint.types import FilePath
+from ...engine.lifecycle import devices
+from ...engine.lifecycle.halting import Halting
+from ...engine.probe import links
+from ...engine.probe.scratch import scratch
+from ...engine.progress import FitState
 from ...rank import gauges
 from ...rank.cohort import Record
 from ...rank.frozen import candidates
 from ...rank.tensors import describe
-from ..call import Call, CallEnd, Setup
-from ..checkpoint import copies
-from ..clock.clock import Clock
-from ..clock.dealing import Dealing
-from ..clock.progress import FitState
-from ..lifecycle import devices
-from ..lifecycle.halting import Halting
-from ..lifecycle.session import Session
-from ..lightning import connectors, dry_run
+from ..call import Call, Setup
+from ..lifecycle.saver import TrainerSaver
+from ..lifecycle.trainer_session import TrainerSession
+from ..lightning import dry_run
 from ..lightning.types import Trainer
-from . import links
 from .other_sizes import try_other_sizes
-from .scratch import scratch
 from .sizing import Sizing
 from .timing import FAILURE, Timing
 
@@ -56,7 +55,7 @@ class Measured(Record):
 class ProbedCall(Call):
     """A Trainer call that makes a dry run. In a `fit` it measures the links and the ranks, and sends the findings."""
 
-    def __init__(self, setup: Setup, trainer: Trainer, session: Session) -> None:
+    def __init__(self, setup: Setup, trainer: Trainer, session: TrainerSession) -> None:
         self._given = setup.settings
         # Tuned windows start at one step, so the first figures come soon.
         resilience = replace(
@@ -66,7 +65,8 @@ class ProbedCall(Call):
         pacing = Pacing(deal="equal" if self._given.slices else self._given.pacing.deal)
         settings = replace(self._given, pacing=pacing, resilience=resilience)
         super().__init__(replace(setup, settings=settings, run_dir=scratch()), trainer, session)
-        self._halting = Halting(trainer, session, FitState(), self._target)  # It knows of nothing to save.
+        # It knows of nothing to save.
+        self._halting = Halting(TrainerSaver(trainer, session), session, FitState(), self._job.target)
         self._fits = trainer.state.fn == "fit"
         self._roster: dict[int, Measured] = {}
         self._links: tuple[Link, ...] = ()
@@ -113,7 +113,7 @@ class ProbedCall(Call):
         module = self._trainer.lightning_module
         overrides = self._overrides
         if self._given.pacing.ratios:  # The forecast uses them.
-            devices.check(self._trainer, self._session, self._given)
+            self._check_devices(self._given)
         if self._fits:
             self._links = links.measure(self._cohort, local=self._session.local)
             whole = lay_out(describe(module, None), momentum=False).model_bytes
@@ -128,25 +128,12 @@ class ProbedCall(Call):
         if self._fitting is not None and self.data is not None and self.model is not None:
             self._timing = Timing(self._fitting, self.data, self._cohort, self._setup.state, overrides)
             dry_run.hand_to(self._timing, self._trainer, self._setup.flavor, overrides)
-            self._go_on_despite_signs(self.data.dealing)
+            self.data.dealing.is_binding = False
             if not self._averaged:
                 overrides.patch(self.model, "share_moving_averages", dry_run.nothing)
 
-    def _go_on_despite_signs(self, dealing: Dealing) -> None:
-        """Keep the probe going when the script shows a sign that it needs equal steps.
-
-        The ranks heed a sign as ever. The coordinator is not told, since it would end a run that has lost a rank.
-        """
-        stock = Clock.counting
-
-        def counting(clock: Clock, own_batches: int) -> Counting:
-            return replace(stock(clock, own_batches), sign="")
-
-        self._overrides.patch(Clock, "counting", counting)
-        self._overrides.patch(dealing, "check_start", dry_run.nothing)
-
     @override
-    def choose_checkpoint(self, path: connectors.FilePath | None) -> tuple[connectors.FilePath | None, bool]:
+    def choose_checkpoint(self, path: FilePath | None) -> tuple[FilePath | None, bool]:
         """A probed `fit` loads no checkpoint: that would have to cross the links, and a step takes as long without."""
         return (None, False) if self._fits else super().choose_checkpoint(path)
 
@@ -170,8 +157,8 @@ class ProbedCall(Call):
                 path = Path(scratch()) / NAME
                 path.write_text(json.dumps(asdict(findings)))
                 copies.send(cohort.link, path)
-        cohort.exchange(CallEnd(), regroup=True)
-        cohort.link.send(JobDone())
+        with self._job.ending():
+            pass
 
     def _seated(self, member: int) -> Rank:
         """What is known of a rank before it has said anything."""

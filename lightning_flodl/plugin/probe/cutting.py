@@ -2,14 +2,14 @@
 
 from typing import Any, cast
 
+from ...engine.loaders.batch_list import EpochList
+from ...engine.loaders.sliced import SampleOrder
+from ...engine.loaders.sources import Dealt
+from ...engine.overrides import Overrides
+from ...engine.progress import Progress
 from ...rank.cohort import LISTENER, listening
-from ..clock.progress import Progress
 from ..fit.slicing import synchronized_layers
-from ..lightning.overrides import Overrides
-from ..loaders.batch_list import EpochList
 from ..loaders.data import TrainingData
-from ..loaders.sliced import SampleOrder
-from ..loaders.sources import Dealt
 
 
 class Cutting:

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from ...core.probe.dealing import SeenStream, with_streams
 from ...core.probe.findings import Work
-from ..clock.progress import Progress
+from ...engine.loaders.leased import LeasedSources
+from ...engine.loaders.sampler import sampler_of
+from ...engine.progress import Progress
 from ..loaders import following
 from ..loaders.data import TrainingData
-from ..loaders.leased import LeasedSources
-from ..loaders.sampler import sampler_of
 from ..loaders.streams import Stream
 
 

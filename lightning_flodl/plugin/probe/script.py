@@ -8,14 +8,14 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from ..lifecycle.session import Session
+from ...engine.lifecycle.session import Session
+from ...engine.probe import process
+from ...engine.probe.process import is_probed as is_probed
+from ...engine.probe.scratch import scratch
 from ..lightning import dry_run
 from ..lightning.flavor import Flavor
 from ..lightning.tuner import only_tunes
 from ..lightning.types import Trainer
-from . import process
-from .process import is_probed as is_probed
-from .scratch import scratch
 
 # The Trainer calls that are running, the script's own first. A hook may make more, whose errors are its own to handle.
 _calls: list[str] = []

@@ -6,9 +6,9 @@ from contextlib import suppress
 import torch
 
 from ...data.pieces import count_samples
-from ..clock.progress import FitState
+from ...engine.overrides import Overrides
+from ...engine.progress import FitState
 from ..lightning.micro_batches import MicroBatches
-from ..lightning.overrides import Overrides
 from ..lightning.train_loop import TrainLoop
 
 

@@ -14,13 +14,13 @@ from ...core.errors import shortened
 from ...core.probe.loss import UNKNOWN, Loss
 from ...core.protocol.messages import PATIENT
 from ...core.training.phase import Phase
+from ...engine.lifecycle.faults import is_out_of_memory
+from ...engine.overrides import Overrides
+from ...engine.probe import halves
 from ...rank.cohort import Cohort, Record, listening
 from ..fit.slicing import synchronized_layers
-from ..lifecycle.halting import is_out_of_memory
 from ..lightning import dry_run
-from ..lightning.overrides import Overrides
 from ..lightning.train_loop import TrainLoop
-from . import halves
 from .samples import Samples
 
 # Each size is timed for about this long, after one step that may compile.

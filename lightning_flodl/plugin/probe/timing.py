@@ -11,12 +11,12 @@ from ...core.probe.findings import Work
 from ...core.probe.trial import Trial
 from ...core.report import WindowReport
 from ...core.training.phase import Phase
+from ...engine.lifecycle.faults import is_out_of_memory
+from ...engine.overrides import Overrides
+from ...engine.progress import FitState
 from ...rank.cohort import Cohort, Record
-from ..clock.clock import Clock
-from ..clock.progress import FitState
+from ..clock.clock import TrainerClock
 from ..fit.fitting import Fitting
-from ..lifecycle.halting import is_out_of_memory
-from ..lightning.overrides import Overrides
 from ..loaders.data import TrainingData
 from .cutting import Cutting
 from .reading import Reading
@@ -53,7 +53,7 @@ class Timing:
         self._state = state
         self.trial = Trial(cohort.member)
         self.shrinking = Shrinking(loop, state, parts)
-        self.clock: Clock | None = None
+        self.clock: TrainerClock | None = None
         self._loop = loop
         self._trainer = loop.trainer
         self._cohort = cohort
@@ -140,7 +140,7 @@ class Timing:
         is_over = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
         return not is_over and any(each.stepped for each in ranks.values())
 
-    def work(self, clock: Clock, align_every: int | None) -> Work:
+    def work(self, clock: TrainerClock, align_every: int | None) -> Work:
         """How much work the fit is as the script has set it up, and not as the probe has cut it."""
         trainer = self._trainer
         extent = clock.extent

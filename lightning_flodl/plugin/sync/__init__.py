@@ -1,1 +1,1 @@
-"""Keeps the ranks alike, with the strategy's collectives, one model on all ranks, and the checks at the start."""
+"""Keeps the ranks alike, with the strategy's collectives and the checks at the start."""

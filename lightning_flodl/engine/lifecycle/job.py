@@ -1,0 +1,112 @@
+"""Opens and closes one job, such as a fit or a test, at the coordinator."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from ...core.cohort.fits import Fit
+from ...core.options import Settings
+from ...core.protocol import states
+from ...core.protocol.messages import Configure, Identity, JobDone, RunPlace
+from ...core.training.phase import Phase
+from ...rank.cohort import Record
+from ...wire import files
+from ..checkpoint.types import FilePath
+from ..progress import Basis, FitState
+from .session import Session
+
+
+class Target(NamedTuple):
+    """Says where a stopped run saves its checkpoint, and which run and fit that belongs to."""
+
+    save_path: FilePath | None
+    folder: Path
+    place: RunPlace
+    fit: Fit
+
+    def places(self, rank: int) -> Iterator[str]:
+        """The paths to try for the checkpoint.
+
+        Hosts that have lost each other may all save, perhaps to one file system, so each names its `rank` in them.
+        """
+        return files.places(self.save_path, self.folder, self.place.mark + f".rank{rank}" * bool(rank))
+
+
+class Placed(Record):
+    """Carries the run's name and folders as rank 0 has them. A joining rank learns them from the cohort."""
+
+    place: RunPlace
+
+
+class JobEnd(Record):
+    """Marks the meeting at a job's end, so that no rank returns to the script before all can."""
+
+
+class Job:
+    """One job of this rank, from its opening at the coordinator to its end. `kind` is "fit" for one that trains.
+
+    Once it is open, it has its `place` in the run and the run's `folder`. Under `launch --resume`, `resume` is the path
+    of the state to go on from.
+    """
+
+    def __init__(self, session: Session, settings: Settings, state: FitState, kind: str, folder: Path) -> None:
+        self.place = RunPlace()
+        self.folder = folder
+        self.resume = ""
+        self.identity = Identity()
+        self.loggers: tuple[dict[str, str], ...] = ()
+        self._session = session
+        self._cohort = session.cohort
+        self._settings = settings
+        self._state = state
+        self._kind = kind
+        session.begin_job()
+        self._cohort.link.heartbeat_timeout = settings.resilience.heartbeat_timeout
+
+    @property
+    def is_passed_over(self) -> bool:
+        """Whether this rank is on its way to join a later job, so that the cohort has long finished this one."""
+        return self._cohort.joining and self._session.jobs < self._session.seat.call
+
+    def open(self, say: Callable[[str], None], *, is_folder_chosen: bool, sampler_seed: int) -> None:
+        """Meet the other ranks, and agree on the run's folder and seeds. `say` prints a line."""
+        cohort = self._cohort
+        self._state.restart = None
+        self._state.at_boundary = False
+        if not cohort.joining:
+            cohort.phase = Phase.TOGETHER
+            cohort.noted = set()
+            fit = self._state.number if self._kind == "fit" else 0
+            cohort.link.send(
+                Configure(self._settings, str(self.folder), is_folder_chosen, fit, self._kind, self.identity)
+            )
+            configured = cohort.link.wait(states.CONFIGURING)
+            cohort.adopt(configured.view)
+            if configured.line and cohort.leads:
+                say(configured.line)
+            self._take(configured.place)
+            self.resume = configured.resume
+        self._take(cohort.agree(Placed(self.place)).place)
+        self._state.basis = cohort.agree(Basis(cohort.size, torch.initial_seed() % 2**32, sampler_seed))
+
+    @contextmanager
+    def ending(self) -> Iterator[None]:
+        """Wait until all ranks have finished, run the block, and tell the coordinator that the job is done."""
+        self._cohort.exchange(JobEnd(), regroup=True)
+        yield
+        self._cohort.link.send(JobDone())
+
+    def target(self) -> Target:
+        fit = Fit(self.place.fit, self.identity, self.loggers)
+        return Target(self._settings.resilience.save_path, self.folder, self.place, fit)
+
+    def _take(self, place: RunPlace) -> None:
+        self.place = place
+        self._state.run = place.run
+        self._state.fit = place.fit or self._state.fit
+        self._state.runs_again = bool(place.mark)
+        if self._session.local and place.folder:
+            self.folder = Path(place.folder)

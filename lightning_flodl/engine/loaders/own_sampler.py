@@ -1,0 +1,133 @@
+"""Deals the batches of a loader whose DistributedSampler the user has made, alone or in a wrapper.
+
+Any rank can draw all the ranks' shards of such a sampler.
+"""
+
+import copy
+import math
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Protocol, cast
+
+from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
+
+from ...data.randomness import forked_rng
+from ...rank.cohort import Cohort, Record
+from ..progress import Basis
+from . import dataloaders, packing
+from .batch_list import Drawn, pooled
+from .pooling import Endless, take
+from .sampler import CohortSampler
+
+_DEPTH = 3
+
+
+class Sharding(Protocol):
+    """A sampler that picks its shard by `rank` and `num_replicas`, as a DistributedSampler does."""
+
+    rank: int
+    num_replicas: int
+
+
+class Dealable(Record):
+    """A rank's summary of the shards that the user's sampler draws, by which the ranks decide whether to deal them.
+
+    Every rank has the same `form`, unless the sampler cannot be dealt. It is empty for one that cannot.
+    """
+
+    form: str
+
+
+def _sharding(holder: object, depth: int = _DEPTH) -> Sharding | None:
+    names = getattr(holder, "__dict__", {})
+    if isinstance(names.get("rank"), int) and isinstance(names.get("num_replicas"), int):
+        return cast(Sharding, holder)
+    inner = (each for name, each in names.items() if "sampler" in name.lower() or "Sampler" in type(each).__name__)
+    return next(filter(lambda each: each is not None, (_sharding(each, depth - 1) for each in inner if depth)), None)
+
+
+def _is_plain(loader: dataloaders.Loader) -> bool:
+    sampler = getattr(dataloaders.plain_batch_sampler(loader), "sampler", None)
+    return type(sampler) is DistributedSampler and not sampler.drop_last
+
+
+class OwnShards(CohortSampler):
+    """Draws every rank's batches from the user's own sampler, each from a copy that is given that rank.
+
+    The loader keeps its sampler, and this object stands beside it.
+    """
+
+    def __init__(self, loader: dataloaders.Loader, basis: Basis) -> None:
+        super().__init__(DistributedSampler(loader.dataset, 1, 0), basis, pads=True)
+        self._loader = loader
+        self._batches = dataloaders.index_sampler(loader)
+        self._sharding = cast(Sharding, _sharding(self._batches))
+        self.user_sampler = cast(Iterable[int], self._sharding)
+
+    @property
+    def batches(self) -> float:
+        """The number of batches of all ranks together."""
+        length = dataloaders.sized_len(self._batches)
+        return math.inf if length is None else length * self._sharding.num_replicas
+
+    def shards(self, *, trial: bool) -> list[packing.Batches]:
+        """Each rank's batches, in rank order.
+
+        Unless it is a `trial`, this rank's are drawn last and from the sampler itself, which may keep a state.
+        """
+        drawn = {}
+        own = self._sharding.rank
+        for rank in sorted(range(self._sharding.num_replicas), key=own.__eq__):
+            batches = self._batches
+            if trial or rank != own:
+                batches = copy.deepcopy(batches, {id(self._loader.dataset): self._loader.dataset})
+                cast(Sharding, _sharding(batches)).rank = rank
+            with forked_rng(self._run_seed, self.epoch, 1):
+                length = dataloaders.sized_len(batches)
+                if (taken := take(batches, math.inf if length is None else length, self.samples)) is None:
+                    raise Endless
+            drawn[rank] = taken
+        return [drawn[rank] for rank in sorted(drawn)]
+
+    def draw(self, seed: int, nominal: int) -> Drawn:
+        return pooled(self.shards(trial=False), nominal)
+
+
+def keeps_order(loader: dataloaders.Loader) -> bool:
+    """Whether the script shards its samples and does not shuffle them."""
+    return not getattr(_sharding(dataloaders.index_sampler(loader)), "shuffle", True)
+
+
+def is_candidate(loader: dataloaders.Loader) -> bool:
+    if isinstance(loader.dataset, IterableDataset) or hasattr(loader, "load_state_dict"):
+        return False
+    sized = dataloaders.sized_len(loader.dataset) is not None
+    return sized and dataloaders.iterates_plainly(loader) and _sharding(dataloaders.index_sampler(loader)) is not None
+
+
+def is_dealable(loader: dataloaders.Loader, cohort: Cohort, basis: Basis) -> bool:
+    """Whether all ranks draw the same shards. Those are then the true ones, since each rank's own is among them."""
+    sharding = cast(Sharding, _sharding(dataloaders.index_sampler(loader)))
+    form = ""
+    if (sharding.rank, sharding.num_replicas) == (cohort.rank, cohort.size) and not cohort.joining:
+        with suppress(Exception):  # It cannot be copied, or has no end.
+            shards = [] if _is_plain(loader) else OwnShards(loader, basis).shards(trial=True)
+            seed = getattr(sharding, "seed", None)
+            form = f"{dataloaders.sized_len(loader.dataset)} samples, seed {seed}, {packing.digest(shards)}"
+    alike = all(each.form == form for each in cohort.exchange(Dealable(form)).values())
+    return bool(cohort.agree(Dealable(form * alike)).form)
+
+
+def take_over(loader: dataloaders.Loader, basis: Basis) -> tuple[dataloaders.Loader, CohortSampler]:
+    """Returns the loader to use and its CohortSampler.
+
+    A plain DistributedSampler is replaced, in a copy of the loader, as Lightning's own is.
+    """
+    if not _is_plain(loader):
+        return loader, OwnShards(loader, basis)
+    batches = cast(BatchSampler, dataloaders.plain_batch_sampler(loader))
+    own = cast(DistributedSampler[int], batches.sampler)
+    sampler = CohortSampler(copy.copy(own), Basis(basis.nominal, basis.seed, own.seed), pads=True)
+    loader = copy.copy(loader)
+    vars(loader).update(sampler=sampler, batch_sampler=BatchSampler(sampler, batches.batch_size, batches.drop_last))
+    return loader, sampler

@@ -1,0 +1,1 @@
+"""Measures links and losses for `probe`, and keeps a probed script from leaving anything behind."""
