@@ -10,7 +10,7 @@ from functools import partial
 from typing import cast
 
 from .cohort import commands as c, exit_codes, handshake, meetings
-from .cohort.membership import OWN_HOST, Admission, Roster
+from .cohort.membership import OWN_HOST, Admission, Roster, Stage
 from .cohort.survival import Survival
 from .errors import CannotGoOn, takes_no_joiner
 from .options import Settings, heartbeat_interval
@@ -138,7 +138,7 @@ class Coordinator:
 
     def _on_loss(self, member: int, position: int) -> None:
         self._store.apply(m.StoreOp("set", f"lost {member}"))  # Ends the waits for its messages.
-        self.roster.asking |= self.roster.served  # The lost rank may have been about to send them its state.
+        self.roster.move_all(Stage.SERVED, Stage.ASKING)
         if self.job:
             self.job.lose(member, position)
 
@@ -197,11 +197,9 @@ class Coordinator:
                 if error := handshake.mismatch(*sides):
                     self.survival.dismiss(member, "mismatch", error)
                 else:
-                    roster.asking.add(member)
+                    roster.move(member, Stage.ASKING)
             case m.Prepared():
-                roster.asking.discard(member)
-                roster.served.discard(member)
-                roster.ready.add(member)
+                roster.move(member, Stage.READY)
             case m.JobDone():
                 roster.busy.discard(member)
                 if not roster.busy:
@@ -239,9 +237,9 @@ class Coordinator:
         if not roster.active:
             return
         if self.job and self.job.sign:
-            for member in list(roster.joining):
+            for member in roster.joining:
                 self.survival.dismiss(member, "mismatch", takes_no_joiner(self.job.sign, roster.name(member)))
-        if segment and (self._stopping or roster.asking or roster.ready or roster.leaving):
+        if segment and (self._stopping or roster.at(Stage.ASKING, Stage.READY) or roster.leaving):
             segment.pause()
         if self._saving in roster.active:
             self._saved_at = self._now
@@ -280,7 +278,7 @@ class Coordinator:
         elif self.phase == "forming":
             for host in hosts:
                 while host.vacant:
-                    roster.active.append(roster.add_member(host).id)
+                    roster.add_member(host)
             roster.first_size = ranks
             view = roster.view()
             for member in roster.members.values():
@@ -290,8 +288,7 @@ class Coordinator:
     def _seat_late_hosts(self, cohort: m.Describe) -> None:
         for host in self.roster.hosts.values():
             while host.vacant:
-                member = self.roster.add_member(host)
-                self.roster.joining.append(member.id)
+                member = self.roster.add_member(host, is_late=True)
                 view = self.roster.view([member.id])
                 seat = m.Seat(member=member.id, slot=member.slot, view=view, joining=True)
                 self.outbox.put(c.Send(host.id, replace(seat, call=cohort.call)))
@@ -325,17 +322,15 @@ class Coordinator:
     def _gather(self, gathers: dict[int, m.Gather], first: m.Gather) -> None:
         roster = self.roster
         fresh = []
-        asking = sorted(roster.asking) if first.admit else []
-        roster.asking = roster.asking - set(asking)
-        roster.served = roster.served | set(asking)
+        asking = roster.move_all(Stage.ASKING, Stage.SERVED) if first.admit else []
         if first.admit:
             leaving = [member for member in roster.active if member in roster.leaving]
             if leaving:
                 self.survival.check_quorum(f"{roster.name(leaving[0])} was told to leave", without=len(leaving))
             for member in leaving:
                 self.survival.dismiss(member, "left", f"{roster.name(member)} handed in its work and left")
-            for member in (fresh := sorted(roster.ready)):
-                roster.admit(member)
+            for member in (fresh := roster.at(Stage.READY)):
+                roster.move(member, Stage.FRESH)
                 self.outbox.put(c.Note("join", f"{roster.name(member)} joined the cohort", len(roster.active) - 1))
         parts = {member: gather.data for member, gather in gathers.items()}
         view = roster.view() if first.regroup else None

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeVar, cast
+from typing import ClassVar, TypeVar, cast
 
 from ..core.protocol import states
 from ..core.protocol.messages import Gather, Gathered, Seat, Struct, View
@@ -35,7 +35,10 @@ class Record(Struct):
     """The base class of the values that ranks exchange.
 
     A record's class names the meeting, so ranks that bring different classes are in a deadlock.
+    If no hook is half done at that meeting, the run `may_stop` there.
     """
+
+    may_stop: ClassVar[bool] = False
 
 
 _T = TypeVar("_T")
@@ -213,7 +216,9 @@ class Cohort:
     def _gather(self, tag: str, value: _T, site: str = "", regroup: bool = False, admit: bool = False) -> dict[int, _T]:
         if self.alone:
             return {self.member: value}
-        self.link.send(Gather(tag=tag, site=site, data=pickle.dumps(value), regroup=regroup, admit=admit))
+        may_stop = isinstance(value, Record) and value.may_stop
+        data = pickle.dumps(value)
+        self.link.send(Gather(tag=tag, site=site, data=data, regroup=regroup, admit=admit, may_stop=may_stop))
         return {member: cast(_T, unpickling.loads(data)) for member, data in self._await_others().parts.items()}
 
     def _await_others(self) -> Gathered:

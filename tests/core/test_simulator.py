@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 
 from lightning_flodl import Pacing
-from lightning_flodl.core.cohort.membership import Admission
+from lightning_flodl.core.cohort.membership import Admission, Stage
 from lightning_flodl.core.cohort.survival import Survival
 from lightning_flodl.core.coordinator import Coordinator, Received
 from lightning_flodl.core.options import Resilience, Settings
@@ -103,9 +103,9 @@ def test_a_rank_that_misses_its_fit_is_not_admitted_to_the_next():
     core.handle(Received(1, m.Hello(name="late", devices=("cpu",))), 0.0)
     send(1, m.Describe({}))
     send(1, m.Prepared())
-    assert core.roster.ready == {1}
+    assert core.roster.at(Stage.READY) == [1]
     assert "finished its `fit` before a joining rank on late was ready" in repr(send(0, m.Configure(Settings(), "")))
-    assert not core.roster.ready
+    assert not core.roster.at(Stage.READY)
 
 
 def simulate(costs, steps=3000, mode="cpu_cadence", **options):

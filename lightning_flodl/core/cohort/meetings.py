@@ -13,14 +13,10 @@ from .membership import Roster
 CALL = "call "
 
 
-# The meetings at which no boundary is half done, besides the one that admits ranks. They are named by their records.
-_BETWEEN_BOUNDARIES = ("EpochOver", "CallEnd")
-
-
 def is_stopping_point(request: Request) -> bool:
     """Whether the ranks can stop here with nothing to repeat."""
     if isinstance(request, Gather):
-        return request.admit or request.tag in _BETWEEN_BOUNDARIES
+        return request.admit or request.may_stop
     return isinstance(request, Begin)
 
 

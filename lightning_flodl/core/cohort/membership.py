@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from enum import Enum
 
 from ..errors import UsageError
 from ..protocol.messages import Hello, Request, Struct, View
@@ -77,30 +78,50 @@ class Member(Struct):
     slot: int
 
 
+class Stage(Enum):
+    """How far a member has come. Those that the run begins with are TRAINING from the start."""
+
+    STARTING = "runs the script up to the fit, alone"
+    ASKING = "matches the cohort, and wants the optimizers' state"
+    SERVED = "is being sent that state"
+    READY = "has it, and waits to be admitted"
+    FRESH = "is in the cohort, and has yet to get the model"
+    TRAINING = "is in the cohort"
+    GONE = "has finished, has left or is lost"
+
+
+# The stages to which a member may move from each. One that has been SERVED is ASKING again if a rank is lost, since
+# that may have been the sender.
+MOVES = {
+    Stage.STARTING: {Stage.ASKING, Stage.GONE},
+    Stage.ASKING: {Stage.SERVED, Stage.READY, Stage.GONE},
+    Stage.SERVED: {Stage.ASKING, Stage.READY, Stage.GONE},
+    Stage.READY: {Stage.FRESH, Stage.GONE},
+    Stage.FRESH: {Stage.TRAINING, Stage.GONE},
+    Stage.TRAINING: {Stage.GONE},
+    Stage.GONE: set(),
+}
+JOINING = (Stage.STARTING, Stage.ASKING, Stage.SERVED, Stage.READY)
+
+
 @dataclass
 class Roster:
-    """Lists the run's hosts and members, and the state that each member is in.
+    """Lists the run's hosts and members, and the stage that each member is at.
 
-    `active` is the cohort in rank order, which started with `first_size` ranks. `busy` members are inside a Trainer
-    call, and those with `requests` wait in a meeting.
-
-    A member that comes late is `joining`. Meanwhile it is first `asking` for the optimizers' state, then `served` that
-    state, and then `ready`. After that it is active, and `fresh` until it has the model.
+    `active` is the cohort in rank order, which started with `first_size` ranks. Of those, the `busy` members are inside
+    a job, the `leaving` ones have been told to go, and those with `requests` wait in a meeting.
     """
 
     hosts: dict[int, Host] = field(default_factory=dict)
     members: dict[int, Member] = field(default_factory=dict)
     active: list[int] = field(default_factory=list)
-    joining: list[int] = field(default_factory=list)
-    asking: set[int] = field(default_factory=set)
-    served: set[int] = field(default_factory=set)
-    ready: set[int] = field(default_factory=set)
-    fresh: set[int] = field(default_factory=set)
     leaving: set[int] = field(default_factory=set)
     busy: set[int] = field(default_factory=set)
     requests: dict[int, Request] = field(default_factory=dict)
     first_size: int = 0
     _next_member: int = 0
+    # The stages of the few members that are neither TRAINING nor GONE.
+    _arriving: dict[int, Stage] = field(default_factory=dict)
 
     @property
     def slots(self) -> int:
@@ -113,27 +134,56 @@ class Roster:
         self.hosts[host] = Host(host, name, hello, now, list(range(len(hello.devices))))
         return self.hosts[host]
 
-    def add_member(self, host: Host) -> Member:
+    def add_member(self, host: Host, *, is_late: bool = False) -> Member:
         member = self.members[self._next_member] = Member(self._next_member, host.id, host.vacant.pop(0))
         self._next_member += 1
+        if is_late:
+            self._arriving[member.id] = Stage.STARTING
+        else:
+            self.active.append(member.id)
         return member
 
-    def admit(self, member: int) -> None:
-        self.joining.remove(member)
-        self.ready.remove(member)
-        self.active.append(member)
-        self.fresh.add(member)
-        self.busy.add(member)
+    def stage_of(self, member: int) -> Stage:
+        return self._arriving.get(member, Stage.TRAINING if member in self.members else Stage.GONE)
 
-    def remove(self, member: int) -> bool:
-        """Returns whether the member was in the cohort."""
+    def at(self, *stages: Stage) -> list[int]:
+        """The members that are at one of these stages on their way in, in the order of their arrival."""
+        return [member for member, stage in self._arriving.items() if stage in stages]
+
+    @property
+    def joining(self) -> list[int]:
+        return self.at(*JOINING)
+
+    @property
+    def fresh(self) -> set[int]:
+        return set(self.at(Stage.FRESH))
+
+    def move(self, member: int, stage: Stage) -> None:
+        """Move a member on, if `MOVES` allows that. If not, the message that asks for it is a repeat or is late."""
+        if stage not in MOVES[self.stage_of(member)]:
+            return
+        self._arriving[member] = stage
+        if stage is Stage.FRESH:
+            self.active.append(member)
+            self.busy.add(member)
+        if stage in (Stage.TRAINING, Stage.GONE):
+            del self._arriving[member]
+        if stage is Stage.GONE:
+            self._forget(member)
+
+    def move_all(self, before: Stage, after: Stage) -> list[int]:
+        moved = self.at(before)
+        for member in moved:
+            self.move(member, after)
+        return moved
+
+    def _forget(self, member: int) -> None:
         del self.members[member]
         self.requests.pop(member, None)
-        for group in (self.asking, self.served, self.ready, self.fresh, self.leaving, self.busy):
-            group.discard(member)
-        was_active = member in self.active
-        (self.active if was_active else self.joining).remove(member)
-        return was_active
+        self.leaving.discard(member)
+        self.busy.discard(member)
+        if member in self.active:
+            self.active.remove(member)
 
     def host_of(self, member: int) -> Host:
         return self.hosts[self.members[member].host]

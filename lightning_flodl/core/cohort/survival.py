@@ -6,7 +6,7 @@ from ..errors import CannotGoOn
 from ..options import Settings
 from ..protocol import messages as m
 from .commands import Disconnect, Note, Outbox, Send
-from .membership import Roster
+from .membership import Roster, Stage
 from .shutdown import Shutdown
 from .standstill import Standstill, standstill_limit
 
@@ -47,7 +47,7 @@ class Survival:
     def open_job(self, settings: Settings, *, fits: bool) -> None:
         if self._script_ended:
             raise CannotGoOn("script", "The script's own process has ended, and the other ranks cannot go on.")
-        for member in list(self._roster.joining):
+        for member in self._roster.joining:
             self.dismiss(member, "late", f"the cohort finished its `fit` before {self._roster.name(member)} was ready")
         self._settings = settings
         self._failures = 0
@@ -63,7 +63,7 @@ class Survival:
 
     def shut_down(self, reason: str, text: str, now: float) -> None:
         self._roster.requests.clear()
-        for member in list(self._roster.joining):
+        for member in self._roster.joining:
             self.evict(member)
         self.shutdown = Shutdown(reason, text, self._roster, self._outbox, now, self._settings.stall_timeout)
 
@@ -186,7 +186,9 @@ class Survival:
         self._remove(member)
 
     def _remove(self, member: int, position: int = -1) -> None:
-        if self._roster.remove(member):
+        was_active = member in self._roster.active
+        self._roster.move(member, Stage.GONE)
+        if was_active:
             self._on_loss(member, position)
 
     def _on_death(self, member: int, cause: str, position: int, *, counts: bool = True) -> None:

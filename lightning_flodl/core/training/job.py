@@ -8,7 +8,7 @@ from ..averaging import mass
 from ..averaging.extrapolation import Extrapolation
 from ..averaging.layout import Layout
 from ..cohort.commands import Committed, Note, Outbox, Send
-from ..cohort.membership import Roster
+from ..cohort.membership import Roster, Stage
 from ..errors import STREAM_FIX, CannotGoOn, needs_its_ranks
 from ..options import OuterRule, Settings
 from ..pacing.cadence import Cadence
@@ -301,7 +301,7 @@ class Job:
         if done is not None and done.reduce.seed:
             self._layout = done.layout
             self.seeds = {}
-            self._roster.fresh.clear()
+            self._roster.move_all(Stage.FRESH, Stage.TRAINING)
             commit = Commit(round=done.reduce.round)
             causes = None
         else:

@@ -44,6 +44,8 @@ class Placed(Record):
 class JobEnd(Record):
     """Marks the meeting at a job's end, so that no rank returns to the script before all can."""
 
+    may_stop = True
+
 
 class Job:
     """One job of this rank, from its opening at the coordinator to its end. `kind` is "fit" for one that trains.

@@ -46,6 +46,8 @@ class EpochHooksRun(Record):
 class EpochOver(Record):
     """Marks the ranks' last meeting in an epoch. A stop asked for during the last boundary takes effect here."""
 
+    may_stop = True
+
 
 class Fitting:
     """Runs one `fit` on a rank: Lightning's fit loop calls it to restore a checkpoint and to run each epoch.

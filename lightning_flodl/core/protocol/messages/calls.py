@@ -65,7 +65,8 @@ class Configured(Message, kw_only=True):
 class Gather(Message, kw_only=True):
     """Brings a rank's `data` to a collective call, which ends when every living rank has sent one with this `tag`.
 
-    With `regroup`, the answer brings a new view; with `admit`, also the ranks that wait to join.
+    With `regroup`, the answer brings a new view; with `admit`, also the ranks that wait to join. With `may_stop`, a
+    stop can take effect here with nothing to repeat.
     """
 
     tag: str
@@ -73,6 +74,7 @@ class Gather(Message, kw_only=True):
     data: bytes = b""
     regroup: bool = False
     admit: bool = False
+    may_stop: bool = False
 
 
 class Gathered(Message):
