@@ -59,7 +59,7 @@ def test_the_guard_holds_growth_until_the_learning_rate_drops():
 
 @pytest.mark.parametrize(
     ("overhead", "step", "most", "window"),
-    [(0.006, 0.01, 20, 20), (0.02, 0.01, 20, 38), (0.007, 10.0, 1000, 3), (5.0, 10.0, 1000, 10)],
+    [(0.006, 0.01, 20, 20), (0.02, 0.01, 20, 48), (0.007, 10.0, 1000, 3), (5.0, 10.0, 1000, 12)],
     ids=["the outer rule's most", "unless averaging needs more", "half a minute", "unless it needs longer"],
 )
 def test_a_window_is_no_longer_than_it_needs_to_be(overhead, step, most, window):

@@ -5,7 +5,7 @@ import math
 from dataclasses import asdict, replace
 
 import pytest
-from hypothesis import given, settings as checks, strategies as st
+from hypothesis import example, given, settings as checks, strategies as st
 
 from lightning_flodl.core.options import MODES, Averaging, Pacing, Settings
 from lightning_flodl.core.probe import costs, forecast as forecasts, trial
@@ -60,6 +60,8 @@ def test_no_cohort_beats_the_sum_of_its_speeds(settings, work, seconds, cost):
 
 @seeded
 @given(st.sampled_from(["cpu_cadence", "cpu_async"]), steps)
+@example("cpu_cadence", [0.5, 0.5, 0.328125])  # Windows of two steps leave no slack here, and those of one much.
+@example("cpu_cadence", [0.5, 0.3125, 0.01171875])
 def test_with_free_averages_speeds_add_up(mode, seconds):
     expected, speeds = forecast(Settings(mode), LONG, seconds, FREE), [1 / each for each in seconds]
     assert expected.throughput == pytest.approx(sum(speeds), rel=0.05)
@@ -102,7 +104,8 @@ def test_a_long_fit_is_forecast_as_if_it_were_played_to_its_end(monkeypatch, mod
         (found([0.1, 0.25], work=replace(LONG, even=True)), [0], "cpu_cadence", "float32"),
         (found([0.1, 0.25], mbit=1000), [0, 1], "cpu_cadence", "float32"),
         (found([0.1, 0.25], mbit=100, mib=100), [0, 1], "cpu_async", "int8"),
-        (found([0.1, 0.1], mbit=100, mib=10, spare=0), [0, 1], "cpu_cadence", "int4"),
+        (found([0.1, 0.1], mbit=100, mib=10, spare=0), [0, 1], "cpu_cadence", "int8"),
+        (found([0.1, 0.1], mbit=100, mib=100, spare=0), [0, 1], "cpu_cadence", "int4"),
         (found([0.1, 0.25], mbit=10, mib=1000), [0], "cpu_cadence", "float32"),
         (found([0.25, 0.1], mbit=10, mib=1000), [1], "cpu_cadence", "float32"),
         (found([0.1, 0.25], mbit=100, mib=100, work=Work(epoch_steps=20, epochs=999)), [0], "cpu_cadence", "float32"),

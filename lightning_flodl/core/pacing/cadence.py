@@ -4,7 +4,7 @@ import heapq
 import math
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from statistics import median_low
+from statistics import fmean, median_low
 
 from ..options import Pacing
 from .speed import Speed, Timing, cost_samples
@@ -59,6 +59,7 @@ class Cadence:
         self._idle: dict[int, float] = {}
         self._last_total = self._covering = 0
         self._reduces: deque[float] = deque(maxlen=3)
+        self._slacks: deque[float] = deque(maxlen=20)
         self._full = self._alone = False
         self._stalled = self._reduce_seconds = self._anchor = 0.0
 
@@ -187,7 +188,9 @@ class Cadence:
         slack = slack / rate
         stalled = stalled / rate
         # Whole steps cannot end together. A longer window cures up to a step of that slack, and no more.
-        overhead = fill + (stalled if overlapped else max(0.0, seconds - longest) + min(slack, anchor / 2))
+        # One length may happen to leave none, so the tuner is given the mean over the last windows.
+        self._slacks.append(min(slack, anchor / 2))
+        overhead = fill + (stalled if overlapped else max(0.0, seconds - longest) + fmean(self._slacks))
         if overlapped:  # Waits for such a reduce come in bursts, which the tuner's median would not see.
             if len(self._reduces) == self._reduces.maxlen:  # The first windows wait because nothing is known yet.
                 self._stalled = 0.8 * self._stalled + 0.2 * overhead

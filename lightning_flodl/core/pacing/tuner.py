@@ -10,6 +10,8 @@ from ..options import Pacing
 # early in training and hardly at all late, so that is where the allowance is spent.
 FIRST_AIM = 0.4
 LAST_AIM = 0.16
+# The aim where windows should be shorter than those allow. It leaves a margin, since costs vary between windows.
+HIGHEST_AIM = 0.8
 # While the overhead lies between these multiples of the aim, the window stays as it is, so that noise does not move it.
 GROW_ABOVE = 1.2
 SHRINK_BELOW = 0.75
@@ -57,8 +59,8 @@ class Tuner:
         `anchor_cost` is the seconds of the slowest rank's step, and `done` the share of the fit that is over. A window
         that a stop has cut short is not `full`.
 
-        The outer rule asks for at least `least` steps and at most `most`. To keep to `most`, averaging may take the
-        whole of `overhead_target`. A reduce that runs beside the ranks' steps is hidden by `covering` steps.
+        The outer rule asks for at least `least` steps and at most `most`. To keep to `most`, averaging may take
+        most of `overhead_target`. A reduce that runs beside the ranks' steps is hidden by `covering` steps.
         """
         pacing = self._pacing
         if pacing.window is not None:
@@ -66,7 +68,7 @@ class Tuner:
         self._overheads.append(overhead)
         target = pacing.overhead_target
         cost = median_low(self._overheads)
-        needed = math.ceil(cost / anchor_cost * (1 / target - 1))
+        needed = math.ceil(cost / anchor_cost * (1 / (HIGHEST_AIM * target) - 1))
         longest = max(int(LONGEST_SECONDS / anchor_cost), needed, covering)
         if alone:
             self.alone = self._bounded(min(longest, max(covering, math.ceil(cost / anchor_cost / (ALONE * target)))))
