@@ -28,7 +28,7 @@ _MARK = "flodl-doctor "
 _TORCH_CODE = f"""
 import json, sys, torch, lightning
 sys.path.append(sys.argv[1])
-from ..rank.kernel_check import problem_with
+from lightning_flodl.rank.kernel_check import problem_with
 cards = []
 for index in range(torch.cuda.device_count()):
     problem = problem_with(torch.device("cuda", index))

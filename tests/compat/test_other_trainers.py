@@ -67,7 +67,8 @@ model = Outer()
 first = L.Trainer(max_epochs=1, limit_train_batches=8, **QUIET)
 first.fit(model)
 rows = DataLoader(torch.zeros(10, 32), 2)
-predicted = [len(torch.cat(each.predict(model, rows))) for each in (early, L.Trainer(devices=1, **QUIET), first)]
+trainers = (early, L.Trainer(devices=1, **QUIET), first, L.Trainer(devices=2, **QUIET))
+predicted = [len(torch.cat(each.predict(model, rows))) for each in trainers]
 Path(f"{first.global_rank}.json").write_text(json.dumps([found, predicted, L.Trainer(**QUIET).world_size]))
 """
 
@@ -78,8 +79,8 @@ def test_a_trainer_for_one_device_runs_on_its_own(processes):
     processes.cli("launch", *options, "train.py", env={"PL_TRAINER_STRATEGY": "ddp_elche"}).succeeds()
     first, second = (json.loads((processes.folder / f"{rank}.json").read_text()) for rank in range(2))
     on_its_own = [12, False, 1, True, 3, 1]
-    assert first == [dict.fromkeys(["in a window", "by the variable", "on a thread"], on_its_own), [10, 10, 5], 2]
-    assert second == [{}, [10, 10, 5], 2]
+    assert first == [dict.fromkeys(["in a window", "by the variable", "on a thread"], on_its_own), [10, 10, 10, 5], 2]
+    assert second == [{}, [10, 10, 10, 5], 2]
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("ddp_") and "nccl_async" not in name])

@@ -84,7 +84,7 @@ class ReadingRank(Rank):
     def _take(self):
         self.source.begin_step()
         self.source.begin_batch()
-        return next(self.source)[0]
+        return self.source.take()[0]
 
     def _hand_in(self):
         return self.source.hand_in()

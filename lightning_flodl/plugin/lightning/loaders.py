@@ -92,15 +92,15 @@ class SourceFetcher:
     """Stands in for Lightning's fetcher, and gives it the batches of one of the engine's sources."""
 
     def __init__(self, source: Source, combined: CombinedLoader, profiler: Profiler) -> None:
-        self._source = source
-        self._combined = combined
-        self._profiler = profiler
+        self.source = source
+        self.combined = combined
+        self.profiler = profiler
 
     @property
     def done(self) -> bool:
-        return self._source.done
+        return self.source.done
 
     def __next__(self) -> tuple[object, int, int]:
-        with self._profiler.profile("[_TrainingEpochLoop].train_dataloader_next"):
-            parts = self._source.take()
-        return unflatten(self._combined, parts), 0, 0
+        with self.profiler.profile("[_TrainingEpochLoop].train_dataloader_next"):
+            parts = self.source.take()
+        return unflatten(self.combined, parts), 0, 0
