@@ -25,9 +25,9 @@ SLOWDOWN = 2.5
 DDP = "DDP"
 ELCHE = "El Che"
 SOLO = "fast rank alone"
-# Batches, as a share of the fast rank's alone. The two ranks have 1.4 times its speed, and El Che spends part of that
-# on more batches. DDP runs at the slow rank's pace, and takes as long even for these.
-BATCHES = {DDP: 0.5, ELCHE: 1.2, SOLO: 1.0}
+# Batches, as a share of the fast rank's alone. The two ranks have 1.4 times its speed, and El Che spends a little of
+# that on more batches. DDP runs at the slow rank's pace, and takes as long even for these.
+BATCHES = {DDP: 0.5, ELCHE: 1.1, SOLO: 1.0}
 RESULT = Path("result.json")
 
 
@@ -59,16 +59,17 @@ class NextByte(lightning.LightningModule):
 
     def on_train_start(self) -> None:
         self.began = time.perf_counter()
-        self.cpu_time = time.thread_time()
 
     def training_step(self, batch: Tensor) -> Tensor:
-        # CPU time leaves out the waiting for other ranks, which a slower device would not stretch.
-        work = time.thread_time() - self.cpu_time
-        factor = SLOWDOWN if self.global_rank else 1.0
-        time.sleep(factor * (work + DEVICE_SECONDS) - work)
-        self.cpu_time = time.thread_time()
+        self.step_began = time.thread_time()
         self.batches += 1
         return nn.functional.cross_entropy(self.net(batch[:, :-1]), batch[:, -1])
+
+    def on_train_batch_end(self, *_: object) -> None:
+        # CPU time leaves out the waiting for other ranks, which a slower device would not stretch.
+        work = time.thread_time() - self.step_began
+        factor = SLOWDOWN if self.global_rank else 1.0
+        time.sleep(factor * (work + DEVICE_SECONDS) - work)
 
     def on_train_end(self) -> None:
         seconds = time.perf_counter() - self.began
@@ -110,8 +111,8 @@ def main(batches: int) -> None:
     texts = [torch.frombuffer(bytearray().join(map(Path.read_bytes, part)), dtype=torch.uint8) for part in parts]
     print(
         "A small language model learns Python's standard library, on two CPU ranks. Their speeds are emulated, by "
-        f"sleeping: rank 1 is {SLOWDOWN:g} times slower.\nEach system trains under a schedule for its own number of "
-        "batches.\n"
+        f"sleeping: rank 1's steps are {SLOWDOWN:g} times slower.\n"
+        "Each system trains under a schedule for its own number of batches.\n"
     )
     results = {}
     for system, share in BATCHES.items():
