@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lightning_flodl.core.averaging import guard, mass
-from lightning_flodl.core.averaging.extrapolation import MOST_FLATTENING_STEPS, RAMP, Extrapolation, Strength
+from lightning_flodl.core.averaging.extrapolation import RAMP, Extrapolation, Strength
 
 
 def measured(start, ends, weights):
@@ -64,18 +64,24 @@ def test_a_model_that_is_mostly_tables_gets_the_momentum_of_the_power_1():
     assert [cohort.window(25, 25) for _ in range(5)][-1].momentum == pytest.approx(1 / 2)
 
 
-def test_flattening_stops_once_it_has_cost_too_much_twice():
+@pytest.mark.parametrize(
+    ("seconds", "goes_on"),
+    [((3.0, 7.5), True), ((6.0, 6.0), False), ((1.0, 12.0), False)],
+    ids=["three steps of each", "six of a rank's own", "twelve of the fastest"],
+)
+def test_flattening_stops_once_it_has_cost_too_much_twice(seconds, goes_on):
     cohort = Cohort(at_random(0.01))
-    cohort.rule.observe_cost(100 * MOST_FLATTENING_STEPS)
+    step_seconds = {0: 1.0, 1: 2.5}
+    cohort.rule.observe_cost({0: 1000.0, 1: 1000.0}, step_seconds)
     assert cohort.window(25, 10).flatten == Strength().flatten
-    cohort.rule.observe_cost(2 * MOST_FLATTENING_STEPS)
-    assert cohort.window(25, 10).flatten == 0
+    cohort.rule.observe_cost(dict(enumerate(seconds)), step_seconds)
+    assert cohort.window(25, 10).flatten == Strength().flatten * goes_on
 
 
 def test_a_hitch_does_not_stop_flattening():
     cohort = Cohort(at_random(0.01))
     for steps in (100, 1, 100, 100):
-        cohort.rule.observe_cost(steps)
+        cohort.rule.observe_cost({0: steps}, {0: 1.0})
     assert cohort.window(25, 10).flatten == Strength().flatten
 
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from lightning_flodl import Pacing
-from lightning_flodl.core.pacing.cadence import finish_together
+from lightning_flodl.core.pacing.cadence import Cadence, finish_together
 from lightning_flodl.core.pacing.speed import Speed, Timing, cost_samples
 from lightning_flodl.core.pacing.tuner import Tuner
 
@@ -67,3 +67,15 @@ def test_a_window_is_no_longer_than_it_needs_to_be(overhead, step, most, window)
     for _ in range(10):
         tuner.observe(overhead, step, 0.0, full=True, alone=False, least=10, most=most)
     assert tuner.window == window
+
+
+@pytest.mark.parametrize(("flattening", "least", "most"), [(0.0, 190, 200), (0.08, 50, 60)])
+def test_the_outer_steps_own_time_hardly_lengthens_a_window(flattening, least, most):
+    """Each window's end takes as long as eight steps."""
+    cadence = Cadence(Pacing(), [0, 1])
+    for _ in range(30):
+        steps, _ = cadence.plan([0, 1], 10**6, {}, None)
+        timings = {member: Timing(busy=0.01 * count, first=0.01, copy=0.08) for member, count in steps.items()}
+        measured = {"seconds": 0.01 * steps[0] + 0.08, "reduce_seconds": 0.0, "divergence": 0.0}
+        cadence.observe(steps, timings, **measured, overlapped=False, done=0.0, wanted=(0, 50), flattening=flattening)
+    assert least <= steps[0] <= most

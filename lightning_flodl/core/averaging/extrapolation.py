@@ -27,8 +27,10 @@ JUMP = 4.0
 LATE = 1 / 3
 # Short windows give a better model. Longer ones than this are for averages that cost more than they may.
 MOST_STEPS = 50
-# Flattening that takes longer than this many steps needs windows so long that they lose what it gains.
-MOST_FLATTENING_STEPS = 10
+# Flattening is given up if it takes a rank longer than so many of its own steps. Its batches are then small for the
+# model's width, and it gains less than it costs. The second limit is on how long the fastest rank waits for it.
+MOST_OWN_STEPS = 5
+MOST_FAST_STEPS = 10
 # A fine-tune whose steps never carry a rank this share of the model's norm from the others loses by flattening.
 # The share is 0.0006 in a fine-tune of distilgpt2, and 0.01 or more in training from scratch.
 LEAST_SCATTER = 0.002
@@ -56,7 +58,7 @@ class Extrapolation:
         self.guard = Guard()
         self.flattens = True
         self.is_mostly_tables = False
-        self._costs: deque[float] = deque(maxlen=8)
+        self._too_slow: deque[bool] = deque(maxlen=8)
         self._strength = strength or Strength()
         self._gamma = gamma
         self._ramp = 0.0
@@ -84,13 +86,15 @@ class Extrapolation:
         """The least and the most steps that a window should give the fastest rank."""
         return 1.25 * LONG_WINDOW * self._ramp, MOST_STEPS
 
-    def observe_cost(self, steps: float) -> None:
-        """Note that flattening took as long as this many steps of the fastest rank, and give it up if it is too slow.
+    def observe_cost(self, seconds: Mapping[int, float], step_seconds: Mapping[int, float]) -> None:
+        """Note how long each rank took to flatten and takes for a step, and give flattening up if it is too slow.
 
         The first time alone is no measure, since kernels are loaded in it.
         """
-        self._costs.append(steps)
-        if len(self._costs) > 1 and min(self._costs) > MOST_FLATTENING_STEPS:
+        own_steps = max(seconds[member] / step for member, step in step_seconds.items())
+        fast_steps = max(seconds.values()) / min(step_seconds.values())
+        self._too_slow.append(own_steps > MOST_OWN_STEPS or fast_steps > MOST_FAST_STEPS)
+        if len(self._too_slow) > 1 and all(self._too_slow):
             self.flattens = False
 
     def lead(

@@ -23,6 +23,8 @@ STRETCH = 1.3
 SIDECAR_SECONDS = 0.004
 # Such a reduce is hidden by a window that is this many times as long.
 COVER = 2.0
+# Flattening improves the model, and a longer window would undo that. So only this share of its time counts as overhead.
+FLATTENING_WEIGHT = 0.3
 ANY_LENGTH = (0.0, math.inf)
 # Each member's steps, and the seconds after which ranks stop, done or not; 0 means never.
 Shares = tuple[dict[int, int], float]
@@ -157,11 +159,13 @@ class Cadence:
         done: float,
         wanted: tuple[float, float] = ANY_LENGTH,
         is_equal: bool = False,
+        flattening: float = 0.0,
     ) -> None:
         """Learn from a window that took `seconds`, and after which the share `done` of the fit is over.
 
         It is `overlapped` if ranks went on during its reduce. `wanted` has the least and the most steps that the outer
-        rule wants of the fastest rank. With `is_equal`, that rank takes no more steps than the others.
+        rule wants of the fastest rank. With `is_equal`, that rank takes no more steps than the others. The ranks
+        have spent up to `flattening` seconds of the window on the outer step.
         """
         samples = cost_samples(steps, timings)
         full = self._full
@@ -190,7 +194,8 @@ class Cadence:
         # Whole steps cannot end together. A longer window cures up to a step of that slack, and no more.
         # One length may happen to leave none, so the tuner is given the mean over the last windows.
         self._slacks.append(min(slack, anchor / 2))
-        overhead = fill + (stalled if overlapped else max(0.0, seconds - longest) + fmean(self._slacks))
+        paused = max(0.0, (stalled if overlapped else seconds - longest) - (1 - FLATTENING_WEIGHT) * flattening)
+        overhead = fill + paused + (0.0 if overlapped else fmean(self._slacks))
         if overlapped:  # Waits for such a reduce come in bursts, which the tuner's median would not see.
             if len(self._reduces) == self._reduces.maxlen:  # The first windows wait because nothing is known yet.
                 self._stalled = 0.8 * self._stalled + 0.2 * overhead

@@ -232,10 +232,11 @@ class Segment:
 
     def _weigh_flattening(self, rule: Extrapolation) -> None:
         """Tell the rule what flattening costs, except in a run with fixed shares, which must not depend on timing."""
-        costs = [cost for cost in self._cadence.costs(self.reports).values() if cost]
-        longest = max(report.flattening for report in self.reports.values())
+        costs = {member: cost for member, cost in self._cadence.costs(self.reports).items() if cost}
+        seconds = {member: report.flattening for member, report in self.reports.items()}
+        longest = max(seconds.values())
         if longest and costs and rule.flattens and not self._settings.pacing.ratios:
-            rule.observe_cost(longest / min(costs))
+            rule.observe_cost(seconds, costs)
             if not rule.flattens:
                 self._outbox.put(Note("guard", f"steps are no longer flattened, which took {longest:.2g} s a window"))
 
@@ -356,6 +357,7 @@ class Segment:
             overlapped=overlapped,
             done=begin.share_of_fit(self.ledger.done),
             is_equal=self.is_in_step,
+            flattening=max(report.flattening for report in reports),
             wanted=self.extrapolation.wanted_steps if self.extrapolation else ANY_LENGTH,
         )
         ahead = [overlapped and not report.window_end.blocking for report in reports]
