@@ -12,8 +12,7 @@ from . import costs, dealing, slices
 from .findings import Findings, Link, Rank
 from .forecast import Forecast, forecast
 
-# Of the fastest rank's speed. About half of what a rank adds in steps shows in the time to a loss, and one that is ten
-# times slower saves next to nothing.
+# Of the fastest rank's speed. Averaging may cost 5%, and the time to a loss varies by as much between seeds.
 LEAST_GAIN = 0.15
 # What a step is worth if its average comes late, as in `cpu_async`.
 LATE = 0.9
