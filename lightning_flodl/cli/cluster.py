@@ -5,11 +5,10 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
 
 from ..core.errors import UsageError, quoted, shortened
 from ..core.options import suggest
-from ..core.values import SWITCHES
+from ..core.values import SWITCHES, JsonObject
 from ..core.version import CLUSTER_FORMAT, check_format
 from . import parsing, yaml_file
 
@@ -41,7 +40,7 @@ class Cluster:
     ssh_config: str | None = None
 
 
-def _mapping(value: object, known: list[str], where: str) -> dict[str, Any]:
+def _mapping(value: object, known: list[str], where: str) -> JsonObject:
     if not isinstance(value, dict):
         raise UsageError(f"{where} must be a mapping with the keys {', '.join(known)}; found {quoted(value)}.")
     for key in value:

@@ -68,7 +68,7 @@ def _bind(text: str, source: str) -> str:
     return text if text == "*" else parsing.host_alone(text, source)
 
 
-def _option(text: str, kind: Number | Whole | None = None, **settings: Any) -> dict[str, Any]:
+def _option(text: str, kind: Number | Whole | None = None, **settings: object) -> dict[str, Any]:
     """The help text goes on with the range and the default."""
     text, _, default = text.removesuffix(")").partition(" (default: ")
     default = default or "%(default)s" * ("default" in settings)

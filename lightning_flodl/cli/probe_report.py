@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import asdict
-from typing import Any
 
 from ..core.probe import costs
 from ..core.probe.advice import NEARLY, Advice, LeftOut, Plan
 from ..core.probe.findings import Findings, Rank
 from ..core.probe.trial import WARM_UP
+from ..core.values import JsonObject
 from ..views.record import as_text as as_table
 from ..views.text import duration, memory, percent, speed
 from . import probe_dealing
@@ -16,7 +16,7 @@ from .probe_command import Commands
 VERSION = 1
 # With fewer steps of the fastest rank, a run reaches its loss hardly sooner for having more ranks.
 SHORT_RUN = 1000
-Report = dict[str, Any]
+Report = JsonObject
 
 
 def _plan(plan: Plan, advice: Advice) -> Report:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Hashable
 from pathlib import Path
-from typing import Any
 
 import yaml
 
@@ -55,7 +54,7 @@ class _Loader(yaml.BaseLoader):
         self._depth -= 1
         return node
 
-    def construct_document(self, node: yaml.Node) -> Any:
+    def construct_document(self, node: yaml.Node) -> object:
         """An entry at the top that is there to hold anchors is left out."""
         document = self.construct_object(node, True)
         for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
@@ -64,7 +63,7 @@ class _Loader(yaml.BaseLoader):
                 document.pop(key.value, None)
         return document
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, object]:
         merged: dict[Hashable, object] = {}
         own: dict[Hashable, object] = {}
         for key_node, value_node in node.value:

@@ -10,6 +10,8 @@ from itertools import islice
 from numbers import Real
 from typing import Any
 
+JsonObject = dict[str, Any]  # As it is read from a file or a line, before its fields are checked.
+
 SWITCHES = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 MOST_CHARACTERS = 4096
 

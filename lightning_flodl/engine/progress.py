@@ -13,6 +13,7 @@ import torch
 
 from ..core.coordinator import LIST
 from ..core.pacing.ledger import LedgerState
+from ..core.values import JsonObject
 from ..core.version import CHECKPOINT_FORMAT, check_format
 from ..rank.cohort import Record
 
@@ -90,12 +91,12 @@ class Progress:
     window: int = 0
     costs: tuple[float, ...] = ()
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         """Plain types only, so that `torch.load(weights_only=True)` takes it."""
         return {"version": CHECKPOINT_FORMAT, **asdict(replace(self)), "drawn": None if self.finished else self.drawn}
 
     @classmethod
-    def from_dict(cls, stored: Mapping[str, Any]) -> "Progress":
+    def from_dict(cls, stored: JsonObject) -> "Progress":
         check_format(stored.get("version"), CHECKPOINT_FORMAT, "The El Che state in this checkpoint")
         values = {each.name: stored[each.name] for each in fields(cls) if each.init and each.name in stored}
         values = {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
@@ -104,7 +105,7 @@ class Progress:
         return progress
 
 
-def _ledger_of(stored: Mapping[str, Any]) -> LedgerState:
+def _ledger_of(stored: JsonObject) -> LedgerState:
     ledger = stored["ledger"]
     if consumed := stored.get("consumed"):  # Each rank's place in its stream, in releases up to 0.2.0.
         return LedgerState(ledger["done"], len(consumed), tuple(range(len(consumed))), tuple(enumerate(consumed)))

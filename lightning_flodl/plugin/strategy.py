@@ -273,7 +273,7 @@ class StrategyBase(Reusable):
             self.call.model.average_step_of(optimizer, self.call.collectives.mass())
         return result
 
-    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, object]) -> None:
         super().load_optimizer_state_dict(checkpoint)
         self._kernel_flags.restore()
 

@@ -36,7 +36,7 @@ def _load_storage(data: bytes) -> object:
 class Unpickler(pickle.Unpickler):
     """Unpickles as usual, but puts a tensor on this rank's own device if the rank lacks the sender's GPU."""
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         found = super().find_class(module, name)
         return _load_storage if found is torch_internals.load_storage else found
 

@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterable, Iterator
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
 
 from ..core.errors import UsageError, harmless
+from ..core.values import JsonObject
 from ..core.version import RECORD_FORMAT, check_format
 
-Row = dict[str, Any]  # One JSON object.
+Row = JsonObject
 WINDOWS = "windows.jsonl"
 CALLS = "calls.jsonl"
 EVENTS = "events.jsonl"

@@ -2,11 +2,12 @@
 
 from dataclasses import fields
 from operator import attrgetter
-from typing import Any, cast
+from typing import cast
 
 import msgpack
 
 from ..core.protocol.messages import TYPES, Message, Outcome
+from ..core.values import JsonObject
 
 _TYPE_KEY = "@"
 _BY_NAME = {kind.__name__: kind for kind in TYPES}
@@ -49,7 +50,7 @@ class Encoder:
         return flat
 
 
-def _build(flat: dict[str, Any]) -> object:
+def _build(flat: JsonObject) -> object:
     values = flat.get(_TYPE_KEY)
     return flat if values is None else _BY_NAME[values[0]](*values[1:])
 

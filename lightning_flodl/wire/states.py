@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ..core.cohort.fits import Fit
 from ..core.errors import UsageError
 from ..core.protocol.messages import Identity
+from ..core.values import JsonObject
 from ..core.version import STATES_FORMAT, check_format
 from . import files, recovery, stamps
 
@@ -63,11 +63,11 @@ def restart_path(folder: str | Path, fit: int, step: int) -> Path:
     return Path(folder, RESTARTS, f"fit{fit}-step{step}")
 
 
-def _fit_of(stored: dict[str, Any]) -> Fit:
+def _fit_of(stored: JsonObject) -> Fit:
     return Fit(stored["number"], Identity(**stored["identity"]), stored["loggers"], stored["job"], stored["finished"])
 
 
-def _stored_fit(fit: Fit) -> dict[str, Any]:
+def _stored_fit(fit: Fit) -> dict[str, object]:
     return vars(fit) | {"identity": vars(fit.identity)}
 
 

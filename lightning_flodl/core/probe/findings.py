@@ -1,11 +1,10 @@
 """Defines the records of what a probe has measured. Ranks hand them to the launcher as JSON."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from ..options import Settings
+from ..values import JsonObject
 from .loss import Loss
 
 NAME = "probe.json"
@@ -39,8 +38,8 @@ class Rank:
     failure: str = ""
 
     @classmethod
-    def from_dict(cls, given: Mapping[str, Any]) -> "Rank":
-        parts: dict[str, Any] = {"seconds_by_size": tuple(map(tuple, given["seconds_by_size"]))}
+    def from_dict(cls, given: JsonObject) -> "Rank":
+        parts: JsonObject = {"seconds_by_size": tuple(map(tuple, given["seconds_by_size"]))}
         return cls(**{**given, **parts})
 
 
@@ -147,7 +146,7 @@ class Findings:
         return tuple(rank for rank in self.ranks if not rank.failure)
 
     @classmethod
-    def from_dict(cls, given: Mapping[str, Any]) -> "Findings":
+    def from_dict(cls, given: JsonObject) -> "Findings":
         parts = {
             "settings": Settings.parse(**given["settings"]),
             "ranks": tuple(map(Rank.from_dict, given["ranks"])),

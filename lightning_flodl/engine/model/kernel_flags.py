@@ -13,11 +13,11 @@ from torch.optim import Optimizer
 _FLAGS = ("fused", "foreach", "capturable")
 
 
-def _flags_in(options: Mapping[str, Any]) -> dict[str, Any]:
+def _flags_in(options: Mapping[str, object]) -> dict[str, object]:
     return {name: options[name] for name in _FLAGS if name in options}
 
 
-def _counts_on_device(group: Mapping[str, Any]) -> bool:
+def _counts_on_device(group: Mapping[str, object]) -> bool:
     """Whether torch keeps `step` beside the parameter. Otherwise it is on the CPU, where reading it costs no wait."""
     return bool(group.get("fused") or group.get("capturable"))
 
@@ -27,7 +27,7 @@ class KernelFlags:
 
     def __init__(self, optimizers: Iterable[Optimizer] = ()) -> None:
         self._optimizers = list(optimizers)
-        self._by_parameter: dict[int, dict[str, Any]] = {}
+        self._by_parameter: dict[int, dict[str, object]] = {}
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
                 self._by_parameter |= dict.fromkeys(map(id, group["params"]), _flags_in(group))

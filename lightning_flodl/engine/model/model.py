@@ -18,6 +18,7 @@ from ...rank.peer_group import PeerGroup
 from ...rank.reducer import Reducer
 from ...rank.shared_reducer import SharedReducer
 from ...rank.tensors import Tensors, describe, transient_names, walk
+from ..checkpoint.types import StateDict
 from .optimizers import OptimizerCheck
 from .starts import Starts
 from .trained import Trained
@@ -102,7 +103,7 @@ class CohortModel:
         entries = {MOMENTUM: momentum, OUTER_OPTIMIZER: self.starts.outer_state()}
         return {key: state for key, state in entries.items() if state is not None}
 
-    def load_outer_state(self, entries: Mapping[str, Any]) -> None:
+    def load_outer_state(self, entries: StateDict) -> None:
         self.loaded_momentum = entries.get(MOMENTUM)
         self.starts.load_outer_state(entries.get(OUTER_OPTIMIZER))
 

@@ -8,7 +8,6 @@ gradient gets no move for that tensor.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
@@ -74,7 +73,7 @@ class Starts:
         """
         optimizers = self._trained.optimizers()
         reducer = self._reducer
-        groups: list[dict[str, Any]] = [group for optimizer in optimizers for group in optimizer.param_groups]
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         adaptive = all("eps" in group or "betas" in group for group in groups)
         reducer.extrapolates = self._settings.extrapolates(adaptive=adaptive)
         are_bare = not any(is_foreign(each) or torch_internals.has_step_hooks(each) for each in optimizers)

@@ -2,11 +2,10 @@
 
 import logging
 from dataclasses import dataclass, replace
-from typing import Any
 
 from ...core.protocol.messages import Get, RunPlace
 from ...engine.checkpoint import copies, values
-from ...engine.checkpoint.types import Checkpoint
+from ...engine.checkpoint.types import Checkpoint, StateDict
 from ...engine.progress import KEY
 from ...rank import bulk
 from ...rank.cohort import Cohort, Record
@@ -31,7 +30,7 @@ class RestartText(Record):
 class SaverStates(Record):
     """Carries the ModelCheckpoints' states, after rank 0 has squared them with the files that exist."""
 
-    states: dict[str, dict[str, Any]]
+    states: dict[str, StateDict]
 
 
 @dataclass
@@ -90,7 +89,7 @@ class Continuing:
             record = self.cohort.share(RestartText, lambda: self._fetch(checkpoint["global_step"])).text
         return Restart.from_text(record, trusted=True) if record else None
 
-    def _load_states(self, states: dict[str, Any]) -> None:
+    def _load_states(self, states: dict[str, StateDict]) -> None:
         """Load the callbacks' states directly, and not through Lightning.
 
         Lightning would call `on_load_checkpoint`, which would look in a recovery file for what the callback has saved.
@@ -123,7 +122,7 @@ class Continuing:
         if lacking and self.cohort.leads:
             log.warning("flodl: a recovery file has no room for the state of %s, which starts afresh.", lacking)
 
-    def _mended(self, states: dict[str, Any], run: str) -> SaverStates:
+    def _mended(self, states: dict[str, StateDict], run: str) -> SaverStates:
         """Square each ModelCheckpoint's state with the files that exist. This runs on rank 0, which has the files."""
         trainer = self.callbacks.trainer
         mended = {}
@@ -152,7 +151,7 @@ class Continuing:
             return False
         return local is not None
 
-    def _move_savers(self, states: dict[str, Any]) -> None:
+    def _move_savers(self, states: dict[str, StateDict]) -> None:
         """Lightning forgets a saver's best files unless it has the folder that its state names."""
         for saver in self.callbacks.savers if self.own else ():
             saver.dirpath = states.get(saver.state_key, {}).get("dirpath") or saver.dirpath

@@ -3,12 +3,13 @@
 import logging
 import math
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
 from ...core.version import CHECKPOINT_FORMAT, check_format
 from ...engine.checkpoint import values
+from ...engine.checkpoint.types import StateDict
 from ...engine.progress import decode, encode
 from ..lightning.callbacks import Callbacks
 from . import schedule
@@ -50,15 +51,15 @@ class Restart:
     verdicts: list[dict[str, object]]
     metrics: dict[str, Tensor]
     frozen: list[str]
-    epoch_so_far: list[dict[str, Any]]
-    states: dict[str, Any] = field(default_factory=dict)
+    epoch_so_far: list[StateDict]
+    states: dict[str, StateDict] = field(default_factory=dict)
     schedule: str = ""
-    progress: dict[str, Any] = field(default_factory=dict)
+    progress: StateDict = field(default_factory=dict)
     too_large: list[str] = field(default_factory=list)
-    kept_schedulers: dict[str, Any] = field(default_factory=dict)
+    kept_schedulers: dict[str, StateDict] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, callbacks: Callbacks, boundary: Boundary | None, epoch_so_far: list[dict[str, Any]]) -> "Restart":
+    def of(cls, callbacks: Callbacks, boundary: Boundary | None, epoch_so_far: list[StateDict]) -> "Restart":
         """Record the Trainer as it is now. The record's `states` are the live ones, and not copies."""
         parameters = callbacks.trainer.lightning_module.named_parameters()
         return cls(
@@ -70,7 +71,10 @@ class Restart:
             epoch_so_far=epoch_so_far,
             states={name: state for name, owner in owners(callbacks).items() if (state := owner.state_dict())},
             schedule=schedule.encode(callbacks.trainer),
-            kept_schedulers={name: values.plain(each.state_dict()) for name, each in callbacks.kept_schedulers.items()},
+            kept_schedulers={
+                name: cast(StateDict, values.plain(each.state_dict()))
+                for name, each in callbacks.kept_schedulers.items()
+            },
         )
 
     def apply(self, callbacks: Callbacks) -> None:
@@ -89,7 +93,7 @@ class Restart:
             if parameter.requires_grad == (name in frozen):
                 parameter.requires_grad_(name not in frozen)
 
-    def for_checkpoint(self) -> dict[str, Any]:
+    def for_checkpoint(self) -> StateDict:
         """The record in plain types, less what Lightning's own keys in a checkpoint hold."""
         names = ("closed", "verdicts", "metrics", "frozen", "epoch_so_far", "kept_schedulers")
         stored = {name: getattr(self, name) for name in names}
@@ -108,7 +112,7 @@ class Restart:
         return encode(stored)
 
     @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "Restart":
+    def from_dict(cls, stored: StateDict) -> "Restart":
         known = {each.name: stored[each.name] for each in fields(cls) if each.name in stored}
         known["boundary"] = stored["boundary"] and Boundary(**stored["boundary"])
         return cls(**known)
@@ -118,9 +122,8 @@ class Restart:
         """Unless the text is `trusted`, callbacks' states are read as `weights_only=True` reads a checkpoint."""
         stored = decode(text)
         check_format(stored.get("version"), CHECKPOINT_FORMAT, "The restart record of this state")
-        restart = cls.from_dict(stored)
-        restart.states = {name: decode(each, trusted=trusted) for name, each in restart.states.items()}
-        return restart
+        states = {name: decode(each, trusted=trusted) for name, each in stored["states"].items()}
+        return cls.from_dict(stored | {"states": states})
 
 
 def owners(callbacks: Callbacks) -> dict[str, Any]:
@@ -130,7 +133,7 @@ def owners(callbacks: Callbacks) -> dict[str, Any]:
     return found if datamodule is None else found | {DATAMODULE: datamodule}
 
 
-def load_states(callbacks: Callbacks, states: dict[str, Any]) -> None:
+def load_states(callbacks: Callbacks, states: dict[str, StateDict]) -> None:
     """Load the states into the callbacks and the datamodule, except where one has its state already."""
     for name, owner in owners(callbacks).items():
         if name not in states or callbacks.is_a(owner, "Timer"):  # A Timer's time has gone by all the same.

@@ -8,10 +8,10 @@ import logging
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import fsspec
 
+from ...engine.checkpoint.types import StateDict
 from ...wire import files, stamps
 from ..lightning.callbacks import Callbacks
 
@@ -66,7 +66,7 @@ class Leftovers:
                     strategy.remove_checkpoint(str(path))
 
 
-def _named(state: dict[str, Any]) -> list[str]:
+def _named(state: StateDict) -> list[str]:
     paths = [*state.get("best_k_models", ()), state.get("best_model_path"), state.get("last_model_path")]
     return list(dict.fromkeys(filter(None, paths)))
 
@@ -79,7 +79,7 @@ def moved(path: str, old: str, new: str) -> str:
     return new + path.removeprefix(old) if path and path.startswith(old) else path
 
 
-def in_folder(state: dict[str, Any], folder: str, run: str) -> dict[str, Any]:
+def in_folder(state: StateDict, folder: str, run: str) -> StateDict:
     """A ModelCheckpoint's state, with its paths moved to the `folder` that the script now gives it.
 
     The state keeps its old folder if only that one has the run's files.
@@ -95,12 +95,12 @@ def in_folder(state: dict[str, Any], folder: str, run: str) -> dict[str, Any]:
     return state | paths | {"dirpath": folder, "best_k_models": best}
 
 
-def put_back(state: dict[str, Any], fit: int) -> None:
+def put_back(state: StateDict, fit: int) -> None:
     for path in _named(state):
         stamps.put_back(path, fit)
 
 
-def without_missing(state: dict[str, Any], mode: str, fetch: Callable[[str], bool]) -> dict[str, Any]:
+def without_missing(state: StateDict, mode: str, fetch: Callable[[str], bool]) -> StateDict:
     """A ModelCheckpoint's state, less the best files that are gone and cannot be fetched.
 
     A file that is gone made way for a better one, which the resumed fit will write again. So the fit ends with the same

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import zip_longest
-from typing import Any
+
+from torch.optim.lr_scheduler import LRScheduler
 
 from ...engine.overrides import Overrides
 from ...engine.progress import Extent, Progress
@@ -50,7 +51,7 @@ class HandCounts:
     def __init__(self) -> None:
         self.is_exact = False
         self.rhythms = [Rhythm()]
-        self._schedulers: list[Any] = []
+        self._schedulers: list[LRScheduler] = []
         self._is_catching = False
         # The calls of this rank since its last snapshot, and its steps.
         self._open = [0]
@@ -62,7 +63,7 @@ class HandCounts:
         # Each step that may yet be taken back: the tick that it leads to, and its calls.
         self._recent: list[tuple[int, list[int]]] = []
 
-    def begin_epoch(self, progress: Progress, extent: Extent, schedulers: Sequence[Any]) -> None:
+    def begin_epoch(self, progress: Progress, extent: Extent, schedulers: Sequence[LRScheduler]) -> None:
         known = {id(each): rhythm for each, rhythm in zip(self._schedulers, self.rhythms[1:], strict=True)}
         self.rhythms[1:] = [known.get(id(each)) or Rhythm() for each in schedulers]
         self._schedulers = list(schedulers)

@@ -3,11 +3,11 @@
 import gc
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
 
 from torch.optim import lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler
 
+from ...engine.checkpoint.types import StateDict
 from ...rank.cohort import Cohort, Record
 from ...rank.torch_internals import inner_schedulers
 from ..lightning.callbacks import Callbacks
@@ -35,7 +35,7 @@ class Schedulers:
         self._cohort = cohort
         self._searched_for: list[bool] = []
 
-    def all(self) -> list[Any]:
+    def all(self) -> list[LRScheduler]:
         """The Trainer's and then the script's, in one order on all ranks."""
         return [
             *(config.scheduler for config in self._trainer.lr_scheduler_configs),
@@ -56,11 +56,11 @@ class Schedulers:
                 name: each for name, each in found.items() if all(name in rank.names for rank in ranks)
             }
 
-    def states(self) -> dict[str, dict[str, Any]]:
+    def states(self) -> dict[str, StateDict]:
         """The states of the script's own schedulers. A joining rank needs them, and Lightning's checkpoint has none."""
         return {name: scheduler.state_dict() for name, scheduler in self._callbacks.kept_schedulers.items()}
 
-    def take_over(self, states: Mapping[str, dict[str, Any]]) -> None:
+    def take_over(self, states: Mapping[str, StateDict]) -> None:
         self._searched_for = self._scheduled_groups()
         found = self._find() if states else {}
         if missing := states.keys() - found.keys():

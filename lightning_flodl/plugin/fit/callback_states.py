@@ -7,13 +7,13 @@ import logging
 import pickle
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from ...engine.checkpoint import values
+from ...engine.checkpoint.types import StateDict
 from ...engine.model.model import CohortModel
 from ...rank import lanes
 from ..lightning.callbacks import Callbacks
@@ -52,7 +52,7 @@ def _states_of(keepers: dict[str, Callback]) -> dict[str, object]:
     return states
 
 
-def _load(callback: Callback, state: Any, device: torch.device) -> None:
+def _load(callback: Callback, state: StateDict, device: torch.device) -> None:
     """Load a state into a callback, and fill the callback's tensors in place.
 
     `load_state_dict` alone is not enough: some callbacks only put aside what they load until a fit starts.

@@ -8,13 +8,13 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from typing import Any
 
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torchmetrics import Metric
 
 from ...engine.checkpoint import values
+from ...engine.checkpoint.types import StateDict
 from ...rank.cohort import Cohort
 from ..lightning import metrics
 from ..lightning.train_loop import TrainLoop
@@ -23,7 +23,7 @@ from .metric_backups import MetricBackups
 # The most that is kept of each metric and each list.
 MOST_BYTES = 2**20
 MOST_ITEMS = 2000
-Part = dict[str, Any]
+Part = StateDict
 log = logging.getLogger(__name__)
 
 

@@ -3,12 +3,11 @@
 import warnings
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 
 from ...engine import signature
-from ...engine.checkpoint.types import Checkpoint
+from ...engine.checkpoint.types import Checkpoint, StateDict
 from ...engine.lifecycle.handover import Handover
 from ...engine.lifecycle.journal import Journal
 from ...engine.loaders import description
@@ -79,7 +78,7 @@ class Fitting:
         self._replay: Schedule | None = None
         self._record: Restart | None = None
         self._is_entering = False
-        self._loaded_states: dict[str, Any] = {}
+        self._loaded_states: dict[str, StateDict] = {}
         self._epoch_start = EpochStart(data.loop)
         self.loading_model = self._epoch_start.loading_model
         self._clockwork = Clockwork(data.loop, data.dealing, schedulers)

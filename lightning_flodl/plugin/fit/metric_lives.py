@@ -124,7 +124,7 @@ class MetricLives:
 
         def followed_by(stock: Callable[..., None], note: Callable[[Metric], None]) -> Callable[..., None]:
             @wraps(stock)
-            def method(metric: Metric, /, *args: Any, **kwargs: Any) -> None:
+            def method(metric: Metric, /, *args: object, **kwargs: object) -> None:
                 stock(metric, *args, **kwargs)
                 note(metric)
 
@@ -133,7 +133,7 @@ class MetricLives:
         stock_forward = Metric.forward
 
         @wraps(stock_forward)
-        def forward(metric: Metric, /, *args: Any, **kwargs: Any) -> Any:
+        def forward(metric: Metric, /, *args: object, **kwargs: object) -> Any:
             self._in_forward.add(id(metric))
             try:
                 return stock_forward(metric, *args, **kwargs)

@@ -78,7 +78,7 @@ class StepsOnSlices(pl.DDPStrategy):
 
     slicing: Slicing
 
-    def training_step(self, *args: Any, **kwargs: Any) -> pl.Outputs:
+    def training_step(self, *args: object, **kwargs: object) -> pl.Outputs:
         with listening(LISTENER.get() or _refuse_collective):
             return super().training_step(*args, **kwargs)
 

@@ -5,13 +5,13 @@ It gets their outcomes from the cohort, and does not run their loops.
 
 import pickle
 from contextlib import suppress
-from typing import Any
 
 from torch import Tensor
 
 from ...core.cohort.meetings import CALL
 from ...core.protocol.messages import Discard
 from ...engine.checkpoint import held
+from ...engine.checkpoint.types import StateDict
 from ...engine.overrides import Overrides
 from ...rank import bulk, unpickling
 from ...rank.cohort import Cohort, Record
@@ -36,7 +36,7 @@ class Outcome(Record):
     kind: str
     result: object
     metrics: dict[str, Tensor]
-    callbacks: dict[str, dict[str, Any]]
+    callbacks: dict[str, StateDict]
     counters: tuple[int, int]
     files: KeptFiles
 

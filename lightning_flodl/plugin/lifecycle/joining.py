@@ -1,10 +1,9 @@
 """Takes the state of a Trainer for a rank that joins its fit, and loads that state on the new rank."""
 
 from collections.abc import Callable
-from typing import Any
 
 from ...engine.checkpoint import held
-from ...engine.checkpoint.types import Checkpoint
+from ...engine.checkpoint.types import Checkpoint, StateDict
 from ...engine.lifecycle.handover import Place
 from ...engine.model.kernel_flags import KernelFlags
 from ...engine.model.model import CohortModel
@@ -24,7 +23,7 @@ class Moments(Record):
     optimizers: list[dict[str, object]]
 
 
-def _named(saved: dict[str, Any], groups: list[list[str | None]]) -> dict[int, str]:
+def _named(saved: StateDict, groups: list[list[str | None]]) -> dict[int, str]:
     """The names of the module's parameters in an optimizer's `state_dict`, by their numbers there.
 
     The result is empty unless the `state_dict` has torch's form.
@@ -42,7 +41,7 @@ class Saved(Record):
     tuning: Tuning
     unsaved: list[dict[str, object]]
     loaded_in: int
-    schedulers: dict[str, dict[str, Any]]
+    schedulers: dict[str, StateDict]
 
 
 class TrainerState:

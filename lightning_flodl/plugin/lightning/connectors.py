@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map
 from torch.utils.data import DataLoader, DistributedSampler
 
-from ...engine.checkpoint.types import Checkpoint, FilePath
+from ...engine.checkpoint.types import Checkpoint, FilePath, StateDict
 from ...engine.loaders.dataloaders import Loader
 from ...engine.overrides import Overrides
 from . import types as pl
@@ -63,7 +63,7 @@ class DrivenTrainer(Given, pl.Trainer):
 class WrapsSamplers(Given, pl.DataConnector):
     """A mixin that lets the driver replace each sampler that Lightning injects, and each training loader."""
 
-    def _resolve_sampler(self, dataloader: Loader, shuffle: bool, mode: Any = None) -> Iterable[int]:
+    def _resolve_sampler(self, dataloader: Loader, shuffle: bool, mode: pl.RunningStage | None = None) -> Iterable[int]:
         sampler = cast(DistributedSampler[int], super()._resolve_sampler(dataloader, shuffle=shuffle, mode=mode))
         if sampler is dataloader.sampler:
             return sampler
@@ -178,8 +178,8 @@ def show_outcome(trainer: pl.Trainer, metrics: Mapping[str, Tensor], epoch: int,
     (steps if automatic else fit.epoch_loop.manual_optimization.optim_step_progress).total.completed = global_step
 
 
-def on_cpu(state: dict[str, Any]) -> dict[str, Any]:
-    return cast(dict[str, Any], tree_map(lambda leaf: leaf.cpu() if isinstance(leaf, Tensor) else leaf, state))
+def on_cpu(state: StateDict) -> StateDict:
+    return cast(StateDict, tree_map(lambda leaf: leaf.cpu() if isinstance(leaf, Tensor) else leaf, state))
 
 
 def make_numbers_plain(trainer: pl.Trainer) -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from inspect import signature
 from itertools import groupby
 from operator import itemgetter
@@ -124,8 +125,10 @@ class Driven(Given, pl.EvaluationLoop):
 class DrivenPrediction(Given, pl.PredictionLoop):
     """A mixin for the prediction loop that runs each batch through the driver, and tells it of the loop's end."""
 
-    def _predict_step(self, *args: Any) -> None:
-        self.driver.batch(lambda: super(DrivenPrediction, self)._predict_step(*args))
+    def _predict_step(
+        self, batch: object, batch_idx: int, dataloader_idx: int, dataloader_iter: Iterator[object] | None
+    ) -> None:
+        self.driver.batch(partial(super()._predict_step, batch, batch_idx, dataloader_idx, dataloader_iter))
 
     def on_run_end(self) -> Any:
         self.driver.loader_ends(self.steering)
@@ -135,9 +138,11 @@ class DrivenPrediction(Given, pl.PredictionLoop):
 class DrivenEvaluation(Given, pl.EvaluationLoop):
     """A mixin for a validation or test loop that runs each batch through the driver, and tells it how far it is."""
 
-    def _evaluation_step(self, *args: Any) -> None:
-        self.steering.loader = args[2]
-        self.driver.batch(lambda: super(DrivenEvaluation, self)._evaluation_step(*args))
+    def _evaluation_step(
+        self, batch: object, batch_idx: int, dataloader_idx: int, dataloader_iter: Iterator[object] | None
+    ) -> None:
+        self.steering.loader = dataloader_idx
+        self.driver.batch(partial(super()._evaluation_step, batch, batch_idx, dataloader_idx, dataloader_iter))
 
     def _store_dataloader_outputs(self) -> None:
         self.driver.loader_ends(self.steering)

@@ -4,11 +4,12 @@ import copy
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Any, cast
+from typing import cast
 
 from torch.utils._pytree import tree_unflatten
 from torch.utils.data import DistributedSampler
 
+from ...engine.checkpoint.types import StateDict
 from ...engine.loaders.dataloaders import (
     sized_len,
     stop_workers,
@@ -72,11 +73,11 @@ def is_stateful(combined: CombinedLoader, which: Callable[[Iterable[bool]], bool
     return which(hasattr(each, "state_dict") and hasattr(each, "load_state_dict") for each in combined.flattened)
 
 
-def states_of(combined: CombinedLoader) -> list[dict[str, Any]]:
+def states_of(combined: CombinedLoader) -> list[StateDict]:
     return combined._state_dicts()
 
 
-def load_states(combined: CombinedLoader, states: list[dict[str, Any]]) -> None:
+def load_states(combined: CombinedLoader, states: list[StateDict]) -> None:
     combined._load_state_dicts(copy.deepcopy(states))
 
 

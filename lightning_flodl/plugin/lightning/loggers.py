@@ -3,11 +3,12 @@
 import csv
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import fsspec
+from torch import Tensor
 
 from ...engine.overrides import Overrides
 from ...wire import files, stamps
@@ -26,12 +27,12 @@ class SkipsRepeatedRows(pl.CSVLogger):
 
     written: set[tuple[int, frozenset[str]]]
 
-    def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
+    def log_metrics(self, metrics: Mapping[str, Tensor | float], step: int | None = None) -> None:
         row = (step, frozenset(metrics))
         if row in self.written:
             self.written.remove(row)
         else:
-            super().log_metrics(metrics, step)
+            super().log_metrics(dict(metrics), step)
 
 
 class Loggers:
@@ -84,7 +85,7 @@ class Loggers:
                 place |= {name: os.fspath(vars(logger)[name]) for name in FOLDER_ATTRIBUTES if name in vars(logger)}
                 place["number" if isinstance(logger.version, int) else "version"] = str(logger.version)
                 if logger in self.of("CSVLogger"):
-                    place["earlier rows"] = str(self.earlier_rows(logger))
+                    place["earlier rows"] = str(self.earlier_rows(cast(pl.CSVLogger, logger)))
             elif logger in self.of("WandbLogger") and logger.version:
                 place["id"] = str(logger.version)
             elif logger in self.of("MLFlowLogger") and vars(logger)["_run_id"]:
@@ -92,7 +93,7 @@ class Loggers:
             places.append(place)
         return tuple(places)
 
-    def earlier_rows(self, logger: Any) -> int:
+    def earlier_rows(self, logger: pl.CSVLogger) -> int:
         """How many rows the CSV file had when this fit first began. They are from the script's earlier calls."""
         if id(logger) not in self.rows_before:
             writer = logger._experiment
@@ -176,14 +177,14 @@ def owner_of(folder: str) -> tuple[str, int]:
     return "", 0
 
 
-def read_csv(writer: Any) -> list[dict[str, str]]:
+def read_csv(writer: pl.CSVWriter) -> list[dict[str, str]]:
     if not writer._fs.isfile(writer.metrics_file_path):
         return []
     with writer._fs.open(writer.metrics_file_path, "r", newline="") as file:
         return list(csv.DictReader(file))
 
 
-def cut_csv(writer: Any, step: int, earlier_rows: int) -> list[dict[str, str]]:
+def cut_csv(writer: pl.CSVWriter, step: int, earlier_rows: int) -> list[dict[str, str]]:
     """Drop the file's rows from `step` on, and return those of this fit that stay.
 
     A row with no epoch counts steps of its own, as validation batches do, so its step is not compared.

@@ -4,7 +4,7 @@ The batch's transfer hooks run for each piece too, and its other hooks once.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial, wraps
 from typing import Any, NoReturn, cast
 from weakref import WeakKeyDictionary
@@ -255,7 +255,7 @@ class StepsInPieces(Given, pl.DDPStrategy):
     def test_step(self, *args: Any) -> Any:
         return self.micro.evaluate(super().test_step, *args)
 
-    def predict_step(self, *args: Any) -> object:
+    def predict_step(self, *args: object) -> object:
         return self.micro.evaluate(super().predict_step, *args)
 
 
@@ -275,7 +275,7 @@ class OptimizesInPieces(Given, pl.AutomaticOptimization):
     Each piece's loss is weighted by its share of the batch's samples.
     """
 
-    def _make_closure(self, kwargs: OrderedDict[str, Any], optimizer: Optimizer, batch_idx: int) -> Any:
+    def _make_closure(self, kwargs: OrderedDict[str, object], optimizer: Optimizer, batch_idx: int) -> Any:
         whole = super()._make_closure(kwargs, optimizer, batch_idx)
         micro = self.micro
 
@@ -304,12 +304,16 @@ class OptimizesInPieces(Given, pl.AutomaticOptimization):
 class EvaluatesInPieces(Given, pl.EvaluationLoop):
     """A mixin for a validation or test loop that hands each batch's pieces to `MicroBatches` before the step."""
 
-    def _evaluation_step(self, batch: object, batch_idx: int, dataloader_idx: int, *rest: Any) -> None:
-        super()._evaluation_step(self.micro.take(batch, dataloader_idx), batch_idx, dataloader_idx, *rest)
+    def _evaluation_step(
+        self, batch: object, batch_idx: int, dataloader_idx: int, dataloader_iter: Iterator[object] | None
+    ) -> None:
+        super()._evaluation_step(self.micro.take(batch, dataloader_idx), batch_idx, dataloader_idx, dataloader_iter)
 
 
 class PredictsInPieces(Given, pl.PredictionLoop):
     """A mixin for the prediction loop that hands each batch's pieces to `MicroBatches` before the step."""
 
-    def _predict_step(self, batch: object, batch_idx: int, dataloader_idx: int, *rest: Any) -> None:
-        super()._predict_step(self.micro.take(batch, dataloader_idx), batch_idx, dataloader_idx, *rest)
+    def _predict_step(
+        self, batch: object, batch_idx: int, dataloader_idx: int, dataloader_iter: Iterator[object] | None
+    ) -> None:
+        super()._predict_step(self.micro.take(batch, dataloader_idx), batch_idx, dataloader_idx, dataloader_iter)

@@ -37,7 +37,7 @@ class PieceMetrics:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.share = 1.0
-        self.calls: dict[int, tuple[tuple[Any, ...], dict[str, Any]]] = {}
+        self.calls: dict[int, tuple[tuple[object, ...], dict[str, object]]] = {}
         self.twins: dict[int, Metric] = {}
         self.fed: dict[int, Metric] = {}
 
@@ -46,7 +46,7 @@ class PieceMetrics:
         return [each for each in self.module.modules() if isinstance(each, Metric)]
 
     def begin_batch(self, overrides: Overrides) -> None:
-        def called(metric: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], _: object) -> None:
+        def called(metric: nn.Module, args: tuple[object, ...], kwargs: dict[str, object], _: object) -> None:
             self.calls[id(metric)] = (args, kwargs)
 
         for metric in self.metrics:

@@ -7,7 +7,7 @@ later one a copy. A copy or a pickle holds only what the user gave, and the rest
 import copy
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import ModuleType
@@ -53,7 +53,7 @@ class Origin:
     `names` are the attributes that its constructor sets. Any other attribute is a subclass's.
     """
 
-    options: dict[str, Any]
+    options: Mapping[str, object]
     plugins: dict[str, Any]
     names: frozenset[str]
     taken: bool = False
@@ -83,7 +83,7 @@ class Reusable(DDPStrategy):
         """
         raise NotImplementedError
 
-    def keep_origin(self, options: dict[str, Any], earlier: set[str]) -> None:
+    def keep_origin(self, options: Mapping[str, object], earlier: set[str]) -> None:
         """Call this at the end of the constructor. `earlier` names the attributes that a subclass had set before."""
         self.origin = Origin(options, self.plugins_now(), frozenset({"origin", *vars(self)} - earlier))
 
@@ -105,12 +105,12 @@ class Reusable(DDPStrategy):
         other.cluster_environment = self.origin.plugins["cluster_environment"]
         return other
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         origin = self.origin
         placed = self.origin.taken and self.cluster_environment is not None
         stored = {
             "version": STRATEGY_FORMAT,
-            "arguments": origin.options | (origin.plugins if origin.taken else self.plugins_now()),
+            "arguments": dict(origin.options) | (origin.plugins if origin.taken else self.plugins_now()),
             "place": (self.global_rank, self.local_rank, self.node_rank, self.world_size) if placed else None,
         }
         return {name: value for name, value in vars(self).items() if name not in origin.names} | {KEY: stored}

@@ -12,7 +12,7 @@ from typing import Any, Protocol, cast
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ...engine.checkpoint.types import FilePath
+from ...engine.checkpoint.types import Checkpoint, FilePath, StateDict
 from ...engine.overrides import Overrides
 from . import types as pl
 from .callbacks import Callbacks
@@ -30,7 +30,7 @@ class OptimizerCheck(Protocol):
 class Driver(Protocol):
     """The object that runs each epoch in place of Lightning, and that the fit loop tells how far it has come."""
 
-    def restored(self, checkpoint: dict[str, Any]) -> None: ...
+    def restored(self, checkpoint: Checkpoint) -> None: ...
     def loading_model(self) -> AbstractContextManager[None]: ...
     def run_epoch(self) -> None: ...
     def data_loaded(self) -> None: ...
@@ -144,7 +144,7 @@ class TrainLoop:
             self.fit._data_fetcher.teardown()
         self.fit._combined_loader = self.fit._data_fetcher = None
 
-    def load_with(self, states: list[dict[str, Any]]) -> None:
+    def load_with(self, states: list[StateDict]) -> None:
         """What the next `setup_data` gives to the stateful loaders."""
         self.fit._combined_loader_states_to_load = copy.deepcopy(states)
 
@@ -300,7 +300,9 @@ class DrivenEpochs(Given, pl.EpochLoop):
             self.steering.steps_taken += 1
             self.steering.after_step()
 
-    def _build_kwargs(self, kwargs: OrderedDict[str, Any], batch: object, batch_idx: int) -> OrderedDict[str, Any]:
+    def _build_kwargs(
+        self, kwargs: OrderedDict[str, object], batch: object, batch_idx: int
+    ) -> OrderedDict[str, object]:
         """Lightning would inspect the signature of `training_step` at every step."""
         loop = self.steering
         step = self.trainer.lightning_module.training_step
@@ -355,7 +357,7 @@ class AnnouncedSteps(pl.Precision):
 
     before_step: Callable[[Optimizer], None]
 
-    def _after_closure(self, model: Any, optimizer: Optimizer) -> None:  # type: ignore[override]
+    def _after_closure(self, model: pl.LightningModule, optimizer: Optimizer) -> None:  # type: ignore[override]
         super()._after_closure(model, optimizer)
         self.before_step(optimizer)
 
@@ -365,14 +367,20 @@ class CheckedSteps(pl.Precision):
 
     check: OptimizerCheck
 
-    def optimizer_step(self, optimizer: Optimizer, model: Any, closure: Callable[[], object], **kwargs: Any) -> object:  # type: ignore[override]
+    def optimizer_step(  # type: ignore[override]
+        self,
+        optimizer: Optimizer,  # type: ignore[override]
+        model: pl.LightningModule,
+        closure: Callable[[], object],
+        **kwargs: object,
+    ) -> object:
         def users_closure() -> object:
             with self.check.users_code():
                 return closure()
 
         return self.check.step(optimizer, partial(super().optimizer_step, optimizer, model, users_closure, **kwargs))
 
-    def _after_closure(self, model: Any, optimizer: Optimizer) -> None:  # type: ignore[override]
+    def _after_closure(self, model: pl.LightningModule, optimizer: Optimizer) -> None:  # type: ignore[override]
         with self.check.users_code():
             super()._after_closure(model, optimizer)
         self.check.gradient_is_known(optimizer)
@@ -381,7 +389,7 @@ class CheckedSteps(pl.Precision):
 class Restores(pl.CheckpointConnector):
     """A mixin that loads a checkpoint's model within `loading_model`, and calls `restored` after its loops."""
 
-    restored: Callable[[dict[str, Any]], None]
+    restored: Callable[[Checkpoint], None]
     loading_model: Callable[[], AbstractContextManager[None]]
 
     def restore_model(self) -> None:

@@ -7,6 +7,7 @@ At run time each name is `object`, so that neither class tree is imported.
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from lightning.fabric.loggers.csv_logs import _ExperimentWriter as CSVWriter
     from lightning.pytorch import Callback, LightningModule, Trainer as StockTrainer
     from lightning.pytorch.accelerators import Accelerator
     from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar, Timer, WeightAveraging

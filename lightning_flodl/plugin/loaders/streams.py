@@ -3,10 +3,11 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, cast
+from typing import cast
 
 from ...core.pacing.ledger import LedgerState, Read, Reading
 from ...data.pieces import count_samples
+from ...engine.checkpoint.types import StateDict
 from ...engine.loaders.sources import Source
 from ...engine.progress import Anchor, Progress
 from ..lightning import loaders
@@ -45,7 +46,7 @@ class Stream(Source):
         self.sized = self._idle = False
         self._step_ends_at = self._samples = self._base = 0
         self._stepped: Read | None = None
-        self._states: list[dict[str, Any]] = []
+        self._states: list[StateDict] = []
         self._must_load = self._has_run_out = False
 
     @property

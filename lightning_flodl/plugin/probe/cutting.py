@@ -1,6 +1,6 @@
 """Looks, during the probed fit, for what `deal="samples"` would refuse."""
 
-from typing import Any, cast
+from typing import cast
 
 from ...engine.loaders.batch_list import EpochList
 from ...engine.loaders.sliced import SampleOrder
@@ -26,7 +26,7 @@ class Cutting:
         trainer = data.loop.trainer
         stock = trainer.strategy.training_step
 
-        def training_step(*args: Any, **kwargs: Any) -> object:
+        def training_step(*args: object, **kwargs: object) -> object:
             with listening(LISTENER.get() or self._hear):
                 return stock(*args, **kwargs)
 

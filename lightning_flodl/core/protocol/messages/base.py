@@ -1,7 +1,6 @@
 """Defines the base classes of all messages, and the list of the types that may be sent."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from typing_extensions import dataclass_transform
 
@@ -14,6 +13,7 @@ from ...pacing.slices import GlobalBatches, Slice
 from ...pacing.sources import Leased
 from ...pacing.speed import Timing
 from ...report import WindowReport
+from ...values import JsonObject
 
 TYPES: list[type] = [
     *(Layout, Region, TensorSpec, Lead, LedgerState, MeanProducts, Products, Weight, Timing, WindowReport),
@@ -21,7 +21,7 @@ TYPES: list[type] = [
 ]
 
 
-Progress = dict[str, Any]  # What a recovery file holds beside the average, as JSON.
+Progress = JsonObject  # What a recovery file holds beside the average, as JSON.
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
