@@ -11,12 +11,13 @@ from .values import Choice, FileName, Kind, Listed, Name, Number, Switch, Whole,
 
 MODES = ("cpu_sync", "cpu_cadence", "cpu_async", "nccl_sync", "nccl_cadence")
 DEALS = ("auto", "batches", "samples", "equal")
-OUTER_RULES = ("auto", "extrapolate", "mean", "restore", "nesterov", "slowmo")
+# The outer rules that keep a velocity, each with its default rate and momentum.
+_RULES_WITH_VELOCITY = {"nesterov": (0.7, 0.9), "slowmo": (1.0, 0.4)}
+OUTER_RULES = ("auto", "extrapolate", "mean", "restore", *_RULES_WITH_VELOCITY)
 MOST_COUNT = 10**9
 MOST_SECONDS = 10**6
 MOST_RANKS = 2**16
 MOST_RANKS_PER_HOST = 256
-_MOMENTUM_DEFAULTS = {"nesterov": (0.7, 0.9), "slowmo": (1.0, 0.4)}
 _Group = TypeVar("_Group", "Pacing", "Averaging", "Resilience")
 # From a list of parameters to a torch optimizer.
 OuterFactory = Callable[[list[Any]], Any]
@@ -149,9 +150,10 @@ class Averaging:
     def __post_init__(self) -> None:
         _read(self)
         for name in ("outer_lr", "outer_momentum"):
-            if getattr(self, name) is not None and self.outer not in _MOMENTUM_DEFAULTS:
+            if getattr(self, name) is not None and self.outer not in _RULES_WITH_VELOCITY:
                 other = "an optimizer of your own" if callable(self.outer) else f'"{self.outer}"'
-                raise _refuse(self, name, f'it with outer="nesterov" or "slowmo", not with {other}')
+                rules = " or ".join(f'"{rule}"' for rule in _RULES_WITH_VELOCITY)
+                raise _refuse(self, name, f"it with outer={rules}, not with {other}")
 
 
 @dataclass(frozen=True)
@@ -222,7 +224,7 @@ class OuterRule:
 
     @property
     def has_momentum(self) -> bool:
-        return self.name in _MOMENTUM_DEFAULTS
+        return self.name in _RULES_WITH_VELOCITY
 
 
 def micro_batches(given: object) -> tuple[int | None, ...]:
@@ -313,7 +315,7 @@ class Settings:
         averaging = self.averaging
         if callable(averaging.outer) or averaging.outer in ("auto", "extrapolate"):
             return OuterRule()
-        lr, momentum = _MOMENTUM_DEFAULTS.get(averaging.outer, (1.0, 0.0))
+        lr, momentum = _RULES_WITH_VELOCITY.get(averaging.outer, (1.0, 0.0))
         if averaging.outer_momentum is not None:
             momentum = averaging.outer_momentum
         return OuterRule(averaging.outer, averaging.outer_lr or lr, momentum)

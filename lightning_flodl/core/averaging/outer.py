@@ -57,6 +57,7 @@ def outer_step(
         if rule.name == "nesterov":
             step += new.velocity * rule.momentum
         else:
+            assert rule.name == "slowmo", f"The outer rule {rule.name} has no arithmetic here."
             step[:] = new.velocity
         step *= rule.lr
     elif new.velocity is not None:
