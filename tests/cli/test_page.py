@@ -80,6 +80,7 @@ def test_status_the_live_page_the_table_and_the_report(browser, processes):
     status = processes.cli("status", run.address).succeeds()
     browser.get(f"http://{run.address}/")
     assert shown(browser)["text"].startswith("training\n") and "is lost" not in browser.page_source
+    browser.get("about:blank")  # Chromium keeps reloading a page whose server has gone, even over a later `get`.
     run.let_go()
     output = launcher.succeeds()
     folder = run.folder / "run"
