@@ -26,3 +26,9 @@ def test_a_run_that_is_stopped_in_a_hook_ends_as_an_unbroken_one(processes, unbr
     at_boundaries = {name: count for name, count in calls.items() if name.endswith(("epoch_end", "validation_end"))}
     stop = random.Random(f"{SEED} {how}").choice(list(every_hook.stops(at_boundaries, [how], SEED)))
     every_hook.carry_out(stop, expected, processes)
+
+
+def test_steps_that_make_up_for_a_lost_rank_leave_the_next_validation_at_its_logged_step(processes, unbroken):
+    """The other rank has taken its last step before the validation, and then gets the lost rank's batches."""
+    expected, _ = unbroken
+    every_hook.carry_out(every_hook.Stop("module", "on_train_batch_start", 2, "kill rank 0"), expected, processes)

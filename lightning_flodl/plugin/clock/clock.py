@@ -220,11 +220,13 @@ class TrainerClock(Clock):
         loop = self.loop
         first = self.progress.first_logged
         every = self.loop.trainer.log_every_n_steps
-        reached = step.tick if self.is_exact or step.tick == self._stop else self.shown + 1
+        # A step that makes up for another rank's may come when the clock is at the stop. It repeats the last tick.
+        begun = int(min(self.shown, self._stop - 1))
+        reached = step.tick if self.is_exact or step.tick == self._stop else begun + 1
         mark = (first + reached) // every * every if every else 0
         loop.log_now = mark > self._logged
         self._logged = max(self._logged, mark)
-        loop.logged = max(loop.logged, mark - 1 if loop.log_now else first + self.shown)
+        loop.logged = max(loop.logged, mark - 1 if loop.log_now else first + begun)
         return loop.log_now
 
     def optimizer_stepped(self, steps: int) -> None:
