@@ -104,6 +104,11 @@ class Cohort:
         return self.view.members[0] == self.member
 
     @property
+    def is_first_on_host(self) -> bool:
+        nodes = self.view.nodes
+        return nodes.index(nodes[self.rank]) == self.rank
+
+    @property
     def alone(self) -> bool:
         return self.phase is Phase.ALONE
 

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from ...core.protocol import states
 from ...core.protocol.messages import PATIENT, STEPPING, Begin, Commit, Outcome, Report, WindowEnd
-from ...core.report import WindowReport
 from ...core.training import window as w
 from ...core.training.phase import Phase
 from ...rank.timer import WindowTimer
@@ -159,17 +158,12 @@ class Windows:
         if isinstance(event, Commit):
             self._clock.averaged(self.outcome.tick)
             self._cohort.phase = Phase.TOGETHER
-            self._tell_driver(self.outcome.report)
+            # If the agent dies, so do the ranks that it started. Of the others, a host's first saves.
+            self._link.saves_if_orphaned = self._cohort.is_first_on_host
+            self._driver.window_ended(self.outcome.report)
             self._cohort.phase = window.phase
             self._strayed = self._behind and not self._starts.go_ahead()
         return None
-
-    def _tell_driver(self, report: WindowReport) -> None:
-        nodes = self._cohort.view.nodes
-        rank = self._cohort.rank
-        # If the agent dies, so do the ranks that it started. Of the others, a host's first saves.
-        self._link.saves_if_orphaned = nodes.index(nodes[rank]) == rank
-        self._driver.window_ended(report)
 
     def _snapshot(self, window: int, steps: int) -> None:
         timer = self._timer

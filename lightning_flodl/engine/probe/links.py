@@ -59,9 +59,8 @@ def _time(cohort: Cohort, nbytes: int, round_trip: float, key: str) -> Link:
 
 def measure(cohort: Cohort, *, local: bool) -> tuple[Link, ...]:
     """Times the links. Every rank calls this, and the first rank of each host that is not `local` does the work."""
-    nodes = cohort.view.nodes
     nbytes = LEAST_BYTES
-    works = not local and nodes.index(nodes[cohort.rank]) == cohort.rank
+    works = not local and cohort.is_first_on_host
     round_trip = median_low(_round_trip(cohort) for _ in range(_PINGS)) if works else 0.0
     for number in range(TRIES):
         own = LinkTimed(None, settled=True)

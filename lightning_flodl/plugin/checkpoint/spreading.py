@@ -83,7 +83,7 @@ class Spreading:
         nodes = dict(zip(cohort.view.members, cohort.view.nodes, strict=True))
         own = nodes[cohort.member]
         self._own.moved = {path: here for path, here in self._own.moved.items() if path not in kept.digests}
-        moved = self.bring_here(kept.digests if own and cohort.view.nodes.index(own) == cohort.rank else {})
+        moved = self.bring_here(kept.digests if own and cohort.is_first_on_host else {})
         for member, each in cohort.exchange(moved).items():
             self.take(each if nodes[member] == own else Moved({}))
 

@@ -134,7 +134,8 @@ class TrainerClock(Clock):
         self._in_segment = True
         self._has_stepped = False
         self._stop = stop
-        self.is_exact = self.hand.is_exact = is_exact
+        super().begin_segment(stop, is_exact=is_exact)
+        self.hand.is_exact = is_exact
         self._scale_dial()
         self.dial.begin_segment(stop)
         self._show()
@@ -300,11 +301,11 @@ class TrainerClock(Clock):
 
         The schedulers do not go back: they wait until the clock has caught up with them.
         """
-        self.progress.tick = min(self.progress.tick, tick)
+        super().go_back(tick)
         self.hand.take_back(tick)
 
     def finish_epoch(self) -> None:
-        self.progress.finished = True
+        super().finish_epoch()
         self.loop.global_step = self.global_step
         self.loop.step_schedulers("epoch", self.batches())
 
