@@ -73,7 +73,9 @@ class Records:
             self.folder = folder
             self.failed = False
         self._started = self._clock()
-        self._job = f"{max(time.time(), float(self._job) + 0.001):.3f}"
+        # Jobs sort by name, and the job that this one continues may have been named by another host's clock.
+        latest = max(float(self._job), float(after or 0))
+        self._job = f"{max(time.time(), latest + 0.001):.3f}"
         self._holding = not ours
         while self._held and ours:
             self._append(CALLS, self._held.popleft())

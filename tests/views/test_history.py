@@ -207,6 +207,19 @@ def test_the_page_stays_small_with_many_calls_ranks_and_events(tmp_path):
     assert len(html.encode()) < 5_000_000 and "2 earlier calls are left out" in html
 
 
+@pytest.mark.parametrize("behind", [0.0, 3600.0])
+def test_a_resumed_fit_follows_its_start_whatever_the_clock_says(tmp_path, monkeypatch, behind):
+    monkeypatch.setattr("time.time", lambda: 10_000.0)
+    with closing((first := Teller(tmp_path)).records):
+        first.open().window()
+    monkeypatch.setattr("time.time", lambda: 10_000.0 - behind)
+    with closing((second := Teller(tmp_path)).records):
+        second.open(after=first.job).window()
+    assert float(second.job) > float(first.job)
+    (call,) = read(tmp_path).calls
+    assert call.last["window"] == 2
+
+
 @pytest.mark.parametrize("hosts", [("box", "box"), ("other", "other")])
 def test_a_resumed_fit_is_one_call(tmp_path, hosts):
     with closing((first := Teller(tmp_path)).records):
