@@ -13,6 +13,7 @@ import torch
 
 from ..core.coordinator import LIST
 from ..core.pacing.ledger import LedgerState
+from ..core.protocol.messages import Struct
 from ..core.values import JsonObject
 from ..core.version import CHECKPOINT_FORMAT, check_format
 from ..rank.cohort import Record
@@ -31,7 +32,7 @@ class Basis(Record):
     sampler_seed: int = 0
 
 
-class Extent(Record):
+class Extent(Struct):
     """Gives an epoch's length in the cohort's `steps`, in DDP's `batches` and in `ticks`.
 
     All three are infinite for an unsized stream.

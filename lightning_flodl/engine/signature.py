@@ -22,7 +22,7 @@ from torch.optim import Optimizer
 from ..core.cohort.handshake import ANY, EXISTS, HYPERPARAMETER, SOFT, differences, mismatch
 from ..core.options import Settings
 from ..core.version import __version__
-from ..rank.cohort import Cohort, Record
+from ..rank.cohort import Cohort
 from ..rank.tensors import describe
 
 _OPTIMIZER_OPTIONS = {"lr": "the learning rate of ", "weight_decay": "", "momentum": "", "betas": ""}
@@ -43,12 +43,6 @@ _SERIAL_NUMBER = re.compile(r"(^|[._])id$", re.IGNORECASE)
 _DEPTH = 5
 _MOST_ITEMS = 64
 _MOST_CHARACTERS = 200
-
-
-class Signature(Record):
-    """One rank's settings for comparison: `words` maps the name of each to its value as text."""
-
-    words: Mapping[str, str]
 
 
 def short_hash(data: bytes) -> str:
@@ -148,9 +142,9 @@ def of_code() -> dict[str, str]:
 
 def compare(cohort: Cohort, signature: Mapping[str, str]) -> None:
     """Every rank raises the same error if one of them differs."""
-    (first, ours), *others = cohort.exchange(Signature(signature)).items()
+    (first, ours), *others = cohort.exchange("the ranks' settings", signature).items()
     for member, theirs in others:
-        sides = (ours.words, theirs.words, cohort.name(first), cohort.name(member))
+        sides = (ours, theirs, cohort.name(first), cohort.name(member))
         if error := mismatch(*sides):
             raise ValueError(error)
         if cohort.leads and (warning := differences(*sides, soft=True)):

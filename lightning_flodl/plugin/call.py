@@ -1,7 +1,6 @@
 """Runs one Trainer call on a rank: builds its parts, hands each what it uses, and sees the call through to its end."""
 
 import os
-import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -17,7 +16,6 @@ from ..core.options import OuterFactory, Settings
 from ..core.protocol.messages import Logging
 from ..core.training.phase import Caller, Phase
 from ..engine import signature
-from ..engine.checkpoint import copies
 from ..engine.checkpoint.types import Checkpoint, FilePath
 from ..engine.lifecycle import devices
 from ..engine.lifecycle.halting import Halting
@@ -31,7 +29,6 @@ from ..engine.model.model import CohortModel
 from ..engine.model.trained import Trained
 from ..engine.overrides import Overrides
 from ..engine.progress import FitState
-from ..rank.cohort import Record
 from ..rank.link import Halt
 from ..wire import files
 from .checkpoint import identity, resuming, stopping, top_k
@@ -69,23 +66,6 @@ class Setup:
     micro_batches: tuple[int | None, ...]
     outer: OuterFactory | None = None
     state: FitState = field(default_factory=FitState)
-
-
-class LoggerVersions(Record):
-    """Carries the folders of rank 0's loggers, which the loggers of all ranks then use."""
-
-    folders: list[dict[str, object]]
-
-
-class CheckpointPath(Record):
-    """Carries the path of the checkpoint that rank 0 has chosen. It is the run's `own` under `launch --resume`."""
-
-    path: str | None
-    own: bool = False
-
-
-class DataPrepared(Record):
-    """Marks the meeting at which the ranks wait for `prepare_data`."""
 
 
 class Call:
@@ -151,7 +131,7 @@ class Call:
         state = self._setup.state
         if self._job.is_passed_over:
             return
-        state.basis = cohort.agree(state.basis)
+        state.basis = cohort.agree("the checkpoint's seeds", state.basis)
         fits = trainer.state.fn == "fit"
         connectors.make_numbers_plain(trainer)
         described = of_setup(trainer, settings, session.jobs)
@@ -235,7 +215,7 @@ class Call:
             loggers.claim(place.run, place.fit)
             if not place.loggers:
                 self._tell_of_loggers()
-        loggers.use_folders(cohort.agree(LoggerVersions(loggers.folders())).folders)
+        loggers.use_folders(cohort.agree("the loggers' folders", loggers.folders()))
 
     def _tell_of_loggers(self) -> None:
         self._job.loggers = self.callbacks.loggers.places()
@@ -258,12 +238,12 @@ class Call:
         cohort = self._cohort
         self._inherit_checkpoints()
         spreading = self._spreading()
-        kept = KeptFiles({})
+        kept: KeptFiles = {}
         fitting = self._fitting
         offer = partial(spreading.offer, remote=not self._session.local)
         apart = len(set(cohort.view.nodes)) > 1
         if fitting and apart:
-            spreading.spread(kept := cohort.share(KeptFiles, offer))
+            spreading.spread(kept := cohort.share("the best checkpoints", offer))
         elif not fitting:
             spreading.redo_moves()
         if cohort.leads and self._session.can_be_joined and self.model:
@@ -311,12 +291,13 @@ class Call:
         if self._cohort.joining:
             return None, False
         name = os.fspath(path) if isinstance(path, str | os.PathLike) else None  # An open file has none.
-        chosen = self._cohort.share(CheckpointPath, lambda: self._resumed() or CheckpointPath(name))
+        resumed = self._cohort.share("the state to resume", partial(self._job.fetch_state, self._overrides))
+        chosen = resumed or self._cohort.share("the checkpoint's path", lambda: name)
         self._job.resume = ""
-        self._setup.state.is_own = chosen.own
-        if self._job.place.continues and not chosen.own and self._fitting is None:
+        is_own = self._setup.state.is_own = bool(resumed)
+        if self._job.place.continues and not is_own and self._fitting is None:
             self._start_over()
-        return path if chosen.path == name else chosen.path, chosen.own
+        return path if chosen == name else chosen, is_own
 
     def _start_over(self) -> None:
         """Prepare to run this fit from its beginning: an earlier start has begun it, but has left no state of it."""
@@ -329,17 +310,8 @@ class Call:
         own = self._setup.state.is_own
         Continuing(self._cohort, self.callbacks, self._job.place, own=own, trusted=trusted).prepare(checkpoint)
 
-    def _resumed(self) -> CheckpointPath | None:
-        if not (path := self._job.resume):
-            return None
-        if self._session.local or not files.local_path(path):
-            return CheckpointPath(path, own=True)
-        copy = Path(self._overrides.enter_context(tempfile.TemporaryDirectory())) / "resume.ckpt"
-        copies.fetch(self._cohort.link, path, copy)
-        return CheckpointPath(str(copy), own=True)
-
     def data_prepared(self) -> None:
-        self._cohort.exchange(DataPrepared())
+        self._cohort.meet("after prepare_data")
 
     def wrap_sampler(self, injected: DistributedSampler[int], loader: Loader, training: bool) -> Iterable[int]:
         pads = not self._trainer.predicting

@@ -6,7 +6,8 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import ClassVar, TypeVar, cast
+from dataclasses import replace
+from typing import TypeVar, cast
 
 from ..core.protocol import states
 from ..core.protocol.messages import Gather, Gathered, Seat, Struct, View
@@ -32,17 +33,10 @@ _IN_SHARES = "in an evaluation whose samples are shared out by speed. Use Pacing
 
 
 class Record(Struct):
-    """The base class of the values that ranks exchange.
-
-    A record's class names the meeting, so ranks that bring different classes are in a deadlock.
-    If no hook is half done at that meeting, the run `may_stop` there.
-    """
-
-    may_stop: ClassVar[bool] = False
+    """The base class of the few values with several fields that ranks exchange. docs/protocol.md lists them."""
 
 
 _T = TypeVar("_T")
-_R = TypeVar("_R", bound=Record)
 
 
 class RankLost(BaseException):
@@ -151,20 +145,34 @@ class Cohort:
             raise RuntimeError(f"{name} was called {_IN_WINDOW if self.phase is Phase.WINDOW else _IN_SHARES}")
         return verdict is not Verdict.LOCAL
 
-    def exchange(self, record: _R, *, regroup: bool = False, admit: bool = False, site: str = "") -> dict[int, _R]:
-        """Each living member's record, in rank order. With `regroup`, ranks are renumbered as well."""
-        return self._gather(type(record).__name__, record, site, regroup or admit, admit)
+    def meet(
+        self, where: str, *, regroup: bool = False, admit: bool = False, may_stop: bool = False, site: str = ""
+    ) -> tuple[int, ...]:
+        """Wait until every living rank has come `where` this one is, and return those members in rank order.
 
-    def share(self, kind: type[_R], make: Callable[[], _R]) -> _R:
-        """The record that rank 0 makes, or the next rank if that one has died."""
+        With `regroup`, ranks are renumbered here, and with `admit` new ones are taken in too. If no hook is half done
+        at this point, the run `may_stop` there.
+        """
+        request = Gather(
+            tag=f"the meeting {where}", site=site, regroup=regroup or admit, admit=admit, may_stop=may_stop
+        )
+        return tuple(self._gather(request, None))
+
+    def exchange(self, about: str, value: _T, *, regroup: bool = False) -> dict[int, _T]:
+        """Each living member's value, in rank order. Ranks that name other things as `about` are in a deadlock."""
+        return self._gather(Gather(tag=f"the exchange of {about}", site="", regroup=regroup), value)
+
+    def share(self, about: str, make: Callable[[], _T]) -> _T:
+        """The value that rank 0 makes, or the next rank if that one has died."""
         for source in (self.member,) if self.alone else self.view.members:
-            if record := self._gather(kind.__name__, make() if source == self.member else None).get(source):
-                return record
+            values = self.exchange(about, make() if source == self.member else None)
+            if source in values:
+                return cast(_T, values[source])
         raise AssertionError("this rank is not in its own view")
 
-    def agree(self, record: _R) -> _R:
-        """Rank 0's record, which a joining rank gets too."""
-        return self.remember(type(record).__name__, record, lambda: self.share(type(record), lambda: record))
+    def agree(self, about: str, value: _T) -> _T:
+        """Rank 0's value, which a joining rank gets too."""
+        return self.remember(about, value, lambda: self.share(about, lambda: value))
 
     def remember(self, key: str, own: _T, agree: Callable[[], _T]) -> _T:
         """Agree on a value of which every rank's `own` is good.
@@ -204,7 +212,7 @@ class Cohort:
         if not self.meets(name, caller):
             return [value] * (1 if needs is None else self.size)
         site = user_site()
-        parts = self._gather(name, value, site)
+        parts = self._gather(Gather(tag=name, site=site), value)
         members = self.view.members
         if needs is None:
             return list(parts.values())
@@ -218,12 +226,10 @@ class Cohort:
         self.joining = False
         self.phase = Phase.TOGETHER
 
-    def _gather(self, tag: str, value: _T, site: str = "", regroup: bool = False, admit: bool = False) -> dict[int, _T]:
+    def _gather(self, request: Gather, value: _T) -> dict[int, _T]:
         if self.alone:
             return {self.member: value}
-        may_stop = isinstance(value, Record) and value.may_stop
-        data = pickle.dumps(value)
-        self.link.send(Gather(tag=tag, site=site, data=data, regroup=regroup, admit=admit, may_stop=may_stop))
+        self.link.send(replace(request, data=pickle.dumps(value)))
         return {member: cast(_T, unpickling.loads(data)) for member, data in self._await_others().parts.items()}
 
     def _await_others(self) -> Gathered:

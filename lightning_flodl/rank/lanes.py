@@ -103,7 +103,7 @@ class Lanes:
             return Outline(self._cohort.member, pickle.dumps(rest), forms, weights)
 
         while True:  # This repeats only if the source is lost, so it ends.
-            found = self._cohort.share(Outline, outline)
+            found = self._cohort.share("a state of callbacks or moving averages", outline)
             is_source = found.source == self._cohort.member
             tensors = {
                 at: leaves[at] if is_source else torch.zeros(shape, dtype=dtype, device="cpu")

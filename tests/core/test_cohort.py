@@ -164,9 +164,9 @@ def stopped_in_a_boundary():
 
 def test_a_stop_waits_for_the_end_of_the_boundary():
     run = stopped_in_a_boundary()
-    run.send(m.Gather(tag="CheckpointWritten", site=""), 0, 1)
+    run.send(m.Gather(tag="the meeting after a save", site=""), 0, 1)
     assert run.core.survival.shutdown is None
-    run.send(m.Gather(tag="EpochOver", site="", regroup=True, may_stop=True), 0, 1)
+    run.send(m.Gather(tag="the meeting at an epoch's end", site="", regroup=True, may_stop=True), 0, 1)
     assert run.core.survival.shutdown.reason == "sigterm"
 
 

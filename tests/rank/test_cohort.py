@@ -8,13 +8,9 @@ import pytest
 from lightning_flodl.core.protocol.messages import Gathered, Seat, View
 from lightning_flodl.core.training.phase import Caller, Phase
 from lightning_flodl.rank.broadcasts import Replay
-from lightning_flodl.rank.cohort import Cohort, RankLost, Record
+from lightning_flodl.rank.cohort import Cohort, RankLost
 
 VIEW, SHRUNK = View((4, 2, 9), ("a", "b", "b"), (0, 1, 1)), View((2, 9), ("b", "b"), (0, 0))
-
-
-class Vote(Record):
-    value: object
 
 
 class Others:
@@ -37,10 +33,10 @@ def cohort_of(*answers, member=2, **seat):
     return Cohort(Others(answers), Seat(member=member, slot=0, view=VIEW, **seat))
 
 
-def test_a_record_names_its_meeting():
-    cohort = cohort_of({4: Vote("first"), 9: Vote("last")})
-    assert list(cohort.exchange(Vote("own")).items()) == [(4, Vote("first")), (2, Vote("own")), (9, Vote("last"))]
-    assert [(gather.tag, gather.regroup) for gather in cohort.link.sent] == [("Vote", False)]
+def test_an_exchange_names_what_it_is_about():
+    cohort = cohort_of({4: "first", 9: "last"})
+    assert list(cohort.exchange("a vote", "own").items()) == [(4, "first"), (2, "own"), (9, "last")]
+    assert [(gather.tag, gather.regroup) for gather in cohort.link.sent] == [("the exchange of a vote", False)]
 
 
 def test_a_new_view_renumbers_the_rank_and_is_told_once():
@@ -48,13 +44,13 @@ def test_a_new_view_renumbers_the_rank_and_is_told_once():
     cohort.watchers.append(lambda: seen.append((cohort.rank, cohort.size, cohort.leads)))
     assert (cohort.rank, cohort.leads, cohort.name(9)) == (1, False, "rank 2 on b")
     for _ in range(2):
-        cohort.exchange(Vote(0), admit=True)
+        cohort.meet("here", admit=True)
     assert seen == [(0, 2, True)] and cohort.fresh == (9,) and cohort.link.sent[0].regroup
 
 
 def test_the_next_rank_makes_what_a_dead_rank_0_was_to_share():
-    assert cohort_of({4: Vote("theirs"), 9: None}).share(Vote, pytest.fail) == Vote("theirs")
-    assert cohort_of({9: None}, {9: None}).share(Vote, lambda: Vote("own")) == Vote("own")
+    assert cohort_of({4: "theirs", 9: None}).share("a vote", pytest.fail) == "theirs"
+    assert cohort_of({9: None}, {9: None}).share("a vote", lambda: "own") == "own"
 
 
 def test_a_collective_fails_only_without_a_rank_that_it_needs():
@@ -86,14 +82,14 @@ def test_a_collective_in_lockstep_is_noted():
 
 def test_a_joiner_gets_what_the_cohort_agreed_on_at_its_start():
     values = ("first", "x" * 2**21, "last")
-    cohort = cohort_of(*({4: Vote(value), 9: None} for value in values))
+    cohort = cohort_of(*({4: value, 9: None} for value in values))
     cohort.remembering = True
-    assert [cohort.agree(Vote("own")).value for _ in values] == list(values)
+    assert [cohort.agree("a vote", "own") for _ in values] == list(values)
     joiner = cohort_of(Gathered({}, SHRUNK, (2,)), joining=True)
     joiner.replay = Replay(cohort.broadcasts.contents())
-    assert [joiner.agree(Vote("own")).value for _ in range(4)] == [*values, "last"]
+    assert [joiner.agree("a vote", "own") for _ in range(4)] == [*values, "last"]
     assert joiner.remember("unknown", "own", pytest.fail) == "own"
-    assert joiner.exchange(Vote(1)) == {2: Vote(1)} and not joiner.link.sent
+    assert joiner.exchange("a vote", 1) == {2: 1} and not joiner.link.sent
     joiner.await_admission()
     assert (joiner.joining, joiner.phase, joiner.view) == (False, Phase.TOGETHER, SHRUNK)
 
@@ -104,4 +100,4 @@ def test_an_isolated_rank_is_rank_0_only_if_it_is_to_write(member, leading):
     cohort = cohort_of(member=member)
     cohort.isolate(leading=leading)
     assert (cohort.leads, cohort.rank == 0) == (leading, leading)
-    assert cohort.share(Vote, lambda: Vote("own")) == Vote("own") and not cohort.link.sent
+    assert cohort.share("a vote", lambda: "own") == "own" and not cohort.link.sent

@@ -8,7 +8,7 @@ stays the weighted mean, and so keeps every convex constraint that the ranks kee
 
 import math
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from . import mass
@@ -25,8 +25,11 @@ LONG_WINDOW = 20
 JUMP = 4.0
 # An average that comes this share of a window late is neither stretched nor levelled: the ranks have moved on from it.
 LATE = 1 / 3
-# Short windows give a better model. Longer ones than this are for averages that cost more than they may.
+# Short windows give a better model. So the fastest rank and the whole cohort take at most so many steps in one, unless
+# averages would then cost more than they may.
 MOST_STEPS = 50
+MOST_COHORT_STEPS = 70
+LEAST_STEPS = 25
 # Flattening is given up if it takes a rank longer than so many of its own steps. Its batches are then small for the
 # model's width, and it gains less than it costs. The second limit is on how long the fastest rank waits for it.
 MOST_OWN_STEPS = 5
@@ -84,7 +87,7 @@ class Extrapolation:
     @property
     def wanted_steps(self) -> tuple[float, float]:
         """The least and the most steps that a window should give the fastest rank."""
-        return 1.25 * LONG_WINDOW * self._ramp, MOST_STEPS
+        return LEAST_STEPS * self._ramp, most_steps(self._steps.values())
 
     def observe_cost(self, seconds: Mapping[int, float], step_seconds: Mapping[int, float]) -> None:
         """Note how long each rank took to flatten and takes for a step, and give flattening up if it is too slow.
@@ -149,6 +152,12 @@ class Extrapolation:
         self._steps = {member: _MEMORY * self._steps.get(member, 0.0) + count for member, count in steps.items()}
         self._length = max(max(steps.values()), _MEMORY * self._length)
         self._ramp = min(1.0, done * max(self._steps.values()) / sum(self._steps.values()) / RAMP)
+
+
+def most_steps(speeds: Collection[float]) -> float:
+    """The most steps that a window should give the fastest rank, in a cohort whose ranks have these speeds."""
+    share = max(speeds) / sum(speeds) if any(speeds) else 1.0
+    return min(MOST_STEPS, max(LEAST_STEPS, MOST_COHORT_STEPS * share))
 
 
 def _scatter(

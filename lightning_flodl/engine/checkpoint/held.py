@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ...rank.cohort import Record
+from ...core.protocol.messages import Struct
 from ...rank.frozen import fingerprint, is_opaque
 from .types import Checkpoint
 
 
-class Held(Record):
+class Held(Struct):
     """Stands in a `state_dict` for a tensor that the receiver takes from its own module, in this `dtype`.
 
     If the module has none of this `shape`, zeros do until a seed brings the cohort's model.

@@ -7,13 +7,9 @@ import torch
 import torch.distributed as dist
 
 from ...core.training.phase import Phase
-from ...rank.cohort import Cohort, Record, user_site
+from ...rank.cohort import Cohort, user_site
 from ...wire import files
 from .types import Checkpoint
-
-
-class CheckpointWritten(Record):
-    """Marks the ranks' meeting after a save. If the writer is among the living there, the file has been written."""
 
 
 def write_once(cohort: Cohort, write: Callable[[], None], tell: Callable[[], None]) -> None:
@@ -26,8 +22,8 @@ def write_once(cohort: Cohort, write: Callable[[], None], tell: Callable[[], Non
         if cohort.leads:
             write()
             tell()
-        if writer not in cohort.exchange(CheckpointWritten(), site=user_site()):
-            cohort.exchange(CheckpointWritten(), regroup=True)
+        if writer not in cohort.meet("after a save", site=user_site()):
+            cohort.meet("after a save", regroup=True)
 
 
 def write_whole(checkpoint: Checkpoint, path: Path) -> None:

@@ -92,7 +92,7 @@ class Epoch:
         model = self._model
         is_changed = self.windows.averaged_early or model.is_outgrown_after(self.windows.steps)
         is_changed |= model.starts.outer is not None  # Ranks may round its steps differently.
-        ranks = self._cohort.exchange(SegmentEnd(is_changed, note), regroup=True)
+        ranks = self._cohort.exchange("the notes after a segment", SegmentEnd(is_changed, note), regroup=True)
         self._is_model_changed = any(each.model_changed for each in ranks.values())
         return {member: cast(_T, each.note) for member, each in ranks.items()}
 

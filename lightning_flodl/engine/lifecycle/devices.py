@@ -8,7 +8,6 @@ import torch
 
 from ...core.options import Settings
 from ...rank import unpickling
-from ...rank.cohort import Record
 from ...rank.kernel_check import problem_with
 from ...sidecar.config import DEVICES, MICRO_BATCH, UNUSABLE
 from .session import Session
@@ -18,12 +17,6 @@ log = logging.getLogger(__name__)
 
 class UnusableDevice(Exception):
     """Says that a rank's card does not work, as when this build of torch cannot drive it."""
-
-
-class DeviceKind(Record):
-    """Tells the other ranks the type of this rank's device, such as "cuda" or "cpu"."""
-
-    name: str
 
 
 def assigned(chosen: list[torch.device]) -> list[torch.device]:
@@ -116,9 +109,9 @@ def check(
         )
     if not settings.nccl:
         return {}
-    kinds = cohort.exchange(DeviceKind(device.type))
-    if any(kind.name != device.type for kind in kinds.values()):
-        listed = ", ".join(f"{cohort.name(member)} has {kind.name}" for member, kind in kinds.items())
+    kinds = cohort.exchange("the kinds of devices", device.type)
+    if any(kind != device.type for kind in kinds.values()):
+        listed = ", ".join(f"{cohort.name(member)} has {kind}" for member, kind in kinds.items())
         raise ValueError(
             f'mode="{settings.mode}" needs every rank on a GPU, or none: {listed}. '
             f'Use mode="{settings.mode.replace("nccl", "cpu")}", which mixes them.'

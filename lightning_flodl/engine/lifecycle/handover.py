@@ -6,7 +6,7 @@ That rank starts up alone, and gets the optimizers' state while the others train
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
-from ...core.protocol.messages import SENDER_LOST, Describe, Prepared
+from ...core.protocol.messages import SENDER_LOST, Describe, Prepared, Struct
 from ...core.training.phase import Phase
 from ...rank import bulk
 from ...rank.broadcasts import Contents, Replay
@@ -17,20 +17,13 @@ from ..progress import Extent, Progress
 from .start_up import StartUp
 
 _EARLY_NAME = "The optimizers' state for member {}"
+_STATE_NAME = "The cohort's state for member {}"
+_HANDED_OVER = "the state for the ranks that join"
 _Early = TypeVar("_Early")
 _Rest = TypeVar("_Rest")
-_STATE_NAME = "The cohort's state for member {}"
 
 
-class SegmentStart(Record):
-    """Marks the meeting before each segment, at which ranks leave and join."""
-
-
-class Published(Record):
-    """Tells the ranks that the state for those that join is on its way."""
-
-
-class Place(Record):
+class Place(Struct):
     """Says where the cohort stands in the epoch that a rank joins."""
 
     progress: Progress
@@ -87,11 +80,11 @@ class Handover:
     def admit(self, progress: Progress, extent: Extent) -> None:
         """Let go of the ranks that are leaving, and take in those that are ready."""
         cohort = self._cohort
-        cohort.exchange(SegmentStart(), admit=True)
+        cohort.meet("before a segment", admit=True)
         if cohort.asking and cohort.leads:
             bulk.put(cohort.link, map(_EARLY_NAME.format, cohort.asking), self._driver.take_early())
         if cohort.fresh:
-            cohort.share(Published, lambda: self._publish(progress, extent))
+            cohort.share(_HANDED_OVER, lambda: self._publish(progress, extent))
             self._model.unify_trained()
             self._settle()
 
@@ -99,7 +92,7 @@ class Handover:
         cohort = self._cohort
         early = self._prepare()
         cohort.await_admission()
-        cohort.share(Published, Published)
+        cohort.share(_HANDED_OVER, lambda: None)
         state: JoinState = bulk.get(cohort.link, _STATE_NAME.format(cohort.member), last=True)
         with cohort.during(Phase.ALONE):  # The others have long been through these hooks and loaders.
             cohort.joining = True
@@ -134,13 +127,12 @@ class Handover:
             link.send(Prepared())
             return early
 
-    def _publish(self, progress: Progress, extent: Extent) -> Published:
+    def _publish(self, progress: Progress, extent: Extent) -> None:
         cohort = self._cohort
         with cohort.during(Phase.ALONE):  # The script's code may gather, and no other rank is in it.
             rest = self._driver.take_rest()
         state = JoinState(Place(progress, extent), cohort.broadcasts.contents(), self._model.starts.outer_state(), rest)
         bulk.put(cohort.link, map(_STATE_NAME.format, cohort.fresh), state)
-        return Published()
 
     def _settle(self) -> None:
         """Agree on the epoch's list of batches and on the model after a join. Every rank, old and new, runs this."""

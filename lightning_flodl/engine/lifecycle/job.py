@@ -1,7 +1,8 @@
 """Opens and closes one job, such as a fit or a test, at the coordinator."""
 
+import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,8 +13,8 @@ from ...core.options import Settings
 from ...core.protocol import states
 from ...core.protocol.messages import Configure, Identity, JobDone, RunPlace
 from ...core.training.phase import Phase
-from ...rank.cohort import Record
 from ...wire import files
+from ..checkpoint import copies
 from ..checkpoint.types import FilePath
 from ..progress import Basis, FitState
 from .session import Session
@@ -33,18 +34,6 @@ class Target(NamedTuple):
         Hosts that have lost each other may all save, perhaps to one file system, so each names its `rank` in them.
         """
         return files.places(self.save_path, self.folder, self.place.mark + f".rank{rank}" * bool(rank))
-
-
-class Placed(Record):
-    """Carries the run's name and folders as rank 0 has them. A joining rank learns them from the cohort."""
-
-    place: RunPlace
-
-
-class JobEnd(Record):
-    """Marks the meeting at a job's end, so that no rank returns to the script before all can."""
-
-    may_stop = True
 
 
 class Job:
@@ -91,15 +80,28 @@ class Job:
                 say(configured.line)
             self._take(configured.place)
             self.resume = configured.resume
-        self._take(cohort.agree(Placed(self.place)).place)
-        self._state.basis = cohort.agree(Basis(cohort.size, torch.initial_seed() % 2**32, sampler_seed))
+        self._take(cohort.agree("the run's name and folders", self.place))
+        self._state.basis = cohort.agree(
+            "the run's seeds", Basis(cohort.size, torch.initial_seed() % 2**32, sampler_seed)
+        )
 
     @contextmanager
     def ending(self) -> Iterator[None]:
         """Wait until all ranks have finished, run the block, and tell the coordinator that the job is done."""
-        self._cohort.exchange(JobEnd(), regroup=True)
+        self._cohort.meet("at a job's end", regroup=True, may_stop=True)
         yield
         self._cohort.link.send(JobDone())
+
+    def fetch_state(self, files_in_use: ExitStack) -> str:
+        """The path on this host of the state that `--resume` has chosen, or "" if there is none.
+
+        A host that lacks the file gets a copy, which lasts until `files_in_use` is closed.
+        """
+        if not self.resume or self._session.local or not files.local_path(self.resume):
+            return self.resume
+        copy = Path(files_in_use.enter_context(tempfile.TemporaryDirectory())) / "resume.ckpt"
+        copies.fetch(self._cohort.link, self.resume, copy)
+        return str(copy)
 
     def target(self) -> Target:
         fit = Fit(self.place.fit, self.identity, self.loggers)

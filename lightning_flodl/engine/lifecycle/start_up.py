@@ -7,14 +7,9 @@ set-up. In a `fit` it lasts until the first epoch has begun.
 from collections.abc import Callable
 
 from ...rank import broadcasts
-from ...rank.cohort import Record
 from .session import Session
 
 _NAME = "What was broadcast at the start of the script's Trainer call {}"
-
-
-class StartUpStored(Record):
-    """Tells the ranks that the coordinator has the start-up's broadcasts."""
 
 
 class StartUp:
@@ -43,14 +38,13 @@ class StartUp:
         """End the start-up, on all ranks together, and leave its broadcasts with the coordinator."""
         if not self._is_published and not self._cohort.alone:
             self._is_published = True
-            self._cohort.share(StartUpStored, self._store)
+            self._cohort.share("the start-up's broadcasts", self._store)
             self._cohort.broadcasts.replace({})
 
-    def _store(self) -> StartUpStored:
+    def _store(self) -> None:
         link = self._cohort.link
         name = _NAME.format(self.call)
         link.store("set", name, broadcasts.pack(link, name, self._cohort.broadcasts.contents()))
-        return StartUpStored()
 
     def run_loop(self, loop: Callable[[], object], *, trains: bool) -> object:
         """Run the job's loop. Unless that `trains`, the start-up ends where the loop begins."""

@@ -11,7 +11,7 @@ import torch
 
 from ...core.cohort.handshake import exemption
 from ...core.coordinator import LIST
-from ...rank.cohort import Cohort, Record
+from ...rank.cohort import Cohort
 from ..progress import Progress, encode
 from . import batch_list, dataloaders, packing
 from .batch_list import EpochList
@@ -22,34 +22,6 @@ from .sampler import CohortSampler
 Pair = tuple[dataloaders.Loader, CohortSampler]
 # A shuffle puts so many batches in order once in half a billion times.
 _ORDERED_BATCHES = 12
-
-
-class LoaderLengths(Record):
-    """The number of batches that each of a rank's loaders states."""
-
-    batches: list[float]
-
-
-class ListHash(Record):
-    """The hash of the epoch's list that a rank has drawn."""
-
-    digest: str
-
-
-class BatchList(Record):
-    """Rank 0's list of the epoch, which all ranks take if their own lists differ."""
-
-    steps: EpochList
-
-
-class ListKept(Record):
-    """Rank 0's word that it has given the epoch's list to the coordinator, for a recovery file."""
-
-
-class SamplerStates(Record):
-    """The states that the generators of the user's samplers have on rank 0 as an epoch begins."""
-
-    generators: tuple[list[int], ...]
 
 
 def _length(loader: dataloaders.Loader) -> float:
@@ -103,8 +75,8 @@ class Dealer:
                 self._pools[number] = sampler
                 lengths[number] = _share(sampler.batches, nominal)
         pooled = [number for number in pooled if number not in self._pools]
-        ranks = cohort.exchange(LoaderLengths(lengths)).values() if pooled else ()
-        totals = {number: sum(each.batches[number] for each in ranks) for number in pooled}
+        ranks = cohort.exchange("the loaders' lengths", lengths).values() if pooled else ()
+        totals = {number: sum(each[number] for each in ranks) for number in pooled}
         for number, total in totals.items():
             # A limit counts the cohort's batches, so a rank with many makes up for one with few.
             most = min(lengths[number], limit * nominal) if isinstance(limit, int) else lengths[number]
@@ -129,7 +101,7 @@ class Dealer:
         # The user's samplers may have a state or randomness that we cannot restore.
         progress.drawn = None if self._repeatable else agreed.to_stored()
         if progress.drawn is not None:
-            self._cohort.share(ListKept, partial(self._keep, progress))
+            self._cohort.share("the epoch's list for a recovery file", partial(self._keep, progress))
         return agreed
 
     def is_in_order(self, steps: EpochList, nominal: int) -> bool:
@@ -149,15 +121,14 @@ class Dealer:
         self._rewind(progress)
         return self._draw(progress, padded=padded, alone=True) if self._repeatable else batch_list.EMPTY
 
-    def _keep(self, progress: Progress) -> ListKept:
+    def _keep(self, progress: Progress) -> None:
         self._cohort.link.store("set", LIST, encode({progress.digest: progress.drawn}).encode())
-        return ListKept()
 
     def _rewind(self, progress: Progress) -> None:
         generators = [generator for _, sampler in self._pairs if (generator := sampler.generator_in_use) is not None]
         if generators and not progress.generators:
-            own = SamplerStates(tuple(generator.get_state().tolist() for generator in generators))
-            progress.generators = self._cohort.share(SamplerStates, lambda: own).generators
+            own = tuple(generator.get_state().tolist() for generator in generators)
+            progress.generators = self._cohort.share("the samplers' generators", lambda: own)
         for generator, state in zip(generators, progress.generators, strict=False):
             generator.set_state(torch.tensor(state, dtype=torch.uint8))
         for _, sampler in self._pairs:
@@ -194,7 +165,6 @@ class Dealer:
 
 def agree_on_list(cohort: Cohort, steps: EpochList) -> EpochList:
     """A sampler with randomness of its own, which we cannot seed, gets rank 0's list."""
-    own = ListHash(steps.digest)
-    if all(each == own for each in cohort.exchange(own).values()):
+    if set(cohort.exchange("the hashes of the epoch's list", steps.digest).values()) == {steps.digest}:
         return steps
-    return cohort.share(BatchList, lambda: BatchList(steps)).steps
+    return cohort.share("the epoch's list", lambda: steps)

@@ -11,7 +11,7 @@ from torch.utils.data import Dataset, Subset, SubsetRandomSampler, TensorDataset
 
 from ...core.cohort.handshake import ANY, BATCH_SIZE, SOURCES, SPLIT, SPLIT_FIX, alike, exemption
 from ...data.lanes import AnyShards
-from ...rank.cohort import Cohort, Record
+from ...rank.cohort import Cohort
 from ..progress import Progress
 from ..signature import short_hash
 from . import overlap, samples
@@ -24,24 +24,6 @@ _SAMPLES_FIX = (
     "Sort the list of files, which `os.listdir` and `glob` give in any order, and seed whatever splits, shuffles or "
     f"makes up the data. {exemption('samples')}"
 )
-
-
-class Samples(Record):
-    """A rank's fingerprint of a few of its training samples."""
-
-    fingerprint: samples.Fingerprint
-
-
-class SomeEntries(Record):
-    """A few entries of each of rank 0's datasets, which the other ranks look for in their own."""
-
-    datasets: list[overlap.Entries]
-
-
-class MovedColumn(Record):
-    """The name of a column in which a rank has found rank 0's entries in other places, or ""."""
-
-    name: str
 
 
 def _of_dataset(dataset: object) -> str:
@@ -117,29 +99,29 @@ def compare_samples(
     cohort: Cohort, own: samples.Fingerprint, datasets: Sequence[object], *, with_start: bool
 ) -> samples.Fingerprint:
     """Returns what later ranks must match. `with_start`, a joining rank is held to what the cohort started with."""
-    (first, ours), *others = cohort.exchange(Samples(own)).items()
+    (first, ours), *others = cohort.exchange("the samples' fingerprints", own).items()
     nodes = dict(zip(cohort.view.members, cohort.view.nodes, strict=True))
     common = ours
     for member, theirs in others:
-        if found := samples.difference(ours.fingerprint, theirs.fingerprint):
+        if found := samples.difference(ours, theirs):
             if nodes[member] != nodes[first]:
                 raise _other_samples(cohort.name(member), cohort.name(first), found)
-            common = Samples({})
+            common = {}
     if common is not ours:
         _check_made_up(cohort, datasets)
-    common = cohort.agree(common)
-    if cohort.joining and with_start and (found := samples.difference(common.fingerprint, own)):
+    common = cohort.agree("the cohort's samples", common)
+    if cohort.joining and with_start and (found := samples.difference(common, own)):
         raise _other_samples("this host", "the cohort", found)
-    return common.fingerprint if own else {}
+    return common if own else {}
 
 
 def _check_made_up(cohort: Cohort, datasets: Sequence[object]) -> None:
     """Ranks of one host may differ if each process makes its data up, as examples and tests do."""
-    first = cohort.share(SomeEntries, lambda: SomeEntries(list(map(overlap.entries, datasets))))
-    own = MovedColumn(max(map(overlap.moved, datasets, first.datasets)))
-    for member, column in cohort.exchange(own).items():
-        if column.name:
-            raise _other_samples(cohort.name(member), "rank 0", f"each split or shuffled {column.name} in its own way")
+    first = cohort.share("some entries of the datasets", lambda: list(map(overlap.entries, datasets)))
+    own = max(map(overlap.moved, datasets, first))
+    for member, column in cohort.exchange("the columns in another order", own).items():
+        if column:
+            raise _other_samples(cohort.name(member), "rank 0", f"each split or shuffled {column} in its own way")
 
 
 def _other_samples(them: str, us: str, found: str) -> ValueError:

@@ -12,7 +12,7 @@ from typing import Protocol, cast
 from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
 
 from ...data.randomness import forked_rng
-from ...rank.cohort import Cohort, Record
+from ...rank.cohort import Cohort
 from ..progress import Basis
 from . import dataloaders, packing
 from .batch_list import Drawn, pooled
@@ -27,15 +27,6 @@ class Sharding(Protocol):
 
     rank: int
     num_replicas: int
-
-
-class Dealable(Record):
-    """A rank's summary of the shards that the user's sampler draws, by which the ranks decide whether to deal them.
-
-    Every rank has the same `form`, unless the sampler cannot be dealt. It is empty for one that cannot.
-    """
-
-    form: str
 
 
 def _sharding(holder: object, depth: int = _DEPTH) -> Sharding | None:
@@ -114,8 +105,8 @@ def is_dealable(loader: dataloaders.Loader, cohort: Cohort, basis: Basis) -> boo
             shards = [] if _is_plain(loader) else OwnShards(loader, basis).shards(trial=True)
             seed = getattr(sharding, "seed", None)
             form = f"{dataloaders.sized_len(loader.dataset)} samples, seed {seed}, {packing.digest(shards)}"
-    alike = all(each.form == form for each in cohort.exchange(Dealable(form)).values())
-    return bool(cohort.agree(Dealable(form * alike)).form)
+    alike = set(cohort.exchange("the sampler's shards", form).values()) == {form}
+    return cohort.agree("the verdict on the sampler", alike and bool(form))
 
 
 def take_over(loader: dataloaders.Loader, basis: Basis) -> tuple[dataloaders.Loader, CohortSampler]:

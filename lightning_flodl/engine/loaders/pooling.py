@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import islice
 
 from ...data.randomness import forked_rng
-from ...rank.cohort import Cohort, Record
+from ...rank.cohort import Cohort
 from . import packing
 from .batch_list import Drawn, copied, pooled
 from .dataloaders import Indices, Loader, index_sampler, sized_len
@@ -16,12 +16,6 @@ from .sampler import CohortSampler
 _PASSES = 4
 _LEAST_INDICES = 2**16
 _MOST_INDICES = 2**24
-
-
-class OwnBatches(Record):
-    """The batches that a rank's batch sampler has drawn, or None if that sampler goes on without end."""
-
-    batches: packing.Batches | None
 
 
 class ShardLost(Exception):
@@ -72,10 +66,10 @@ class Pool:
             length = sized_len(self._loader)
             most = 0 if sampler.only_padding else min(self._most, math.inf if length is None else length)
             own = take(index_sampler(self._loader), most, sampler.samples)
-        parts = self._cohort.exchange(OwnBatches(own))
+        parts = self._cohort.exchange("the batches that each rank has drawn", own)
         if tuple(parts) != self._members:
             raise ShardLost
-        shards = [part.batches for part in parts.values() if part.batches is not None]
+        shards = [part for part in parts.values() if part is not None]
         if len(shards) < len(parts):
             raise Endless
         return shards

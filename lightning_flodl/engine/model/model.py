@@ -49,12 +49,6 @@ class ModelCheck(Record):
     steps: int
 
 
-class ModelLayout(Record):
-    """The layout of one rank's model, which all ranks take if that rank's model becomes the average."""
-
-    layout: Layout
-
-
 def _forms(specs: Collection[TensorSpec]) -> set[tuple[str, tuple[int, ...]]]:
     return {(spec.name, spec.shape) for spec in specs}
 
@@ -156,18 +150,18 @@ class CohortModel:
         reducer = self.reducer
         cohort = self.reducer.cohort
         known = reducer.layout if reducer.seeded else None
-        states = cohort.exchange(own := self._check(known, stepped))
+        states = cohort.exchange("the checks of the model", own := self._check(known, stepped))
         self._agree_on_frozen(states, stepped)
         if not any(each.changed or each.grown or each.frozen != own.frozen for each in states.values()):
             return
         self._local = set().union(*(each.local for each in states.values()))
-        layouts = cohort.exchange(ModelLayout(self._layout(stepped)))
+        layouts = cohort.exchange("the model's layouts", self._layout(stepped))
         able = [member for member in layouts if member not in cohort.fresh] or list(layouts)
         source = next((member for member in able if states[member].grown), able[0])
         momentum = self.loaded_momentum
-        if momentum is None and known is not None and known.regions == layouts[source].layout.regions:
+        if momentum is None and known is not None and known.regions == layouts[source].regions:
             momentum = reducer.momentum()
-        tensors = Tensors(self.module, layouts[source].layout, reducer.device)
+        tensors = Tensors(self.module, layouts[source], reducer.device)
         reducer.seed(tensors, source, momentum, keeps_start=not any(each.retrained for each in states.values()))
         self.loaded_momentum = None
         self.seeds += 1

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from torch import nn
 from torch.optim import Optimizer
 
-from ...rank.cohort import Record
+from ...core.protocol.messages import Struct
 
 _SWITCHES = ("training", "track_running_stats")
 
 
-class Tuning(Record):
+class Tuning(Struct):
     """Records which parameters are trainable, which modules are in training mode, and what each optimizer holds.
 
     `groups` names the parameters in each group of each optimizer, with None for one that is not the module's.

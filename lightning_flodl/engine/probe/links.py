@@ -9,7 +9,7 @@ import torch
 from ...core.probe.findings import Link
 from ...core.protocol.messages import Discard, Get
 from ...rank import bulk
-from ...rank.cohort import Cohort, Record
+from ...rank.cohort import Cohort
 
 # A transfer grows until it takes about this long one way.
 SECONDS = 1.5
@@ -18,17 +18,6 @@ MOST_BYTES = 2**25
 GROWTH = 16
 TRIES = 4
 _PINGS = 5
-
-
-class Uploaded(Record):
-    """The meeting after the uploads, so that the hosts download together too."""
-
-
-class LinkTimed(Record):
-    """A rank's timing of its host's link, if it took one. It is `settled` if no larger transfer is needed."""
-
-    link: Link | None
-    settled: bool
 
 
 def _round_trip(cohort: Cohort) -> float:
@@ -50,7 +39,7 @@ def _time(cohort: Cohort, nbytes: int, round_trip: float, key: str) -> Link:
     """
     bulk.put(cohort.link, [key], torch.frombuffer(bytearray(os.urandom(nbytes)), dtype=torch.uint8))
     both = _fetch_seconds(cohort, key)
-    cohort.exchange(Uploaded())
+    cohort.meet("after the uploads")
     down = _fetch_seconds(cohort, key) - round_trip
     cohort.link.send(Discard(key))
     least = both / 20
@@ -63,15 +52,16 @@ def measure(cohort: Cohort, *, local: bool) -> tuple[Link, ...]:
     works = not local and cohort.is_first_on_host
     round_trip = median_low(_round_trip(cohort) for _ in range(_PINGS)) if works else 0.0
     for number in range(TRIES):
-        own = LinkTimed(None, settled=True)
+        link = None
+        is_settled = True  # No larger transfer is needed.
         if works:
             link = _time(cohort, nbytes, round_trip, f"probe {cohort.member} {number}")
             wanted = int(min(SECONDS * min(link.up, link.down), MOST_BYTES))
-            own = LinkTimed(link, wanted < 2 * nbytes)
+            is_settled = wanted < 2 * nbytes
             nbytes = max(LEAST_BYTES, min(wanted, GROWTH * nbytes))
         else:
-            cohort.exchange(Uploaded())
-        ranks = cohort.exchange(own).values()
-        if all(each.settled for each in ranks):
+            cohort.meet("after the uploads")
+        links = cohort.exchange("the links' speeds", link).values()
+        if all(cohort.exchange("the need for a larger transfer", is_settled).values()):
             break
-    return tuple(each.link for each in ranks if each.link)
+    return tuple(filter(None, links))

@@ -8,7 +8,7 @@ from ...engine.checkpoint import copies, values
 from ...engine.checkpoint.types import Checkpoint, StateDict
 from ...engine.progress import KEY
 from ...rank import bulk
-from ...rank.cohort import Cohort, Record
+from ...rank.cohort import Cohort
 from ...wire import files
 from ...wire.states import restart_path
 from ..lightning.callbacks import Callbacks
@@ -19,18 +19,6 @@ from .restart import DATAMODULE, Boundary, Restart
 AT_BOUNDARY = "at_boundary"
 FIT = "fit"
 log = logging.getLogger(__name__)
-
-
-class RestartText(Record):
-    """Carries the restart record that rank 0 has fetched from the coordinator. It is empty if that was missing."""
-
-    text: str
-
-
-class SaverStates(Record):
-    """Carries the ModelCheckpoints' states, after rank 0 has squared them with the files that exist."""
-
-    states: dict[str, StateDict]
 
 
 @dataclass
@@ -57,7 +45,7 @@ class Continuing:
         if record is not None:
             stored.update(record.progress)
             self._exchange_states(checkpoint, record)
-        states.update(self.cohort.share(SaverStates, lambda: self._mended(states, run)).states)
+        states.update(self.cohort.share("the ModelCheckpoints' states", lambda: self._mended(states, run)))
         self._move_savers(states)
         if record is not None:
             record.states.update(states)
@@ -86,7 +74,7 @@ class Continuing:
             recovered = Restart.from_text(record, trusted=self.trusted)
             return replace(recovered, boundary=boundary and Boundary(**boundary), progress={})
         if self.own and stored.get(AT_BOUNDARY):
-            record = self.cohort.share(RestartText, lambda: self._fetch(checkpoint["global_step"])).text
+            record = self.cohort.share("the restart record", lambda: self._fetch(checkpoint["global_step"]))
         return Restart.from_text(record, trusted=True) if record else None
 
     def _load_states(self, states: dict[str, StateDict]) -> None:
@@ -98,14 +86,14 @@ class Continuing:
             if callback.state_key in states:
                 callback.load_state_dict(values.copied(states[callback.state_key]))
 
-    def _fetch(self, step: int) -> RestartText:
+    def _fetch(self, step: int) -> str:
         path = restart_path(self.place.states_dir, self.place.fit, step)
         try:
             with bulk.fetch(self.cohort.link, Get(str(path), copy=True)) as file:
-                return RestartText(file.read().decode())
+                return file.read().decode()
         except bulk.TransferFailed:
             log.warning("flodl: %s is missing, so the callbacks that followed that save are not run again.", path)
-            return RestartText("")
+            return ""
 
     def _exchange_states(self, checkpoint: Checkpoint, record: Restart) -> None:
         """Merge the record's states into the checkpoint. The record's win, and the checkpoint supplies the rest."""
@@ -122,7 +110,7 @@ class Continuing:
         if lacking and self.cohort.leads:
             log.warning("flodl: a recovery file has no room for the state of %s, which starts afresh.", lacking)
 
-    def _mended(self, states: dict[str, StateDict], run: str) -> SaverStates:
+    def _mended(self, states: dict[str, StateDict], run: str) -> dict[str, StateDict]:
         """Square each ModelCheckpoint's state with the files that exist. This runs on rank 0, which has the files."""
         trainer = self.callbacks.trainer
         mended = {}
@@ -136,7 +124,7 @@ class Continuing:
             if saving.writes_files(trainer.strategy.checkpoint_io, self.callbacks.flavor):
                 state = top_k.without_missing(state, saver.mode, self._fetch_copy)
             mended[saver.state_key] = state
-        return SaverStates(mended)
+        return mended
 
     def _fetch_copy(self, path: str) -> bool:
         """Fetch a missing checkpoint from the coordinator, and return whether that worked.

@@ -8,11 +8,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...engine.checkpoint import copies
-from ...rank.cohort import Cohort, Record
+from ...rank.cohort import Cohort
 from ...rank.link import Link
 from ...wire import files
 from ..lightning.callbacks import Callbacks
 
+# The hashes of the best and the last checkpoints on rank 0's host, by their paths.
+KeptFiles = dict[str, str]
+# Maps rank 0's paths to this host's, for the checkpoints that had to be put elsewhere here.
+Moved = dict[str, str]
 log = logging.getLogger(__name__)
 
 
@@ -26,18 +30,6 @@ class OwnFiles:
     written: set[str] = field(default_factory=set)
     fetched: set[str] = field(default_factory=set)
     moved: dict[str, str] = field(default_factory=dict)
-
-
-class KeptFiles(Record):
-    """Carries the hashes of the best and the last checkpoints on rank 0's host, by their paths."""
-
-    digests: dict[str, str]
-
-
-class Moved(Record):
-    """Maps rank 0's paths to this host's, for the checkpoints that had to be put elsewhere here."""
-
-    paths: dict[str, str]
 
 
 class Spreading:
@@ -75,25 +67,25 @@ class Spreading:
                     if remote:
                         copies.send(self._cohort.link, source)
                     copies.announce(self._cohort.link, source)
-        return KeptFiles(digests)
+        return digests
 
     def spread(self, kept: KeptFiles) -> None:
         """Have the first rank of each other host fetch the `kept` files, and tell its host's ranks where they are."""
         cohort = self._cohort
         nodes = dict(zip(cohort.view.members, cohort.view.nodes, strict=True))
         own = nodes[cohort.member]
-        self._own.moved = {path: here for path, here in self._own.moved.items() if path not in kept.digests}
-        moved = self.bring_here(kept.digests if own and cohort.is_first_on_host else {})
-        for member, each in cohort.exchange(moved).items():
-            self.take(each if nodes[member] == own else Moved({}))
+        self._own.moved = {path: here for path, here in self._own.moved.items() if path not in kept}
+        moved = self.bring_here(kept if own and cohort.is_first_on_host else {})
+        for member, each in cohort.exchange("the checkpoints' places", moved).items():
+            self.take(each if nodes[member] == own else {})
 
     def take(self, moved: Moved) -> None:
-        self._own.moved |= moved.paths
-        self._callbacks.find_checkpoints_at(moved.paths)
+        self._own.moved |= moved
+        self._callbacks.find_checkpoints_at(moved)
 
     def bring_here(self, digests: Mapping[str, str]) -> Moved:
         here: dict[str, Path] = {}
-        moved = Moved({})
+        moved: Moved = {}
         links = self._callbacks.kept_checkpoints()
         for path, digest in digests.items():
             target = local = Path(files.local_path(path) or path)
@@ -108,7 +100,7 @@ class Spreading:
                     continue
                 self._own.fetched |= {path} if target is local else set()
             here[digest] = target
-            moved.paths.update({} if target is local else {path: str(target)})
+            moved.update({} if target is local else {path: str(target)})
         return moved
 
     def _fetch(self, path: str, twin: Path | None, target: Path, digest: str) -> None:

@@ -1,8 +1,8 @@
 """Holds the parts of the clock that outlast an epoch, and the record that the ranks' clocks exchange."""
 
+from ...core.protocol.messages import Struct
 from ...engine.dealing import Dealing
 from ...engine.progress import Progress
-from ...rank.cohort import Record
 from ..lightning.train_loop import TrainLoop
 from .dial import Dial
 from .hand_counts import Estimate, HandCounts
@@ -34,7 +34,7 @@ class Clockwork:
         return progress.first_logged - self._first_tick
 
 
-class ClockReading(Record):
+class ClockReading(Struct):
     """Tells the other ranks where this rank's clock stands at a segment's end.
 
     The rank's last step has brought it as far as `stepped_to`. With `has_own_count`, its sign has shown a counter of

@@ -7,9 +7,9 @@ from itertools import zip_longest
 
 from torch.optim.lr_scheduler import LRScheduler
 
+from ...core.protocol.messages import Struct
 from ...engine.overrides import Overrides
 from ...engine.progress import Extent, Progress
-from ...rank.cohort import Record
 from .rhythm import Rhythm
 
 # The place of the optimizers' steps in every list of counts. The schedulers follow.
@@ -26,7 +26,7 @@ class _Counted:
             super().step(*args, **kwargs)  # type: ignore[misc]
 
 
-class Estimate(Record):
+class Estimate(Struct):
     """Holds a rank's `counts` of optimizer and scheduler steps at a segment's end.
 
     The rank's own steps have got as far as `tick`.

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from ...rank.cohort import Record
+from ...core.protocol.messages import Struct
 from .hand_counts import OPTIMIZERS, HandCounts
 from .watched import Notes
 
 
-class Habit(Record):
+class Habit(Struct):
     """Describes how a script steps its optimizers under manual optimization, as one rank has seen it.
 
     The optimizers take `rate` steps in a tick, which is 0 if unknown, and step once in `accumulation` batches. The rate

@@ -8,15 +8,9 @@ from torch.optim import lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler
 
 from ...engine.checkpoint.types import StateDict
-from ...rank.cohort import Cohort, Record
+from ...rank.cohort import Cohort
 from ...rank.torch_internals import inner_schedulers
 from ..lightning.callbacks import Callbacks
-
-
-class SchedulersFound(Record):
-    """Names the schedulers that a rank has found, so that the ranks keep only those that all of them have."""
-
-    names: list[str]
 
 
 def _classes(base: type) -> set[type]:
@@ -51,9 +45,9 @@ class Schedulers:
         self._searched_for = self._scheduled_groups()
         if any(self._searched_for) and self._searched_for != before:
             found = self._find()
-            ranks = self._cohort.exchange(SchedulersFound(list(found))).values()
+            ranks = self._cohort.exchange("the script's own schedulers", list(found)).values()
             self._callbacks.kept_schedulers = {
-                name: each for name, each in found.items() if all(name in rank.names for rank in ranks)
+                name: each for name, each in found.items() if all(name in names for names in ranks)
             }
 
     def states(self) -> dict[str, StateDict]:

@@ -36,26 +36,6 @@ class EvaluationStart(Record):
     noticed: bool
 
 
-class ShareOffer(Record):
-    """Tells the other ranks how many `samples` of each loader this one would share out by speed.
-
-    `samples` is empty if a loader cannot be shared out. `probe` is the number of batches that show the rank's speed.
-    """
-
-    samples: list[int]
-    probe: int
-
-
-class BatchCost(Record):
-    """Carries the seconds that a rank takes for one evaluation batch."""
-
-    seconds: float
-
-
-class EpochHooksEnd(Record):
-    """Marks the meeting after the hooks that end an evaluation. The metrics are final if every rank gets here."""
-
-
 class Evaluation:
     """Runs the evaluations of one Trainer call on a rank, and decides for each whether it is shared out by speed.
 
@@ -101,7 +81,7 @@ class Evaluation:
         self._noticed |= not cohort.noted.isdisjoint((Phase.EQUAL_BATCHES, Phase.EQUAL_HOOKS))
         step_cost = costs[cohort.rank] if len(costs) == cohort.size else 0.0
         own = EvaluationStart(self._cost, step_cost, self._observed, self._noticed)
-        ranks = cohort.exchange(own, regroup=True).values()
+        ranks = cohort.exchange("the ranks' speeds before an evaluation", own, regroup=True).values()
         self._costs = next(filter(all, ([each.cost for each in ranks], [each.step_cost for each in ranks])), [])
         self._observed = any(each.observed for each in ranks)
         self._noticed = any(each.noticed for each in ranks)
@@ -137,14 +117,15 @@ class Evaluation:
         anonymous = returned and not self._callbacks.of("BasePredictionWriter")
         if not wanted or anonymous or trainer.sanity_checking or cohort.size == 1:
             return
-        own = ShareOffer(shares.offer(), dataloaders.prefetch_depth(loop.combined.flattened[0]) + _PROBE_BATCHES)
-        offers = cohort.exchange(own).values()
-        if own.samples and [offer.samples for offer in offers] == [own.samples] * cohort.size:
+        samples = shares.offer()
+        to_probe = dataloaders.prefetch_depth(loop.combined.flattened[0]) + _PROBE_BATCHES
+        offers = cohort.exchange("the samples to share out", (samples, to_probe)).values()
+        if samples and [offered for offered, _ in offers] == [samples] * cohort.size:
             self._shared = True
             cohort.phase = self._phase_of_hooks(shared=True)
             shares.split(self._costs or [1.0] * cohort.size)
             if not self._costs:
-                shares.probe(max(offer.probe for offer in offers), self._agree_on_costs)
+                shares.probe(max(batches for _, batches in offers), self._agree_on_costs)
 
     def batch(self, step: Callable[[], None]) -> None:
         cohort = self._cohort
@@ -171,7 +152,7 @@ class Evaluation:
             self._watch.noticed |= metrics.depends_on_shard(loop.results)
         while True:
             loop.run_further(shares.take_inherited(), self._state.micro_batch)
-            ranks = cohort.exchange(metrics.epoch_values(loop.results), regroup=True)
+            ranks = cohort.exchange("the evaluation's logged values", metrics.epoch_values(loop.results), regroup=True)
             if trainer.sanity_checking or not shares.inherit(ranks, in_step=Phase.EQUAL_BATCHES in cohort.noted):
                 break
         cohort.phase = self._phase_of_hooks(shared=self._shared)
@@ -183,7 +164,7 @@ class Evaluation:
 
     def metrics_are_final(self) -> None:
         cohort = self._cohort
-        living = self._cohort.exchange(EpochHooksEnd())
+        living = self._cohort.meet("after an evaluation's last hooks")
         if self._collectives.strict and (lost := [each for each in cohort.view.members if each not in living]):
             raise RankLost(f"{cohort.name(lost[0])} was lost in the hooks that end an evaluation, which run only once.")
         self._collectives.strict = False
@@ -196,9 +177,9 @@ class Evaluation:
         return Phase.TOGETHER if asked else Phase.SHARED_HOOKS if shared else Phase.EQUAL_HOOKS
 
     def _agree_on_costs(self) -> list[float]:
-        ranks = self._cohort.exchange(BatchCost(self._measure()))
+        ranks = self._cohort.exchange("the times of an evaluation batch", self._measure())
         members = self._cohort.view.members
-        costs = [ranks[member].seconds if member in ranks else 0.0 for member in members]
+        costs = [ranks.get(member, 0.0) for member in members]
         return costs if all(costs) else [1.0] * len(costs)
 
     def _now(self) -> float:

@@ -33,12 +33,6 @@ from .restarts import Restarts
 from .stepper import Stepper
 
 
-class StopVote(Record):
-    """Tells the other ranks whether `trainer.should_stop` is set on this one."""
-
-    wanted: bool
-
-
 class Wishes(Record):
     """Tells the other ranks what this one wants done at a segment's end, when all stand still.
 
@@ -57,22 +51,9 @@ class Wishes(Record):
     so_far: Part | None
 
 
-class EpochEnd(Record):
-    """Carries the values that a rank has logged in the epoch, and the number of lost ranks' backups that it holds."""
-
-    values: list[metrics.EpochValues]
-    backups: int
-
-
-class Inherited(Record):
-    """Carries the values that lost ranks had logged in the epoch, from rank 0 to the others."""
-
-    values: list[metrics.EpochValues]
-
-
 def agree_on_stopping(trainer: Trainer, cohort: Cohort) -> None:
-    votes = cohort.exchange(StopVote(trainer.should_stop), regroup=True)
-    trainer.should_stop = any(vote.wanted for vote in votes.values())
+    votes = cohort.exchange("the wishes to stop", trainer.should_stop, regroup=True)
+    trainer.should_stop = any(votes.values())
 
 
 class TrainerEpoch:
@@ -291,10 +272,10 @@ class TrainerEpoch:
         own = self._restarts.own
         logged = [metrics.epoch_values(loop.results), *own.earlier]
         own.earlier = []
-        ranks = cohort.exchange(EpochEnd(logged, len(cohort.link.backups)), regroup=True)
-        values = [part for each in ranks.values() for part in each.values]
+        ranks = cohort.exchange("the epoch's logged values", (logged, len(cohort.link.backups)), regroup=True)
+        values = [part for parts, _ in ranks.values() for part in parts]
         is_resumed = len(values) > len(ranks)
-        if len(ranks) < size or any(each.backups for each in ranks.values()):
+        if len(ranks) < size or any(backups for _, backups in ranks.values()):
             inherited = self._driver.backups.inherit(self.progress.epoch)  # Rank 0 is the oldest, and has them all.
-            values += cohort.share(Inherited, lambda: Inherited(inherited)).values
+            values += cohort.share("the lost ranks' logged values", lambda: inherited)
         metrics.settle(loop.flavor, self._trainer, loop.results, values, pool_means=is_resumed)

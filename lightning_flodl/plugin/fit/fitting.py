@@ -13,7 +13,6 @@ from ...engine.lifecycle.journal import Journal
 from ...engine.loaders import description
 from ...engine.model.model import CohortModel
 from ...engine.progress import KEY, FitState, Progress
-from ...rank.cohort import Record
 from ..checkpoint import restart, resuming
 from ..checkpoint.restart import Restart
 from ..checkpoint.schedule import Schedule
@@ -23,29 +22,9 @@ from ..clock.schedulers import Schedulers
 from ..loaders import account
 from ..loaders.data import TrainingData
 from .epoch import TrainerEpoch, agree_on_stopping
-from .epoch_so_far import Part
 from .epoch_start import EpochStart
 from .reporting import Reporting
 from .restarts import Restarts
-
-
-class MonitoredValue(Record):
-    """Carries a rank's value of the metric that a plateau scheduler monitors, so that all ranks use the same one."""
-
-    value: float | None
-
-
-class EpochHooksRun(Record):
-    """Tells the other ranks, after an epoch's last hook, whether this one wants to stop and what it has gathered."""
-
-    should_stop: bool
-    so_far: Part
-
-
-class EpochOver(Record):
-    """Marks the ranks' last meeting in an epoch. A stop asked for during the last boundary takes effect here."""
-
-    may_stop = True
 
 
 class Fitting:
@@ -171,12 +150,13 @@ class Fitting:
     def epoch_ended(self) -> None:
         """Agree on stopping and close the epoch's last boundary. This runs after the epoch's last hook."""
         restarts = self._restarts
-        ranks = self._cohort.exchange(EpochHooksRun(self._trainer.should_stop, restarts.own.take()), regroup=True)
-        self._trainer.should_stop = any(each.should_stop for each in ranks.values())
-        restarts.epoch_so_far = [each.so_far for each in ranks.values()]
+        own = (self._trainer.should_stop, restarts.own.take())
+        ranks = self._cohort.exchange("what the epoch's last hooks have left", own, regroup=True).values()
+        self._trainer.should_stop = any(should_stop for should_stop, _ in ranks)
+        restarts.epoch_so_far = [so_far for _, so_far in ranks]
         restarts.leave_boundary(closes_epoch=True)
         with restarts.standing_still():
-            self._cohort.exchange(EpochOver(), regroup=True)
+            self._cohort.meet("at an epoch's end", regroup=True, may_stop=True)
 
     def fall_back(self) -> None:
         """Bring the Trainer to the state that a stop saves."""
@@ -199,8 +179,8 @@ class Fitting:
             self.handover.remember_anew()
 
     def agree_on_monitor(self, value: Tensor | None) -> Tensor | float | None:
-        ranks = self._cohort.exchange(MonitoredValue(None if value is None else float(value))).values()
-        agreed = next((each.value for each in ranks if each.value is not None), None)
+        ranks = self._cohort.exchange("the monitored value", None if value is None else float(value)).values()
+        agreed = next((each for each in ranks if each is not None), None)
         return value.new_tensor(agreed) if value is not None and agreed is not None else agreed
 
     def run_epoch(self) -> None:

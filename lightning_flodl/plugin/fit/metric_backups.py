@@ -80,7 +80,7 @@ def _as_bfloat16(tensor: Tensor) -> Tensor:
     return tensor.bfloat16()
 
 
-def _pack(record: Record) -> bytes:
+def _pack(record: Latest | Piece) -> bytes:
     _Packer(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(record)
     return buffer.getvalue()
 

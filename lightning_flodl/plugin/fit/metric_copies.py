@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from ...rank.cohort import Record
+from ...core.protocol.messages import Struct
 from ...rank.tensors import is_dense
 from ..lightning.metrics import State
 
@@ -16,14 +16,14 @@ MOST_BYTES = 2**20
 ITEM_BYTES = 128
 
 
-class Copy(Record):
+class Copy(Struct):
     """Holds a metric's tensors, and the lengths of its lists. The lists' items travel in a `Piece`."""
 
     tensors: dict[str, Tensor]
     lengths: dict[str, int]
 
 
-class Piece(Record):
+class Piece(Struct):
     """Holds the items that were added to the metrics' lists since the last backup.
 
     A key is a metric's name and the name of one of its lists. Its value has the index at which the new items begin, and

@@ -11,19 +11,12 @@ from dataclasses import asdict, replace
 from ...core.protocol import messages as m
 from ...engine.model.model import CohortModel
 from ...engine.progress import ANCHORS, FitState, encode
-from ...rank.cohort import Record
 from ..checkpoint import restart as records, resuming, schedule
 from ..checkpoint.restart import Boundary, Restart
 from ..clock.clock import TrainerClock
 from ..lightning.train_loop import TrainLoop
 from .epoch_so_far import EpochSoFar, Part
 from .rollback import Rollback
-
-
-class GivenBack(Record):
-    """Carries the part of the epoch's logged values, metrics and outputs that a rank has got back on a resume."""
-
-    part: Part
 
 
 class Restarts:
@@ -67,7 +60,7 @@ class Restarts:
 
     def share_epoch_so_far(self) -> None:
         """Collect all ranks' parts after a resume, which gives each rank some of what the epoch had gathered."""
-        self.epoch_so_far = [each.part for each in self._cohort.exchange(GivenBack(self.own.take())).values()]
+        self.epoch_so_far = list(self._cohort.exchange("what the epoch had gathered", self.own.take()).values())
 
     def for_segment(self) -> m.Progress:
         """Returns what a recovery file needs beside the averages of this segment."""

@@ -98,5 +98,5 @@ class Earlier:
             module = self._trainer.lightning_module
             weights = bulk.get(self._cohort.link, _WEIGHTS.format(self._fit), last=False)
             module.load_state_dict(held.complete(weights, module)["state_dict"], strict=module.strict_loading)
-            self._spreading.take(self._spreading.bring_here(outcome.files.digests))
+            self._spreading.take(self._spreading.bring_here(outcome.files))
         return outcome.result

@@ -2,19 +2,19 @@
 
 from collections.abc import Callable
 
+from ...core.protocol.messages import Struct
 from ...engine.checkpoint import held
 from ...engine.checkpoint.types import Checkpoint, StateDict
 from ...engine.lifecycle.handover import Place
 from ...engine.model.kernel_flags import KernelFlags
 from ...engine.model.model import CohortModel
 from ...engine.model.tuning import Tuning
-from ...rank.cohort import Record
 from ..clock.schedulers import Schedulers
 from ..lightning import connectors
 from ..loaders.data import TrainingData
 
 
-class Moments(Record):
+class Moments(Struct):
     """Holds each optimizer's state for a joining rank, by the names of its parameters.
 
     It is sent ahead, and so is somewhat stale by the time that it is used.
@@ -34,7 +34,7 @@ def _named(saved: StateDict, groups: list[list[str | None]]) -> dict[int, str]:
     return {at: name for pair in zip(numbers, groups, strict=True) for at, name in zip(*pair, strict=True) if name}
 
 
-class Saved(Record):
+class Saved(Struct):
     """Holds a Trainer's state for a joining rank, apart from the `Moments` and the cohort's weights."""
 
     checkpoint: Checkpoint

@@ -15,6 +15,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
 from torchmetrics.utilities.distributed import gather_all_tensors
 
+from ...core.protocol.messages import Struct
 from ...engine.overrides import Overrides
 from ...rank.cohort import LISTENER, Record, listening
 from ...rank.group import portable
@@ -46,7 +47,7 @@ HEIR: ContextVar[Heir | None] = ContextVar("heir", default=None)
 REFUSE_SYNC: ContextVar[Callable[[str], None] | None] = ContextVar("refuse_sync", default=None)
 
 
-class Logged(Record):
+class Logged(Struct):
     """One rank's running value for a key of `self.log`. `value` is None if the key holds a torchmetrics Metric."""
 
     meta: dict[str, Any]

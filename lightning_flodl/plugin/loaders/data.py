@@ -26,7 +26,7 @@ from ...engine.loaders.sampler import CohortSampler, sampler_of
 from ...engine.loaders.sources import Dealt, Source
 from ...engine.overrides import Overrides
 from ...engine.progress import Extent, FitState, Progress
-from ...rank.cohort import Cohort, Record
+from ...rank.cohort import Cohort
 from ..lightning import loaders
 from ..lightning.other_trainers import another_is_running
 from ..lightning.train_loop import TrainLoop
@@ -35,34 +35,6 @@ from .rank_streams import RankStreams
 from .streams import Stream
 
 _IN_ORDER = "the script shards its samples without shuffling, so a rank may need its batches in order"
-
-
-class LoaderSigns(Record):
-    """A rank's reason to think that its loaders need equal steps on all ranks, or "" if it has none."""
-
-    sign: str
-
-
-class StreamLength(Record):
-    """The number of batches that Lightning would run of a rank's own stream."""
-
-    batches: float
-
-
-class StatedLength(Record):
-    """An epoch's number of batches by the loaders' stated lengths, on which the ranks agree."""
-
-    batches: float
-
-
-class LoaderRandomness(Record):
-    """The states of the global random generators, with which every rank builds its loaders."""
-
-    states: str
-
-
-class Resharding(Record):
-    """The meeting at which the ranks are numbered anew, before they ask for their loaders again."""
 
 
 class TrainingData:
@@ -111,12 +83,12 @@ class TrainingData:
         """Encloses Lightning's set-up of the loaders. If these are not `due`, they must equal those they replace."""
         cohort = self._cohort
         dealt = isinstance(self.source, Dealt)
-        own = LoaderRandomness(rng_states())
+        own = rng_states()
         if self._owed_randomness or not dealt:
-            self._randomness = self._owed_randomness or own.states
+            self._randomness = self._owed_randomness or own
             self._owed_randomness = ""
         elif due:
-            self._randomness = cohort.share(LoaderRandomness, lambda: own).states
+            self._randomness = cohort.share("the random generators' states", lambda: own)
         self.loaded_in = self._trainer.current_epoch if due else self.loaded_in
         self._resharded = dealt and not due
         self._seed_shards()
@@ -185,9 +157,9 @@ class TrainingData:
         if self.dealing.slices:
             self.check_cuttable(combined.flattened, is_dealt=is_dealt)
         if self._dealable:
-            signs = cohort.exchange(LoaderSigns(self.dealing.seen if is_dealt else "")).values()
+            signs = cohort.exchange("the loaders' signs", self.dealing.seen if is_dealt else "").values()
             self.dealing.seen = ""
-            self.dealing.agree(each.sign for each in signs)
+            self.dealing.agree(signs)
         if is_dealt:
             if self.rng_before_iter is not None:
                 torch.set_rng_state(self.rng_before_iter)  # Our first iterator draws the seed that DDP's would.
@@ -198,7 +170,7 @@ class TrainingData:
             )
             self._dealer = Dealer(cohort, pairs, self._state.basis.nominal, limits)
             if self._dealer.pools:
-                self._stated = cohort.agree(StatedLength(self._steadied(self._dealer.length))).batches
+                self._stated = cohort.agree("the epoch's length", self._steadied(self._dealer.length))
                 self._set_length(self._stated)
             return self._restore_interval()
         if leased:
@@ -235,7 +207,7 @@ class TrainingData:
             try:
                 return self._deal(self.source, progress, resumed=resumed)
             except ShardLost:
-                self._cohort.exchange(Resharding(), regroup=True)
+                self._cohort.meet("before the loaders are made anew", regroup=True)
                 self.loop.drop_data()
                 self._trainer.fit_loop.setup_data()
             except Endless:
@@ -300,7 +272,7 @@ class TrainingData:
             )
 
     def _lengths(self, own: float) -> list[float]:
-        return [each.batches for each in self._cohort.exchange(StreamLength(own)).values()]
+        return list(self._cohort.exchange("the streams' lengths", own).values())
 
     def _set_length(self, batches: float) -> None:
         trainer = self._trainer

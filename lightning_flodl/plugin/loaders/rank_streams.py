@@ -9,24 +9,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from ...core.errors import STREAM_FIX
 from ...core.pacing.ledger import LedgerState
 from ...engine.progress import Anchor, Progress
-from ...rank.cohort import Cohort, Record
+from ...rank.cohort import Cohort
 from ..lightning import loaders
 from ..lightning.train_loop import TrainLoop
 from . import following
 from .streams import Stream, anchor_for, still_needed
-
-
-class StreamStart(Record):
-    """The length of a rank's stream, and the anchor that holds its loaders' state, as an epoch begins."""
-
-    length: float
-    anchor: Anchor | None
-
-
-class Follows(Record):
-    """Whether a rank's streams are sharded for the ranks that there are now, or need not be."""
-
-    value: bool
 
 
 class RankStreams:
@@ -60,8 +47,8 @@ class RankStreams:
         cohort = self._cohort
         self._first_for = self._first_for or cohort.view.members
         unchanged = self.allowed or (self._first_for == cohort.view.members and not cohort.joining)
-        own = Follows(unchanged or self._follow(streams))
-        if not all(each.value for each in cohort.exchange(own).values()):
+        own = unchanged or self._follow(streams)
+        if not all(cohort.exchange("the verdicts on the streams", own).values()):
             what = "This rank cannot join" if cohort.joining else "Ranks have come or gone"
             raise ValueError(
                 f"{what}: the training stream does not ask for the world size when it is made or read, so it would "
@@ -106,9 +93,11 @@ class RankStreams:
         self._states_are_foreign = False
         length = loaders.own_length(self._loop.fetcher.combined_loader)
         stream.begin_epoch(progress, number, length, loaded)
-        ranks = self._cohort.exchange(StreamStart(math.inf if length is None else length, stream.first_anchor()))
-        keep_anchors(progress, {member: each.anchor for member, each in ranks.items()})
-        return [ranks[member].length if member in ranks else math.inf for member in readers]
+        own = (math.inf if length is None else length, stream.first_anchor())
+        ranks = self._cohort.exchange("the streams' starts", own)
+        keep_anchors(progress, {member: anchor for member, (_, anchor) in ranks.items()})
+        lengths = {member: length for member, (length, _) in ranks.items()}
+        return [lengths.get(member, math.inf) for member in readers]
 
 
 def keep_anchors(progress: Progress, anchors: Mapping[int, Anchor | None]) -> None:

@@ -86,7 +86,7 @@ class ProbedCall(Call):
             """By now the Trainer has the module's callbacks too, and none has run."""
             set_up()
             dry_run.mute_callbacks(self.callbacks, overrides)
-            self._roster = self._cohort.exchange(Measured(self._own_rank(), Timed()))
+            self._roster = self._cohort.exchange("the devices", Measured(self._own_rank(), Timed()))
 
         def run_dry() -> _T:
             dry_run.shorten(trainer, overrides)
@@ -150,7 +150,7 @@ class ProbedCall(Call):
             own = Measured(
                 self._own_rank(), timing.trial.timed(), timing.loading_seconds, sign, timing.cutting.obstacle
             )
-            ranks = cohort.exchange(own, regroup=True)
+            ranks = cohort.exchange("the timings", own, regroup=True)
             sizing = Sizing(timing.clock.loop, cohort, self._setup.state.micro_batch)
             findings = try_other_sizes(self._findings(timing, ranks), sizing, cohort, self._session.seat.view.members)
             if cohort.leads:

@@ -5,17 +5,11 @@ from dataclasses import replace
 
 from ...core.probe import loss, slices
 from ...core.probe.findings import Findings, Rank
-from ...rank.cohort import Cohort, Record
+from ...rank.cohort import Cohort
 from .sizing import Sized, Sizing
 
 # Steps that take longer than this are run at other sizes only if the advice may depend on it.
 QUICK_STEP = 1.0
-
-
-class Judged(Record):
-    """A rank's verdict on what kind of loss the script has, such as a mean or a sum over the samples."""
-
-    verdict: loss.Loss
 
 
 def try_other_sizes(findings: Findings, sizing: Sizing, cohort: Cohort, members: Sequence[int]) -> Findings:
@@ -24,8 +18,8 @@ def try_other_sizes(findings: Findings, sizing: Sizing, cohort: Cohort, members:
     may_matter = findings.deal != "batches" or all(rank.step_seconds <= QUICK_STEP for rank in able)
     may_slice = len(able) > 1 and not findings.obstacle and may_matter
     if may_slice or any(rank.micro_batch for rank in able):
-        judged = cohort.exchange(Judged(sizing.judge_loss()), regroup=True)
-        findings = replace(findings, loss=loss.agreed(each.verdict for each in judged.values()))
+        judged = cohort.exchange("the verdicts on the loss", sizing.judge_loss(), regroup=True)
+        findings = replace(findings, loss=loss.agreed(judged.values()))
     if not may_slice or (findings.loss.is_no_mean and not findings.settings.slices):
         return findings
 
@@ -33,7 +27,7 @@ def try_other_sizes(findings: Findings, sizing: Sizing, cohort: Cohort, members:
     sized = Sized()
     if sizing.batch_size and not own.failure:
         sized = sizing.time(slices.sizes_to_time(sizing.batch_size, own.step_seconds, [r.step_seconds for r in able]))
-    by_member = cohort.exchange(sized, regroup=True)
+    by_member = cohort.exchange("the timings at other sizes", sized, regroup=True)
     ranks = (
         _with_sizes(rank, by_member.get(member, Sized()), findings.accumulate)
         for rank, member in zip(findings.ranks, members, strict=True)

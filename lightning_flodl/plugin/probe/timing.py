@@ -14,7 +14,7 @@ from ...core.training.phase import Phase
 from ...engine.lifecycle.faults import is_out_of_memory
 from ...engine.overrides import Overrides
 from ...engine.progress import FitState
-from ...rank.cohort import Cohort, Record
+from ...rank.cohort import Cohort
 from ..clock.clock import TrainerClock
 from ..fit.fitting import Fitting
 from ..loaders.data import TrainingData
@@ -25,17 +25,6 @@ from .shrinking import Shrinking
 # With its member's number, the key in the store of why a rank has given up.
 FAILURE = "probe failure "
 _LOADS_KEPT = 100
-
-
-class EpochTried(Record):
-    """What a rank reports after a pass over the epoch, so that all ranks decide alike whether to make another.
-
-    A rank is `starved` if it ran out of memory. `stepped` says whether it had a batch: a stream may have nothing to
-    give a second time.
-    """
-
-    starved: bool
-    stepped: bool
 
 
 class Timing:
@@ -125,10 +114,11 @@ class Timing:
             self.reading.note_epoch(self._state.progress)
         if trainer.lightning_module.automatic_optimization:  # A scheduler may refuse to go beyond the fit's end.
             loop.epochs.max_steps = int(min(trainer.estimated_stepping_batches, 2**62))
-        own = EpochTried(self.shrinking.wanted is not None, self._stepped)
+        lacks_memory = self._cohort.exchange("the lack of memory", self.shrinking.wanted is not None, regroup=True)
+        # A stream may have nothing to give a second time.
+        has_stepped = self._cohort.exchange("the ranks that had a batch", self._stepped, regroup=True)
         self._stepped = False
-        ranks = self._cohort.exchange(own, regroup=True)
-        if any(each.starved for each in ranks.values()):
+        if any(lacks_memory.values()):
             self.shrinking.apply()
             loop.drop_data()
             trainer.fit_loop.setup_data()
@@ -138,7 +128,7 @@ class Timing:
             trainer.should_stop = False
         self.trial.stopped()
         is_over = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
-        return not is_over and any(each.stepped for each in ranks.values())
+        return not is_over and any(has_stepped.values())
 
     def work(self, clock: TrainerClock, align_every: int | None) -> Work:
         """How much work the fit is as the script has set it up, and not as the probe has cut it."""
