@@ -10,6 +10,9 @@ from .errors import MOST_QUOTED, quoted
 from .values import Choice, FileName, Kind, Listed, Name, Number, Switch, Whole, is_none
 
 MODES = ("cpu_sync", "cpu_cadence", "cpu_async", "nccl_sync", "nccl_cadence")
+# The names in Lightning's registries. The mode that does not exist has one too, so that whoever tries it is told why.
+_SHORT_NAMES = {"elche": "cpu_cadence"} | {f"elche_{mode}": mode for mode in (*MODES, "nccl_async")}
+STRATEGY_NAMES = _SHORT_NAMES | {f"ddp_{name}": mode for name, mode in _SHORT_NAMES.items()}
 DEALS = ("auto", "batches", "samples", "equal")
 # The outer rules that keep a velocity, each with its default rate and momentum.
 _RULES_WITH_VELOCITY = {"nesterov": (0.7, 0.9), "slowmo": (1.0, 0.4)}

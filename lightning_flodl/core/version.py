@@ -8,7 +8,7 @@ __version__ = "0.3.0"
 SUPPORTED_LIGHTNING = ">=2.6.0,<2.7"
 SUPPORTED_TORCH = ">=2.11"
 
-PROTOCOL = 4
+PROTOCOL = 5
 CHECKPOINT_FORMAT = 1
 METADATA_FORMAT = 1
 RECOVERY_FORMAT = 1
@@ -16,6 +16,7 @@ RECORD_FORMAT = 1
 CLUSTER_FORMAT = 1
 STATES_FORMAT = 1
 STRATEGY_FORMAT = 1
+LOOP_FORMAT = 1
 
 
 def is_within(release: str, supported: str) -> bool:

@@ -33,7 +33,7 @@ class Dealing:
         self.slices = settings.slices
         self._settings = settings
         self._cohort = cohort
-        self._say = say
+        self.say = say
 
     @property
     def heeds_signs(self) -> bool:
@@ -73,7 +73,7 @@ class Dealing:
         self.sign = sign
         self.seen = ""
         if self._cohort.size > 1 and not self._settings.sync and not self._cohort.joining:
-            self._say(
+            self.say(
                 f"El Che: every rank now takes DDP's steps, at the slowest one's pace, because {sign}. To get the "
                 'speed back, use Pacing(deal="samples"), or Pacing(deal="batches") if ranks may count differently.'
             )

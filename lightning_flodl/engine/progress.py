@@ -92,6 +92,10 @@ class Progress:
     window: int = 0
     costs: tuple[float, ...] = ()
 
+    @property
+    def basis(self) -> Basis:
+        return Basis(self.nominal, self.seed, self.sampler_seed)
+
     def to_dict(self) -> dict[str, object]:
         """Plain types only, so that `torch.load(weights_only=True)` takes it."""
         return {"version": CHECKPOINT_FORMAT, **asdict(replace(self)), "drawn": None if self.finished else self.drawn}

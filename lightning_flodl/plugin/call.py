@@ -16,6 +16,8 @@ from ..core.options import OuterFactory, Settings
 from ..core.protocol.messages import Logging
 from ..core.training.phase import Caller, Phase
 from ..engine import signature
+from ..engine.checkpoint import stopping
+from ..engine.checkpoint.reading import Loaded
 from ..engine.checkpoint.types import Checkpoint, FilePath
 from ..engine.lifecycle import devices
 from ..engine.lifecycle.halting import Halting
@@ -24,14 +26,13 @@ from ..engine.lifecycle.job import Job
 from ..engine.lifecycle.journal import Journal
 from ..engine.lifecycle.start_up import StartUp
 from ..engine.loaders.dataloaders import Loader, raise_only_in_fetches
-from ..engine.loaders.sampler import CohortSampler
+from ..engine.loaders.sampler import CohortSampler, sampler_seed
 from ..engine.model.model import CohortModel
 from ..engine.model.trained import Trained
 from ..engine.overrides import Overrides
 from ..engine.progress import FitState
-from ..rank.link import Halt
 from ..wire import files
-from .checkpoint import identity, resuming, stopping, top_k
+from .checkpoint import identity, saving, top_k
 from .checkpoint.continuing import Continuing
 from .checkpoint.spreading import KeptFiles, Spreading, inherit
 from .evaluate.evaluation import Evaluation
@@ -88,7 +89,7 @@ class Call:
         self.arguments: Sequence[object] = ()
         self.model: CohortModel | None = None
         self.data: TrainingData | None = None
-        self.loaded = resuming.Loaded()
+        self.loaded = Loaded()
         self.collectives = Collectives(session.cohort)
         self._start_up = StartUp(session)
         self.callbacks = Callbacks(trainer, setup.flavor, self._overrides)
@@ -112,10 +113,8 @@ class Call:
                     self._finish(result)
                     return result
                 self._finish(None)
-            except Halt as halt:
-                raise self._halting.on_abort(halt.abort) from None
             except BaseException as error:
-                if (outcome := self._halting.on_exception(error)) is error:
+                if (outcome := self._halting.end_with(error)) is error:
                     raise
                 raise outcome from None
             finally:
@@ -156,7 +155,7 @@ class Call:
             data = self.data = TrainingData(TrainLoop(self.callbacks), cohort, state, settings)
             joinable = TrainerState(data, model, described)
             handover = Handover(joinable, model, self._start_up)
-            self._fitting = Fitting(state, data, model, handover, joinable.schedulers, self._journal)
+            self._fitting = Fitting(state, data, model, handover, joinable, self._journal)
             data.loop.hand_to(self._fitting, self._overrides)
             data.loop.call_before_steps(model.starts.before_step, self._overrides)
             if settings.slices:
@@ -183,10 +182,11 @@ class Call:
         if self._job.is_passed_over:
             self._earlier().pass_over(overrides)
         self._attend_start_up()
-        sampler_seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
-        self._job.open(rank_zero_info, is_folder_chosen=setup.run_dir is not None, sampler_seed=sampler_seed)
+        self._job.open(rank_zero_info, is_folder_chosen=setup.run_dir is not None, sampler_seed=sampler_seed())
         if fits and cohort.leads and not cohort.joining and (save_path := setup.settings.resilience.save_path):
-            stopping.check_writable(trainer, setup.flavor, os.fspath(save_path))
+            # To a CheckpointIO of the user's own, a URL may mean anything.
+            checks_urls = saving.is_stock(trainer.strategy.checkpoint_io, setup.flavor)
+            stopping.check_writable(os.fspath(save_path), checks_urls=checks_urls)
         self._inherit_checkpoints()
         self._place_loggers()
 

@@ -1,36 +1,21 @@
 """The ClusterEnvironment: who this rank is, before the cohort has formed and as it changes."""
 
 import os
-import re
 from typing import ClassVar, cast
 
 from lightning_utilities.core.rank_zero import rank_zero_only
 from typing_extensions import Self
 
-from ..engine.lifecycle import session as sessions
+from ..engine.lifecycle import entering, session as sessions
 from ..sidecar import config
 from .lightning.flavor import Flavor
 from .lightning.types import ClusterEnvironment
 
 _DETECTED = ("TorchElasticEnvironment", "SLURMEnvironment", "LSFEnvironment", "MPIEnvironment", "LightningEnvironment")
-_LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "MV2_COMM_WORLD_LOCAL_SIZE")
 
 
 def _started_by_agent() -> bool:
     return config.SLOT in os.environ
-
-
-def _counted_here(node: int) -> int | None:
-    """How many processes torchrun, MPI or SLURM says that it has started on this host."""
-    return next((int(os.environ[name]) for name in _LOCAL_SIZES if name in os.environ), None) or _slurm_tasks_here(node)
-
-
-def _slurm_tasks_here(node: int) -> int | None:
-    """SLURM writes tasks per node as "2(x3),1"."""
-    listed = os.environ.get("SLURM_STEP_TASKS_PER_NODE") or os.environ.get("SLURM_TASKS_PER_NODE", "")
-    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", listed)
-    counts = [int(count) for count, times in runs for _ in range(int(times or 1))]
-    return counts[node] if node < len(counts) else int(os.environ.get("SLURM_NTASKS_PER_NODE", 0)) or None
 
 
 class EnvironmentBase(ClusterEnvironment):
@@ -108,7 +93,7 @@ class EnvironmentBase(ClusterEnvironment):
         if not self.creates_processes_externally:
             return devices, nodes, devices * nodes
         ranks = self._outer.world_size()
-        here = min(_counted_here(self.node_rank()) or devices, ranks)
+        here = min(entering.counted_here(self.node_rank()) or devices, ranks)
         starter = type(self._outer).__name__.removesuffix("Environment")
         too_few = here < devices and ranks in (here, here * nodes)  # Hosts that differ cannot all match `devices`.
         if too_few or self.local_rank() >= here:

@@ -1,18 +1,17 @@
 """Under `launch` and `join`, refuses a script's first `fit` if it lacks our strategy: each rank would train alone."""
 
 import functools
-import os
 from collections.abc import Callable
 from types import ModuleType
 
 from wrapt import register_post_import_hook
 
+from ..engine.lifecycle import alone
 from ..engine.probe import hydra_folder, process
 from ..sidecar import config
 from .lightning.tuner import only_tunes
 from .lightning.types import Trainer
 
-_trains_in_cohort = False
 # The Trainers that are in a call. A fit that one of their hooks runs is not the script's first.
 _running: list[Trainer] = []
 
@@ -22,9 +21,9 @@ def _check(trainer: Trainer, package: str) -> None:
     from .lightning.flavor import IMPORTS
     from .strategy import StrategyBase
 
-    global _trains_in_cohort
-    _trains_in_cohort |= isinstance(trainer.strategy, StrategyBase)
-    if not (_trains_in_cohort or only_tunes(trainer)):
+    if isinstance(trainer.strategy, StrategyBase):
+        alone.stop_counting()  # Its ranks may be processes of their own.
+    elif not only_tunes(trainer):
         raise RuntimeError(
             f"flodl-lightning started this script, and its first fit has {type(trainer.strategy).__name__}, so "
             f'{config.TRAINS_ALONE}. Pass strategy="elche" to that Trainer, or ElCheStrategy(...) from '
@@ -35,11 +34,12 @@ def _check(trainer: Trainer, package: str) -> None:
 def _guarded(stock: Callable[..., object], name: str, package: str) -> Callable[..., object]:
     @functools.wraps(stock)
     def call(self: Trainer, *args: object, **kwargs: object) -> object:
-        if name == "fit" and not (_trains_in_cohort or _running):
+        if name == "fit" and not (alone.has_trained_in_cohort() or _running):
             _check(self, package)
         _running.append(self)
         try:
-            return stock(self, *args, **kwargs)
+            with alone.excused():
+                return stock(self, *args, **kwargs)
         finally:
             _running.remove(self)
 
@@ -56,8 +56,8 @@ def _guard(tree: ModuleType) -> None:
 
 
 def install() -> None:
-    """A rank takes the agent's key at its first Trainer call, so a process that it starts after that is left alone."""
-    if config.DEVICES in os.environ and config.AGENT_KEY in os.environ:
+    if alone.is_launched():
+        alone.install()
         for name in ("lightning.pytorch", "pytorch_lightning"):
             register_post_import_hook(_guard, name)
         if process.is_probed():

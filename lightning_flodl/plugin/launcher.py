@@ -1,6 +1,5 @@
 """Gets this process into a cohort, and runs each Trainer call there, in the place of Lightning's own launcher."""
 
-import itertools
 import os
 import signal
 from collections.abc import Callable
@@ -13,7 +12,8 @@ from typing import Any, cast
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
 from ..core.errors import RunAborted
-from ..engine.lifecycle import devices
+from ..engine.lifecycle import devices, session as sessions
+from ..engine.lifecycle.job import FITS
 from ..engine.lifecycle.sidecars import Access, Sidecars, from_agent
 from .call import Call, Setup
 from .environment import EnvironmentBase
@@ -25,8 +25,6 @@ from .lightning.reuse import Reusable
 from .lightning.types import StockLauncher, Trainer, WorkerLauncher
 from .probe import script as probed
 from .probe.call import ProbedCall
-
-_FITS = itertools.count(1)
 
 
 def _in_worker(function: MethodType, access: Access, outcomes: Outcomes, /, *args: object, **kwargs: object) -> object:
@@ -81,6 +79,11 @@ class Launcher(StockLauncher):
         strategy = self._strategy
         trainer = kwargs.pop("trainer")
         session = trainer_session.current()
+        if session is None and sessions.current() is not None:
+            raise ValueError(
+                "This script has used a Cohort, and a Trainer with ElCheStrategy cannot follow that. Run the Trainer "
+                "first, or in a script of its own."
+            )
         strategy.decide_on_running_alone()
         if strategy.runs_alone:
             connectors.leave_samplers_alone(trainer)
@@ -91,13 +94,13 @@ class Launcher(StockLauncher):
                 self.flavor.limit_threads(strategy.num_processes)
             with strategy.alone_in_a_call():
                 return function(*args, **kwargs)
-        if session is not None and session.is_in_call and self.call is None:
+        if session is not None and session.is_in_job and self.call is None:
             raise ValueError(
                 "This Trainer has ElCheStrategy, and was called from a hook of another Trainer that has it too. "
                 "Give it devices=1, and it runs on its own."
             )
         if trainer.state.fn == "fit":
-            self._setup.state.number = next(_FITS)
+            self._setup.state.number = next(FITS)
         if session is None:
             access = from_agent()
             external = self._environment.creates_processes_externally
@@ -124,12 +127,12 @@ class Launcher(StockLauncher):
         probing = probed.is_probed()
         self.call = (ProbedCall if probing else Call)(self._setup, trainer, session)
         self.call.arguments = function.args
-        session.is_in_call = True
+        session.is_in_job = True
         try:
             with probed.ending(session, self.flavor) if probing else nullcontext():
                 return self.call.run(function)
         finally:
-            session.is_in_call = False
+            session.is_in_job = False
             self.call = None
 
     def _sidecars(self, *, external: bool) -> tuple[Sidecars, int, int]:
@@ -149,18 +152,12 @@ class Launcher(StockLauncher):
             )
         if not external and self._strategy.num_nodes == 1:
             self._strategy.parallel_devices = devices.from_first_usable(self._strategy.parallel_devices or [])
-        sidecars, here, ranks = self._sidecars(external=external)
-        if slot == 0 and external:
-            sidecars.start([None] * here, None, ranks, vital=False)
-        elif slot == 0:
-            commands = [self.flavor.rank_command(each) for each in range(1, here)]
-            if ranks > 1:
-                # As Lightning's own launcher does, for libraries and later Trainers that read them.
-                os.environ.update(MASTER_ADDR=environment.main_address, MASTER_PORT=str(environment.main_port))
-                os.environ.update(LOCAL_RANK="0", NODE_RANK=str(environment.node_rank()), WORLD_SIZE=str(ranks))
-            cwd = commands[0][1] if commands else None
-            sidecars.start([None, *(command for command, _ in commands)], cwd, ranks, vital=True)
-        access = replace(sidecars.access(slot), devices=0) if external else sidecars.access(slot)
+        sidecars, _, ranks = self._sidecars(external=external)
+        if ranks > 1 and not external:
+            # As Lightning's own launcher does, for libraries and later Trainers that read them.
+            os.environ.update(MASTER_ADDR=environment.main_address, MASTER_PORT=str(environment.main_port))
+            os.environ.update(LOCAL_RANK="0", NODE_RANK=str(environment.node_rank()), WORLD_SIZE=str(ranks))
+        access = sidecars.open(slot, ranks, self.flavor.rank_command)
         return TrainerSession(access, sidecars if slot == 0 else None, self.patience)
 
     def _launch_workers(self, workers: WorkerLauncher, function: MethodType, *args: object, **kwargs: Any) -> object:

@@ -11,15 +11,12 @@ from typing import cast
 
 from wrapt import register_post_import_hook
 
-from ..core.options import MODES
+from ..core.options import STRATEGY_NAMES
 from . import public
 from .lightning import reuse
 from .lightning.types import Strategy
 
 _TREES = ("lightning.pytorch", "pytorch_lightning")
-# The mode that does not exist has a name too, so that whoever tries it is told why.
-_SHORT_NAMES = {"elche": "cpu_cadence"} | {f"elche_{mode}": mode for mode in (*MODES, "nccl_async")}
-NAMES = _SHORT_NAMES | {f"ddp_{name}": mode for name, mode in _SHORT_NAMES.items()}
 
 
 def _build(tree: str, mode: str) -> Strategy:
@@ -27,11 +24,11 @@ def _build(tree: str, mode: str) -> Strategy:
 
 
 def _build_if_named(tree: str, given: object) -> object:
-    return _build(tree, NAMES[given]) if isinstance(given, str) and given in NAMES else given
+    return _build(tree, STRATEGY_NAMES[given]) if isinstance(given, str) and given in STRATEGY_NAMES else given
 
 
 def _register(tree: str, strategies: ModuleType) -> None:
-    for name, mode in NAMES.items():
+    for name, mode in STRATEGY_NAMES.items():
         strategies.StrategyRegistry.register(name, partial(_build, tree), f"El Che, {mode}", override=True, mode=mode)
 
 

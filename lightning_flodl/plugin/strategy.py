@@ -2,9 +2,8 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar, cast
 
@@ -14,17 +13,17 @@ from torch.optim import Optimizer
 
 from ..core import overrides
 from ..core.errors import quoted
-from ..core.options import MOST_RANKS_PER_HOST, Averaging, Pacing, Resilience, micro_batches, plain_groups, suggest
-from ..core.values import is_none, items
-from ..engine.checkpoint import copies, loading, writing
-from ..engine.checkpoint.types import Checkpoint, FilePath
+from ..core.options import Averaging, Pacing, Resilience, micro_batches, plain_groups, suggest
+from ..engine import options
+from ..engine.checkpoint import copies, loading, reading, writing
+from ..engine.checkpoint.types import FIT, RUN, Checkpoint, FilePath
 from ..engine.lifecycle import devices
 from ..engine.model.kernel_flags import KernelFlags
 from ..engine.progress import KEY, Basis
 from ..rank import visibility
 from ..rank.group import Op
 from ..sidecar import config
-from ..wire import files, stamps
+from ..wire import stamps
 from .call import Call, Setup
 from .checkpoint import continuing, restart, resuming, saving
 from .environment import EnvironmentBase
@@ -40,28 +39,6 @@ from .sync.collectives import Collectives
 
 _T = TypeVar("_T")
 _START_METHODS = ("popen", "spawn", "fork", "forkserver")
-
-
-def _folder(given: FilePath | None) -> str | None:
-    if given is None or is_none(given):
-        return None
-    if (folder := files.local_path(given)) is None or os.path.isfile(folder):
-        raise ValueError(f"run_dir={quoted(given)} is not valid: use the path of a local folder, or None.")
-    return os.fspath(given)
-
-
-def _devices(given: Sequence[str | torch.device] | None) -> list[torch.device] | None:
-    with suppress(RuntimeError, TypeError):
-        names = list(islice(items(given) if isinstance(given, str) else given or (), MOST_RANKS_PER_HOST + 1))
-        found = [torch.device(name) for name in names]
-        # torch wraps an index above 127 around.
-        exact = all(str(each) == name for each, name in zip(found, names, strict=True) if isinstance(name, str))
-        if exact and len(found) <= MOST_RANKS_PER_HOST:
-            return found or None
-    raise ValueError(
-        f"parallel_devices={quoted(given)} is not valid: use up to {MOST_RANKS_PER_HOST} devices, such as "
-        '["cuda:0", "cpu"].'
-    )
 
 
 class StrategyBase(Reusable):
@@ -116,7 +93,7 @@ class StrategyBase(Reusable):
         if start_method not in _START_METHODS:
             fix = suggest(start_method, _START_METHODS)
             raise ValueError(f"start_method={quoted(start_method)} does not exist. {fix}")
-        named = _folder(run_dir)
+        named = options.run_folder(run_dir)
         self._setup = Setup(self.flavor, self.settings, named, overrides.micro_batch(words, sizes), outer)
         self._unsynchronized: Unsynchronized | None = None
         self._kernel_flags = KernelFlags()
@@ -126,14 +103,14 @@ class StrategyBase(Reusable):
         self._chosen_devices: list[torch.device] = []
         super().__init__(
             accelerator=accelerator,
-            parallel_devices=_devices(parallel_devices),
+            parallel_devices=options.device_list(parallel_devices, "parallel_devices"),
             cluster_environment=cluster_environment,
             checkpoint_io=checkpoint_io,
             precision_plugin=precision_plugin,
             start_method=start_method,  # type: ignore[arg-type]
         )
-        options = {"mode": mode, **groups, "micro_batch": sizes, "run_dir": named, "start_method": start_method}
-        self.keep_origin(options, earlier)
+        arguments = {"mode": mode, **groups, "micro_batch": sizes, "run_dir": named, "start_method": start_method}
+        self.keep_origin(arguments, earlier)
 
     def rebuild(self, **arguments: Any) -> None:
         StrategyBase.__init__(self, **arguments)
@@ -162,7 +139,7 @@ class StrategyBase(Reusable):
         if session is None or self.runs_alone or self.call is not None:
             return
         wants_one = self.asks_for_one_device and self.num_nodes == 1
-        if wants_one and (session.is_in_call or not session.began_with_one_device):
+        if wants_one and (session.is_in_job or not session.began_with_one_device):
             self._leave_cohort(lone_trainers.for_lone_trainer(self._chosen_devices[0], session))
 
     @contextmanager
@@ -310,7 +287,7 @@ class StrategyBase(Reusable):
             checkpoint[KEY] = state.progress.to_dict()
             if "optimizer_states" in checkpoint:
                 checkpoint[KEY] |= self.call.model.outer_state() if self.call and self.call.model else state.outer_state
-            checkpoint[KEY] |= {resuming.RUN: state.run, continuing.FIT: state.fit}
+            checkpoint[KEY] |= {RUN: state.run, FIT: state.fit}
             if state.restart is not None and "optimizer_states" in checkpoint:
                 checkpoint[KEY][restart.KEY] = state.restart
             stamp = stamps.Stamp(state.fit)
@@ -353,13 +330,13 @@ class StrategyBase(Reusable):
         load = partial(resuming.load, trainer, self.flavor, stock)
         checkpoint = loading.load_everywhere(session.cohort, self.lightning_module, checkpoint_path, load)
         if trainer.state.fn == "fit":
-            self.call.loaded = resuming.Loaded.of(checkpoint, self.lightning_module, checkpoint_path)
+            self.call.loaded = reading.Loaded.of(checkpoint, self.lightning_module, checkpoint_path)
         if (stored := checkpoint.get(KEY)) and trainer.state.fn == "fit":
             if self._setup.state.is_own:
-                resuming.check_run(stored, self._setup.state.run, checkpoint_path)
+                reading.check_run(stored, self._setup.state.run, checkpoint_path)
             # Its clock and its order of samples stay, whatever the cohort is now.
             self._setup.state.basis = Basis(stored["nominal"], stored["seed"], stored["sampler_seed"])
-            self._setup.state.resumed_run = stored.get(resuming.RUN, "")
+            self._setup.state.resumed_run = stored.get(RUN, "")
         if trainer.state.fn == "fit":
             self.call.continue_from(checkpoint, trusted=weights_only is False)
         return checkpoint

@@ -84,6 +84,8 @@ class Cohort:
         self.replay = Replay({})
         self.remembering = False
         self.running_hook: Callable[[], str] = lambda: NO_HOOK
+        # A driver may refuse one of the user's collective calls here, or meet the other ranks ahead of it.
+        self.before_collective: Callable[[str], None] = lambda _: None
 
     @property
     def rank(self) -> int:
@@ -136,6 +138,8 @@ class Cohort:
 
     def meets(self, name: str, caller: Caller) -> bool:
         """Whether this call goes to the other ranks. Raises if the phase refuses it."""
+        if caller is Caller.USER:
+            self.before_collective(name)
         verdict = ALLOWED[self.phase, caller]
         if caller is Caller.USER and self.size > 1 and (listener := LISTENER.get()):
             listener(name)

@@ -13,6 +13,8 @@ from ..core.averaging.layout import CARRIED, EXACT, STATISTIC, TRAINED, WIDTH, L
 from . import torch_internals
 
 _T = TypeVar("_T")
+# The attribute in which a module names the tensors that stay with their ranks, as under DDP.
+IGNORED = "_ddp_params_and_buffers_to_ignore"
 _FLOATING = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _PIECE_VALUES = 2**22
 _NORM_CLASS = re.compile(r"[Nn]orm|BN(?!N)")
@@ -56,7 +58,7 @@ def _is_statistic(module: nn.Module, key: str, buffer: Tensor) -> bool:
 def walk(root: nn.Module) -> Iterator[tuple[str, Tensor, nn.Module, str]]:
     """Each tensor once, with its full name, its module and its key there."""
     seen: set[int] = set()
-    ignored = set(getattr(root, "_ddp_params_and_buffers_to_ignore", ()))
+    ignored = set(getattr(root, IGNORED, ()))
     for prefix, module in root.named_modules():
         parameters, buffers, _ = torch_internals.tables_of(module)
         for key, tensor in (*parameters.items(), *buffers.items()):

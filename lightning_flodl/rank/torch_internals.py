@@ -148,3 +148,9 @@ def transient(module: nn.Module) -> set[str]:
 def inner_schedulers(scheduler: object) -> list[object]:
     """The schedulers that a SequentialLR or a ChainedScheduler steps."""
     return list(getattr(scheduler, "_schedulers", ()))
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module inside what `torch.compile` has returned, whose tensors have their usual names."""
+    inner = module._modules.get("_orig_mod")
+    return module if inner is None else inner

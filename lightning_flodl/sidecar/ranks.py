@@ -23,7 +23,7 @@ _HINTS = {
     rb"You requested gpu|can not run on your system|No supported gpu backend|`devices` selected": (
         '--devices decides a host\'s ranks: use Trainer(accelerator="auto", devices="auto")'
     ),
-    TRAINS_ALONE.encode(): 'Its first fit lacks strategy="elche" or ElCheStrategy(...)',
+    TRAINS_ALONE.encode(): 'It trains outside a cohort: use strategy="elche", or lightning_flodl.Cohort',
 }
 
 

@@ -47,9 +47,7 @@ def test_a_script_starts_as_under_python(processes, words, own):
     (site / "sitecustomize.py").write_text("OWN = 1")
     env = {"PYTHONPATH": os.pathsep.join(map(str, [site] * own + [ROOT]))}
     plain = processes.python(*words, env=env).succeeds().splitlines()
-    launched = processes.cli("launch", *HERE, *words, env=env).fails(
-        "must call fit on a Trainer with strategy=ElCheStrategy"
-    )
+    launched = processes.cli("launch", *HERE, *words, env=env).fails("must train with ElCheStrategy, or in a Cohort")
     assert plain[0].endswith("1" if own else "None")
     assert re.findall(r"(?m)^\[.*?:0\] (.*)", launched) == plain
 
@@ -123,4 +121,6 @@ def test_our_own_lines_carry_no_escapes_and_tell_why_a_joined_host_failed(proces
     renamed = r"import socket; socket.gethostname = lambda: 'a\x1b]0;b\a\nc'; import lightning_flodl.__main__"
     joined = processes.python("-c", renamed, "join", f"http://127.0.0.1:{port}/", "--devices", 1, "\x1b[2J.py")
     assert joined.fails("[a?]0;b??c:0] \x1b[1mbold").count("\x1b") == 1
-    assert "\x1b" not in launcher.fails("a?]0;b??c joined", r"\x1b[2J.py", 'Its first fit lacks strategy="elche"')
+    assert "\x1b" not in launcher.fails(
+        "a?]0;b??c joined", r"\x1b[2J.py", 'It trains outside a cohort: use strategy="elche"'
+    )

@@ -53,11 +53,14 @@ def train(settings, module, optimizer, dataset, loss_of):
         epoch = Epoch(model, source, clock, Driver())
         while not progress.finished:
             epoch.plan_segment(math.inf)
-            for (batch,) in epoch.batches():
+            for _ in epoch.steps():
+                source.begin_batch()
+                (batch,) = source.take()
                 optimizer.zero_grad()
                 loss_of(batch).backward()
                 model.starts.before_step(optimizer)
                 optimizer.step()
+                epoch.windows.stepped()
             epoch.meet(None)
             epoch.close_segment()
         source.end_epoch()

@@ -63,6 +63,14 @@ def commit(done, following=None, rejected=()):
     ("mode", "stop", "limit"),
     [("cpu_cadence", 4, 8), ("cpu_cadence", math.inf, 20), ("cpu_cadence", 9, 18), ("cpu_sync", 9, 18)],
 )
+def batches_of(rank):
+    """Runs the planned segment as a plain loop does."""
+    for _ in rank.epoch.steps():
+        rank.source.begin_batch()
+        yield rank.source.take()
+        rank.epoch.windows.stepped()
+
+
 def test_a_segment_asks_for_the_steps_up_to_its_stop(mode, stop, limit):
     rank = Rank(mode)
     rank.answers.append(plan(1, 0, 2, (0,)))
@@ -79,7 +87,7 @@ def test_the_leased_batches_come_in_order_and_each_window_is_reported():
     last = plan(2, 4, 4, (4, 6), final=True)
     rank.answers.extend([plan(1, 0, 4, (0, 1, 3)), commit(4, last), commit(8)])
     rank.epoch.plan_segment(4)
-    assert [int(batch) for (batch,) in rank.epoch.batches()] == [0, 1, 3, 4, 6]
+    assert [int(batch) for (batch,) in batches_of(rank)] == [0, 1, 3, 4, 6]
     assert [(each.window_end.window, each.window_end.steps) for each in rank.told(m.Report)] == [(1, 3), (2, 2)]
     assert (rank.progress.tick, rank.progress.ledger.done) == (4, 8)
     assert rank.reducer.load.call_count == 2
@@ -90,7 +98,7 @@ def test_a_driver_that_is_stopping_ends_the_window_early():
     rank = Rank(driver=driver)
     rank.answers.extend([plan(1, 0, 8, (0, 1, 2, 3)), commit(2)])
     rank.epoch.plan_segment(4)
-    for _ in rank.epoch.batches():
+    for _ in batches_of(rank):
         driver.is_stopping = lambda: True
     (report,) = rank.told(m.Report)
     assert report.window_end.steps == 1
@@ -101,7 +109,7 @@ def test_a_rejected_rank_forgets_its_optimizers_state():
     rank = Rank()
     rank.answers.extend([plan(1, 0, 2, (0,)), commit(1, rejected=(0,))])
     rank.epoch.plan_segment(4)
-    list(rank.epoch.batches())
+    list(batches_of(rank))
     rank.model.forget_optimizer_state.assert_called_once()
     assert not rank.epoch.windows.uncommitted
 
@@ -110,7 +118,7 @@ def test_inside_a_window_only_the_ranks_own_progress_has_its_steps():
     rank = Rank()
     rank.answers.append(plan(1, 0, 8, (0, 2, 4), final=True))
     rank.epoch.plan_segment(4)
-    batches = rank.epoch.batches()
+    batches = batches_of(rank)
     for _ in range(3):
         next(batches)
     own = rank.epoch.own_progress()
@@ -127,7 +135,7 @@ def test_a_segment_beyond_a_short_list_only_moves_the_clock():
     rank.progress.tick = TICKS - 1
     rank.progress.ledger = LedgerState(2 * TICKS, 2 * TICKS)
     rank.epoch.plan_segment(math.inf)
-    assert not list(rank.epoch.batches())
+    assert not list(batches_of(rank))
     rank.epoch.close_segment()
     assert rank.progress.finished
     assert not rank.sent

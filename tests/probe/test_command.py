@@ -134,5 +134,5 @@ def test_an_earlier_run_keeps_its_hydra_folder(processes):
     config.write_text("lr: 0.5")
     (processes.folder / "train.py").write_text(HYDRA)
     words = ("--bind", "127.0.0.1", "--port", 0, "--devices", 1, "train.py", "+lr=0.1", "hydra.run.dir=earlier")
-    assert "flodl-probe-" in processes.cli("probe", *words).fails("writes to", "must call fit", "the probe failed")
+    assert "flodl-probe-" in processes.cli("probe", *words).fails("writes to", "must train with", "the probe failed")
     assert config.read_text() == "lr: 0.5" and len(list(config.parents[1].rglob("*"))) == 2

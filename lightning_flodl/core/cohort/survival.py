@@ -93,8 +93,8 @@ class Survival:
             self._remove(member)
         elif not exited.attached and exited.code is not None and exited.code >= 0:
             self._remove(member)
-            advice = "" if exited.code else " The script must call fit on a Trainer with strategy=ElCheStrategy(...)."
-            raise CannotGoOn("exception", f"{who} ended before it reached the Trainer: {exited.cause}.{advice}")
+            advice = "" if exited.code else " The script must train with ElCheStrategy, or in a Cohort."
+            raise CannotGoOn("exception", f"{who} ended before it entered the cohort: {exited.cause}.{advice}")
         elif member not in self._roster.busy and exited.attached and not exited.code:
             self._any_finished = True
             self._script_ended |= exited.vital

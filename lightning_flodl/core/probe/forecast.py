@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from statistics import harmonic_mean
 
-from ..averaging.extrapolation import MOST_STEPS
+from ..averaging.extrapolation import most_steps
 from ..options import Settings
 from ..pacing.cadence import ANY_LENGTH, Cadence
 from ..pacing.speed import Timing
@@ -107,7 +107,7 @@ class _Cohort:
             divergence=0.0,
             overlapped=self._overlapped,
             done=done,
-            wanted=(0.0, MOST_STEPS) if self._settings.extrapolates(adaptive=False) else ANY_LENGTH,
+            wanted=(0.0, most_steps(steps.values())) if self._settings.extrapolates(adaptive=False) else ANY_LENGTH,
         )
         return steps, seconds
 

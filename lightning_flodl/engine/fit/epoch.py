@@ -1,11 +1,11 @@
 """Takes a rank through one epoch, segment by segment.
 
 A segment is the windows up to a stop, at which all ranks stand still with one model. For each, a driver calls
-`plan_segment`, takes the `steps` or the `batches`, and then calls `meet` and `close_segment`.
+`plan_segment`, takes the `steps` and then calls `meet` and `close_segment`.
 """
 
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from dataclasses import replace
 from typing import TypeVar, cast
 
@@ -75,17 +75,6 @@ class Epoch:
             return
         yield from self.windows.run(self._begin())
         self._clock.end_segment()
-
-    def batches(self) -> Iterator[list[object]]:
-        """Run the planned segment for a plain loop, which has made any optimizer step when it asks for more."""
-        source = self._source
-        for _ in self.steps():
-            is_first = True
-            while is_first or source.accumulating():
-                is_first = False
-                source.begin_batch()
-                yield source.take()
-            self.windows.stepped()
 
     def meet(self, note: _T) -> dict[int, _T]:
         """Meet the other ranks after a segment, and return each living member's note."""

@@ -3,15 +3,18 @@
 import io
 import logging
 import os
+import shlex
 import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import asdict
 from types import FrameType
 from typing import Protocol, cast
+
+import torch
 
 from ...core.cohort import exit_codes
 from ...core.errors import RunAborted, RunStopped
@@ -21,7 +24,7 @@ from ...core.training.phase import Phase
 from ...rank.cohort import RankLost
 from ...rank.link import Halt
 from ...wire import files, linux
-from ..checkpoint import copies
+from ..checkpoint import copies, stopping
 from ..progress import FitState, Progress
 from .devices import UnusableDevice
 from .faults import is_machine_fault, is_out_of_memory
@@ -37,13 +40,14 @@ class Saver(Protocol):
     def position(self) -> tuple[int, int]:
         """The epoch and the global step."""
 
-    def save(
-        self, places: Iterator[str], facts: Mapping[str, object], state: FitState, failures: list[str]
-    ) -> str | None:
-        """Returns the first of the places that took the checkpoint, and adds to `failures` for the others."""
+    def write(self, path: str) -> None:
+        """Write the checkpoint, and return only once it is complete."""
 
-    def how_to_resume(self, folder: str) -> str:
-        """A sentence that follows the path of the checkpoint. `folder` has the run's states."""
+    def advice(self) -> str:
+        """How the script itself resumes from a checkpoint, as a sentence without its full stop."""
+
+    def devices(self) -> Sequence[torch.device]:
+        """The devices of this host's ranks."""
 
     def requeue_signal(self) -> int | None:
         """The signal by which SLURM asks this process to save and to `requeue` its job."""
@@ -104,8 +108,12 @@ class Halting:
         if os.getpid() == self._session.pid:
             self._link.send_from_signal(Stop("requeue", "SLURM asked the run to requeue."))
 
-    def on_exception(self, error: BaseException) -> BaseException:
-        """Tell the cohort, and take part in what follows. Returns what the job should raise."""
+    def end_with(self, error: BaseException) -> BaseException:
+        """Do this rank's part in ending a job that has raised `error`. Returns what the job should raise."""
+        return self._on_abort(error.abort) if isinstance(error, Halt) else self._on_exception(error)
+
+    def _on_exception(self, error: BaseException) -> BaseException:
+        """Tell the cohort, and take part in what follows."""
         cohort = self._cohort
         position = self._link.pulse.read()[2]
         self._halted = True
@@ -129,14 +137,14 @@ class Halting:
         try:
             self._link.wait(states.FAILED)
         except Halt as halt:
-            aborted = self.on_abort(halt.abort)
+            aborted = self._on_abort(halt.abort)
         if isinstance(error, RankLost | UnusableDevice):
             return aborted
         if aborted.checkpoint:
             log.error("flodl: the last committed model is in %s. %s", aborted.checkpoint, self._how_to_resume())
         return error
 
-    def on_abort(self, abort: Abort) -> RunAborted:
+    def _on_abort(self, abort: Abort) -> RunAborted:
         self._halted = True
         held = io.StringIO()
         # A hook that prints must not fail on a closed terminal, or wait for a blocked one, on the way to the save.
@@ -202,7 +210,7 @@ class Halting:
         with suppress(Exception):  # A logger or a progress bar may be past taking over.
             self._cohort.isolate(leading=True)
         facts |= {"ranks": ranks, "fit": self._state.fit, "run": target.place.run, "about_fit": asdict(target.fit)}
-        path = self._saver.save(target.places(rank), facts, self._state, self._failures)
+        path = stopping.save(self._saver.write, target.places(rank), facts, self._state, self._failures)
         if path is None:
             self._cohort.isolate(leading=False)
         elif abort.reason == "requeue":
@@ -228,7 +236,13 @@ class Halting:
         return f"\n{advice}"
 
     def _how_to_resume(self) -> str:
-        return self._saver.how_to_resume(self._target().place.states_dir)
+        """A command is given only for a plain script on one host: `launch` prints a line of its own."""
+        session = self._session
+        if not (session.vital and len(set(session.seat.view.nodes)) == 1 and os.path.isfile(sys.argv[0])):
+            return f"{self._saver.advice()}."
+        devices = ",".join(map(str, self._saver.devices()))
+        options = ["--resume", self._target().place.states_dir, "--bind", "127.0.0.1", "--devices", devices]
+        return f"{self._saver.advice()}, or run:\n  {shlex.join(['flodl-lightning', 'launch', *options, *sys.argv])}"
 
     def _record_death(self, error: BaseException, text: str, position: int) -> None:
         rank = self._cohort.rank

@@ -3,10 +3,11 @@
 That rank starts up alone, and gets the optimizers' state while the others train. They pause only for the model.
 """
 
-from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
 
-from ...core.protocol.messages import SENDER_LOST, Describe, Prepared, Struct
+from ...core.protocol.messages import SENDER_LOST, Describe, Prepared
 from ...core.training.phase import Phase
 from ...rank import bulk
 from ...rank.broadcasts import Contents, Replay
@@ -19,49 +20,47 @@ from .start_up import StartUp
 _EARLY_NAME = "The optimizers' state for member {}"
 _STATE_NAME = "The cohort's state for member {}"
 _HANDED_OVER = "the state for the ranks that join"
-_Early = TypeVar("_Early")
-_Rest = TypeVar("_Rest")
 
 
-class Place(Struct):
-    """Says where the cohort stands in the epoch that a rank joins."""
+class Arrival(NamedTuple):
+    """Tells a joining rank where the cohort stands in its epoch, and holds the two parts of its driver's state."""
 
     progress: Progress
     extent: Extent
+    early: Any
+    rest: Any
 
 
 class JoinState(Record):
     """Holds what a joining rank needs to take up the fit, apart from the cohort's weights and what was sent early."""
 
-    place: Place
+    progress: Progress
+    extent: Extent
     broadcasts: Contents
     outer: State | None
     of_driver: object
 
 
-class Joinable(Protocol[_Early, _Rest]):
-    """The part of a driver that gives its state to a joining rank, and takes it there."""
+class Joinable(Protocol):
+    """The part of a driver that gives its state to a joining rank."""
 
     def signature(self) -> dict[str, str]:
         """What a joining rank must match."""
 
-    def take_early(self) -> _Early:
+    def take_early(self) -> object:
         """The large state that may be somewhat stale, such as an optimizer's. It travels while the others train."""
 
-    def take_rest(self) -> _Rest:
+    def take_rest(self) -> object:
         """The rest of the state, but for the weights. The others wait for it."""
-
-    def catch_up(self, early: _Early, rest: _Rest, place: Place, get_model: Callable[[], None]) -> None:
-        """Load both on the joining rank, and call `get_model` once the module can take the cohort's weights."""
 
     def agree_on_data(self) -> None:
         """Runs on all ranks after a join."""
 
 
 class Handover:
-    """Carries out both sides of a join during a fit: `admit` on the ranks that train, and `join` on the new one."""
+    """Carries out both sides of a join during a fit: `admit` on the ranks that train, and `joining` on the new one."""
 
-    def __init__(self, driver: Joinable[Any, Any], model: CohortModel, start_up: StartUp) -> None:
+    def __init__(self, driver: Joinable, model: CohortModel, start_up: StartUp) -> None:
         self._driver = driver
         self._model = model
         self._start_up = start_up
@@ -88,7 +87,12 @@ class Handover:
             self._model.unify_trained()
             self._settle()
 
-    def join(self) -> tuple[Progress, Extent]:
+    @contextmanager
+    def joining(self) -> Iterator[Arrival]:
+        """Join the cohort. The block loads the state that has arrived, while the other ranks wait.
+
+        It must call `get_model` once the module can take the cohort's weights.
+        """
         cohort = self._cohort
         early = self._prepare()
         cohort.await_admission()
@@ -99,7 +103,7 @@ class Handover:
             cohort.replay.rewind(but=NO_HOOK)
             cohort.replay.update(state.broadcasts)
             try:
-                self._driver.catch_up(early, state.of_driver, state.place, self._get_model)
+                yield Arrival(state.progress, state.extent, early, state.of_driver)
             finally:
                 cohort.joining = False
         self._model.starts.load_outer_state(state.outer)
@@ -108,9 +112,8 @@ class Handover:
         cohort.broadcasts.replace(state.broadcasts)
         self._model.reducer.load()  # The cohort's model already has what those hooks do to it.
         self._settle()
-        return state.place.progress, state.place.extent
 
-    def _get_model(self) -> None:
+    def get_model(self) -> None:
         with self._cohort.during(Phase.TOGETHER):
             self._model.unify_trained()
 
@@ -131,7 +134,7 @@ class Handover:
         cohort = self._cohort
         with cohort.during(Phase.ALONE):  # The script's code may gather, and no other rank is in it.
             rest = self._driver.take_rest()
-        state = JoinState(Place(progress, extent), cohort.broadcasts.contents(), self._model.starts.outer_state(), rest)
+        state = JoinState(progress, extent, cohort.broadcasts.contents(), self._model.starts.outer_state(), rest)
         bulk.put(cohort.link, map(_STATE_NAME.format, cohort.fresh), state)
 
     def _settle(self) -> None:

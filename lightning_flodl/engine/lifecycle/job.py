@@ -1,5 +1,6 @@
 """Opens and closes one job, such as a fit or a test, at the coordinator."""
 
+import itertools
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,7 +18,11 @@ from ...wire import files
 from ..checkpoint import copies
 from ..checkpoint.types import FilePath
 from ..progress import Basis, FitState
+from . import alone
 from .session import Session
+
+# Numbers the fits of this process, whichever front end runs them.
+FITS = itertools.count(1)
 
 
 class Target(NamedTuple):
@@ -65,6 +70,8 @@ class Job:
     def open(self, say: Callable[[str], None], *, is_folder_chosen: bool, sampler_seed: int) -> None:
         """Meet the other ranks, and agree on the run's folder and seeds. `say` prints a line."""
         cohort = self._cohort
+        if self._kind == "fit":
+            alone.stop_counting()
         self._state.restart = None
         self._state.at_boundary = False
         if not cohort.joining:

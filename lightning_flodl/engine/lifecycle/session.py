@@ -31,14 +31,16 @@ def current() -> "Session | None":
 class Session:
     """Connects this process to its cohort, and holds what must outlast a single job, such as a fit or a test.
 
-    `jobs` counts the jobs so far. `ended` is set once this rank is out of the cohort for good. `last_abort` has the
-    reason and the checkpoint of the last job that was aborted. `overrides` are undone when the session closes.
+    `jobs` counts the jobs so far, and the script `is_in_job` while one runs. `ended` is set once this rank is out of
+    the cohort for good. `last_abort` has the reason and the checkpoint of the last job that was aborted. `overrides`
+    are undone when the session closes.
     """
 
     def __init__(self, access: Access, sidecars: Sidecars | None, patience: float) -> None:
         global _current
         self.pid = os.getpid()
         self.jobs = 0
+        self.is_in_job = False
         self.ended: Abort | None = None
         self.last_abort: tuple[str, str | None] | None = None
         self.overrides = Overrides()

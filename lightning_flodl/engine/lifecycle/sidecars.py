@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -64,6 +65,7 @@ class Sidecars:
         """`external` ranks were started by torchrun or SLURM, and each works out the same address on its own."""
         self._devices = devices
         self._nodes = nodes
+        self._is_external = external
         # Under MPI reading the address is a broadcast, so every rank does. It is rank 0's, whose node need not be 0.
         self._main_address = environment.main_address if nodes > 1 else ""
         self._order = environment.global_rank() if external else environment.node_rank()
@@ -86,6 +88,20 @@ class Sidecars:
 
     def access(self, slot: int) -> Access:
         return Access(self.address, self.key, slot, len(self._devices))
+
+    def open(self, slot: int, ranks: int, command_for: Callable[[int], tuple[list[str], str | None]]) -> Access:
+        """Start the sidecars if this is the host's first rank, and return this rank's access to them.
+
+        Unless they are external, the agent starts the host's other ranks, each with its command and directory.
+        """
+        if self._is_external:
+            if slot == 0:
+                self.start([None] * len(self._devices), None, ranks, vital=False)
+            return replace(self.access(slot), devices=0)
+        others = [command_for(each) for each in range(1, len(self._devices))]
+        folder = others[0][1] if others else None
+        self.start([None, *(command for command, _ in others)], folder, ranks, vital=True)
+        return self.access(slot)
 
     def start(self, commands: list[list[str] | None], cwd: str | None, ranks: int, *, vital: bool) -> None:
         first = self._order == 0

@@ -19,6 +19,8 @@ from .batch_list import Drawn, pooled
 from .pooling import Endless, take
 from .sampler import CohortSampler
 
+# The sign for equal steps that such a sampler may give.
+IN_ORDER = "the script shards its samples without shuffling, so a rank may need its batches in order"
 _DEPTH = 3
 
 
@@ -71,17 +73,51 @@ class OwnShards(CohortSampler):
         for rank in sorted(range(self._sharding.num_replicas), key=own.__eq__):
             batches = self._batches
             if trial or rank != own:
-                batches = copy.deepcopy(batches, {id(self._loader.dataset): self._loader.dataset})
+                batches = self._copy()
                 cast(Sharding, _sharding(batches)).rank = rank
-            with forked_rng(self._run_seed, self.epoch, 1):
-                length = dataloaders.sized_len(batches)
-                if (taken := take(batches, math.inf if length is None else length, self.samples)) is None:
-                    raise Endless
-            drawn[rank] = taken
+            drawn[rank] = self._draw_from(batches)
         return [drawn[rank] for rank in sorted(drawn)]
 
     def draw(self, seed: int, nominal: int) -> Drawn:
         return pooled(self.shards(trial=False), nominal)
+
+    def _copy(self) -> Iterable[dataloaders.Indices]:
+        return copy.deepcopy(self._batches, {id(self._loader.dataset): self._loader.dataset})
+
+    def _draw_from(self, batches: Iterable[dataloaders.Indices]) -> packing.Batches:
+        with forked_rng(self._run_seed, self.epoch, 1):
+            length = dataloaders.sized_len(batches)
+            taken = take(batches, math.inf if length is None else length, self.samples)
+        if taken is None:
+            raise Endless
+        return taken
+
+
+class WholeEpoch(OwnShards):
+    """Draws an epoch from a sampler or a batch sampler that was written for one process, and so is not sharded."""
+
+    def __init__(self, loader: dataloaders.Loader, basis: Basis) -> None:
+        super().__init__(loader, basis)
+        self.user_sampler = getattr(self._batches, "sampler", cast(Iterable[int], self._batches))
+
+    @property
+    def batches(self) -> float:
+        length = dataloaders.sized_len(self._batches)
+        return math.inf if length is None else length
+
+    def shards(self, *, trial: bool) -> list[packing.Batches]:
+        return [self._draw_from(self._copy() if trial else self._batches)]
+
+    def is_alike_on(self, cohort: Cohort) -> bool:
+        """Whether rank 0's draw may stand for all: it is the one that each rank makes, or it has every sample."""
+        digest = ""
+        is_whole = False
+        with suppress(Exception):  # It cannot be copied, or has no end, which shows when it is drawn.
+            (drawn,) = self.shards(trial=True)
+            digest = packing.digest([drawn])
+            is_whole = packing.has_each_once(drawn, self.samples)
+        digests = set(cohort.exchange("the sampler's draws", digest).values())
+        return cohort.agree("the verdict on the sampler", is_whole or len(digests) == 1)
 
 
 def keeps_order(loader: dataloaders.Loader) -> bool:

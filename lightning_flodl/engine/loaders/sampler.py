@@ -1,5 +1,6 @@
 """Defines the sampler that takes the place of a DistributedSampler, and can give any rank's shard."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import cast
 
@@ -11,6 +12,11 @@ from torch.utils.data import DistributedSampler
 from ...data.randomness import forked_rng
 from ..progress import Basis
 from .dataloaders import index_sampler
+
+
+def sampler_seed() -> int:
+    """The seed of the shuffle: 0 as in torch's DistributedSampler, unless Lightning's `seed_everything` has set one."""
+    return int(os.environ.get("PL_GLOBAL_SEED", 0))
 
 
 class CohortSampler(DistributedSampler[int]):

@@ -13,7 +13,7 @@ from ...core.pacing.ledger import LedgerState
 from ...core.pacing.slices import GlobalBatches, Slice, SlicedStep, own_samples
 from ...core.training.window import Lease
 from ..progress import Progress
-from . import packing
+from . import dataloaders, packing
 from .batch_list import Batch, EpochList
 from .sources import Dealt
 
@@ -23,6 +23,13 @@ def refuse(what: str, fix: str = "Use a DataLoader with a batch_size, over a dat
         f'Pacing(deal="samples") cannot cut the batches of {what}. {fix}, or use Pacing(deal="equal") to give every '
         "rank DDP's batches."
     )
+
+
+def check_cuttable(given: Sequence[dataloaders.Loader]) -> None:
+    if any(loader.batch_sampler is None for loader in given):
+        refuse("a loader whose dataset gives whole batches")
+    if any(map(dataloaders.has_own_batch_sampler, given)):
+        refuse("a batch sampler of your own, which chooses the samples that go together")
 
 
 class SampleOrder:
@@ -75,6 +82,14 @@ class Sliced(Dealt):
     slice = Slice((), 1.0)
     mass = 0
     _order: SampleOrder | None = None
+
+    @property
+    def has_weight_left(self) -> bool:
+        """Whether a later batch of the step counts. A rank that has no part in a batch gets a slice of scale 0."""
+        return any(part.scale for part in self._parts)
+
+    def fit_ledger(self, progress: Progress) -> None:
+        progress.ledger = self.order(progress).by_ticks(progress.ledger)
 
     def order(self, progress: Progress) -> SampleOrder:
         if self._order is None or self._order.steps is not self.steps:

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 
 from ...core.pacing.ledger import LedgerState, Read, Reading
 from ...core.training.window import Lease
+from ..progress import Progress
 from . import dataloaders
 from .batch_list import Batch, Step
 
@@ -80,6 +81,14 @@ class Dealt(Source):
         self.depth = max(loader.depth for loader in self._loaders)
         self._lease: deque[tuple[int, Step]] = deque()
         self._batches: deque[Batch] = deque()
+
+    def fit_ledger(self, progress: Progress) -> None:
+        """Bring an epoch's ledger, which another way of dealing may have left, into the form that this one needs."""
+        if progress.ledger.owed:
+            raise ValueError(
+                f"The checkpoint stands in the middle of epoch {progress.epoch}, and holds only slices of some "
+                'batches. Resume with Pacing(deal="samples"), or from an epoch\'s end.'
+            )
 
     def lease(self, lease: Lease) -> None:
         self._lease = deque((position, self.steps[position]) for position in lease.positions)

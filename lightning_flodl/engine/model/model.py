@@ -18,14 +18,11 @@ from ...rank.peer_group import PeerGroup
 from ...rank.reducer import Reducer
 from ...rank.shared_reducer import SharedReducer
 from ...rank.tensors import Tensors, describe, transient_names, walk
-from ..checkpoint.types import StateDict
+from ..checkpoint.types import MOMENTUM, OUTER_OPTIMIZER, StateDict
 from .optimizers import OptimizerCheck
 from .starts import Starts
 from .trained import Trained
 
-# Keys in a checkpoint.
-MOMENTUM = "momentum"
-OUTER_OPTIMIZER = "outer_optimizer"
 # The shapes that this script's earlier fits have trained. A tensor of such a shape never counts as frozen, because
 # another run of the script may end those fits with other values.
 _TRAINED_SHAPES: set[tuple[int, ...]] = set()
@@ -181,10 +178,14 @@ class CohortModel:
             for module, state in zip(modules, states, strict=True):
                 module.load_state_dict(state)
 
+    def is_in_lockstep(self) -> bool:
+        """Whether there are other ranks, and all of them take the running step."""
+        cohort = self.reducer.cohort
+        return cohort.meets("an optimizer's step", Caller.STOCK) and cohort.size > 1
+
     def average_step_of(self, optimizer: Optimizer, mass: int) -> None:
         """Average the parameters that this optimizer has just stepped, in the middle of a step that all ranks take."""
-        cohort = self.reducer.cohort
-        if cohort.meets("an optimizer's step", Caller.STOCK) and cohort.size > 1:
+        if self.is_in_lockstep():
             stepped = [each for group in optimizer.param_groups for each in group["params"] if each.requires_grad]
             number = next((at for at, each in enumerate(self.optimizers()) if each is optimizer), 0)
             self.lanes.average(lanes.OPTIMIZERS + number, stepped, mass)

@@ -1,7 +1,7 @@
 """Refuses optimizers that would undo the average: by a copy of the weights, or by stepping only a shard of them."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -61,22 +61,23 @@ class OptimizerCheck:
         self._traces: list[_Trace] = []
         self._planted = self._reduced = False
 
-    def step(self, optimizer: Optimizer, stock: Callable[[], object]) -> object:
+    @contextmanager
+    def stepping(self, optimizer: Optimizer) -> Iterator[None]:
+        """Encloses one step of the optimizer."""
         self._traces = []
         self._planted = False
         self._reduced = False
         try:
             with listening(partial(self._on_collective, optimizer)):
-                result = stock()
+                yield
         finally:
             undone = [self._read(trace) for trace in self._traces]
         if any(undone):
             raise RuntimeError(
                 f"{type(optimizer).__name__} keeps its own copy of the weights, so its steps would undo what the other "
                 "ranks have learned. Use an optimizer that steps the parameters themselves, such as torch.optim.AdamW; "
-                'for float32 master weights, use it with precision="bf16-mixed".'
+                "for float32 master weights, use it with mixed precision."
             )
-        return result
 
     def users_code(self) -> AbstractContextManager[None]:
         return listening(None)

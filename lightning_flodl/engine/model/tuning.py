@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ...core.protocol.messages import Struct
+from .moments import Groups
 
 _SWITCHES = ("training", "track_running_stats")
 
@@ -21,7 +22,7 @@ class Tuning(Struct):
 
     trainable: dict[str, bool]
     switches: dict[str, dict[str, bool]]
-    groups: list[list[list[str | None]]]
+    groups: list[Groups]
 
     @classmethod
     def of(cls, module: nn.Module, optimizers: Sequence[Optimizer]) -> "Tuning":

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ...core.protocol.messages import Get, RunPlace
 from ...engine.checkpoint import copies, values
-from ...engine.checkpoint.types import Checkpoint, StateDict
+from ...engine.checkpoint.types import FIT, RESTORED, RUN, Checkpoint, StateDict
 from ...engine.progress import KEY
 from ...rank import bulk
 from ...rank.cohort import Cohort
@@ -17,7 +17,6 @@ from .restart import DATAMODULE, Boundary, Restart
 
 # In a ModelCheckpoint's file: it was written in a boundary, whose restart record the coordinator has.
 AT_BOUNDARY = "at_boundary"
-FIT = "fit"
 log = logging.getLogger(__name__)
 
 
@@ -40,7 +39,7 @@ class Continuing:
         if record is None and not self.own:
             return
         stored = checkpoint.get(KEY, {})
-        run = stored.get(resuming.RUN) or self.place.run
+        run = stored.get(RUN) or self.place.run
         states = checkpoint.setdefault("callbacks", {})
         if record is not None:
             stored.update(record.progress)
@@ -50,7 +49,7 @@ class Continuing:
         if record is not None:
             record.states.update(states)
             stored[restart.KEY] = record
-        if resuming.RESTORED in stored:
+        if RESTORED in stored:
             self._load_states(checkpoint.pop("callbacks"))
         replays = record is None or record.boundary is not None
         leftovers = top_k.Leftovers(

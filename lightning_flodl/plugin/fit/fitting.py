@@ -10,7 +10,7 @@ from ...engine import signature
 from ...engine.checkpoint.types import Checkpoint, StateDict
 from ...engine.lifecycle.handover import Handover
 from ...engine.lifecycle.journal import Journal
-from ...engine.loaders import description
+from ...engine.loaders import account, description
 from ...engine.model.model import CohortModel
 from ...engine.progress import KEY, FitState, Progress
 from ..checkpoint import restart, resuming
@@ -18,8 +18,7 @@ from ..checkpoint.restart import Restart
 from ..checkpoint.schedule import Schedule
 from ..clock.clock import TrainerClock
 from ..clock.clockwork import Clockwork
-from ..clock.schedulers import Schedulers
-from ..loaders import account
+from ..lifecycle.joining import TrainerState
 from ..loaders.data import TrainingData
 from .epoch import TrainerEpoch, agree_on_stopping
 from .epoch_start import EpochStart
@@ -39,7 +38,7 @@ class Fitting:
         data: TrainingData,
         model: CohortModel,
         handover: Handover,
-        schedulers: Schedulers,
+        joinable: TrainerState,
         journal: Journal,
     ) -> None:
         self.epoch: TrainerEpoch | None = None
@@ -49,6 +48,7 @@ class Fitting:
         self._data = data
         self._model = model
         self.handover = handover
+        self._joinable = joinable
         self._loop = data.loop
         self._trainer = data.loop.trainer
         self._cohort = model.reducer.cohort
@@ -60,7 +60,7 @@ class Fitting:
         self._loaded_states: dict[str, StateDict] = {}
         self._epoch_start = EpochStart(data.loop)
         self.loading_model = self._epoch_start.loading_model
-        self._clockwork = Clockwork(data.loop, data.dealing, schedulers)
+        self._clockwork = Clockwork(data.loop, data.dealing, joinable.schedulers)
         self.data_loaded = data.loaded
         self.agree_on_stopping = partial(agree_on_stopping, self._trainer, self._cohort)
 
@@ -185,7 +185,10 @@ class Fitting:
 
     def run_epoch(self) -> None:
         if joining := self._cohort.joining:
-            progress, extent = self.handover.join()
+            with self.handover.joining() as arrival:
+                self._joinable.catch_up(arrival, self.handover.get_model)
+            progress = arrival.progress
+            extent = arrival.extent
         else:
             resumed = self._resume
             self._resume = None
@@ -198,7 +201,7 @@ class Fitting:
                 signature.compare(self._cohort, signature.of_optimizers(self._trainer.optimizers, self._model.settings))
                 self._check_earlier_dataset(progress)
                 self.handover.describe()
-                account.announce(self._data, self._cohort, self._model.settings)
+                account.announce(self._data.source, self._data.dealing, self._cohort, self._model.settings)
             self._cohort.remembering = False
         assert self._data.source is not None
         clock = TrainerClock(self._clockwork, progress, extent)
@@ -216,7 +219,7 @@ class Fitting:
                 if was_entering:
                     self._restarts.share_epoch_so_far()
                 self._model.unify_trained()
-        count = account.counter(self._data, progress, self._cohort)
+        count = account.counter(self._data.source, progress, self._cohort, self._data.lengths)
         epoch.run(partial(self.handover.admit, progress, extent), admitted=joining)
         if self._cohort.leads:
             self._cohort.link.send(count())

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, replace
 
 from ...core.protocol import messages as m
+from ...engine.checkpoint.types import FROZEN
 from ...engine.model.model import CohortModel
 from ...engine.progress import ANCHORS, FitState, encode
 from ..checkpoint import restart as records, resuming, schedule
@@ -153,7 +154,7 @@ class Restarts:
         return replace(progress, anchors=()).to_dict() | {
             ANCHORS: anchors,
             schedule.KEY: schedule.encode(self._callbacks.trainer),
-            resuming.FROZEN: self._model.frozen.prints,
+            FROZEN: self._model.frozen.prints,
             resuming.BOUNDARY: self.boundary and asdict(replace(self.boundary, stop=min(self.boundary.stop, 2**62))),
             records.KEY: record,
         }

@@ -1,14 +1,11 @@
 """Saves a Trainer when the engine halts its fit, and tells the user how to resume."""
 
-import os
-import shlex
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Sequence
 from typing import cast
 
+import torch
+
 from ...engine.lifecycle.session import Session
-from ...engine.progress import FitState
-from ..checkpoint import stopping
 from ..lightning import connectors
 from ..lightning.types import DDPStrategy, Trainer
 
@@ -24,19 +21,15 @@ class TrainerSaver:
     def position(self) -> tuple[int, int]:
         return self._trainer.current_epoch, self._trainer.global_step
 
-    def save(
-        self, places: Iterator[str], facts: Mapping[str, object], state: FitState, failures: list[str]
-    ) -> str | None:
-        return stopping.save(self._trainer, places, facts, state, failures)
+    def write(self, path: str) -> None:
+        connectors.save(self._trainer, connectors.SaveRequest(path, weights_only=False))
+        connectors.finish_writing(self._strategy.checkpoint_io)
 
-    def how_to_resume(self, folder: str) -> str:
-        """A command is given only for a plain script: `launch` prints a line of its own."""
-        advice = "Pass it as ckpt_path to resume"
-        if not (self._session.vital and self._trainer.num_nodes == 1 and os.path.isfile(sys.argv[0])):
-            return f"{advice}."
-        devices = ",".join(map(str, self._strategy.parallel_devices or ()))
-        options = ["--resume", folder, "--bind", "127.0.0.1", "--devices", devices]
-        return f"{advice}, or run:\n  {shlex.join(['flodl-lightning', 'launch', *options, *sys.argv])}"
+    def advice(self) -> str:
+        return "Pass it as ckpt_path to resume"
+
+    def devices(self) -> Sequence[torch.device]:
+        return self._strategy.parallel_devices or ()
 
     def requeue_signal(self) -> int | None:
         """The user's choice, where SLURM has started this process. Lightning leaves a signal with a handler alone."""

@@ -13,12 +13,11 @@ from ..sync import nested
 class TrainerSession(sessions.Session):
     """A session in which each job is a Trainer call.
 
-    It knows whether the first Trainer `began_with_one_device`, and whether the script `is_in_call` now.
+    It knows whether the first Trainer `began_with_one_device`.
     """
 
     def __init__(self, access: Access, sidecars: Sidecars | None, patience: float) -> None:
         self.began_with_one_device = False
-        self.is_in_call = False
         self.files = OwnFiles()
         self._flavors = set[Flavor]()
         self._noticed_trees: set[str] = set()

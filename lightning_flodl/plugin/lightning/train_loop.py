@@ -5,7 +5,6 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
 from math import inf
 from typing import Any, Protocol, cast
 
@@ -22,7 +21,7 @@ from .loaders import fetches_itself, own_length
 class OptimizerCheck(Protocol):
     """Watches an optimizer's steps, to refuse one that would undo the average."""
 
-    def step(self, optimizer: Optimizer, stock: Callable[[], object]) -> object: ...
+    def stepping(self, optimizer: Optimizer) -> AbstractContextManager[None]: ...
     def users_code(self) -> AbstractContextManager[None]: ...
     def gradient_is_known(self, optimizer: Optimizer) -> None: ...
 
@@ -378,7 +377,8 @@ class CheckedSteps(pl.Precision):
             with self.check.users_code():
                 return closure()
 
-        return self.check.step(optimizer, partial(super().optimizer_step, optimizer, model, users_closure, **kwargs))
+        with self.check.stepping(optimizer):
+            return super().optimizer_step(optimizer, model, users_closure, **kwargs)
 
     def _after_closure(self, model: pl.LightningModule, optimizer: Optimizer) -> None:  # type: ignore[override]
         with self.check.users_code():

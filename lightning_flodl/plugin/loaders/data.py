@@ -34,8 +34,6 @@ from . import following
 from .rank_streams import RankStreams
 from .streams import Stream
 
-_IN_ORDER = "the script shards its samples without shuffling, so a rank may need its batches in order"
-
 
 class TrainingData:
     """Follows Lightning's set-up of a fit's training loaders, and makes the `source` of this rank's batches.
@@ -122,7 +120,7 @@ class TrainingData:
                 self._dealable[number] = own_sampler.is_dealable(loader, self._cohort, basis)
             if self._dealable[number]:
                 if own_sampler.keeps_order(loader):
-                    self.dealing.notice(_IN_ORDER)
+                    self.dealing.notice(own_sampler.IN_ORDER)
                 loader, sampler = own_sampler.take_over(loader, basis)
                 self.shard(sampler, loader)
         self._made.append((loader, sampler))
@@ -243,10 +241,7 @@ class TrainingData:
             sliced.refuse("a `training_step` that takes `dataloader_iter`", "Let it take a batch")
         if not is_dealt:
             sliced.refuse("a stream, or of a loader that keeps its own state or sharding")
-        if any(loader.batch_sampler is None for loader in given):
-            sliced.refuse("a loader whose dataset gives whole batches")
-        if any(map(dataloaders.has_own_batch_sampler, given)):
-            sliced.refuse("a batch sampler of your own, which chooses the samples that go together")
+        sliced.check_cuttable(given)
 
     def _seed_shards(self) -> None:
         seed = self._state.basis.seed + self._trainer.current_epoch
@@ -296,7 +291,7 @@ class TrainingData:
         strict = "samples" not in self._exempt
         steps = source.steps = self._dealer.begin(progress, padded=self._padded, resumed=resumed, strict=strict)
         if self._dealer.is_in_order(steps, progress.nominal):
-            self.dealing.agree([_IN_ORDER])
+            self.dealing.agree([own_sampler.IN_ORDER])
         if offsets := progress.ledger.offsets:  # In releases up to 0.2.0, each rank kept the shard of its own sampler.
             if progress.readers or (self._dealer.pools and progress.ledger.cursor != self._cohort.size):
                 self.rank_streams.refuse_to_resume(progress)
@@ -304,13 +299,7 @@ class TrainingData:
             progress.ledger = LedgerState().including([position for position in done if position < len(steps)])
         if progress.ledger.cursor > len(steps):  # A place from DDP, whose list is padded.
             progress.ledger = LedgerState(len(steps), len(steps))
-        if isinstance(source, sliced.Sliced):
-            progress.ledger = source.order(progress).by_ticks(progress.ledger)
-        elif progress.ledger.owed:
-            raise ValueError(
-                f"The checkpoint stands in the middle of epoch {progress.epoch}, and holds only slices of some "
-                'batches. Resume with Pacing(deal="samples"), or from an epoch\'s end.'
-            )
+        source.fit_ledger(progress)
         self._check_divided(progress)
         progress.loader_rng = self._randomness if self.reloads else ""
         if self._dealer.pools:

@@ -4,12 +4,11 @@ These changes to Lightning's classes are never undone. They are made only in a p
 """
 
 import functools
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ...engine.lifecycle.session import Session
-from ...engine.probe import process
+from ...engine.probe import measuring, process
 from ...engine.probe.process import is_probed as is_probed
 from ...engine.probe.scratch import scratch
 from ..lightning import dry_run
@@ -71,15 +70,10 @@ def ending(session: Session, flavor: Flavor) -> Iterator[None]:
 
     Only a call that comes before `fit`, and goes well, returns to the script.
     """
-    process.closers.append(session.close)
-    if session.cohort.joining:
-        print("flodl: the probe has begun without this rank. Have it wait, with --min-ranks.", file=sys.stderr)
-        process.end(0)
+    measuring.begin(session)
     try:
         yield
     except flavor.tuner_exit:
-        if not (session.local or session.slot):
-            print("flodl: this host has been measured. The answer is on the launcher's.", file=sys.stderr)
-        process.end(0)
+        measuring.end(session)
     except BaseException as error:
         process.fail(error)

@@ -13,6 +13,7 @@ from ...core.report import WindowReport
 from ...core.training.phase import Phase
 from ...engine.lifecycle.faults import is_out_of_memory
 from ...engine.overrides import Overrides
+from ...engine.probe.measuring import FAILURE
 from ...engine.progress import FitState
 from ...rank.cohort import Cohort
 from ..clock.clock import TrainerClock
@@ -22,8 +23,6 @@ from .cutting import Cutting
 from .reading import Reading
 from .shrinking import Shrinking
 
-# With its member's number, the key in the store of why a rank has given up.
-FAILURE = "probe failure "
 _LOADS_KEPT = 100
 
 

@@ -2,31 +2,25 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from typing import cast
 
 import fsspec
 
-from ...engine.progress import FitState
 from ...wire import earlier_runs, files
-from ..lightning import connectors
-from ..lightning.flavor import Flavor
-from ..lightning.types import Trainer
-from . import saving
+from ..progress import FitState
 
 
-def check_writable(trainer: Trainer, flavor: Flavor, save_path: str) -> None:
-    """Raise if `save_path` cannot be written.
-
-    A URL is not checked under a CheckpointIO of the user's own, to which it may mean anything.
-    """
+def check_writable(save_path: str, *, checks_urls: bool = True) -> None:
+    """Raise if `save_path` cannot be written."""
     try:
         if (path := files.local_path(save_path)) is not None:
             if save_path.endswith(os.sep) or path.is_dir():
                 raise IsADirectoryError("it is a folder")
             path.parent.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=path.parent).close()
-        elif saving.is_stock(trainer.strategy.checkpoint_io, flavor):
+        elif checks_urls:
             system, probe = fsspec.url_to_fs(f"{save_path}.{os.getpid()}.probe")
             system.pipe_file(probe, b"")
             system.rm_file(probe)
@@ -38,14 +32,17 @@ def check_writable(trainer: Trainer, flavor: Flavor, save_path: str) -> None:
 
 
 def save(
-    trainer: Trainer, places: Iterator[str], facts: Mapping[str, object], state: FitState, failures: list[str]
+    write: Callable[[str], None],
+    places: Iterator[str],
+    facts: Mapping[str, object],
+    state: FitState,
+    failures: list[str],
 ) -> str | None:
     """Returns the first of the places that holds the checkpoint, and adds to `failures` for the others."""
     for path in places:
         try:
-            earlier_runs.make_room(path, state.run, trainer.global_step, [state.resumed_run])
-            connectors.save(trainer, connectors.SaveRequest(path, weights_only=False))
-            connectors.finish_writing(trainer.strategy.checkpoint_io)
+            earlier_runs.make_room(path, state.run, cast(int, facts["step"]), [state.resumed_run])
+            write(path)
         except Exception as error:
             failures.append(f"flodl: this rank could not save {path}: {error!r}")
             if (local := files.local_path(path)) and local.parent.name.startswith(files.SPARE_FOLDER):

@@ -1,0 +1,1 @@
+"""Lets a training loop of the user's own drive the engine. It imports no Lightning."""
