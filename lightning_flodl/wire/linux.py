@@ -113,10 +113,12 @@ def resize_terminal(fd: int, lines: int, columns: int) -> None:
 def process_state(pid: int) -> str:
     """One of running, stopped and gone."""
     try:
-        letter = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
-    except (OSError, IndexError):
+        status = psutil.Process(pid).status()
+    except psutil.Error:
         return "gone"
-    return {"Z": "gone", "X": "gone", "T": "stopped"}.get(letter, "running")
+    if status in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD):
+        return "gone"
+    return "stopped" if status == psutil.STATUS_STOPPED else "running"
 
 
 def stop_signals() -> list[signal.Signals]:
@@ -155,7 +157,8 @@ def dying_with_parent() -> Callable[[], None]:
 
 def _field(path: Path, name: str) -> str:
     """The value in the first line of the form `name: value`, or "" if there is none."""
-    found = re.search(rf"^{name}\s*:\s*(.+)$", path.read_text(), re.MULTILINE)
+    text = path.read_text(errors="replace")  # The kernel may cut a process's name in the middle of a letter.
+    found = re.search(rf"^{name}\s*:\s*(.+)$", text, re.MULTILINE)
     return found[1] if found else ""
 
 

@@ -4,6 +4,8 @@ import errno
 import os
 import resource
 import signal
+import subprocess
+import sys
 import tempfile
 
 import pytest
@@ -44,3 +46,20 @@ def test_a_reopened_file_has_an_offset_of_its_own():
         with open(linux.reopen(file.fileno()), "rb") as again:
             assert again.read(3) == b"con"
         assert file.tell() == len(b"content")
+
+
+def test_a_process_is_running_stopped_or_gone_whatever_its_name(tmp_path):
+    """The kernel cuts a name after 15 bytes, which here is in the middle of a letter."""
+    program = tmp_path / "обучение) Z"
+    program.symlink_to(sys.executable)
+    with subprocess.Popen([program, "-c", "input()"], stdin=subprocess.PIPE) as child:
+        try:
+            assert linux.process_state(child.pid) == "running"
+            child.send_signal(signal.SIGSTOP)
+            os.waitid(os.P_PID, child.pid, os.WSTOPPED)
+            assert linux.process_state(child.pid) == "stopped"
+        finally:
+            child.kill()
+        os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+        assert linux.process_state(child.pid) == "gone", "it has ended, though nobody has collected its exit code"
+    assert linux.process_state(child.pid) == "gone"
