@@ -6,7 +6,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -26,7 +26,7 @@ def local_path(path: object) -> Path | None:
 
 
 def partial_path(path: Path, writer: int = 0) -> Path:
-    """Where a file is written before it is renamed to `path`.
+    """The hidden name that a file has before it is renamed to `path`.
 
     That is beside the target, because a rename is atomic only within one file system. The name is short and has nothing
     of the target's, or Lightning's resume under SLURM would take the file for a checkpoint.
@@ -63,24 +63,61 @@ def claim(folder: Path) -> BinaryIO | None:
     return lock
 
 
+def _can_name_later(partial: Path) -> bool:
+    """Try with an empty file whether the file system lets one be written first, and get this name afterwards."""
+    with suppress(OSError), linux.nameless_file(partial.parent) as trial:
+        partial.unlink(missing_ok=True)
+        linux.give_name(trial, partial)
+        partial.unlink()
+        return True
+    return False
+
+
+class Draft:
+    """Holds a `file` that is being written, and that takes the place of `target` when it is published.
+
+    Until then the file has no name, so a writer that is killed leaves nothing behind. On a file system that does not
+    allow this, it has a hidden name. Drafts of one target that may exist at the same time differ in `writer`.
+    """
+
+    def __init__(self, target: Path, writer: int = 0) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        self.target = target
+        self.writer = writer
+        self._partial = partial_path(target, writer)
+        self._is_nameless = _can_name_later(self._partial)
+        self.file = linux.nameless_file(target.parent) if self._is_nameless else open(self._partial, "wb")  # noqa: SIM115
+
+    def sync(self) -> None:
+        """Wait until all that was written is on the disk."""
+        self.file.flush()
+        os.fsync(self.file.fileno())
+
+    def publish(self) -> None:
+        """Put the file in the target's place. Call `sync` first."""
+        if self._is_nameless:
+            linux.give_name(self.file, self._partial)  # Only a rename can replace a file.
+        self.file.close()
+        os.replace(self._partial, self.target)
+
+    def close(self) -> None:
+        """Throw the file away, unless it is published."""
+        with suppress(OSError):  # A full disk also refuses what was still buffered.
+            self.file.close()
+        with suppress(OSError):
+            self._partial.unlink()
+
+
 @contextmanager
 def atomic(path: str | os.PathLike[str], writer: int = 0) -> Iterator[BinaryIO]:
     """Open a file that takes the place of `path` only once it is complete.
 
     Processes that may write one path at the same time each give another number as `writer`.
     """
-    target = Path(path)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = partial_path(target, writer)
-    try:
-        with open(partial, "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, target)
-    finally:
-        with suppress(OSError):
-            partial.unlink()
+    with closing(Draft(Path(path), writer)) as draft:
+        yield draft.file
+        draft.sync()
+        draft.publish()
 
 
 def can_write(path: Path) -> bool:

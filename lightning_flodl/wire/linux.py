@@ -94,6 +94,21 @@ def reopen(fd: int) -> int:
     return os.open(_THIS_PROCESS / "fd" / str(fd), os.O_RDONLY)
 
 
+def nameless_file(folder: Path) -> BinaryIO:
+    """A new file on the folder's disk, which ends with this process unless it gets a name. NFS has no such files."""
+    return open(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
+
+
+def give_name(file: BinaryIO, path: Path) -> None:
+    """Give a file from `nameless_file` a name that is not taken."""
+    descriptors = os.open(_THIS_PROCESS / "fd", os.O_RDONLY)
+    try:
+        # Without `src_dir_fd`, Python would link the entry in /proc, and not the file that it stands for.
+        os.link(str(file.fileno()), path, src_dir_fd=descriptors)
+    finally:
+        os.close(descriptors)
+
+
 def open_terminal() -> tuple[int, int]:
     """A terminal that passes bytes on unchanged: the end to read, and the end for a program to write to."""
     import tty
