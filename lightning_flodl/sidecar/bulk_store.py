@@ -42,7 +42,7 @@ class BulkStore:
                 put, incoming = self._arriving.pop((host, transfer)) if last else self._arriving[host, transfer]
                 incoming.write(message)
                 if last and put.copy:
-                    self._send(host, m.Uploaded(transfer, self._saves.keep(put, incoming.file, incoming.error)))
+                    self._saves.keep(put, incoming.file, incoming.error, partial(self._tell_place, host, transfer))
                 elif last:
                     self._stored |= dict.fromkeys(put.keys, incoming)
         for each in [each for each in self._wanted if each[1].get.key in self._stored]:
@@ -51,6 +51,8 @@ class BulkStore:
             self._deliver(each[0], each[1].transfer, None if stored.error else stored.file, stored.error)
 
     def pump(self, line_to: Callable[[int], Line | None]) -> None:
+        """Answer for the copies that have reached the disk, and send what the lines have room for."""
+        self._saves.finish_copies()
         for host, outgoing in self._outgoing.items():
             if line := line_to(host):
                 outgoing.pump(line)
@@ -72,6 +74,9 @@ class BulkStore:
     def clear(self) -> None:
         """At the end of a job, drop all files but those that are to outlast it."""
         self._stored = {key: each for key, each in self._stored.items() if key in self._lasting}
+
+    def _tell_place(self, host: int, transfer: int, place: str) -> None:
+        self._send(host, m.Uploaded(transfer, place))
 
     def _deliver(self, host: int, transfer: int, file: BinaryIO | None, error: str) -> None:
         if file is None:

@@ -13,6 +13,7 @@ from ..core.errors import UsageError
 from ..core.protocol.messages import Identity
 from ..wire import files
 from ..wire.states import State, States, run_of
+from ..wire.writer import BackgroundWriter
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,8 @@ class Folders:
         self.resume: State | None = None
         self.is_resumed = False
         self._last_fit = 0
-        self.states = States(Path(), run)
+        self._writer = BackgroundWriter()
+        self.states = States(Path(), run, writer=self._writer)
         self._run = run
         self._fixed = False
         self._claims: dict[Path, BinaryIO | None] = {}
@@ -60,7 +62,7 @@ class Folders:
         self.is_resumed = resume
         if not resume:
             self._warn_of_earlier_run(folder)
-        self.states = States.read(folder) if resume else States(folder, self._run)
+        self.states = States.read(folder, self._writer) if resume else States(folder, self._run, writer=self._writer)
         self.states.put_back()
         newest = self.states.newest() if resume else None
         self.states.script = list(script)
@@ -92,7 +94,7 @@ class Folders:
             self._claim(folder)
         if self.own is None and self.states.folder != folder:
             known = self.states.fits
-            self.states = States(folder, self._run)
+            self.states = States(folder, self._run, writer=self._writer)
             self.states.fits = known
         return folder
 
@@ -149,6 +151,8 @@ class Folders:
             lock.close()
 
     def close(self) -> None:
+        """Finish what is being written, and only then let other runs have the folders."""
+        self._writer.close()
         for lock in filter(None, self._claims.values()):
             lock.close()
 

@@ -1,10 +1,15 @@
 """Keeps track of the checkpoints that the coordinator's host can reach: copies, and the states to resume from."""
 
 import hashlib
+import itertools
 import logging
 import os
-from contextlib import suppress
-from dataclasses import asdict
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import closing, suppress
+from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,6 +21,7 @@ from ..core.protocol.messages import Progress, Put, Restart, Wrote
 from ..wire import earlier_runs, files, recovery, stamps
 from ..wire.states import RESTARTS, States
 
+_NOT_KEPT = "cannot keep a copy of %s: %s"
 log = logging.getLogger(__name__)
 
 
@@ -23,6 +29,35 @@ def _replaceable(path: Path) -> bool:
     with suppress(OSError), open(path, "rb") as file:
         return recovery.is_recovery(file)
     return not os.path.lexists(path)
+
+
+def _keep_as_earlier(file: Path) -> None:
+    if file.exists():
+        file.rename(file.with_stem(f"{file.stem[:200]}.earlier-{file.stat().st_mtime_ns}"))
+
+
+def _publish(draft: files.Draft, make_room: Callable[[], None], error: str) -> str:
+    """Put a copy in its place, unless its transfer had an `error`. Returns what has gone wrong, or ""."""
+    with closing(draft):
+        if error:
+            return error
+        try:
+            draft.sync()
+            make_room()
+            draft.publish()
+        except OSError as failure:
+            return str(failure)
+    return ""
+
+
+@dataclass(frozen=True)
+class _Arrival:
+    """A copy whose transfer is over, and which is on its way to the disk. `tell` waits to hear of its place."""
+
+    path: str
+    draft: files.Draft
+    error: Future[str]
+    tell: Callable[[str], None]
 
 
 class Saves:
@@ -37,6 +72,8 @@ class Saves:
     def __init__(self) -> None:
         self._files: dict[str, Path] = {}
         self._copies: set[Path] = set()
+        self._drafts: dict[BinaryIO, files.Draft] = {}
+        self._arrivals: deque[_Arrival] = deque()
         self._restart: Restart | None = None
         self._fit = 0
 
@@ -58,36 +95,47 @@ class Saves:
         self._restart = None if restart.complete else restart
 
     def open_copy(self, put: Put) -> BinaryIO:
-        (file := self._target(put)).parent.mkdir(parents=True, exist_ok=True)
-        return open(files.partial_path(file), "wb")
+        # Two copies of one checkpoint are on their way if its writer has died, and the next rank has written it again.
+        taken = {draft.writer for draft in self._drafts.values()}
+        writer = next(number for number in itertools.count() if number not in taken)
+        draft = files.Draft(self._target(put), writer)
+        self._drafts[draft.file] = draft
+        return draft.file
 
-    def keep(self, put: Put, copy: BinaryIO | None, error: str) -> str:
-        """Put a copy in its place, once all of it has come. Returns that place, or "" if it could not be written."""
-        file = self._target(put)
-        try:
-            if error or copy is None:
-                raise OSError(error)
-            with copy:
-                os.fsync(copy.fileno())
-            self._make_room(put, file)
-            os.replace(files.partial_path(file), file)
-        except OSError as failure:
-            log.warning("cannot keep a copy of %s: %s", put.keys[0], failure)
-            with suppress(OSError):
-                files.partial_path(file).unlink()
-            return ""
-        self._files[put.keys[0]] = file
-        self._copies.add(file)
-        return str(file)
+    def keep(self, put: Put, copy: BinaryIO | None, error: str, tell: Callable[[str], None]) -> None:
+        """Begin to put a copy in its place, once all of it has come.
 
-    def _make_room(self, put: Put, file: Path) -> None:
-        """Rename a file that the copy must not replace: an earlier run's, or a later fit's."""
+        When that is done, `finish_copies` will `tell` the place, or "" if the copy could not be written.
+        """
+        if copy is None:
+            log.warning(_NOT_KEPT, put.keys[0], error)
+            return tell("")
+        draft = self._drafts[copy]
+        published = self.states.writer.submit(partial(_publish, draft, self._room_maker(put, draft.target), error))
+        self._arrivals.append(_Arrival(put.keys[0], draft, published, tell))
+
+    def finish_copies(self) -> None:
+        """Take note of the copies that the disk is done with, and tell those who wait for them."""
+        while self._arrivals and self._arrivals[0].error.done():
+            arrival = self._arrivals.popleft()
+            del self._drafts[arrival.draft.file]
+            if error := arrival.error.result():
+                log.warning(_NOT_KEPT, arrival.path, error)
+                arrival.tell("")
+            else:
+                self._files[arrival.path] = arrival.draft.target
+                self._copies.add(arrival.draft.target)
+                arrival.tell(str(arrival.draft.target))
+
+    def _room_maker(self, put: Put, file: Path) -> Callable[[], None]:
+        """A function that renames a file which the copy must not replace: an earlier run's, or a later fit's."""
         if put.shutdown:
-            earlier_runs.make_room(str(file), self.states.run, 0)
-        elif file.exists() and file not in self._files.values():
-            file.rename(file.with_stem(f"{file.stem[:200]}.earlier-{file.stat().st_mtime_ns}"))
-        elif 0 < self._fit < max(self.states.fits, default=0):
-            stamps.set_aside(str(file), self.states.run, self._fit)
+            return partial(earlier_runs.make_room, str(file), self.states.run, 0)
+        if file not in self._files.values():
+            return partial(_keep_as_earlier, file)
+        if 0 < self._fit < max(self.states.fits, default=0):
+            return partial(stamps.set_aside, str(file), self.states.run, self._fit)
+        return lambda: None
 
     def wrote(self, wrote: Wrote, *, local: bool) -> None:
         if local and wrote.file:
@@ -103,6 +151,8 @@ class Saves:
         if self._restart is not None and self._restart.step == wrote.step:
             self.states.keep_restart(wrote.fit, wrote.step, self._restart.record)
         self.states.add(str(place), wrote.fit, wrote.step)
+        # Once the ranks go on, they may delete the checkpoint before this one. A resume must know of this one by then.
+        self.states.writer.wait()
 
     def drop(self, path: str, *, local: bool) -> None:
         """Forget a checkpoint and delete our copy. Rank 0's CheckpointIO has seen to the file on its own host."""
@@ -146,6 +196,7 @@ class Saves:
                     files.metadata_path(path), kind="recovery", **asdict(order), **facts, run=self.states.run
                 )
             self.states.add(str(path), fit, progress["global_step"], whole=False)
+            self.states.writer.wait()
             return str(path)
         return None
 

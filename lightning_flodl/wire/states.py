@@ -6,6 +6,7 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from ..core.cohort.fits import Fit
@@ -14,6 +15,7 @@ from ..core.protocol.messages import Identity
 from ..core.values import JsonObject
 from ..core.version import STATES_FORMAT, check_format
 from . import files, recovery, stamps
+from .writer import Writer
 
 NAME = "states.json"
 # Where runs have their folders unless they are told otherwise.
@@ -71,16 +73,35 @@ def _stored_fit(fit: Fit) -> dict[str, object]:
     return vars(fit) | {"identity": vars(fit.identity)}
 
 
+def _write_restart(path: Path, record: str, needed: set[Path]) -> None:
+    try:
+        with files.atomic(path) as file:
+            file.write(record.encode())
+        for other in set(path.parent.iterdir()) - needed:
+            other.unlink()
+    except OSError as error:
+        log.warning("cannot write %s: %s", path, error)
+
+
+def _write_list(path: Path, text: str) -> None:
+    try:
+        with files.atomic(path) as file:
+            file.write(text.encode())
+    except OSError as error:
+        log.debug("cannot write %s: %s", path, error)  # The record's own warning tells of that.
+
+
 class States:
     """Holds the content of one folder's `states.json`, and finds the newest state to resume from.
 
     A stop's checkpoints are also looked for in the places given to `look_in`, since ranks write those when the
     coordinator is gone. Their metadata name the `run`, which keeps its first name through every resume. The other
     `hosts` may hold a newer state than any here. `files` says where this host has each checkpoint, by the path that the
-    ranks know it by.
+    ranks know it by. Whatever is written goes through the `writer`.
     """
 
-    def __init__(self, folder: Path, run: str, script: Sequence[str] = ()) -> None:
+    def __init__(self, folder: Path, run: str, script: Sequence[str] = (), writer: Writer | None = None) -> None:
+        self.writer = writer or Writer()
         self.folder = folder
         self.run = run
         self.script = list(script)
@@ -91,9 +112,9 @@ class States:
         self.files: dict[str, str] = {}
 
     @classmethod
-    def read(cls, folder: Path) -> "States":
+    def read(cls, folder: Path, writer: Writer | None = None) -> "States":
         """A folder without the file, as release 0.2.0 left it, has a run with no name."""
-        states = cls(folder, "")
+        states = cls(folder, "", writer=writer)
         path = folder / NAME
         if not path.exists():
             return states
@@ -134,13 +155,7 @@ class States:
         """Write the record that goes with the checkpoints of a step, and delete those that no state needs."""
         path = restart_path(self.folder, fit, step)
         needed = {path, *(restart_path(self.folder, state.fit, state.step) for state in self._saved)}
-        try:
-            with files.atomic(path) as file:
-                file.write(record.encode())
-            for other in set(path.parent.iterdir()) - needed:
-                other.unlink()
-        except OSError as error:
-            log.warning("cannot write %s: %s", path, error)
+        self.writer.submit(partial(_write_restart, path, record, needed))
 
     def newest(self) -> State | None:
         found: dict[str, State | None] = {state.path: state for state in self._saved}
@@ -183,8 +198,4 @@ class States:
             "hosts": self.hosts,
             "files": {path: self._stored(file) for path, file in self.files.items()},
         }
-        try:
-            with files.atomic(self.folder / NAME) as file:
-                file.write(json.dumps(content).encode())
-        except OSError as error:
-            log.debug("cannot write %s: %s", self.folder / NAME, error)  # The record's own warning tells of that.
+        self.writer.submit(partial(_write_list, self.folder / NAME, json.dumps(content)))
