@@ -1,8 +1,13 @@
-"""Real reducers as threads of one process. Whenever all of them wait, the coordinator's part is played by hand."""
+"""Runs a cohort's ranks as threads of one process.
 
+`Ranks` has only their reducers, and plays the coordinator's part by hand. `Run` has the real coordinator.
+"""
+
+import itertools
+import os
 import threading
-from collections import deque
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict, deque
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -12,11 +17,14 @@ import torch
 from lightning_flodl.core.averaging import mass
 from lightning_flodl.core.averaging.layout import lay_out
 from lightning_flodl.core.averaging.outer import Lead
-from lightning_flodl.core.cohort.commands import OpenRoot
+from lightning_flodl.core.cohort.commands import OpenRoot, Send
+from lightning_flodl.core.cohort.membership import Admission
+from lightning_flodl.core.coordinator import Coordinator, Received
 from lightning_flodl.core.options import OuterRule
 from lightning_flodl.core.protocol import messages as m
 from lightning_flodl.rank.cohort import Cohort
 from lightning_flodl.rank.group_reducer import GroupReducer
+from lightning_flodl.rank.link import Halt, Link
 from lightning_flodl.rank.shared_reducer import SharedReducer
 from lightning_flodl.rank.tensors import Tensors, describe
 from lightning_flodl.sidecar.relay import Relay
@@ -181,3 +189,169 @@ class Ranks:
         self.products = products, self.told[0].mean
         self.told.clear()
         return m.Commit(round=self._round, scale=scale, lead=self._lead)
+
+
+class MemoryLink(Link):
+    """A rank's link to a `Run`, whose messages need no socket."""
+
+    def __init__(self, run, seat):
+        self.seat = seat
+        self.inbox = deque()
+        self.is_waiting = False
+        self.descriptor_socket, self.far_socket = paired()
+        self._run = run
+        self._transfers = itertools.count()
+
+    def send(self, message):
+        self._run.hear(self, message)
+
+    def wait(self, state):
+        with self._run.changed:
+            self.is_waiting = True
+            self._run.changed.notify_all()
+            assert self._run.changed.wait_for(lambda: self.inbox, SECONDS), "no answer has come"
+            self.is_waiting = False
+            message = self.inbox.popleft()
+        if isinstance(message, m.Abort):
+            raise Halt(message)
+        assert state.accepts(message)
+        return message
+
+    def close(self):
+        self.descriptor_socket.close()
+        self.far_socket.close()
+
+
+class Run:
+    """Opens a fit for `size` ranks on one host, at the real coordinator, and plays the part of that host's agent.
+
+    `cohorts` has each first rank's view of the cohort. If `upload_error` is set, the next upload ends with it.
+    """
+
+    def __init__(self, size, settings):
+        self.changed = threading.Condition()
+        self.upload_error = ""
+        self._coordinator = Coordinator(Admission(size), "run", 0.0)
+        self._links = {}
+        self._up = deque()
+        self._relays = defaultdict(partial(Relay, self._up.append, None))
+        self._uploads = {}
+        self._downloads = []
+        self._threads = ThreadPoolExecutor(8)
+        self._tell(m.Hello(name="host", devices=("cpu",) * size, local=True))
+        self.cohorts = [Cohort(link, link.seat) for link in self._links.values()]
+        for cohort in self.cohorts:
+            cohort.link.send(m.Configure(settings, "run", fit=1))
+
+    def start(self, work, *arguments):
+        """Begin some work on a thread of its own, and return its future."""
+        future = self._threads.submit(work, *arguments)
+        future.add_done_callback(lambda _: self._tell())
+        return future
+
+    def each(self, work, ranks):
+        """Do the same work for all of these ranks at once, and return their results."""
+        futures = [self.start(work, rank) for rank in ranks]
+        done, _ = wait(futures, return_when=FIRST_EXCEPTION)
+        for future in done:
+            future.result()
+        return [future.result() for future in futures]
+
+    def let_run(self, cohort, future):
+        """Return when that rank has done its work, or can get no further without the others."""
+        link = cohort.link
+        with self.changed:
+            assert self.changed.wait_for(lambda: future.done() or (link.is_waiting and not link.inbox), SECONDS)
+
+    def seat_another(self):
+        """The cohort as a rank sees it that is about to join."""
+        self._tell(m.Vacancy(len(self._links)))
+        link = self._links[max(self._links)]
+        assert link.seat.joining, "the coordinator has given no seat"
+        return Cohort(link, link.seat)
+
+    def kill(self, cohort):
+        with self.changed:
+            for relay in self._relays.values():
+                relay.forget(cohort.member)
+            self._tell(m.Exited(member=cohort.member, cause="it was killed", code=-9))
+
+    def close(self):
+        with self.changed:
+            for link in self._links.values():
+                link.inbox.extend([m.Abort(reason="test", text="The test is over.")] * 2)
+            self.changed.notify_all()
+        self._threads.shutdown()
+        for link in self._links.values():
+            link.close()
+        for key in list(self._uploads):
+            self._discard(key)
+
+    def hear(self, link, message):
+        member = link.seat.member
+        with self.changed:
+            match message:
+                case m.Share(slot=None):
+                    self._relays[message.lane].release(member)
+                case m.Share():
+                    self._relays[message.lane].share(
+                        member, message.layout, Memory.receive(link.far_socket, message.slot)
+                    )
+                case m.Put():
+                    self._upload(link, message)
+                case m.Get():
+                    self._downloads.append((link, message))
+                case m.Discard(key):
+                    self._discard(key)
+                case _:
+                    self._up.append(m.FromRanks(((member, message),)))
+            self._deliver_downloads()
+            self._tell()
+
+    def _upload(self, link, put):
+        fd = link.far_socket.receive(put.file)
+        for key in put.keys:
+            self._discard(key)
+            self._uploads[key] = (os.dup(fd), self.upload_error)
+        os.close(fd)
+        self.upload_error = ""
+        link.inbox.append(m.Delivery(put.number, None, ""))
+
+    def _discard(self, key):
+        if key in self._uploads:
+            fd, _ = self._uploads.pop(key)
+            os.close(fd)
+
+    def _deliver_downloads(self):
+        for link, get in list(self._downloads):
+            if get.key in self._uploads:
+                self._downloads.remove((link, get))
+                fd, error = self._uploads[get.key]
+                link.inbox.append(m.Delivery(get.number, None if error else link.far_socket.send(fd), error))
+
+    def _tell(self, *messages):
+        """Give the coordinator these messages and all that follow from them, and wake whoever waits."""
+        with self.changed:
+            self._up.extend(messages)
+            while self._up:
+                for command in self._coordinator.handle(Received(0, self._up.popleft()), 0.0):
+                    if isinstance(command, Send):
+                        self._obey(command.message)
+            self.changed.notify_all()
+
+    def _obey(self, message):
+        match message:
+            case m.Seat():
+                self._links[message.member] = MemoryLink(self, message)
+            case m.ToRanks(members, item):
+                for member in members:
+                    self._links[member].inbox.append(item)
+            case m.Reduce():
+                self._relays[message.lane].reduce(message)
+            case m.Commit():
+                relay = self._relays[message.lane]
+                commit = relay.commit(message)
+                for member in commit.plans:
+                    if commit.average:
+                        self._links[member].far_socket.send(relay.memory(commit.average).fd)
+                    self._links[member].inbox.append(commit)
