@@ -63,3 +63,9 @@ def test_a_process_is_running_stopped_or_gone_whatever_its_name(tmp_path):
         os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
         assert linux.process_state(child.pid) == "gone", "it has ended, though nobody has collected its exit code"
     assert linux.process_state(child.pid) == "gone"
+
+
+def test_the_peak_memory_is_read_whatever_the_name_of_the_process(tmp_path, monkeypatch):
+    (tmp_path / "status").write_bytes(b"Name:\t\xd0\nVmHWM:\t    12 kB\n")
+    monkeypatch.setattr(linux, "_THIS_PROCESS", tmp_path)
+    assert linux.peak_memory() == 12 * 1024
