@@ -7,7 +7,7 @@ import os
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -140,8 +140,7 @@ class Saves:
     def wrote(self, wrote: Wrote, *, local: bool) -> None:
         if local and wrote.file:
             if (copy := self._files.get(wrote.path)) in self._copies and copy.resolve() != Path(wrote.file).resolve():
-                with suppress(OSError):
-                    copy.unlink()
+                self._delete(copy)
             self._files[wrote.path] = Path(wrote.file)
         place = self._files.get(wrote.path) if wrote.file else wrote.path
         if wrote.file and place:
@@ -159,8 +158,16 @@ class Saves:
         self.states.files.pop(path, None)
         file = self._files.pop(path, None) or self._place(path)
         if file in self._copies or not local:
-            with suppress(OSError):
-                file.unlink()
+            self._delete(file)
+
+    def _delete(self, file: Path) -> None:
+        """Remove the name at once. Freeing a large file's space is slow, and happens when the writer closes it."""
+        held_open = ExitStack()
+        with suppress(OSError):
+            held_open.enter_context(file.open("rb"))
+        with suppress(OSError):
+            file.unlink()
+        self.states.writer.submit(held_open.close)
 
     def offer(self, path: str) -> None:
         """Ranks may fetch this file of the coordinator's host."""
