@@ -94,6 +94,21 @@ def reopen(fd: int) -> int:
     return os.open(_THIS_PROCESS / "fd" / str(fd), os.O_RDONLY)
 
 
+def nameless_file(folder: Path) -> BinaryIO:
+    """A new file on the folder's disk, which ends with this process unless it gets a name. NFS has no such files."""
+    return open(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
+
+
+def give_name(file: BinaryIO, path: Path) -> None:
+    """Give a file from `nameless_file` a name that is not taken."""
+    descriptors = os.open(_THIS_PROCESS / "fd", os.O_RDONLY)
+    try:
+        # Without `src_dir_fd`, Python would link the entry in /proc, and not the file that it stands for.
+        os.link(str(file.fileno()), path, src_dir_fd=descriptors)
+    finally:
+        os.close(descriptors)
+
+
 def open_terminal() -> tuple[int, int]:
     """A terminal that passes bytes on unchanged: the end to read, and the end for a program to write to."""
     import tty
@@ -113,10 +128,12 @@ def resize_terminal(fd: int, lines: int, columns: int) -> None:
 def process_state(pid: int) -> str:
     """One of running, stopped and gone."""
     try:
-        letter = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
-    except (OSError, IndexError):
+        status = psutil.Process(pid).status()
+    except psutil.Error:
         return "gone"
-    return {"Z": "gone", "X": "gone", "T": "stopped"}.get(letter, "running")
+    if status in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD):
+        return "gone"
+    return "stopped" if status == psutil.STATUS_STOPPED else "running"
 
 
 def stop_signals() -> list[signal.Signals]:
@@ -155,7 +172,8 @@ def dying_with_parent() -> Callable[[], None]:
 
 def _field(path: Path, name: str) -> str:
     """The value in the first line of the form `name: value`, or "" if there is none."""
-    found = re.search(rf"^{name}\s*:\s*(.+)$", path.read_text(), re.MULTILINE)
+    text = path.read_text(errors="replace")  # The kernel may cut a process's name in the middle of a letter.
+    found = re.search(rf"^{name}\s*:\s*(.+)$", text, re.MULTILINE)
     return found[1] if found else ""
 
 
