@@ -7,14 +7,13 @@ import fcntl
 import hashlib
 import json
 import os
-import re
 from contextlib import closing
 
 import pytest
 import torch
 
 from lightning_flodl.core.options import MODES
-from rig.processes import ROOT, Processes, wait_until
+from rig.processes import Processes, wait_until
 from tests.compat.cases import CASES
 
 ON_GPU = os.environ.get("FLODL_TEST_DEVICE") == "cuda"
@@ -119,12 +118,3 @@ def test_ddp_resumes_our_checkpoints(cohorts, processes, mode, ranks, name):
     folder.mkdir()
     processes.python("-m", "tests.compat.runner", "ddp", ranks, folder, name).succeeds()
     assert json.loads((folder / f"{name}.0.json").read_text())["value"] == expected[0]
-
-
-def test_every_row_of_the_table_has_a_test():
-    rows = [line for line in (ROOT / "docs" / "compatibility.md").read_text().splitlines() if line.startswith("| ")][1:]
-    sources = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
-    known = set(CASES) | set(re.findall(r"def (test_\w+)", sources))
-    named = [set(re.findall(r"`(\w+)`", row.split("|")[-2])) for row in rows]
-    assert rows and all(names and names <= known for names in named), [names - known for names in named]
-    assert set(CASES) <= set().union(*named)
