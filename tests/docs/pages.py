@@ -8,7 +8,23 @@ from rig.processes import ROOT
 
 class Page:
     def __init__(self, name):
-        self.text = (ROOT / "docs" / name).read_text()
+        self.path = (ROOT / "docs" / name).resolve()
+        self.text = self.path.read_text()
+
+    @property
+    def prose(self):
+        return re.sub(r"^```.*?^```", "", self.text, flags=re.DOTALL | re.MULTILINE)
+
+    @property
+    def anchors(self):
+        headings = re.findall(r"^#+ (.*)", self.prose, re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    @property
+    def links(self):
+        """The file and the anchor of each link within the project."""
+        found = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", self.prose)
+        return [(self.path.parent / file if file else self.path, anchor) for file, anchor in found]
 
     def blocks(self, language=r"\w+"):
         return re.findall(rf"^```{language}\n(.*?)^```", self.text, re.DOTALL | re.MULTILINE)
@@ -21,9 +37,9 @@ class Page:
 
     @property
     def commands(self):
-        """The words of each `flodl-lightning` command."""
+        """The words of each `flodl-lightning` command, without `srun` or a variable before it."""
         lines = "".join(self.blocks("bash")).replace("\\\n", "").splitlines()
-        split = (shlex.split(line.removeprefix("srun "), comments=True) for line in lines)
+        split = (shlex.split(re.sub(r"^(srun|\w+=\w+) ", "", line), comments=True) for line in lines)
         return [words[1:] for words in split if words[:1] == ["flodl-lightning"]]
 
     def command(self, *having):
@@ -42,4 +58,6 @@ def on_loopback(words, port):
     return [word.replace("workstation:1337", f"127.0.0.1:{port}") for word in words]
 
 
-TUTORIAL, RECIPES = Page("tutorial.md"), Page("recipes.md")
+TUTORIAL = Page("tutorial.md")
+RECIPES = Page("recipes.md")
+EVERY_PAGE = [Page(path) for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]]

@@ -8,7 +8,7 @@ import signal
 import pytest
 
 from rig.processes import free_port
-from tests.docs.pages import TUTORIAL, on_loopback
+from tests.docs.pages import TUTORIAL, Page, on_loopback
 
 
 class Machines:
@@ -21,8 +21,8 @@ class Machines:
         for name in re.search(r"^scp -p (.*) oldbox:$", TUTORIAL.text, re.MULTILINE)[1].split():
             shutil.copy(project.folder / name, self._folders["oldbox"])
 
-    def run(self, command, *more):
-        first, *rest = TUTORIAL.command(command)
+    def run(self, command, *more, having=()):
+        first, *rest = TUTORIAL.command(command, *having)
         options = ["--devices", "cpu"] if rest[-1] == "train.py" else []
         folder = self._folders["oldbox" if command == "join" else "workstation"]
         return self._processes.cli(*on_loopback([first, *options, *more, *rest], self._port), cwd=folder)
@@ -40,7 +40,7 @@ def assert_as_shown(output, anchor):
     assert labels and all(" ".join(line.split("] ")[-1].split()) in " ".join(output.split()) for line in labels), output
 
 
-def test_two_machines_of_which_one_is_lost(machines, project):
+def test_two_machines_of_which_one_is_lost(machines, processes, project):
     # Left alone, the remaining rank would train for ten seconds before its next window ends.
     launcher = machines.run("launch", "--set", "pacing.align_every=20")
     joiner = machines.run("join", "--name", "oldbox")
@@ -54,6 +54,8 @@ def test_two_machines_of_which_one_is_lost(machines, project):
     project.trains(launcher, ranks=1)
     launcher.process.send_signal(signal.SIGINT)
     launcher.fails("--resume")
+    (reading,) = Page("formats.md").blocks("python")
+    assert re.fullmatch(r"sigint at step \d+\n", processes.python("-c", reading, cwd=project.folder).succeeds())
 
     machines.run("report").succeeds()
     assert "oldbox" in (project.folder / "runs/first/report.html").read_text()
@@ -92,7 +94,7 @@ def test_to_the_end_through_a_loss_a_return_and_a_resume(machines, processes, pr
     launcher.fails("--resume")
     joiner.fails()
 
-    launcher, joiner = machines.run("launch", "--resume"), machines.run("join", "--name", "oldbox")
+    launcher, joiner = machines.run("launch", having=["--resume"]), machines.run("join", "--name", "oldbox")
     project.trains(launcher, ranks=2)
     joiner.process.kill()
     launcher.says("flodl: rank 1 on oldbox is lost")
