@@ -4,6 +4,7 @@ import argparse
 import inspect
 import os
 import re
+import shlex
 import signal
 import sys
 from pathlib import Path
@@ -14,10 +15,8 @@ import torch
 import yaml
 
 from rig.processes import CLI, ROOT, free_port
-from tests.docs.pages import RECIPES, on_loopback
+from tests.docs.pages import RECIPES, Page, on_loopback
 from tests.hosts.test_namespaces import cluster, network  # noqa: F401
-
-pytestmark = pytest.mark.long
 
 
 def launch(processes, project, words):
@@ -44,6 +43,7 @@ torch.nn.modules.module.register_module_forward_pre_hook(note)
 """
 
 
+@pytest.mark.long
 def test_the_fine_tune(processes, project):
     peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
     (project.folder / "corpus.txt").write_text(text := inspect.getsource(argparse)[:16_000])
@@ -61,12 +61,14 @@ def test_the_fine_tune(processes, project):
     assert after < before
 
 
+@pytest.mark.long
 def test_the_lora_example(processes):
     pytest.importorskip("peft")
     output = processes.python(ROOT / "examples" / "lora.py", "--steps", 2).succeeds(500)
     assert re.search(r"validation loss [\d.]+ after 2 steps", output)
 
 
+@pytest.mark.long
 def test_a_rented_box(network, cluster, processes, project):  # noqa: F811
     """The box is a network namespace with an sshd, and a home of its own."""
     (home := processes.folder / "home").mkdir()
@@ -109,6 +111,7 @@ def sbatch(processes, project, name, **variables):
     return processes.start("bash", name, env=env, cwd=project.folder)
 
 
+@pytest.mark.long
 def test_a_slurm_allocation(processes, project):
     project.edit("train.py", "max_epochs=5", "max_steps=20")
     sbatch(processes, project, "train.sbatch", FLODL_PORT=str(free_port())).succeeds()
@@ -116,6 +119,7 @@ def test_a_slurm_allocation(processes, project):
     assert project.windows()[-1]["global_step"] == 20
 
 
+@pytest.mark.long
 def test_a_slurm_job_that_joins(processes, project):
     words = on_loopback(["launch", "--secret-file", "secret", "train.py"], port := free_port())
     project.edit("join.sbatch", "workstation:1337", f"127.0.0.1:{port}")
@@ -129,12 +133,14 @@ def test_a_slurm_job_that_joins(processes, project):
     assert "is lost" not in launcher.fails("--resume")
 
 
+@pytest.mark.long
 def test_hydra(processes, project):
     output = launch(processes, project, [*RECIPES.command("with_hydra.py"), "+trainer.max_steps=20"])
     assert "El Che, cpu_async" in output
     assert (project.windows()[-1]["global_step"], len(project.windows()[-1]["steps"])) == (20, 2)
 
 
+@pytest.mark.long
 def test_lightning_cli(processes, project):
     words = [*RECIPES.command("with_cli.py"), "--trainer.max_steps=20"]
     output = launch(processes, project, [words[0], "--set", "mode=cpu_cadence", *words[1:]])
@@ -155,6 +161,7 @@ print("ACCURACY", (TabularModel.load_model("saved").predict(table).target_predic
 """
 
 
+@pytest.mark.long
 def test_pytorch_tabular_saves_a_model_that_loads_without_us(processes, project):
     pytest.importorskip("pytorch_tabular")
     from sklearn.datasets import load_digits
@@ -164,3 +171,73 @@ def test_pytorch_tabular_saves_a_model_that_loads_without_us(processes, project)
     assert len(project.windows()[-1]["steps"]) == 2
     output = processes.python("-c", WITHOUT_US, cwd=project.folder).succeeds()
     assert float(re.search(r"ACCURACY (.*)", output)[1]) > 0.85
+
+
+@pytest.mark.long
+def test_a_librarys_command_line(processes, project):
+    pytest.importorskip("chemprop")
+    sizes = range(1, 11)
+    rows = [f"{'C' * left}{atom}{'C' * right},{left + right}\n" for left in sizes for right in sizes for atom in "ONS"]
+    (project.folder / "molecules.csv").write_text("smiles,carbons\n" + "".join(rows))
+    name, value = re.search(r"^(\w+)=(\w+) flodl-lightning .* chemprop ", RECIPES.text, re.MULTILINE).groups()
+    processes.env[name] = value
+    launch(processes, project, RECIPES.command("chemprop"))
+    assert len(project.windows()[-1]["steps"]) == 2
+    assert (project.folder / "model/model_0/best.pt").exists()
+    predictions = (project.folder / "model/model_0/test_predictions.csv").read_text().splitlines()[1:]
+    assert len(predictions) == len(rows) // 10
+
+
+def test_an_old_card_joins_and_takes_its_batches_in_pieces(processes, project):
+    """Both hosts have the same torch here. The script also has the guide's callback."""
+    (callback,) = (block for block in Page("guide.md").blocks("python") if "on_window_end" in block)
+    project.edit("train.py", "# train.py\n", callback)
+    project.edit("train.py", "max_epochs=5", "max_steps=10, limit_val_batches=0, callbacks=PrintSteps()")
+    project.edit("train.py", "        logits = ", "        print('ROWS', len(batch))\n        logits = ")
+    port = free_port()
+
+    def run(*having):
+        words = [word.replace("cuda:0", "cpu") for word in RECIPES.command(*having, "cuda:0")]
+        return processes.cli(*on_loopback(words, port), cwd=project.folder)
+
+    launcher = run("launch")
+    launcher.says("to add a host")  # It has made the secret.
+    joiner = run("join")
+    assert set(re.findall(r"ROWS (\d+)", launcher.succeeds())) == {"32"}
+    assert set(re.findall(r"ROWS (\d+)", joiner.succeeds())) == {"8"}
+    assert project.windows()[-1]["hosts"][1] == "oldcard"
+    assert re.search(r"At step 10, the ranks had taken \(\d+, \d+\) steps", launcher.output)
+
+
+DIES_ONCE = """
+import os, lightning
+
+class DiesOnce(lightning.Callback):
+    def on_train_batch_start(self, trainer, *_):
+        print("STEP", int(trainer.global_step), flush=True)
+        if trainer.global_step == 15 and not os.path.exists("died"):
+            open("died", "w").close()
+            os.kill(os.getpid(), 9)
+"""
+
+
+def restarting(processes, project, **scripts):
+    return processes.start("bash", "restart.sh", env=tools(processes, sleep="", **scripts), cwd=project.folder)
+
+
+def test_a_launcher_restarts_after_its_only_rank_is_killed(processes, project):
+    project.edit("train.py", "# train.py\n", DIES_ONCE)
+    project.edit("train.py", "max_epochs=5", "max_steps=20, limit_val_batches=0, callbacks=DiesOnce()")
+    options = "--bind 127.0.0.1 --port 0 --devices cpu --set pacing.align_every=10"
+    project.edit("restart.sh", "flodl-lightning launch", f"{shlex.join(CLI)} launch {options}")
+    output = restarting(processes, project).succeeds()
+    assert output.count("the run was cut short") == 1
+    steps = list(map(int, re.findall(r"STEP (\d+)", output)))
+    resumed_at = steps[16]
+    assert resumed_at >= 10 and steps == [*range(16), *range(resumed_at, 20)]
+
+
+@pytest.mark.parametrize(("code", "tries"), [(1, 1), (3, 1), (130, 1), (143, 1), (75, 20)])
+def test_a_launcher_restarts_only_if_it_was_cut_short_and_not_for_ever(processes, project, code, tries):
+    loop = restarting(processes, project, **{"flodl-lightning": f"echo TRY; exit {code}"})
+    assert (loop.wait(), loop.output.count("TRY")) == (code, tries)
