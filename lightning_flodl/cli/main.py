@@ -79,21 +79,23 @@ def _option(text: str, kind: Number | Whole | None = None, **settings: object) -
 _RANKS = Whole(1, MOST_RANKS)
 ARGUMENTS = {
     "address": _option(
-        "the coordinator, as `launch` printed it, or its page's URL; IPv6 as [::1]:1337", metavar="HOST:PORT"
+        "the address that `launch` printed, or the URL of its live page; write an IPv6 address as [::1]:1337",
+        metavar="HOST:PORT",
     ),
     "script": _option(
         "the training script, an installed Python command or -m MODULE, and its own arguments; -- may come before it",
         nargs="*",
         metavar="SCRIPT",
     ),
-    "run_dir": _option("the folder that holds windows.jsonl", type=_path),
+    "run_dir": _option("the run's folder, which holds windows.jsonl", type=_path),
     "--devices": _option(
-        f"this host's ranks, up to {MOST_RANKS_PER_HOST}: a count, or a list such as 0,2 or cuda:0,cpu "
+        f"the devices that train on this host, up to {MOST_RANKS_PER_HOST}: a count, or a list such as 0,2 or "
+        "cuda:0,cpu "
         "(default: every GPU, or one CPU rank)",
         default="auto",
     ),
     "--micro-batch": _option(
-        "the most samples that this host's ranks step at once, or a list with that for each, such as none,4 "
+        "the most samples that this host's ranks step at once, or a list with a size for each rank, such as none,4 "
         "(default: the script's)",
         metavar="N",
     ),
@@ -109,17 +111,20 @@ ARGUMENTS = {
         default="*",
         metavar="ADDRESS",
     ),
-    "--port": _option("the one port, or 0 for any free one", Whole(0, 65535), default=DEFAULT_PORT),
+    "--port": _option("the port to listen on, or 0 for any free one", Whole(0, 65535), default=DEFAULT_PORT),
     "--min-ranks": _option("the fewest ranks to start with", _RANKS, default=1, metavar="N"),
     "--target-ranks": _option(
         "start as soon as this many have joined (default: the minimum, with every listed host)", _RANKS, metavar="N"
     ),
     "--join-timeout": _option(
-        "how long to wait for the other side", Number(0.001, MOST_SECONDS), default=300, metavar="SECONDS"
+        "how long `launch` waits for ranks to join, and `join` for `launch` to answer",
+        Number(0.001, MOST_SECONDS),
+        default=300,
+        metavar="SECONDS",
     ),
     "--start": _option(
-        "when to begin: auto starts at the target, or at the timeout if the minimum is met; manual waits for "
-        "`start`, however long; hybrid takes whichever comes first",
+        "when to begin: auto begins once --target-ranks have joined, or after --join-timeout if --min-ranks have; "
+        "manual waits for the command `start`, however long; hybrid takes whichever comes first",
         choices=START_RULES,
         default="auto",
     ),
@@ -149,9 +154,9 @@ ARGUMENTS = {
         type=_path,
         metavar="FILE",
     ),
-    "--cluster": _option("hosts to reach over ssh", type=_path, metavar="FILE"),
+    "--cluster": _option("a cluster file, which lists hosts to start over ssh", type=_path, metavar="FILE"),
     "--max-restarts": _option(
-        "how often this host, and each listed one, restarts a crashed rank",
+        "how often this host, and each host of the cluster file, restarts a crashed rank",
         Whole(0, MOST_COUNT),
         default=0,
         metavar="N",
@@ -165,7 +170,7 @@ ARGUMENTS = {
     "--json": _option("print JSON", action="store_true"),
     "--watch": _option("print the status every second until the run ends", action="store_true"),
     "--output": _option("the page to write (default: RUN_DIR/report.html)", type=_path, metavar="FILE"),
-    "--batches": _option("how many the fast rank alone trains on", Whole(2, 10**6), default=6500),
+    "--batches": _option("how many batches the fast rank alone trains on", Whole(2, 10**6), default=6500),
     # These two are how `launch` and `doctor` call themselves on a listed host.
     "--listed": _option(argparse.SUPPRESS, action="store_true"),
     "--reach": _option(argparse.SUPPRESS),
@@ -174,7 +179,7 @@ ARGUMENTS = {
 COMMANDS = {
     "launch": (
         "launch:run",
-        "run the coordinator, and a script on this host and on those that join; --devices 0 only coordinates",
+        "start a run that other hosts can join, and train on this host too unless --devices is 0",
         "--devices --micro-batch --bind --port --min-ranks --target-ranks --join-timeout --start --run-dir --resume "
         "--resume-timeout --secret-file --cluster --max-restarts --set script",
     ),
@@ -191,12 +196,16 @@ COMMANDS = {
     ),
     "status": (
         "remote:status",
-        "show a run's hosts, ranks, speeds and shares, or without its secret the phase",
+        "show a run's hosts, ranks, speeds and shares; without the secret, show only its phase",
         "address --secret-file --json --watch",
     ),
-    "start": ("remote:control", "start a run that is staging", "address --secret-file"),
+    "start": ("remote:control", "begin a run that is waiting for this command", "address --secret-file"),
     "stop": ("remote:control", "save a checkpoint and end a run", "address --secret-file"),
-    "doctor": ("doctor:run", "check this host, and a cluster file's", "--cluster --devices --bind --port --reach"),
+    "doctor": (
+        "doctor:run",
+        "check that this host, and those of a cluster file, can train",
+        "--cluster --devices --bind --port --reach",
+    ),
     "report": ("report:run", "write a run's record as one HTML file", "run_dir --output"),
     "demo": ("demo:run", "compare El Che with DDP and with the fast rank alone", "--batches"),
 }

@@ -50,10 +50,10 @@ def takes_no_joiner(sign: str, joiner: str) -> str:
 
 
 class RunAborted(RuntimeError):
-    """The run could not go on, or was asked to stop.
+    """Raised by a Trainer call when the run could not go on, or was asked to stop.
 
     Attributes:
-        reason: One word, as in the checkpoint's metadata. The [table of failures](failures.md) has them all.
+        reason: One word for the cause. [Failures](failures.md#what-happens-when) explains each.
         checkpoint: The file to resume from, if one was written.
     """
 

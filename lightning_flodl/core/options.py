@@ -85,25 +85,28 @@ def _read(group: _Group) -> None:
 
 @dataclass(frozen=True)
 class Pacing:
-    """How long a window is, and how it is shared out.
+    """Sets how long a window is, and how its work is shared out. A window is the steps between two averages.
 
     Args:
-        window: Steps per window for the slowest rank. By default it is tuned. Not for the sync modes.
-        min_window: The least that `window` may be.
-        max_window: The most that `window` may be.
-        overhead_target: The share of time that averaging may cost. The tuner aims at 0.4 of it when a fit starts, and
-            at 0.16 when it ends.
-        ratios: Fixed shares, in place of measured ones. With `window` too, a cadence run is repeatable. In the sync
-            modes they need `deal="samples"`.
-        max_batch_diff: The most steps by which one rank may lead another in a window. Speeds count up to 64:1.
-        max_overshoot: In `cpu_async`, the most steps that a rank takes ahead of the average. By default it is measured.
-        align_every: End a window at each multiple of this `global_step`.
-        share_evaluation: `True` always [shares an evaluation out](guide.md#evaluation) by speed, and `False` never. By
-            default that is done where it cannot be noticed.
-        deal: How the work is [dealt](guide.md#three-ways-to-deal). `"batches"` gives a faster rank more steps.
-            `"samples"` gives it a larger part of each step. `"equal"` gives every rank DDP's batches. `"auto"` is
-            `"equal"` in the sync modes. In the others it is `"batches"`, until the script shows that it needs
-            `"equal"`.
+        window: The number of steps that the slowest rank takes in a window. By default it is
+            [tuned](method.md#windows). The sync modes always have one step.
+        min_window: The lowest value of `window`, whether it is given or tuned.
+        max_window: The highest value of `window`, whether it is given or tuned.
+        overhead_target: The share of the time that averaging may take. A lower one leads to longer windows.
+        ratios: The ranks' relative speeds, in place of measured ones. If you set `window` too, a run in a cadence mode
+            is repeatable. In the sync modes, `ratios` needs `deal="samples"`.
+        max_batch_diff: The most steps by which one rank may lead another in a window. Even without it, a rank counts
+            as at most 64 times as fast as another.
+        max_overshoot: In `cpu_async`, the most steps that a rank takes while it waits for an average. By default this
+            follows from the measured times.
+        align_every: Ends a window at each multiple of this `global_step`, so that a
+            [hook sees the average](guide.md#a-hook-that-needs-the-averaged-model) there.
+        share_evaluation: Whether a faster rank gets [more of an evaluation's samples](compatibility.md#evaluation).
+            By default it does in a fit's later validations, if the first showed that your code cannot notice.
+        deal: How the training data are [shared out](scripts.md#which-way-to-deal). `"batches"` gives a faster rank
+            more steps. `"samples"` gives it a larger part of each step. `"equal"` gives every rank DDP's batches.
+            `"auto"` is `"equal"` in the sync modes. In the others it is `"batches"`, until the script shows that it
+            needs `"equal"`.
     """
 
     window: int | None = None
@@ -127,17 +130,19 @@ class Pacing:
 
 @dataclass(frozen=True)
 class Averaging:
-    """How the ranks' parameters become one model.
+    """Sets how the ranks' parameters become one model.
 
     Args:
-        gamma: A rank's mass is `steps ** gamma`. 0 weights all ranks that stepped alike.
-        wire_dtype: The smaller types cut the [traffic between hosts](hosts.md#over-a-slow-link) in the `cpu_*` modes.
-            They round the change since the last average, never the weights.
-        outer: The [rule](guide.md#outer-rules) for what is done with the mean step, or a function from a list of
-            parameters to [an outer optimizer](guide.md#an-outer-optimizer-of-your-own).
-        easgd_alpha: In `cpu_async`, move this far towards the average, instead of keeping the steps taken ahead.
-        outer_lr: The outer step's rate. By default 0.7 for `"nesterov"` and 1.0 for `"slowmo"`; no other rule has one.
-        outer_momentum: Its momentum. By default 0.9 for `"nesterov"` and 0.4 for `"slowmo"`.
+        gamma: A rank's weight in the average is `steps ** gamma`. With 0, all ranks that took a step count equally.
+        wire_dtype: The type in which the `cpu_*` modes send data between hosts. The smaller types suit a
+            [slow link](hosts.md#over-a-slow-link). They round the change since the last average, never the weights.
+        outer: The [rule](method.md#outer-rules) that is applied after each average. It may also be a function that
+            takes a list of parameters and returns [an optimizer](method.md#an-outer-optimizer-of-your-own).
+        easgd_alpha: In `cpu_async`, a rank normally adds the steps that it took while waiting to the average that
+            arrives. With this option, it moves this share of the way towards the average instead.
+        outer_lr: The learning rate of the outer rule. By default it is 0.7 for `"nesterov"` and 1.0 for `"slowmo"`.
+            The other rules have none.
+        outer_momentum: The momentum of those two rules. By default it is 0.9 for `"nesterov"` and 0.4 for `"slowmo"`.
     """
 
     gamma: float = 1.0
@@ -158,21 +163,21 @@ class Averaging:
 
 @dataclass(frozen=True)
 class Resilience:
-    """When a rank counts as lost, when the run gives up, and in what ranks may differ.
+    """Sets when a rank counts as lost, when the run gives up, and in what the ranks may differ.
 
     Args:
-        heartbeat_timeout: For how many seconds a host may be silent, or a process frozen.
-        stall_timeout: How many seconds a step may take, or a waiting rank may fail to run: by default ten heartbeat
-            timeouts, and at least 300. A rank's first three steps, and its other work outside the batches, get ten
-            times this.
-        min_ranks: Refuse to start, or save and end, below this.
-        max_failures: Save and end above this many deaths in one `fit`.
-        save_path: Where a run that cannot go on is saved: by default `shutdown.ckpt` in the run folder. The save goes
-            through your `CheckpointIO`, and is announced once that has finished.
-        may_differ: That in which ranks [may differ](hosts.md#what-must-be-alike), and a fit from the one that it
-            resumes.
-        allow_data_loss: Go on although the samples of
-            [a rank's own stream](streams.md#streams-that-stay-with-their-ranks) are skipped or repeated.
+        heartbeat_timeout: For how many seconds a host may be silent, or a process frozen, before it counts as lost.
+        stall_timeout: How many seconds a step may take, or a waiting rank may fail to respond, before the run saves and
+            ends. By default it is ten heartbeat timeouts, and at least 300. A rank's first three steps, and its work
+            outside the batches, may take ten times as long.
+        min_ranks: With fewer ranks than this, a run does not start, or it saves and ends.
+        max_failures: If more ranks than this die in one `fit`, the run saves and ends.
+        save_path: Where a run that cannot go on is saved. By default that is `shutdown.ckpt` in the run's folder. The
+            file is written through your `CheckpointIO`.
+        may_differ: What [may differ](hosts.md#what-must-be-alike) between the ranks, and between a saved fit and the
+            one that resumes it.
+        allow_data_loss: Whether to go on when ranks come or go, although samples of
+            [a rank's own stream](streams.md#streams-that-stay-with-their-ranks) are then skipped or repeated.
     """
 
     heartbeat_timeout: float = 30.0

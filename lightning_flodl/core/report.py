@@ -5,22 +5,22 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class WindowReport:
-    """One window and its average. Every tuple has one entry per rank, in rank order."""
+    """Describes one window and its average, for `on_window_end`. Every tuple has one entry per rank, in rank order."""
 
     window: int
-    """Counts the windows of this `fit`, from 1."""
+    """The number of the window in this `fit`, counted from 1."""
     epoch: int
     """The epoch in which it ended."""
     global_step: int
-    """The cohort's clock at its end."""
+    """The Trainer's `global_step` at its end."""
     time: float
     """Seconds from the start of this `fit` to the average."""
     seconds: float
-    """From the plan to the average."""
+    """Seconds from the start of the window to its average."""
     reduce_seconds: float
-    """From the last rank's report to the average."""
+    """Seconds from when the last rank had finished its steps to the average."""
     window_size: int
-    """The steps that the tuner wants for the slowest rank."""
+    """The length that windows are tuned to, in steps of the slowest rank."""
     members: tuple[int, ...]
     """A number that stays with a process when ranks are renumbered."""
     hosts: tuple[str, ...]
@@ -34,23 +34,23 @@ class WindowReport:
     wait_seconds: tuple[float, ...]
     """Time spent waiting for other ranks and for the average."""
     step_seconds: tuple[float, ...]
-    """The smoothed cost of a step; 0 until it has been measured."""
+    """The smoothed time of a step, or 0 until it has been measured."""
     divergence: tuple[float, ...]
     """`|local - average| / |average|` over the trained parameters; 0 for a rank that took no step."""
     norm_before: tuple[float, ...]
     """The norm of each rank's trained parameters. Large models are sampled."""
     norm_after: float
-    """The norm of the average's."""
+    """The norm of the averaged parameters."""
     outer_scale: float
     """The factor that "restore" or "extrapolate" put on the mean step."""
     loss: float | None
-    """The mean over ranks, by steps, of each one's last training loss."""
+    """The mean of the ranks' last training losses, weighted by their steps."""
     rejected: tuple[int, ...]
     """Ranks whose parameters were not finite."""
     outer_momentum: float = 0.0
     """The share of the average's move by which "extrapolate" starts the next window ahead of it."""
     backed_off: float = 0.0
-    """The share of that momentum which its guard withheld."""
+    """The share of that momentum that was held back, because the loss rose or the ranks drifted apart."""
     batch_sizes: tuple[float, ...] = ()
     """Under `deal="samples"`, the mean size of each rank's batches, where the script's own is 1. Otherwise empty."""
 

@@ -34,12 +34,14 @@ class Shards(IterableDataset[Sample], Generic[Source, Sample]):
     def __init__(
         self, sources: Iterable[Source], read: Callable[[Source], Iterable[Sample]], *, shuffle: bool = True
     ) -> None:
-        """A stream whose sources ElCheStrategy leases to ranks by demand. Elsewhere it splits them by rank and worker.
+        """An iterable dataset that is made of sources, such as files, so that a faster rank can read more of them.
+
+        Under any other strategy than ElCheStrategy, it splits the sources by rank and worker.
 
         Args:
             sources: Files, URLs, numbers or anything else, in the same order on every host.
-            read: Yields a source's samples: within an epoch the same ones, in the same order. The global random
-                generators are seeded for it by the epoch and the source, so it may use them.
+            read: A function that yields the samples of one source. Within an epoch it must give the same samples in the
+                same order each time. It may use the global random generators, which are seeded for it.
             shuffle: Whether each epoch takes the sources in another order.
         """
         if isinstance(sources, str | bytes | os.PathLike | Set | Mapping) or not isinstance(sources, Iterable):
