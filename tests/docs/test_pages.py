@@ -1,17 +1,21 @@
-"""What the tutorial and the recipes show, as far as it can be tried without a cohort."""
+"""What the pages show, as far as it can be tried without a cohort."""
 
 import random
+import re
 import runpy
 import sys
 from itertools import accumulate, pairwise
 
 import hydra
 import pytest
+import torch
 from lightning.pytorch.cli import LightningCLI
 
 from lightning_flodl import ElCheStrategy
-from lightning_flodl.cli import cluster, main
-from tests.docs.pages import RECIPES, TUTORIAL, Page
+from lightning_flodl.cli import cluster, main, parsing
+from lightning_flodl.core.cohort import exit_codes
+from lightning_flodl.rank import kernel_check
+from tests.docs.pages import EVERY_PAGE, RECIPES, TUTORIAL, Page
 
 
 @pytest.fixture
@@ -22,10 +26,50 @@ def inside(project, monkeypatch):
     sys.modules.pop("train", None)
 
 
-@pytest.mark.parametrize("page", [TUTORIAL, RECIPES], ids=["tutorial", "recipes"])
-def test_each_command_is_understood_and_names_a_script_that_is_shown(page, inside):
+@pytest.mark.parametrize("page", EVERY_PAGE, ids=lambda page: page.path.name)
+def test_each_link_leads_to_a_file_and_a_heading(page):
+    broken = [(file, anchor) for file, anchor in page.links if not file.exists()]
+    assert not broken
+    broken = [(file, anchor) for file, anchor in page.links if anchor and anchor not in Page(file).anchors]
+    assert not broken
+
+
+@pytest.mark.parametrize("page", EVERY_PAGE, ids=lambda page: page.path.name)
+def test_each_command_is_understood(page, inside):
+    for options in map(main.parse, page.commands):
+        if "set" in options:
+            parsing.overrides(options.set)
+
+
+@pytest.mark.parametrize(
+    ("page", "installed"), [(TUTORIAL, set()), (RECIPES, {"chemprop"})], ids=["tutorial", "recipes"]
+)
+def test_each_command_names_a_script_that_is_shown(page, installed, inside):
     scripts = {options.script[0] for options in map(main.parse, page.commands) if "script" in options}
-    assert scripts and all((inside / script).is_file() for script in scripts)
+    assert scripts and {script for script in scripts if not (inside / script).is_file()} == installed
+
+
+@pytest.mark.parametrize("name", ["scripts.md", "guide.md", "method.md", "compatibility.md"])
+def test_each_example_of_options_builds_a_strategy(name):
+    examples = [block for block in Page(name).blocks("python") if "ElCheStrategy" in block]
+    assert examples
+    for example in examples:
+        exec(example, names := {})
+        assert isinstance(names["strategy"], ElCheStrategy)
+
+
+def test_every_reason_with_an_exit_code_of_its_own_is_explained():
+    text = Page("failures.md").text
+    assert not [reason for reason in [*exit_codes.ASKED, *exit_codes._OF_MACHINES] if f"`{reason}`" not in text]
+
+
+@pytest.mark.parametrize("capability", [(6, 1), (7, 0)], ids=["GTX 1080", "V100"])
+def test_an_old_card_gets_the_build_that_doctor_names(capability, monkeypatch):
+    (line,) = re.findall(r"^pip install torch==.*", RECIPES.text, re.MULTILINE)
+    monkeypatch.setattr(torch, "__version__", re.search(r"==([\d.]+)", line)[1])
+    monkeypatch.setattr(torch.version, "hip", None)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert kernel_check._build_to_install(torch.device("cuda")).endswith(line)
 
 
 def test_the_cluster_file(inside):
