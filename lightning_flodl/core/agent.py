@@ -23,6 +23,7 @@ class Sighting(m.Struct, kw_only=True):
     """Records what the agent's I/O shell sees of a rank's process at one moment.
 
     Once the process has ended, `ending` has the cause and the exit code. It is `blocked` while its output is held up.
+    `steps` has the window of its last step, and the steps that it has taken in that window.
     """
 
     ending: tuple[str, int | None] | None = None
@@ -30,6 +31,7 @@ class Sighting(m.Struct, kw_only=True):
     blocked: bool = False
     beats: int = -1
     activity: int = m.PATIENT
+    steps: tuple[int, int] = (0, 0)
 
 
 class ToRank(m.Struct):
@@ -252,7 +254,8 @@ class Agent:
                 pulses[member] = (m.PAUSED if paused else sightings[member].activity, seconds)
             moving = self._data_came or now - self._last_message > LATE_SECONDS
             self._data_came = False
-            self.send_up(m.Beat(pulses=pulses, moving=moving))
+            steps = {member: sightings[member].steps for member in self.ranks}
+            self.send_up(m.Beat(pulses=pulses, moving=moving, steps=steps))
 
     def send_up(self, *instructions: Instruction) -> None:
         """Queue these instructions, after the ranks' messages that were held back for the coordinator."""

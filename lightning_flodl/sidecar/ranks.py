@@ -93,7 +93,8 @@ class Process:
         self._pulse.touch()
         beats, activity, _ = self._pulse.read()
         blocked = not self.outputs and output.is_blocked()  # The rank writes to the same streams as its agent.
-        return Sighting(stopped=state == "stopped", blocked=blocked, beats=beats, activity=activity)
+        steps = self._pulse.read_steps()
+        return Sighting(stopped=state == "stopped", blocked=blocked, beats=beats, activity=activity, steps=steps)
 
     def interrupt(self) -> None:
         if self._pulse:

@@ -48,12 +48,12 @@ class Memory:
 
 
 class Pulse:
-    """Holds five numbers in shared memory, by which a rank shows its progress and its agent shows that it lives.
+    """Holds a few numbers in shared memory, by which a rank shows its progress and its agent shows that it lives.
 
     That costs no message per batch, and the agent can read them even while the rank holds the GIL.
     """
 
-    _COUNT, _ACTIVITY, _POSITION, _AGENT_TIME, _EVICTED = range(5)
+    _COUNT, _ACTIVITY, _POSITION, _AGENT_TIME, _EVICTED, _WINDOW, _STEPS = range(7)
 
     def __init__(self, memory: Memory | None = None) -> None:
         self.memory = memory or Memory.create(mmap.PAGESIZE)
@@ -70,6 +70,16 @@ class Pulse:
     def read(self) -> tuple[int, int, int]:
         """The count of beats, the activity and the position being stepped."""
         return int(self._cells[self._COUNT]), int(self._cells[self._ACTIVITY]), int(self._cells[self._POSITION])
+
+    def count_steps(self, window: int, steps: int) -> None:
+        """Show how many steps the rank has taken in this window."""
+        # The window is written last and read first, so that a new window is never seen with an old count.
+        self._cells[self._STEPS] = steps
+        self._cells[self._WINDOW] = window
+
+    def read_steps(self) -> tuple[int, int]:
+        """The window of the rank's last step, and its steps in that window."""
+        return int(self._cells[self._WINDOW]), int(self._cells[self._STEPS])
 
     def touch(self) -> None:
         self._cells[self._AGENT_TIME] = time.monotonic()

@@ -47,6 +47,7 @@ class Rank:
         self.traps: set[str] = set()
         self._exit_code: int | None = None
         self._beats = 0
+        self._counted = (0, 0)
         self._stopped = False
         self._held_in: int | None = None  # While it does not run, the activity that its pulse last showed.
         self._put_off: list[Callable[[], None]] = []
@@ -76,7 +77,7 @@ class Rank:
             return Sighting(ending=("simulated", self._exit_code))
         if self.runs and not self._stepping:
             self._beats += 1  # A wait beats at every slice.
-        return Sighting(stopped=self._stopped, beats=self._beats, activity=self._activity())
+        return Sighting(stopped=self._stopped, beats=self._beats, activity=self._activity(), steps=self._counted)
 
     def exit(self, code: int, noticed_after: float = 0.0) -> None:
         if self.alive:
@@ -280,6 +281,8 @@ class Rank:
 
         def done() -> None:
             self.taken.append(self._take())
+            is_ahead = self._window.state is w.State.AHEAD
+            self._counted = (self._window.plan.terms.window, len(self.taken) + is_ahead * len(self.snapshot))
             self._busy, self._stepping, self._free_at = self._busy + seconds, False, world.now
             to_show = self._marks(max(step.tick, step.end))
             before, self._shown = self._shown, marks.after_step(self._shown, to_show, step, self._stop)

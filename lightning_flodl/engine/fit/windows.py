@@ -85,6 +85,7 @@ class Windows:
         self.steps += 1
         self._model.steps += 1
         self.uncommitted.append(self._position)
+        self._link.pulse.count_steps(window.plan.terms.window, len(self.uncommitted))
         self._source.stepped()
         self._timer.fetch += self._source.fetch_seconds
         self._timer.collectives += self._link.waited - self._waited_before

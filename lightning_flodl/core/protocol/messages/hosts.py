@@ -70,12 +70,14 @@ class Beat(Message):
     """Shows that its sender is alive. Agents and the coordinator send it to each other.
 
     From an agent, `pulses` maps each member to its activity and the seconds since it last made progress. With `moving`,
-    a transfer to that host has gone on since its last heartbeat.
+    a transfer to that host has gone on since its last heartbeat. `steps` maps each member to the window of its last
+    step, and the steps that it has taken in that window.
     """
 
     timeout: float = 0.0
     pulses: dict[int, tuple[int, float]] = field(default_factory=dict)
     moving: bool = False
+    steps: dict[int, tuple[int, int]] = field(default_factory=dict)
 
 
 class FromRanks(Message):
