@@ -9,8 +9,9 @@ from dataclasses import replace
 from functools import partial
 from typing import cast
 
-from .cohort import commands as c, exit_codes, handshake, meetings
+from .cohort import arrivals, commands as c, exit_codes, handshake, meetings
 from .cohort.membership import OWN_HOST, Admission, Roster, Stage
+from .cohort.progress import Steps, WindowProgress
 from .cohort.survival import Survival
 from .errors import CannotGoOn, takes_no_joiner
 from .options import Settings, heartbeat_interval
@@ -70,6 +71,9 @@ class Coordinator:
         self._saving: int | None = None
         self._saved_at = now
         self._fault_is_lasting = False
+        self._progress = WindowProgress()
+        self._reminder = arrivals.Reminder()
+        self._awaits_earlier_hosts = False
 
     @property
     def over(self) -> bool:
@@ -82,6 +86,19 @@ class Coordinator:
     @property
     def gathering(self) -> bool:
         return self.phase in ("waiting", "staging")
+
+    @property
+    def awaited(self) -> str:
+        """Words whom the run waits for before it can train. It is empty once the first Trainer call has begun."""
+        if self.gathering:
+            return (
+                arrivals.EARLIER_HOSTS if self._awaits_earlier_hosts else arrivals.to_join(self.admission, self.roster)
+            )
+        return arrivals.to_reach_trainer(self.roster) if self.phase == "forming" and not self.stopping else ""
+
+    def window_steps(self) -> dict[int, Steps]:
+        """How far each member has come in the window that is under way. It is empty if there is none."""
+        return self._progress.of(self.roster.active) if self.job and self.job.segment else {}
 
     def handle(self, event: Event, now: float) -> list[c.Command]:
         self._now = now
@@ -98,9 +115,13 @@ class Coordinator:
                         self._stopping = None
                         self.survival.shut_down(stop.reason, text, now)
             self._wind_down()
+            if isinstance(event, Tick):
+                self._tell_of_wait()
         elif isinstance(event, Received):
             states.PAST.ignore(event.message)
-        return self.outbox.take()
+        commands = self.outbox.take()
+        self._progress.note_plans(commands)
+        return commands
 
     def _on_event(self, event: Event) -> None:
         hosts = self.roster.hosts
@@ -136,6 +157,15 @@ class Coordinator:
         for member in survival.shutdown.stuck(self._now) if survival.shutdown else ():
             survival.evict(member)
 
+    def _tell_of_wait(self) -> None:
+        admission = self.admission
+        awaited = self.awaited
+        is_for_joins = self.gathering and not self._awaits_earlier_hosts
+        lacks_own_host = OWN_HOST in admission.expected and not any(h.hello.local for h in self.roster.hosts.values())
+        if self._reminder.is_due(awaited, self._now, is_usual=lacks_own_host or not is_for_joins):
+            limit = arrivals.time_limit(admission, self.roster.slots, self._now - self._opened) if is_for_joins else ""
+            self.outbox.put(c.Note("host", f"waiting for {awaited}; {limit}" if limit else f"waiting for {awaited}"))
+
     def _on_loss(self, member: int, position: int) -> None:
         self._store.apply(m.StoreOp("set", f"lost {member}"))  # Ends the waits for its messages.
         self.roster.move_all(Stage.SERVED, Stage.ASKING)
@@ -150,7 +180,8 @@ class Coordinator:
                         self._on_rank_message(member, item)
             case m.Staged() | m.Spoiled() if self.job:
                 self.job.take(host, message)
-            case m.Beat(pulses=pulses):
+            case m.Beat(pulses=pulses, steps=steps):
+                self._progress.hear(steps)
                 for member, (activity, seconds) in pulses.items():
                     self.survival.check_stall(member, activity, seconds)
                     if self.job and activity == m.PAUSED:
@@ -266,13 +297,16 @@ class Coordinator:
         hosts = sorted(roster.hosts.values(), key=lambda host: (not host.hello.local, host.hello.order))
         names = (OWN_HOST if host.hello.local else host.hello.name for host in hosts)
         self.phase = admission.phase(ranks, names, self._now - self._opened, self.start_asked)
-        if self.phase == "forming" and self.is_held_back():
+        self._awaits_earlier_hosts = self.phase == "forming" and self.is_held_back()
+        if self._awaits_earlier_hosts:
             self.phase = "waiting"
+        missing = arrivals.listed(arrivals.missing_hosts(admission, roster))
         if self._stopping:
             stop = self._stopping[0]
             self._end(exit_codes.of_reason(stop.reason), f"{stop.text} Training had not begun.")
         elif self.phase == "failed":
             text = f"Only {ranks} of at least {admission.min_ranks} rank(s) joined within {admission.timeout:g} s."
+            text += f" Nothing was heard from {missing}." if missing else ""
             fix = "Check that the other hosts reach this port, or raise --join-timeout."
             self._end(exit_codes.CUT_SHORT, f"{text} {fix}")
         elif self.phase == "forming":
@@ -283,7 +317,8 @@ class Coordinator:
             view = roster.view()
             for member in roster.members.values():
                 self.outbox.put(c.Send(member.host, m.Seat(member=member.id, slot=member.slot, view=view)))
-            self.outbox.put(c.Note("start", f"starting {ranks} rank(s) on {len(hosts)} host(s)"))
+            without = f", without {missing}" if missing else ""
+            self.outbox.put(c.Note("start", f"starting {ranks} rank(s) on {len(hosts)} host(s){without}"))
 
     def _seat_late_hosts(self, cohort: m.Describe) -> None:
         for host in self.roster.hosts.values():

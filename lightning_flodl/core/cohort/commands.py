@@ -62,11 +62,16 @@ class CloseRoot(Struct):
 
 
 class Note(Struct):
-    """Tells the shell of something that happened to the cohort, for the log and the run record."""
+    """Tells the shell of something that happened to the cohort, for the log and the run record.
+
+    If a rank has died or left, `member` is its number. If it was the last on its host, `lost_host` is that host's name.
+    """
 
     kind: str
     text: str
     rank: int = -1
+    member: int | None = None
+    lost_host: str = ""
 
 
 class FileWork(Struct):

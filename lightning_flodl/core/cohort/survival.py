@@ -181,9 +181,18 @@ class Survival:
         self._remove(member)
 
     def dismiss(self, member: int, reason: str, text: str) -> None:
-        self._outbox.put(Note("left" if reason == "left" else "refused", text))
+        if reason == "left" and member in self._roster.active:
+            self._note_departure("left", text, member)
+        else:
+            self._outbox.put(Note("left" if reason == "left" else "refused", text))
         self._outbox.tell([member], m.Abort(reason=reason, text=text, alone=True))
         self._remove(member)
+
+    def _note_departure(self, kind: str, text: str, member: int) -> None:
+        roster = self._roster
+        host = roster.host_of(member)
+        is_last = roster.by_host(roster.active)[host.id] == [member]
+        self._outbox.put(Note(kind, text, roster.active.index(member), member, host.name if is_last else ""))
 
     def _remove(self, member: int, position: int = -1) -> None:
         was_active = member in self._roster.active
@@ -199,7 +208,7 @@ class Survival:
             return
         text = f"{roster.name(member)} is lost: {cause}"
         self._failures += counts and member not in roster.leaving
-        self._outbox.put(Note("death", text, roster.active.index(member)))
+        self._note_departure("death", text, member)
         self._remove(member, position)
         if most is not None and self._failures > most:
             raise CannotGoOn("max_failures", f"More than max_failures={most}: {text}")
