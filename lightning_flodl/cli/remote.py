@@ -71,9 +71,11 @@ def _describe(state: Row, address: str) -> str:
     for host in state["hosts"]:
         devices = host["devices"]
         hosts.append((host["name"], str(len(devices)), ",".join(each for each in devices if each != "auto") or "-"))
-    title = as_text([[f"run {state['run']}: {', '.join(facts)}"], [f"live at http://{address}{state['page']}"]])
-    ranks = [text.summary(cast(Figures, state), state["advice"])] if state["call"] and state["ranks"] else []
-    return "\n\n".join([title, as_text(hosts), *ranks])
+    title = [[f"run {state['run']}: {', '.join(facts)}"], [f"live at http://{address}{state['page']}"]]
+    title += [[f"waiting for {state['waiting_for']}"]] if state["waiting_for"] else []
+    has_figures = (state["call"] and state["ranks"]) or state["lost_hosts"]
+    ranks = [text.summary(cast(Figures, state), state["advice"])] if has_figures else []
+    return "\n\n".join([as_text(title), as_text(hosts), *ranks])
 
 
 def status(options: Namespace) -> int:

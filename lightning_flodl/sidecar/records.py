@@ -45,7 +45,7 @@ class Records:
         claim: Callable[[Path], object] = bool,
     ) -> None:
         self.folder = folder
-        self.history = History()
+        self.history = History(of_one_run=True)
         self.failed = False
         self._clock = clock
         self._claim = claim

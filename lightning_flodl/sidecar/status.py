@@ -10,7 +10,7 @@ from ..core.coordinator import Coordinator
 from ..core.version import RECORD_FORMAT, __version__
 from ..views import page, text
 from ..views.advice import advise
-from ..views.figures import figures
+from ..views.figures import Live, figures
 from ..views.history import Call, Member
 from ..views.record import Row, as_text
 from ..wire.output import encoded
@@ -19,7 +19,7 @@ from .records import Records
 # However many ask, a page is built at most this often.
 FRESH_SECONDS = 1.0
 _STATE_SECONDS = 0.2
-_FROM_LAST_WINDOW = ("window", "epoch", "global_step", "window_size", "reduce_seconds", "loss")
+_FROM_LAST_WINDOW = ("window", "epoch", "global_step", "window_size", "reduce_seconds")
 
 
 def _response(status: str, kind: str, body: bytes) -> bytes:
@@ -60,9 +60,7 @@ class Status:
         started = time.monotonic()
         if started >= until:
             if path == b"/":
-                records = self._records
-                html = page.render(self._core.run, records.history, phase=self._core.phase, now=records.elapsed)
-                response = _response("200 OK", "text/html", encoded(html))
+                response = _response("200 OK", "text/html", encoded(self._page()))
                 keep = FRESH_SECONDS
             else:
                 response = _response("200 OK", "application/json", json.dumps(self.state()).encode())
@@ -72,21 +70,21 @@ class Status:
 
     def state(self) -> Row:
         core = self._core
-        roster = self._core.roster
+        roster = core.roster
         call = self._last_call()
-        cohort = {}
+        live = self._live(call)
         devices = {host.id: list(host.hello.devices) for host in roster.hosts.values()}
-        for rank, member in enumerate(roster.active):
-            host = roster.host_of(member)
-            slot = roster.members[member].slot
-            known = call.members.get(member) or Member(rank, host.name)
-            devices[host.id][slot] = known.device or devices[host.id][slot]
-            cohort[member] = replace(known, rank=rank, device=devices[host.id][slot])
+        for number, member in self._cohort(call).items():
+            seat = roster.members[number]
+            devices[seat.host][seat.slot] = member.device
+        shown = figures(call, live)
+        shown["ranks"] = [rank for rank in shown["ranks"] if rank["rank"] is not None]
         return {
             "version": RECORD_FORMAT,
             "release": __version__,
-            "run": self._core.run,
+            "run": core.run,
             "phase": core.phase,
+            "waiting_for": core.awaited or None,
             "page": self.link,
             "mode": core.settings.mode if core.job else None,
             "call": call.kind or None,
@@ -94,8 +92,8 @@ class Status:
             "hosts": [{"name": host.name, "devices": devices[host.id]} for host in roster.hosts.values()],
             "joining": len(roster.joining),
             **{key: call.last.get(key) for key in _FROM_LAST_WINDOW},
-            **figures(call, None if call.is_over else self._records.elapsed, cohort),
-            "advice": advise(call, running=not call.is_over) if call.kind else "",
+            **shown,
+            "advice": advise(call, live) if call.kind else "",
         }
 
     def sum_up(self) -> str:
@@ -114,3 +112,22 @@ class Status:
     def _last_call(self) -> Call:
         calls = self._records.history.calls
         return calls[-1] if calls else Call("", 0)
+
+    def _page(self) -> str:
+        core = self._core
+        live = self._live(self._last_call())
+        return page.render(core.run, self._records.history, phase=core.phase, now=live, awaited=core.awaited)
+
+    def _live(self, call: Call) -> Live:
+        return Live(self._records.elapsed, self._cohort(call), self._core.window_steps())
+
+    def _cohort(self, call: Call) -> dict[int, Member]:
+        """The members as they are now. The record learns of a change only with the next window."""
+        roster = self._core.roster
+        cohort = {}
+        for rank, number in enumerate(roster.active):
+            host = roster.host_of(number)
+            known = call.members.get(number) or Member(rank, host.name)
+            device = known.device or host.hello.devices[roster.members[number].slot]
+            cohort[number] = replace(known, rank=rank, device=device)
+        return cohort

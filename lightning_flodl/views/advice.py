@@ -1,20 +1,32 @@
-"""Says what limited a `fit`, and what to change. It names no setting that is in force."""
+"""Says what limited a `fit`, and what to change.
+
+Every number that it quotes is one of the call's `Figures`, so it cannot contradict the table above it. It names no
+setting that is in force.
+"""
 
 from ..core.options import Settings
-from .figures import throughput
+from .figures import Figures, Live, RankFigures, figures, steady_time
 from .history import Call
-from .slices import CHECKPOINT, EPOCH, OTHER, Slice, merged
+from .slices import CHECKPOINT, EPOCH, OTHER, VALIDATION, Slice
+from .text import percent, shares
 
 # A rank whose speed is below this share of the mean adds less than averaging with it tends to cost.
 WORTH_KEEPING = 0.1
-# Something limits the run if it costs the first share of the time, or costs most where the second is lost in all.
+# An activity is worth advice if it costs this share of the time.
 NOTICEABLE = 0.1
-WASTEFUL = 0.2
+# Compute is called the limit if it has this share of the time.
+EFFICIENT = 0.8
 # Below this speedup, the fastest rank alone would do better.
 LOSING = 0.97
-# For so long after a change of ranks, one pause could pass for a limit.
-SETTLING_SECONDS = 30.0
-_TOO_FEW = "Too few windows have ended to tell what limits the run."
+# A verdict needs this much steady training, since the first windows are short and their steps are slow. A fit that
+# is still running needs more, since what comes next may overturn it.
+LEAST_WINDOWS = 3
+LEAST_SECONDS = 10.0
+LEAST_SECONDS_RUNNING = 30.0
+# A pause that has more than this share of its kind's time is one of only one or two.
+_MOST_OF_FEW = 0.4
+_TOO_EARLY = "It is too early to tell what limits the run."
+_TOO_SHORT = "The fit trained too briefly to tell what limited it."
 _SLICES = 'use Pacing(deal="samples"), if `flodl-lightning probe` finds that it fits the script'
 _SMALLER_WIRE = {"int4": "", "int8": 'wire_dtype="int4"'}
 
@@ -23,96 +35,112 @@ def _either(*fixes: str) -> str:
     return ", or ".join(filter(None, fixes))
 
 
-def _losses(span: Slice) -> dict[str, float]:
-    """The cohort's seconds by what they were lost to. The wait before a stop belongs to what it stopped for."""
-    lost = span.lost.copy()
-    pauses = span.pauses.copy()
-    stopped_for = {each: pauses[each] for each in ("validation", CHECKPOINT) if pauses[each]}
-    waited = lost.pop("stops", 0.0) if stopped_for else 0.0
-    lost |= {each: seconds * (1 + waited / sum(stopped_for.values())) for each, seconds in stopped_for.items()}
-    lost["epochs"] += pauses[EPOCH]
-    lost["stops"] += pauses[OTHER]
-    larger = "link" if lost["link"] > lost["fold"] else "fold"
-    lost[larger] = lost.pop("link") + lost.pop("fold")
-    return lost
+def _name(rank: RankFigures) -> str:
+    return f"the lost rank on {rank['host']}" if rank["rank"] is None else f"rank {rank['rank']} on {rank['host']}"
+
+
+def _sentence(words: str) -> str:
+    return f"{words[0].upper()}{words[1:]}."
 
 
 class _Adviser:
-    """Finds what cost the most time in a `span` of a call, and words the advice on it.
+    """Finds what cost the most time in the steady `span` of a call, and words the advice on it.
 
     A record with no settings gets no advice on settings.
     """
 
-    def __init__(self, call: Call, span: Slice) -> None:
+    def __init__(self, call: Call, shown: Figures, span: Slice) -> None:
         self._call = call
         self._span = span
         self._settings = call.settings
-        works = self._works = merged(call.slices).by_member()
-        self._speeds = {member: works[member].speed for member in call.cohort if works[member].speed}
-        self._slowest = min(self._speeds, key=self._speeds.__getitem__, default=call.cohort[0])
+        # The shares are rounded as the table rounds them, so that both agree at a threshold too.
+        self._shares = {activity: round(100 * share) / 100 for activity, share in shares(shown["steady_activities"])}
+        # Only ranks that took part in the time that the figures cover have a share.
+        measured = [rank for rank in shown["ranks"] if rank["steps_per_second"] and rank["share"] is not None]
+        self._ranks = measured or shown["ranks"]
+        self._slowest = min(self._ranks, key=lambda rank: rank["steps_per_second"] or 0.0)
+        costs = [activity for activity in self._shares if activity != "compute"]
+        self._largest = costs[0] if costs else ""
+        self._is_noticeable = self._shares.get(self._largest, 0.0) >= NOTICEABLE
 
-    def advise(self, *, settling: bool) -> str:
-        lost = _losses(self._span)
-        span = self._span
-        seconds = span.timed_seconds + sum(span.pauses.values())
-        cause = max(lost, key=lost.__getitem__)
-        wasted = sum(lost.values()) / seconds
-        limited = lost[cause] / seconds >= NOTICEABLE or wasted >= WASTEFUL
-        speed = self._speeds.get(self._slowest, 0.0)
-        total = sum(self._speeds.values())
-        weak = 0 < speed * len(self._speeds) < WORTH_KEEPING * total and self._call.last.get("data") != "streams"
-        if weak and (not limited or cause in ("rank", "epochs", "stops")):
-            return (
-                f"{self._name(self._slowest, 'Rank')} has only {speed / total:.1%} of the ranks' speed: leave it out."
-            )
-        if limited:
-            return _TOO_FEW if settling else self._of(cause, f"{lost[cause] / seconds:.0%}")
-        if len(span.by_member()) == 1:
+    def advise(self, *, is_running: bool) -> str:
+        """The advice, or an empty text if it is too early for any."""
+        compute = self._shares.get("compute", 0.0)
+        speeds = [rank["steps_per_second"] or 0.0 for rank in self._ranks]
+        is_weak = min(speeds) * len(speeds) < WORTH_KEEPING * sum(speeds) and self._call.last.get("data") != "streams"
+        if is_weak and (not self._is_noticeable or self._cause() in ("rank", EPOCH, OTHER)):
+            speed = f"{min(speeds) / sum(speeds):.1%}"
+            return _sentence(f"{_name(self._slowest)} has only {speed} of the ranks' speed: leave it out")
+        on_cost = ""
+        if self._is_noticeable and not (is_running and self._rests_on_one_pause()):
+            on_cost = self._of(self._cause(), percent(self._shares[self._largest]))
+        if compute >= EFFICIENT:
+            return f"{self._on_compute(percent(compute))} {on_cost}".rstrip()
+        if self._is_noticeable:
+            return on_cost
+        return f"Compute has {percent(compute)} of the run's time, and no single other cost is worth a change."
+
+    def _on_compute(self, share: str) -> str:
+        if len(self._span.by_member()) == 1:
             return "One rank does all the work, so its speed is the limit: add a rank to go faster."
-        used = f"{1 - wasted:.0%} of the ranks' speed in use"
-        return f"Compute limits the run, with {used}: more or faster ranks would help most."
+        return f"Compute limits the run, with {share} of the ranks' speed in use: more or faster ranks would help most."
+
+    def _rests_on_one_pause(self) -> bool:
+        """Whether the largest cost is noticeable only because of one long pause, which may prove to be rare."""
+        costs = self._span.costs()
+        cost = costs[self._largest]
+        longest = self._span.longest.get(self._largest, 0.0)
+        is_one_of_few = longest > _MOST_OF_FEW * self._span.pauses.get(self._largest, 0.0)
+        return is_one_of_few and cost - longest < NOTICEABLE * (sum(costs.values()) - longest)
+
+    def _cause(self) -> str:
+        """The largest cost, or for one that can have two causes, the larger of those."""
+        causes = {"averaging": ("fold", "link"), "waiting": ("rank", "dry")}.get(self._largest, (self._largest,))
+        return max(causes, key=lambda cause: self._span.lost.get(cause, 0.0))
+
+    def _most_starved(self) -> str:
+        works = self._span.by_member()
+        present = [member for member in works if member in self._call.cohort] or list(works)
+        member = self._call.members[max(present, key=lambda member: works[member].loading)]
+        return f"rank {member.rank} on {member.host}"
 
     def _of(self, cause: str, share: str) -> str:
-        match cause:
-            case "loading":
-                starved = max(self._call.cohort, key=lambda member: self._works[member].loading)
-                said = f"Loading data limits the run, at {share} of its time and most on {self._name(starved)}"
-                fix = "give the DataLoader more workers, or make a sample cheaper to load"
-            case "dry" if self._call.last["data"] == "shards":
-                said = f"The data limit the run: ranks that have no source left idle for {share} of its time"
-                fix = "split the data into more and smaller sources"
-            case "dry":
-                said = f"The data limit the run: each rank has its own stream, so fast ones idle {share} of the time"
-                fix = "have the data dealt by speed, with `Shards` or a dataset with indices"
-            case "epochs":
-                said = f"Short epochs limit the run: their starts and ends cost {share} of its time"
-                fix = "put more steps into an epoch, or do less in the hooks and loaders that begin and end one"
-            case "validation":
-                said = f"Validation limits the run, at {share} of its time"
-                fix = "validate less often, or on fewer batches"
-                if self._settings and self._settings.pacing.share_evaluation is False and not self._settings.sync:
-                    fix += ", or let it be shared out by speed"
-            case "checkpoint":
-                said = f"Checkpoints limit the run, at {share} of its time"
-                fix = "save less often, or to a faster disk"
-            case "stops":
-                said = f"Stops between windows limit the run, at {share} of its time"
-                fix = "have hooks stop the ranks less often" if self._settings else "validate and save less often"
-            case "link":
-                said = f"The link between the hosts limits the run: averaging costs {share} of its time"
-                fix = _either(self._send_less(), *self._average_less()) or "use a faster link, or fewer hosts"
-            case "fold":
-                said = f"Folding the ranks' models into one limits the run, at {share} of its time"
-                fix = _either(*self._average_less()) or "use a larger batch, or train fewer parameters"
-            case _:
-                said = f"Waiting for {self._name(self._slowest)} costs {share} of the run's time"
-                if sign := self._call.last.get("sign"):
-                    said += f", since every rank takes DDP's steps: {sign}"
-                fix = self._wait_less() or "give it a faster and steadier device, or do without it"
-        return f"{said}. {fix[0].upper()}{fix[1:]}."
-
-    def _name(self, member: int, word: str = "rank") -> str:
-        return f"{word} {self._call.members[member].rank} on {self._call.members[member].host}"
+        cost = f"{share} of the run's time"
+        if cause == "loading":
+            said = f"Loading data costs {cost}, most of all on {self._most_starved()}"
+            fix = "give the DataLoader more workers, or make a sample cheaper to load"
+        elif cause == "dry" and self._call.last["data"] == "shards":
+            said = f"Waiting costs {cost}, since ranks have no source of data left"
+            fix = "split the data into more and smaller sources"
+        elif cause == "dry":
+            said = f"Waiting costs {cost}, since each rank has its own stream and the fast ones run out"
+            fix = "have the data dealt by speed, with `Shards` or a dataset with indices"
+        elif cause == EPOCH:
+            said = f"Epoch changes cost {cost}"
+            fix = "put more steps into an epoch, or do less in the hooks and loaders that begin and end one"
+        elif cause == VALIDATION:
+            said = f"Validation costs {cost}"
+            fix = "validate less often, or on fewer batches"
+            if self._settings and self._settings.pacing.share_evaluation is False and not self._settings.sync:
+                fix += ", or let it be shared out by speed"
+        elif cause == CHECKPOINT:
+            said = f"Checkpoints cost {cost}"
+            fix = "save less often, or to a faster disk"
+        elif cause == "link":
+            said = f"Averaging costs {cost}, mostly on the link between the hosts"
+            fix = _either(self._send_less(), *self._average_less()) or "use a faster link, or fewer hosts"
+        elif cause == "fold":
+            said = f"Averaging costs {cost}, mostly in adding up the ranks' models"
+            fix = _either(*self._average_less()) or "use a larger batch, or train fewer parameters"
+        elif cause == "rank":
+            said = f"Waiting for {_name(self._slowest)} costs {cost}"
+            if sign := self._call.last.get("sign"):
+                said += f", since every rank takes DDP's steps: {sign}"
+            fix = self._wait_less() or "give it a faster and steadier device, or do without it"
+        else:
+            said = f"Other stops between windows cost {cost}"
+            fix = "have hooks stop the ranks less often" if self._settings else "validate and save less often"
+        return f"{said}. {_sentence(fix)}"
 
     def _windowed(self, settings: Settings) -> str:
         """The advice to leave a sync mode. It is empty if steps make collective calls, which need the lockstep."""
@@ -166,18 +194,22 @@ class _Adviser:
         )
 
 
-def advise(call: Call, *, running: bool = False) -> str:
-    """The advice on a whole fit, or on the ranks that a `running` one has now. Empty for a call that does not train."""
+def advise(call: Call, live: Live | None = None) -> str:
+    """The advice on a whole fit, or on the ranks that a `live` one has now. Empty for a call that does not train."""
     if call.kind not in ("", "fit"):
         return ""
     if not call.last:
         return "No window was completed." if call.is_over else "No window has ended yet."
-    span = merged(call.settled[-1:] if running else call.settled)
-    if not span.timed_seconds:
-        return _TOO_FEW
-    if not span.timed_steps:
+    # Once a call is over its ranks exit, and the advice is on those that it had.
+    live = None if call.is_over else live
+    shown = figures(call, live)
+    span = steady_time(call, live)
+    seconds = sum(shown["steady_activities"].values())
+    if span.windows < LEAST_WINDOWS or seconds < (LEAST_SECONDS_RUNNING if live else LEAST_SECONDS):
+        return _TOO_EARLY if live else _TOO_SHORT
+    if not span.timed_steps or not shown["steps_per_second"]:
         return "No rank has finished a step lately: check the data loader."
-    speedup = throughput(span).speedup or 1.0
-    losing = " As it is, the fastest rank alone would be faster." if speedup < LOSING and len(call.cohort) > 1 else ""
-    settling = running and call.cohort_since > 0 and call.end - call.cohort_since < SETTLING_SECONDS
-    return _Adviser(call, span).advise(settling=settling) + losing
+    if not (advice := _Adviser(call, shown, span).advise(is_running=live is not None)):
+        return _TOO_EARLY
+    is_losing = (shown["speedup"] or 1.0) < LOSING and len(call.cohort) > 1
+    return advice + (" As it is, the fastest rank alone would be faster." if is_losing else "")

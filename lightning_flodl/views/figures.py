@@ -1,12 +1,27 @@
 """Computes the figures that `status`, the end of a `fit` and the page all show."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypedDict
 
+from ..core.cohort.progress import Steps
 from .history import Call, Member
 from .slices import IN_WINDOW, Slice, Work, merged
 
 _IDLE = Work(*[0.0] * len(Work._fields))
+
+
+@dataclass(frozen=True)
+class Live:
+    """Holds what the coordinator knows of a call beyond its record.
+
+    The call is `seconds` old, and `cohort` has its members as they are now. `steps` has each one's progress in the
+    window that is under way.
+    """
+
+    seconds: float
+    cohort: Mapping[int, Member] | None = None
+    steps: Mapping[int, Steps] = field(default_factory=dict)
 
 
 class RankFigures(TypedDict):
@@ -30,21 +45,36 @@ class RankFigures(TypedDict):
     steps_per_second: float | None
     wait_seconds: float
     waiting: float | None
+    window_steps_taken: int | None
+    window_steps_planned: int | None
+
+
+class LostHostFigures(TypedDict):
+    """Names a host that has no rank in the run any more, with the time into the call at which it went, and why."""
+
+    name: str
+    time: float | None
+    cause: str
 
 
 class Figures(TypedDict):
     """Holds the figures of one Trainer call, in types that JSON takes as they are.
 
-    `activities` divides the `seconds` that the call has taken by what they went into.
+    `activities` divides the `seconds` that the call has taken by what they went into. `steady_activities` does so for
+    the part of a fit that `steady_time` gives, and the advice quotes from it.
     """
 
     ranks: list[RankFigures]
+    lost_hosts: list[LostHostFigures]
+    loss: float | None
+    evaluated: dict[str, float | None]
     steps_per_second: float | None
     speedup: float | None
     done: float | None
     seconds: float
     seconds_left: float | None
     activities: dict[str, float]
+    steady_activities: dict[str, float]
 
 
 class Throughput(NamedTuple):
@@ -68,57 +98,106 @@ def throughput(span: Slice) -> Throughput:
     return Throughput(rate or None, rate / fastest if rate and fastest else None)
 
 
-def _of_rank(member: Member, total: Work, paced: Work, steps: float, *, present: bool, sliced: bool) -> RankFigures:
-    waited = total.averaging + total.waiting
-    return RankFigures(
-        rank=member.rank if present else None,
-        host=member.host,
-        device=member.device,
-        device_name=member.name or None,
-        peak_memory=member.peak or None,
-        memory_capacity=member.capacity or None,
-        steps=round(total.steps),
-        batch_size=paced.full_steps / paced.steps if sliced and paced.steps else None,
-        share=paced.full_steps / steps if steps else None,
-        steps_per_second=paced.speed or total.speed or None,
-        wait_seconds=waited,
-        waiting=waited / total.seconds if total.seconds else None,
-    )
+def steady_time(call: Call, live: Live | None = None) -> Slice:
+    """The part of a fit that shows what limits it: all but its start, its end and the time around a change of ranks.
 
-
-def figures(call: Call, now: float | None = None, cohort: Mapping[int, Member] | None = None) -> Figures:
-    """The figures of a whole call.
-
-    For a call that is running, `now` is its age in seconds, and speeds and shares come from its last windows. With a
-    `cohort`, only those members are listed.
+    Of a running fit, only the time on the ranks that it has now counts.
     """
-    whole = merged(call.slices)
-    lately = merged(each for each in call.recent if each.end >= call.cohort_since)
-    paced = lately if now is not None and lately.windows else whole
-    members, present = (call.members, set(call.cohort)) if cohort is None else (cohort, set(cohort))
+    if live is None or call.is_over:
+        return merged(call.settled)
+    return merged(call.settled[-1:] if _has_measured_ranks(call, live) else [])
+
+
+def _has_measured_ranks(call: Call, live: Live) -> bool:
+    """Whether the ranks of the last window are those that the call has now."""
+    return set(_present(call, live)) == set(call.cohort)
+
+
+def _present(call: Call, live: Live | None) -> Mapping[int, Member]:
+    if live is not None and live.cohort is not None:
+        return live.cohort
+    return {member: call.members[member] for member in call.cohort if member not in call.gone}
+
+
+def _of_ranks(call: Call, live: Live | None, whole: Slice, paced: Slice) -> list[RankFigures]:
+    """Each rank's totals come from the `whole` call, and its speed and share from the part that is `paced`."""
+    present = _present(call, live)
+    members = {**call.members, **present}
     totals = whole.by_member()
     works = paced.by_member()
-    steps = sum(works.get(member, _IDLE).full_steps for member in members)
-    sliced = call.deal == "samples"
-    ranks = [
-        _of_rank(
-            members[each],
-            totals.get(each, _IDLE),
-            works.get(each, _IDLE),
-            steps,
-            present=each in present,
-            sliced=sliced,
+    all_steps = sum(work.full_steps for work in works.values())
+    ranks = []
+    for number in sorted(members, key=lambda number: (number not in present, members[number].rank)):
+        member = members[number]
+        total = totals.get(number, _IDLE)
+        work = works.get(number, _IDLE)
+        waited = total.averaging + total.waiting
+        steps = live.steps.get(number) if live else None
+        rank = RankFigures(
+            rank=member.rank if number in present else None,
+            host=member.host,
+            device=member.device,
+            device_name=member.name or None,
+            peak_memory=member.peak or None,
+            memory_capacity=member.capacity or None,
+            steps=round(total.steps),
+            batch_size=work.full_steps / work.steps if call.deal == "samples" and work.steps else None,
+            share=work.full_steps / all_steps if all_steps and number in works else None,
+            steps_per_second=work.speed or total.speed or None,
+            wait_seconds=waited,
+            waiting=waited / total.seconds if total.seconds else None,
+            window_steps_taken=steps.taken if steps else None,
+            window_steps_planned=steps.planned if steps else None,
         )
-        for each in sorted(members, key=lambda each: (each not in present, members[each].rank))
-    ]
-    seconds = call.end if now is None else now
-    rate = throughput(paced)
+        ranks.append(rank)
+    return ranks
+
+
+def _seconds_left(call: Call, live: Live | None) -> float | None:
+    """None if the fit has no known end, or has not yet shown its pace on the ranks that it has."""
+    if call.finished:
+        return 0.0
+    outlook = call.outlook
+    now = live.seconds if live and not call.is_over else call.end
+    estimates = [] if outlook.deadline is None else [outlook.deadline - now]
+    rate = call.recent_rate() if live is None or _has_measured_ranks(call, live) else None
+    shares_validation = call.settings is None or call.settings.pacing.share_evaluation is not False
+    if rate and (needed := outlook.seconds_needed(rate, shares_validation=shares_validation)) is not None:
+        # The time since the last row counts only as far as work explains it. So a stall does not bring the end nearer.
+        stepped = sum(steps.taken for steps in live.steps.values()) if live else 0
+        paused = outlook.usual_seconds(call.between) if call.last.get("ends") else 0.0
+        estimates.append(needed - min(now - call.end, stepped / rate + paused))
+    elif outlook.done:
+        return None  # The fit may well end before its deadline.
+    return max(0.0, min(estimates)) if estimates else None
+
+
+def figures(call: Call, live: Live | None = None) -> Figures:
+    """The figures of a whole call. If it is running and `live`, speeds and shares come from its last windows."""
+    whole = merged(call.slices)
+    if live is None or call.is_over:
+        seconds = call.end
+        paced = whole
+        rate = throughput(whole)
+    else:
+        seconds = live.seconds
+        paced = merged(call.lately)
+        # A cohort's first window has a new rank's warm-up or the wait for a lost one, so it says nothing of the pace.
+        is_measured = paced.timed_steps and _has_measured_ranks(call, live)
+        rate = throughput(paced) if is_measured else Throughput(None, None)
+    ranks = _of_ranks(call, live, whole, paced)
+    hosts_at_work = {rank["host"] for rank in ranks if rank["rank"] is not None}
+    lost_hosts = [host for host in call.lost_hosts.values() if host.name not in hosts_at_work]
     return Figures(
         ranks=ranks,
+        lost_hosts=[LostHostFigures(name=host.name, time=host.time, cause=host.cause) for host in lost_hosts],
+        loss=call.loss,
+        evaluated=dict(call.evaluated),
         steps_per_second=rate.steps_per_second,
         speedup=rate.speedup,
         done=call.outlook.done or None,
         seconds=seconds,
-        seconds_left=0.0 if call.finished else call.outlook.seconds_left(seconds),
+        seconds_left=_seconds_left(call, live),
         activities=whole.account(),
+        steady_activities=steady_time(call, live).costs(),
     )

@@ -1,7 +1,7 @@
 """Sums up the Trainer calls of a run's record. It takes the rows one by one, and its size does not grow with them."""
 
 from collections import defaultdict, deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..core.errors import shortened
 from ..core.options import Settings
@@ -12,6 +12,9 @@ from .series import Series
 from .slices import END, EPOCH, EVALUATIONS, MOST_SLICES, OTHER, START, Slice
 
 RECENT_PIECES = 100
+# The speeds of a running fit come from about its last minute in windows, which is kept in so many parts.
+LATELY_SECONDS = 60.0
+LATELY_PARTS = 6
 MOST_EVENTS = 100
 MOST_LOSSES = 4
 # How many of the last calls are kept whole, and how many as a line each.
@@ -42,6 +45,15 @@ class Member:
 
 
 @dataclass(frozen=True)
+class LostHost:
+    """Describes a host whose last rank has died or left. `time` is None if that was in an earlier Trainer call."""
+
+    name: str
+    time: float | None
+    cause: str
+
+
+@dataclass(frozen=True)
 class Resumed:
     """Shifts the rows of a resumed job, so that they go on from the time, window and member that its call had reached.
 
@@ -65,7 +77,10 @@ class Call:
 
     Its `slices` cover the time up to `end` without a gap, and `recent` has the last pieces of that time. `settled` has
     a slice for all earlier cohorts and one for this one, without the start, the ending, and the time around each change
-    of ranks.
+    of ranks. `lately` has the last windows of this cohort.
+
+    `cohort` lists the members of the last window, of which some may be `gone` since. `loss` is the last training loss
+    and `evaluated` has the last losses of an evaluation, each None if it was not a finite number.
 
     A record of a release up to 0.2.0 has no `settings`, and does not say whether the call `finished`.
     """
@@ -79,13 +94,18 @@ class Call:
         self.members: dict[int, Member] = {}
         self.cohort: tuple[int, ...] = ()
         self.last: Row = {}
-        self.end = self.cohort_since = 0.0
+        self.gone: set[int] = set()
+        self.lost_hosts: dict[str, LostHost] = {}
+        self.loss: float | None = None
+        self.evaluated: dict[str, float | None] = {}
+        self.end = 0.0
         self.finished = False
         self.error = ""
         self.doing = ""
         self.slices: list[Slice] = []
         self.settled = [Slice(0.0, 0.0), Slice(0.0, 0.0)]
         self.recent: deque[Slice] = deque(maxlen=RECENT_PIECES)
+        self.lately: deque[Slice] = deque(maxlen=LATELY_PARTS + 1)
         self.series: defaultdict[str, Series] = defaultdict(Series)
         self.losses: defaultdict[str, Series] = defaultdict(Series)
         self.events: deque[Row] = deque(maxlen=MOST_EVENTS)
@@ -93,6 +113,7 @@ class Call:
         self.outlook = Outlook()
         self._slice_seconds = self._evaluated_at = 0.0
         self._is_settled = False
+        self._is_starting = True
 
     @property
     def is_over(self) -> bool:
@@ -110,11 +131,16 @@ class Call:
         return "equal" if settings.sync or window.get("sign") else "batches"
 
     @property
-    def _between(self) -> str:
+    def between(self) -> str:
         """What the time outside a window counts as, at this point."""
-        if self.doing or not self.last:
+        if self.doing or self._is_starting:
             return self.doing or START
         return EPOCH if self.last.get("ends") == "epoch" else OTHER
+
+    def recent_rate(self) -> float | None:
+        """The steps per second of this cohort's last windows. It is None while the cohort has had only its first."""
+        seconds = sum(part.timed_seconds for part in self.lately)
+        return sum(part.timed_steps for part in self.lately) / seconds if seconds else None
 
     def add(self, row: Row) -> None:
         match row.get("kind"):
@@ -129,13 +155,14 @@ class Call:
                 facts = (row[key] for key in ("rank", "host", "device", "name", "peak", "capacity"))
                 self.members[row["member"]] = Member(*facts)
             case "doing":
-                self._pause(row["time"], self._between)
+                self._pause(row["time"], self.between)
                 self._evaluated_at = self.end if self.doing in EVALUATIONS else self._evaluated_at
                 self.doing = row["activity"]
             case "evaluated":
                 for name, value in row["values"].items():
                     if name in self.losses or len(self.losses) < MOST_LOSSES:
                         self.losses[name].add(self._evaluated_at, value)
+                        self.evaluated[name] = value
             case "end":
                 self._pause(row["time"], END)
                 self.finished = True
@@ -147,7 +174,10 @@ class Call:
         self.finished = False
         self.error = self.doing = ""
         self._is_settled = False
-        self.last = self.last and self.last | {"ends": "segment"}
+        self._is_starting = True
+        self.gone.clear()
+        self.lately.clear()
+        self.outlook = Outlook()
         seats = zip(row["members"], row["hosts"], strict=True)
         is_same_cohort = all(member in self.members and self.members[member].host == host for member, host in seats)
         first_member = 0 if is_same_cohort else max(self.members, default=-1) + 1
@@ -157,13 +187,15 @@ class Call:
         """Keep no more than a line about the call needs."""
         self.slices = [slices.merged(self.slices)]
         self._slice_seconds = float("inf")
-        for detail in (self.recent, self.series, self.losses, self.events):
+        for detail in (self.recent, self.lately, self.series, self.losses, self.events):
             detail.clear()
 
     def _seat(self, row: Row) -> None:
         self.cohort = tuple(row["members"])
         for rank, (member, host) in enumerate(zip(self.cohort, row["hosts"], strict=True)):
             self.members.setdefault(member, Member(rank, host)).rank = rank
+            if member not in self.gone:
+                self.lost_hosts.pop(host, None)
 
     def _on_window(self, row: Row) -> None:
         last = self.last
@@ -173,20 +205,28 @@ class Call:
         self.doing = ""
         if changed:
             self._is_settled = False
-            self.cohort_since = time
             self.settled = [slices.merged(self.settled), Slice(0.0, 0.0)]
-        if not last or last.get("ends", True):
-            starts = not (last and set(row["members"]) <= set(self.cohort))
+            self.outlook.change_ranks(self.recent_rate() or 0.0)
+            self.lately.clear()
+        if self._is_starting or last.get("ends", True):
+            starts = self._is_starting or not set(row["members"]) <= set(self.cohort)
             self._pause(time - row["seconds"], START if starts else EPOCH if begins_epoch else OTHER)
         if changed:
             self._seat(row)
         start = min(self.end, time)
         in_step = self._deal_in(row) != "batches"
-        is_first = changed or not last
-        self._take(slices.of_window(row, start, is_first=is_first, begins_epoch=begins_epoch, in_step=in_step))
+        is_first = changed or self._is_starting
+        piece = slices.of_window(row, start, is_first=is_first, begins_epoch=begins_epoch, in_step=in_step)
+        self._take(piece)
+        if not self.lately or self.lately[-1].timed_seconds >= LATELY_SECONDS / LATELY_PARTS:
+            self.lately.append(Slice(piece.start, piece.start))
+        self.lately[-1].add(piece)
         self.last = row
         self._is_settled = not self.error
-        self.outlook.add(time, row.get("done", 0.0), afresh=changed or not last)
+        self._is_starting = False
+        self.loss = row["loss"] if any(row["steps"]) else self.loss
+        epochs_ended = row["epoch"] + 1 if row.get("ends") == "epoch" else 0
+        self.outlook.add_window(slices.steps_of(row), row.get("done", 0.0), epochs_ended=epochs_ended)
         self.outlook.deadline = row.get("deadline")
         self.series[LOSS].add(time, row["loss"])
         self.series[WINDOW].add(time, row["window_size"])
@@ -204,10 +244,21 @@ class Call:
             self.doing = ""
         self.events.append({"time": row["time"], "kind": row["kind"], "text": text})
         self.all_events += 1
+        if row.get("member") is not None:
+            self.gone.add(row["member"])
+        if host := row.get("lost_host"):
+            # The later lines of an error can quote the user's data, and this is shown over plain HTTP.
+            self.lost_hosts[host] = LostHost(host, row["time"], text.partition("\n")[0])
 
     def _pause(self, until: float, activity: str) -> None:
-        if until - self.end > 1e-6:
-            self._take(slices.of_pause(activity, self.end, until))
+        seconds = until - self.end
+        if seconds <= 1e-6:
+            return
+        if not self._is_starting and activity not in (START, END):
+            # Around a change of ranks, a pause may hold the wait for a lost one, which the next will not have.
+            usual = seconds if self._is_settled else min(seconds, self.outlook.usual_seconds(activity))
+            self.outlook.add_pause(activity, usual)
+        self._take(slices.of_pause(activity, self.end, until))
 
     def _take(self, piece: Slice) -> None:
         self.end = piece.end
@@ -224,9 +275,11 @@ class History:
     """Sorts the rows of a record into its Trainer calls.
 
     `calls` has only the last ones, oldest first. A call's `number` also counts those that were dropped.
+    If all rows are known to be `of_one_run`, a host that one call has lost is still lost in the next.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, of_one_run: bool = False) -> None:
+        self._of_one_run = of_one_run
         self.calls: deque[Call] = deque()
         self._by_job: dict[str, Call] = {}
         self._resumed: dict[str, tuple[Call, Resumed]] = {}
@@ -246,6 +299,8 @@ class History:
     def _open(self, job: str) -> Call:
         calls = self.calls
         call = self._by_job[job] = Call(job, max((each.number for each in calls), default=0) + 1)
+        if self._of_one_run and calls:
+            call.lost_hosts = {name: replace(host, time=None) for name, host in calls[-1].lost_hosts.items()}
         calls.append(call)
         if len(calls) > WHOLE_CALLS:
             calls[-1 - WHOLE_CALLS].shrink()

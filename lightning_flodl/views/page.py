@@ -5,7 +5,7 @@ from html import escape
 
 from . import drawing, text
 from .advice import advise
-from .figures import Figures, figures, throughput
+from .figures import Figures, Live, figures, throughput
 from .history import LOSS, WHOLE_CALLS, Call, History
 from .slices import merged
 
@@ -36,7 +36,8 @@ dl{display:grid;grid-template-columns:max-content 1fr;gap:2px 16px;margin:12px 0
 line{stroke:#c8372d;stroke-width:2}.left{stroke:#1c2430}.join{stroke:#2c8a4b}
 .charts{display:grid;grid-template-columns:repeat(auto-fill,minmax(min(340px,100%),1fr));gap:0 24px}
 table{border-collapse:collapse;margin:10px 0}td,th{padding:3px 18px 3px 0;text-align:left;vertical-align:top}
-td,th{white-space:nowrap}.ranks td:nth-child(2),td:last-child,.calls td:nth-child(2){white-space:normal}
+td,th{white-space:nowrap}
+.ranks td:nth-child(2),td[title=device],.calls td:last-child,.calls td:nth-child(2){white-space:normal}
 .events{padding-left:20px}.events li{white-space:pre-wrap}
 @media(max-width:700px){.wide,tr:first-child{display:none}table,tbody{display:block}
 tr{display:flex;flex-wrap:wrap;gap:0 14px;padding:6px 0;border-top:1px solid #e3e7ec}td{padding:0}td:empty{display:none}
@@ -61,8 +62,8 @@ def _time(call: Call, shown: Figures) -> str:
     spent = shown["activities"]
     keys = "".join(
         f'<li><i class="{drawing.CLASSES.get(activity, "other")}"></i>'
-        f"{escape(activity)} {text.duration(spent[activity])} ({text.percent(share)})</li>"
-        for activity, share in text.shares(spent)
+        f"{escape(activity)} {text.duration(spent[activity])}</li>"
+        for activity, _ in text.shares(spent)
     )
     recent = [*call.recent]
     if not recent[0].start:
@@ -98,15 +99,14 @@ def _events(call: Call, *, live: bool) -> str:
     return f'<h3>Events{some}</h3><ul class="events">{"".join(items)}</ul>' if items else ""
 
 
-def _section(call: Call, now: float | None, *, live: bool) -> str:
+def _section(call: Call, now: Live | None, *, live: bool) -> str:
     shown = figures(call, now)
     last = call.last
-    advice = advise(call, running=now is not None)
+    advice = advise(call, now)
     about = [_ending(call, running=now is not None), *([call.settings.mode] if call.settings else [])]
     about += [f"deal {call.deal}"] if call.deal != "batches" and call.kind == "fit" else []
     about += [f"epoch {last['epoch']}", f"step {last['global_step']}", f"window {last['window']}"] if last else []
     facts = [*text.facts(shown), *([("--set", " ".join(call.overrides))] if call.overrides else [])]
-    facts += [] if call.last else [(name[:80], f"{each.last:.4g}") for name, each in call.losses.items()]
     header, *ranks = ([escape(cell[:80]) for cell in row] for row in text.table(shown)[: 1 + MOST_RANKS])
     parts = [
         f"<h2>{call.number}. {escape(_kind(call))} <small>{escape(' · '.join(about))}</small></h2>",
@@ -154,8 +154,12 @@ def render_phase(phase: str) -> str:
     return _document(phase, f"<h1>{phase}</h1><p>{how}</p>", live=True)
 
 
-def render(run: str, history: History, *, phase: str = "", now: float | None = None) -> str:
-    """With a `phase` the page is live: it reloads itself, and starts with the last call, which is `now` seconds old."""
+def render(run: str, history: History, *, phase: str = "", now: Live | None = None, awaited: str = "") -> str:
+    """Render the page of a run.
+
+    With a `phase` the page is live: it reloads itself, and starts with the last call, of which `now` tells more.
+    `awaited` says whom the run waits for before it can train.
+    """
     calls = [*history.calls]
     live = bool(phase)
     running = {call: now for call in calls[-1:] if not call.is_over}
@@ -166,6 +170,7 @@ def render(run: str, history: History, *, phase: str = "", now: float | None = N
             sections[call] = _section(call, running.get(call), live=live)
             size += len(sections[call].encode(errors="replace"))
     body = f"<h1>{escape(run)} <small>{phase}</small></h1>"
+    body += f'<p class="advice">The run is waiting for {escape(awaited)}.</p>' if awaited else ""
     if len(calls) > 1:
         lines = [_listed(call, linked=call in sections, running=bool(running.get(call)), live=live) for call in calls]
         body += f"<p>{calls[0].number - 1} earlier calls are left out.</p>" if calls[0].number > 1 else ""

@@ -16,7 +16,8 @@ EPOCH = "epoch change"
 CHECKPOINT = "checkpoint"
 OTHER = "other"
 END = "ending"
-EVALUATIONS = ("validation", "test", "prediction")
+VALIDATION = "validation"
+EVALUATIONS = (VALIDATION, "test", "prediction")
 MOST_SLICES = 120
 
 
@@ -55,6 +56,7 @@ class Slice:
     `work` has an array for each cohort that there was: a row for each field of Work, and a column for each member.
     `lost` is the cohort's time by what it was lost to, in which a rank counts by its speed. Like `timed_steps` and
     `timed_seconds`, it leaves out each cohort's first window. `cut` counts the windows that a stop ended.
+    `longest` has the seconds of the longest pause of each kind.
     """
 
     start: float
@@ -65,6 +67,7 @@ class Slice:
     timed_steps: float = 0.0
     timed_seconds: float = 0.0
     pauses: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    longest: dict[str, float] = field(default_factory=dict)
     lost: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     work: dict[tuple[int, ...], np.ndarray] = field(default_factory=dict)
 
@@ -78,6 +81,8 @@ class Slice:
         for own, others in ((self.pauses, other.pauses), (self.lost, other.lost)):
             for key, seconds in others.items():
                 own[key] += seconds
+        for activity, seconds in other.longest.items():
+            self.longest[activity] = max(seconds, self.longest.get(activity, 0.0))
         for members, work in other.work.items():
             self.work[members] = self.work[members] + work if members in self.work else work
 
@@ -93,6 +98,24 @@ class Slice:
         means = sum((work.mean(axis=1) for work in self.work.values()), np.zeros(len(Work._fields)))
         seconds = dict(zip(IN_WINDOW, means.tolist(), strict=False)) | self.pauses
         return {activity: each for activity, each in seconds.items() if each > 1e-6}
+
+    def costs(self) -> dict[str, float]:
+        """The seconds of its timed windows and its pauses, by the activity that they were lost to.
+
+        This differs from `account` in two ways. A rank counts by its speed, and the wait before a stop counts with what
+        the ranks stopped for. All that was not lost is "compute".
+        """
+        lost = self.lost.copy()
+        costs = self.pauses.copy()
+        stopped_for = {each: costs[each] for each in (VALIDATION, CHECKPOINT) if costs[each]} or {OTHER: 1.0}
+        for activity, seconds in stopped_for.items():
+            costs[activity] += lost["stops"] * seconds / sum(stopped_for.values())
+        costs[EPOCH] += lost["epochs"]
+        costs["loading"] = lost["loading"]
+        costs["averaging"] = lost["link"] + lost["fold"]
+        costs["waiting"] = lost["rank"] + lost["dry"]
+        costs["compute"] = self.timed_seconds - sum(lost.values())
+        return {activity: seconds for activity, seconds in costs.items() if seconds > 1e-6}
 
 
 def merged(slices: Iterable[Slice]) -> Slice:
@@ -118,7 +141,8 @@ def extend(slices: list[Slice], piece: Slice, seconds: float) -> None:
 
 
 def of_pause(activity: str, start: float, end: float) -> Slice:
-    return Slice(start, end, pieces=1, pauses=defaultdict(float, {activity: end - start}))
+    seconds = {activity: end - start}
+    return Slice(start, end, pieces=1, pauses=defaultdict(float, seconds), longest=seconds)
 
 
 def _why_ranks_wait(row: Row, *, in_step: bool) -> str:
@@ -139,6 +163,12 @@ def _waits_in_steps(row: Row) -> np.ndarray:
     cost = min((each for each, steps in zip(waited, row["steps"], strict=True) if steps), default=0.0)
     beyond_cost: np.ndarray = np.maximum(0.0, waited - cost)
     return beyond_cost
+
+
+def steps_of(row: Row) -> float:
+    """All ranks' steps in a window, in units of the script's own step."""
+    sizes = row.get("batch_sizes") or [1.0] * len(row["steps"])
+    return float(sum(steps * size for steps, size in zip(row["steps"], sizes, strict=True)))
 
 
 def of_window(row: Row, start: float, *, is_first: bool, begins_epoch: bool, in_step: bool) -> Slice:

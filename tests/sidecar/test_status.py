@@ -1,6 +1,8 @@
 """What the coordinator's port tells over HTTP, and to whom."""
 
 import json
+import math
+import re
 
 import pytest
 
@@ -8,11 +10,14 @@ from lightning_flodl.cli import remote
 from lightning_flodl.core.cohort.commands import Note
 from lightning_flodl.core.cohort.membership import Admission
 from lightning_flodl.core.coordinator import Coordinator, Received
-from lightning_flodl.core.protocol.messages import Device, Hello
+from lightning_flodl.core.options import Pacing, Settings
+from lightning_flodl.core.protocol.messages import Device, Hello, View
 from lightning_flodl.sidecar.records import Records
 from lightning_flodl.sidecar.status import Status
 from lightning_flodl.views import text
-from tests.views.recording import Teller
+from lightning_flodl.views.figures import figures
+from tests.simulator.scenario import Scenario
+from tests.views.recording import Teller, simulated
 
 
 def make(run="the-run", host="private-box", error="403 for /shard?signature=abc\nprivate data"):
@@ -94,3 +99,76 @@ def test_no_name_steers_the_terminal(teller):
 def test_the_end_of_a_fit_does_not_name_a_record_that_was_not_written(teller):
     teller.folder.touch()
     assert "10 windows, not recorded\n" in training(teller).sum_up()
+
+
+def texts(status):
+    """What `status` prints, and the words of a page that is built just now."""
+    return remote._describe(status.state(), "host:1"), re.sub("<[^>]*>", " ", status._page())
+
+
+def test_both_show_the_latest_losses_and_no_earlier_one_in_their_place(teller):
+    status = training(teller)
+    teller.pause("validation", 1.0, val_loss=0.25)
+    assert all("0.1 in training, val_loss 0.25" in shown for shown in texts(status))
+    assert (status.state()["loss"], status.state()["evaluated"]) == (0.1, {"val_loss": 0.25})
+    teller.window(steps=(0, 0), loss=None)
+    assert status.state()["loss"] == 0.1
+    teller.window(loss=math.nan)
+    teller.pause("validation", 1.0, val_loss=math.inf)
+    assert all("no finite value in training, val_loss not finite" in shown for shown in texts(status))
+
+
+def test_both_say_whom_the_run_waits_for():
+    assert all("waiting for 1 more rank(s), to have --min-ranks 2" in shown for shown in texts(make()))
+
+
+def watched(scenario, folder):
+    """Each state that `status` could have given during a simulated run, with the words of the command and the page."""
+    seen = []
+
+    def look(core, records):
+        if not seen or records.elapsed - seen[-1][0]["seconds"] > 0.3:
+            status = Status(core, records)
+            seen.append((status.state(), *texts(status)))
+
+    simulated(scenario, folder, look=look)
+    return seen
+
+
+@pytest.mark.parametrize("mode", ["cpu_cadence", "cpu_async", "nccl_cadence"])
+def test_both_follow_the_steps_within_a_window(tmp_path, mode):
+    scenario = Scenario([[0.05], [0.1]], 900, Settings(mode, Pacing(window=60)))
+    seen = [each for each in watched(scenario, tmp_path) if each[0]["window"] == 2]
+    for rank, planned in enumerate((120, 60)):
+        assert {state["ranks"][rank]["window_steps_planned"] for state, *_ in seen} == {planned}
+        taken = [state["ranks"][rank]["window_steps_taken"] for state, *_ in seen]
+        assert taken == sorted(taken) and len(set(taken)) >= 5 and taken[0] < planned / 4 < planned * 3 / 4 < taken[-1]
+    for state, *shown in seen:
+        fast, slow = (rank["window_steps_taken"] for rank in state["ranks"])
+        assert all(f"{fast + slow} of 180 steps taken" in each and f"{slow} of 60" in each for each in shown)
+
+
+@pytest.mark.parametrize("fault", ["host", "silence", "leave"])
+def test_both_name_a_lost_host_at_once(tmp_path, fault):
+    seen = watched(Scenario([[0.05], [0.05], [0.05]], 3000, faults=[(5.0, fault)]), tmp_path)
+    training = [
+        each for each in seen if each[0]["phase"] == "training" and each[0]["done"] is None and each[0]["ranks"]
+    ]
+    assert {len(state["ranks"]) for state, *_ in training} >= {2, 3}
+    for state, *shown in training[:-1]:
+        lost = {"host0", "host1", "host2"} - {rank["host"] for rank in state["ranks"]}
+        assert {host["name"] for host in state["lost_hosts"]} == lost
+        assert all(re.search(rf"lost host +{name}, after .* on {name} ", each) for name in lost for each in shown)
+
+
+def test_a_host_is_lost_until_it_is_back_and_its_error_is_not_quoted(teller):
+    teller.view = View((0, 1), ("near", "far"), ())
+    teller.open().window()
+    teller.records.note(Note("death", "rank 1 on far is lost: <b>\nprivate data", 1, member=1, lost_host="far"))
+    assert figures(teller.call)["lost_hosts"] == [{"name": "far", "time": 1.0, "cause": "rank 1 on far is lost: <b>"}]
+    teller.change_ranks({0: 0.01})
+    teller.open(call="test")
+    assert ("lost host", "far, before this call: rank 1 on far is lost: <b>") in text.facts(figures(teller.call))
+    teller.view, teller.costs = View((0, 2), ("near", "far"), ()), (0.01, 0.01)
+    teller.window()
+    assert figures(teller.call)["lost_hosts"] == []

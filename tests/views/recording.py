@@ -7,6 +7,7 @@ from lightning_flodl.core.options import Settings
 from lightning_flodl.core.protocol import messages as m
 from lightning_flodl.core.report import WindowCauses, WindowReport
 from lightning_flodl.sidecar.records import Records
+from lightning_flodl.views.figures import Live
 from tests.simulator.world import Simulation
 
 
@@ -55,6 +56,15 @@ class Teller:
             device = m.Device(device=f"cuda:{member}", name=f"Card {member}", peak=2**30, capacity=2**33)
             self.records.told(device, member, member, host)
         return self
+
+    def live(self, steps=None):
+        return Live(self.records.elapsed, steps=steps or {})
+
+    def change_ranks(self, costs):
+        """From the next window on, the cohort has these members, each with its seconds for a step."""
+        hosts = dict(zip(self.view.members, self.view.hosts, strict=True))
+        self.view = m.View(tuple(costs), tuple(hosts.get(member, "new") for member in costs), ())
+        self.costs = tuple(costs.values())
 
     def pause(self, activity, seconds, **losses):
         self.records.told(m.Doing(activity), 0, 0, "")

@@ -19,7 +19,7 @@ SIGN = "the script takes `global_step % 2`"
 def told(folder, settings, costs=(0.01, 0.025), **facts):
     teller = Teller(folder, costs).open(settings)
     with closing(teller.records):
-        for _ in range(12):
+        for _ in range(20):
             teller.window(steps=(40, 40), **facts)
     return teller.call
 
@@ -35,7 +35,7 @@ def test_slices_are_counted_by_their_samples(tmp_path):
     call = told(tmp_path, Settings(pacing=SAMPLES), costs=(0.015, 0.015), batch_sizes=(1.5, 0.5))
     shown = figures(call)
     ranks = [[rank[key] for key in ("steps", "batch_size", "share", "steps_per_second")] for rank in shown["ranks"]]
-    assert ranks == [pytest.approx([480, 1.5, 0.75, 100]), pytest.approx([480, 0.5, 0.25, 100 / 3])]
+    assert ranks == [pytest.approx([800, 1.5, 0.75, 100]), pytest.approx([800, 0.5, 0.25, 100 / 3])]
     assert (shown["steps_per_second"], shown["speedup"]) == pytest.approx((400 / 3, 4 / 3))
     assert advise(call).startswith("Compute limits the run, with 100%")
     assert "1.50x" in text.summary(shown, "") and "deal samples" in page.render("run", read_again(tmp_path, dict))

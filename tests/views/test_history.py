@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_flodl.cli import report
+from lightning_flodl.cli import remote, report
 from lightning_flodl.core.cohort.commands import Note
 from lightning_flodl.core.errors import UsageError
 from lightning_flodl.sidecar.status import Status
@@ -17,7 +17,6 @@ from lightning_flodl.views import page, record
 from lightning_flodl.views.advice import advise
 from lightning_flodl.views.figures import figures
 from lightning_flodl.views.history import LISTED_CALLS, WHOLE_CALLS, History
-from lightning_flodl.views.outlook import Outlook
 from tests.simulator.scenario import Scenario
 from tests.views.recording import Teller, simulated
 
@@ -55,14 +54,18 @@ def test_all_time_and_all_steps_are_accounted_for_whatever_befalls_the_run(tmp_p
 
 
 @pytest.mark.parametrize("seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(8, 100))])
-def test_a_run_can_be_looked_at_in_any_state(tmp_path, seed):
+def test_a_run_can_be_looked_at_in_any_state(tmp_path, monkeypatch, seed):
     """The coordinator builds the views, so an error in one would end the run."""
+    for least in ("LEAST_WINDOWS", "LEAST_SECONDS", "LEAST_SECONDS_RUNNING"):  # These runs are too short for advice.
+        monkeypatch.setattr(f"lightning_flodl.views.advice.{least}", 1e-9)
     chance, phases = random.Random(seed), set()
 
     def look(core, records):
         if core.over or core.stopping or chance.random() < 0.1:
             status = Status(core, records)
-            phases.add(json.loads(json.dumps(status.state(), allow_nan=False))["phase"])
+            state = json.loads(json.dumps(status.state(), allow_nan=False))
+            phases.add(state["phase"])
+            assert remote._describe(state, "host:1")
             assert b" 200 " in status.respond(f"GET {status.link} HTTP/1.1".encode()) and "nan" not in status.sum_up()
 
     simulated(
@@ -107,29 +110,7 @@ def test_a_running_call_shows_the_speeds_of_its_last_windows(teller):
     for costs in [(0.01, 0.025)] * 500 + [(0.01, 0.05)] * 150:
         teller.costs = costs
         teller.window()
-    assert figures(teller.call, teller.now)["ranks"][1]["steps_per_second"] == pytest.approx(20)
-
-
-def test_the_time_left_follows_the_pace():
-    outlook, jitter = Outlook(), random.Random(0)
-    outlook.add(60.0, 0.01, afresh=True)
-    assert outlook.seconds_left(60.0) is None
-    for step in range(2, 41):
-        outlook.add(59.0 + step + jitter.uniform(-0.3, 0.3), step / 100, afresh=False)
-    assert outlook.seconds_left(99.0) == pytest.approx(60, rel=0.05)
-    for step in range(41, 44):  # A rank is lost, and the pace halves.
-        outlook.add(19.0 + 2 * step, step / 100, afresh=step == 41)
-        assert outlook.seconds_left(19.0 + 2 * step) > 55
-    assert outlook.seconds_left(110.0) == pytest.approx(2 * 57 - 5)
-    outlook.deadline = 130.0
-    assert outlook.seconds_left(110.0) == 20 and outlook.seconds_left(140.0) == 0
-
-
-def test_the_time_left_of_a_stream_goes_by_its_epochs():
-    outlook = Outlook()
-    for second in range(1, 26):
-        outlook.add(second, (second - 1) // 10 / 4, afresh=second == 1)
-    assert outlook.seconds_left(25.0) == pytest.approx(16)
+    assert figures(teller.call, teller.live())["ranks"][1]["steps_per_second"] == pytest.approx(20)
 
 
 def test_the_page_has_every_call(teller, capsys):
@@ -233,3 +214,16 @@ def test_a_resumed_fit_is_one_call(tmp_path, hosts):
     assert call.finished and call.last["window"] == 3
     assert sum(rank["steps"] for rank in figures(call)["ranks"]) == 3 * (100 + 40)
     assert len(call.members) == (2 if hosts[0] == "box" else 4)
+
+
+def test_the_start_of_a_resumed_fit_is_no_part_of_its_speed(tmp_path):
+    with closing((first := Teller(tmp_path)).records):
+        first.open().window()
+        first.window()
+    with closing((second := Teller(tmp_path)).records):
+        second.open(after=first.job).now += 7.0
+        second.window(steps=(1, 1), compute_seconds=(9.0, 9.0))
+        second.window()
+    shown = figures(read(tmp_path).calls[0])
+    assert [rank["steps_per_second"] for rank in shown["ranks"]] == pytest.approx([100, 40])
+    assert (shown["steps_per_second"], shown["activities"]["start-up"]) == pytest.approx((140, 7))

@@ -1,0 +1,150 @@
+"""The throughput and the time left that a running fit shows, against what then comes true."""
+
+from contextlib import closing
+
+import pytest
+
+from lightning_flodl.core.cohort.commands import Note
+from lightning_flodl.core.cohort.progress import Steps
+from lightning_flodl.core.protocol.messages import Doing
+from lightning_flodl.views.figures import figures
+from tests.views.recording import Teller
+
+EPOCHS, EPOCH_STEPS = 12, 2000
+FAST, BOTH = {0: 0.01}, {0: 0.01, 1: 0.02}
+
+
+class Fit:
+    """Tells a fit of known length, and keeps the figures that `status` would have shown along the way.
+
+    A validation follows each epoch. It takes as long as `validation` steps of the cohort.
+    """
+
+    def __init__(self, teller, ranks, *, steps=0, validation=600, window=5.0, is_stream=False):
+        self.teller, self.steps, self.shown = teller, steps, []
+        self._validation, self._window, self._is_stream = validation, window, is_stream
+        teller.change_ranks(ranks)
+        teller.open()
+        self._warm_up()
+
+    @property
+    def rate(self):
+        return sum(1 / cost for cost in self.teller.costs)
+
+    def change_ranks(self, ranks, *, after):
+        self.teller.now += after
+        self.teller.change_ranks(ranks)
+        self._warm_up()
+
+    def run(self, epochs=EPOCHS):
+        teller = self.teller
+        while self.steps < epochs * EPOCH_STEPS:
+            total = min(self._window * self.rate, EPOCH_STEPS - self.steps % EPOCH_STEPS)
+            steps = [int(total / cost / self.rate) for cost in teller.costs]
+            steps[0] += int(total) - sum(steps)
+            half = {member: Steps(count // 2, count) for member, count in zip(teller.view.members, steps, strict=True)}
+            self._look(total / self.rate / 2, half)
+            self._take(steps)
+            if self.steps % EPOCH_STEPS == 0:
+                self._validate()
+
+    def assert_right(self, since):
+        self.run()
+        checked = [(now, shown) for now, shown in self.shown if now > since + 60]
+        assert len(checked) > 5
+        for now, shown in checked:
+            assert shown["steps_per_second"] == pytest.approx(self.rate, rel=0.02)
+            # A stream shows that an epoch is over only with the next one's first window.
+            slack = 0.1 + (self._window * 1.5 if self._is_stream else 0.0)
+            assert shown["seconds_left"] == pytest.approx(self.teller.now - now, rel=0.1, abs=slack)
+
+    def _warm_up(self):
+        self.teller.now += 8.0
+        self._take([2] * len(self.teller.costs), seconds=8.0)
+
+    def _take(self, steps, **facts):
+        epoch = self.steps // EPOCH_STEPS
+        self.steps += sum(steps)
+        done = epoch / EPOCHS if self._is_stream else self.steps / EPOCH_STEPS / EPOCHS
+        ends = "" if self.steps % EPOCH_STEPS else "epoch"
+        self.teller.window(steps=tuple(steps), epoch=epoch, done=done, ends=ends, **facts)
+        self._look()
+
+    def _validate(self):
+        seconds = self._validation / self.rate
+        self.teller.records.told(Doing("validation"), 0, 0, "")
+        self._look(seconds / 2)
+        self.teller.now += seconds
+        self.teller.records.told(Doing(""), 0, 0, "")
+
+    def _look(self, later=0.0, steps=None):
+        teller = self.teller
+        teller.now += later
+        self.shown.append((teller.now, figures(teller.call, teller.live(steps))))
+        teller.now -= later
+
+
+@pytest.fixture
+def teller(tmp_path):
+    with closing((teller := Teller(tmp_path)).records):
+        yield teller
+
+
+@pytest.mark.parametrize("window", [0.1, 5.0, 30.0])
+@pytest.mark.parametrize("validation", [0, 600, 2000])
+def test_a_fit_from_its_start(teller, validation, window):
+    Fit(teller, BOTH, validation=validation, window=window).assert_right(since=0.0)
+
+
+@pytest.mark.parametrize(("before", "after"), [(FAST, BOTH), (BOTH, FAST)], ids=["join", "loss"])
+@pytest.mark.parametrize("epochs", [0.1, 2.5, 2.99])
+def test_after_a_change_of_ranks(teller, before, after, epochs):
+    fit = Fit(teller, before)
+    fit.run(epochs)
+    fit.change_ranks(after, after=30.0)
+    fit.assert_right(since=teller.now - 8.0)
+
+
+@pytest.mark.parametrize("steps", [4000, 5000, 5900])
+def test_after_a_resume_anywhere_in_an_epoch(teller, steps):
+    Fit(teller, FAST, steps=steps).assert_right(since=0.0)
+
+
+@pytest.mark.parametrize("steps", [0, 4000, 5900])
+def test_a_stream_goes_by_its_epochs(teller, steps):
+    fit = Fit(teller, FAST, steps=steps, validation=0, window=0.2, is_stream=True)
+    fit.assert_right(since=0.0)
+    for now, shown in fit.shown:
+        assert shown["seconds_left"] in (None, pytest.approx(teller.now - now, rel=0.1, abs=0.4))
+
+
+def test_the_pace_of_other_ranks_is_not_shown_as_that_of_these(teller):
+    fit = Fit(teller, BOTH)
+    fit.run(1.5)
+    teller.records.note(Note("death", "rank 1 is lost", 1, member=1))
+    unmeasured = [figures(teller.call, teller.live())]
+    fit.change_ranks(FAST, after=30.0)
+    unmeasured.append(figures(teller.call, teller.live()))
+    assert {(shown["steps_per_second"], shown["seconds_left"]) for shown in unmeasured} == {(None, None)}
+
+
+def test_a_stall_does_not_bring_the_end_nearer(teller):
+    Fit(teller, FAST).run(2.5)
+    before = figures(teller.call, teller.live())["seconds_left"]
+    teller.now += 1000
+    assert figures(teller.call, teller.live())["seconds_left"] == before > 0
+
+
+def test_a_pause_that_does_not_come_again_is_soon_forgotten(teller):
+    fit = Fit(teller, FAST, validation=0)
+    teller.pause("checkpoint", 3.0)
+    fit.assert_right(since=0.0)
+
+
+def test_max_time_ends_a_fit_sooner(teller):
+    teller.open()
+    for window in range(1, 11):
+        teller.window(done=window / 100, deadline=30.0)
+    assert figures(teller.call, teller.live())["seconds_left"] == 20
+    teller.now += 25
+    assert figures(teller.call, teller.live())["seconds_left"] == 0
