@@ -74,9 +74,17 @@ def test_status_the_live_page_the_table_and_the_report(browser, processes):
     run = Run(processes, hold=True, samples=480, faults=[kill("step", 2, 12)])
     launcher = run.launch(2, "--min-ranks", 3, "--set", "pacing.max_window=50")
     browser.get(run.link)
+    awaited = "waiting for 1 more rank(s), to have --min-ranks 3"
+    launcher.says(f"flodl: {awaited}; the run gives up in")
+    launcher.until(lambda: awaited in shown(browser)["text"], "the page to say whom the run waits for")
     assert "No Trainer call has begun" in shown(browser)["text"]
     processes.cli("join", run.address, "--name", MARKUP, "--devices", 1, *run.script)
-    live = launcher.until(lambda: (page := shown(browser))["deaths"] and page, "the page to show the death by itself")
+
+    def shows_the_pace_after_the_death():
+        page = shown(browser)
+        return page["deaths"] and "times the fastest" in page["text"] and page
+
+    live = launcher.until(shows_the_pace_after_the_death, "the page to show the death and the new pace by itself")
     status = processes.cli("status", run.address).succeeds()
     browser.get(f"http://{run.address}/")
     assert shown(browser)["text"].startswith("training\n") and "is lost" not in browser.page_source
@@ -92,10 +100,24 @@ def test_status_the_live_page_the_table_and_the_report(browser, processes):
     for text in (status, output, live["text"], report["text"], phone["text"]):
         assert text.count(f"{gauges.read(torch.device('cpu')).name} (cpu)") >= 2 and "auto" not in text.split()
         assert re.search(r"\d of [\d.]+ GiB", text) and re.search(r"\d times the fastest rank alone", text)
-        assert re.search(r"taken, (about .*|none) left", text)
+        assert re.search(r"taken, (about .*|none) left", text) and re.search(r"loss\s+[\d.e-]+ in training", text)
+        assert re.search(rf"lost host\s+{re.escape(MARKUP)}, after [\d.]+ s: rank 2 on", text)
     for page in (live, report, phone):
         assert f"rank 2 on {MARKUP} is lost" in page["text"] and "compute" in page["bars"]
         assert (page["deaths"], page["injected"], page["fetched"]) == (1, 0, 0) and "Training loss" in page["charts"]
+
+
+def test_a_window_shows_how_far_each_rank_has_come(browser, processes):
+    """Rank 1 is held in a step of the first window, so the window cannot end before the page has been read."""
+    run = Run(processes, samples=480, faults=[{"at": "step", "rank": 1, "step": 5, "do": "wait"}])
+    launcher = run.launch(2, "--set", "pacing.window=20", "--set", "pacing.ratios=[1, 1]")
+    browser.get(run.link)
+    launcher.until(lambda: "25 of 40 steps taken" in shown(browser)["text"], "the page to show the steps by itself")
+    texts = (shown(browser)["text"], on_a_phone(browser)["text"], processes.cli("status", run.address).succeeds())
+    browser.get("about:blank")
+    run.let_go()
+    launcher.succeeds()
+    assert all(re.findall(r"\d+ of \d+\b(?!\.| steps)", text) == ["20 of 20", "5 of 20"] for text in texts)
 
 
 def test_a_script_of_several_calls_that_dies_in_a_first_window(browser, processes):
