@@ -36,7 +36,7 @@ class Rank:
         settings = Settings(mode)
         self.model = MagicMock(reducer=self.reducer, settings=settings, module=torch.nn.Linear(1, 1))
         self.model.configure_mock(steps=0, outgrown=False)
-        source = Dealt([DataLoader(range(2 * TICKS), 1)])
+        source = self.source = Dealt([DataLoader(range(2 * TICKS), 1)])
         source.steps = [[([position],)] for position in range(2 * TICKS)]
         self.progress = Progress(nominal=2, seed=0, sampler_seed=0)
         clock = Clock(self.progress, Extent(2 * TICKS, TICKS, TICKS, dealt=True), Dealing(settings, cohort, print))
@@ -59,10 +59,6 @@ def commit(done, following=None, rejected=()):
     return m.Commit(round=1, outcome=outcome, plans={0: following})
 
 
-@pytest.mark.parametrize(
-    ("mode", "stop", "limit"),
-    [("cpu_cadence", 4, 8), ("cpu_cadence", math.inf, 20), ("cpu_cadence", 9, 18), ("cpu_sync", 9, 18)],
-)
 def batches_of(rank):
     """Runs the planned segment as a plain loop does."""
     for _ in rank.epoch.steps():
@@ -71,6 +67,10 @@ def batches_of(rank):
         rank.epoch.windows.stepped()
 
 
+@pytest.mark.parametrize(
+    ("mode", "stop", "limit"),
+    [("cpu_cadence", 4, 8), ("cpu_cadence", math.inf, 20), ("cpu_cadence", 9, 18), ("cpu_sync", 9, 18)],
+)
 def test_a_segment_asks_for_the_steps_up_to_its_stop(mode, stop, limit):
     rank = Rank(mode)
     rank.answers.append(plan(1, 0, 2, (0,)))

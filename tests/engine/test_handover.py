@@ -66,11 +66,13 @@ class Rank:
     def take_rest(self):
         return self.cohort.collect("a gather of the script's", f"rest at tick {self.tick}", needs=None)
 
-    def catch_up(self, early, rest, place, get_model):
-        self.tick = place.progress.tick
-        get_model()
-        self.given = SimpleNamespace(early=early, rest=rest, weight=self.weight)
-        self.hooks()
+    def join(self):
+        with self.handover.joining() as arrival:
+            self.tick = arrival.progress.tick
+            self.handover.get_model()
+            self.given = SimpleNamespace(early=arrival.early, rest=arrival.rest, weight=self.weight)
+            self.hooks()
+        return arrival.progress, arrival.extent
 
     def agree_on_data(self):
         self.agreed_among.append(self.cohort.collect("the members", self.cohort.member, needs=None))
@@ -98,7 +100,7 @@ class Fit:
 
     def ask_to_join(self, new):
         """Returns the future of the new rank's `join`."""
-        joined = self.run.start(new.handover.join)
+        joined = self.run.start(new.join)
         self.run.let_run(new.cohort, joined)
         return joined
 

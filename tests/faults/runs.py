@@ -13,6 +13,8 @@ SCRIPT = ROOT / "tests" / "faults" / "train.py"
 
 
 class Run:
+    file = SCRIPT
+
     def __init__(self, processes, **spec):
         self.processes, self.folder = processes, processes.folder
         self.spec = {"out": str(processes.folder), **spec}
@@ -20,7 +22,7 @@ class Run:
 
     @property
     def script(self):
-        return [SCRIPT, json.dumps(self.spec)]
+        return [self.file, json.dumps(self.spec)]
 
     def plain(self, devices):
         self.spec["trainer"] = {"devices": devices, **self.spec.get("trainer", {})}
