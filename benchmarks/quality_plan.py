@@ -18,6 +18,8 @@ UNEVEN = ("2.5:1", "1:1:0.4:0.4", "10:1")
 LONG = 8000
 # The fastest rank's steps in a window of a run that does not go by the clock.
 WINDOW = 50
+# The tuner keeps the windows of a larger cohort shorter.
+WINDOW_OF_FOUR = 25
 HARMFUL_RATE = 20
 # The fast rank's steps for the workloads that only show that the outer step does no harm.
 HARM_STEPS = {"resnet20": 4000, "resnet18": 2500, "muon": 3000, "tables": 4000, "gan": 6000}
@@ -106,7 +108,8 @@ def plan(study: str, pair: Run) -> list[Run]:
         case "alone", "large_gpt":
             return [*[replace(solo, steps=4000)] * (not pair.seed), replace(solo, steps=6500)]
         case "long", "gpt" | "convnet":
-            return [*_beside_last_release(pair), *(replace(pair, cohort=cohort) for cohort in UNEVEN[1:])]
+            four = replace(pair, cohort="1:1:0.4:0.4", window=WINDOW_OF_FOUR)
+            return [*_beside_last_release(pair), four, replace(pair, cohort="10:1")]
         case "short", "gpt":
             return [*_beside_last_release(replace(pair, steps=1000)), replace(pair, steps=3000)]
         case "control", "gpt" | "convnet":

@@ -13,14 +13,18 @@ from lightning_flodl.cli.main import ARGUMENTS, COMMANDS
 from lightning_flodl.core.options import KINDS, MICRO_BATCH
 
 PAGE = Path(__file__).with_name("api.md")
-FIRST = ("ElCheStrategy", "Pacing", "Averaging", "Resilience", "Shards")
+FIRST = ("ElCheStrategy", "Pacing", "Averaging", "Resilience", "Shards", "Cohort", "Span")
+WITH_MEMBERS = ("Cohort", "Span")
 TAKES = KINDS | {"micro_batch": MICRO_BATCH}
 HEAD = """# API reference
 
 <!-- Made by docs/make_api.py. Edit the docstrings or the command table, and run that. -->
 
 These names are in `lightning_flodl`, and for a Trainer from `pytorch_lightning` in `lightning_flodl.pytorch_lightning`.
-The [commands](#commands) follow them. A number, a switch, a list or None may also be given as text, as YAML and
+For Fabric, `lightning_flodl.fabric.ElCheStrategy` takes the arguments of `Cohort`, with `parallel_devices` for
+`devices`, and its `train` is that of `Cohort`. The [commands](#commands) follow the names.
+
+A number, a switch, a list or None may also be given as text, as YAML and
 `--set` deliver it: `"1e-1"`, `"false"`, `"2.5,1"`, `"none"`."""
 
 
@@ -36,8 +40,32 @@ def literal(value: object) -> str:
     return repr(value).replace("'", '"')
 
 
+def members(kind: type) -> Iterator[str]:
+    """The public properties and methods that a class of ours adds."""
+    own = {name: each for name, each in vars(kind).items() if not name.startswith("_")}
+    rows = [[f"`{name}`", each.__doc__ or ""] for name, each in own.items() if isinstance(each, property)]
+    yield table(["attribute", "meaning"], rows)
+    for name, method in own.items():
+        if inspect.isfunction(method) and method.__doc__:
+            doc = parse(method.__doc__, DocstringStyle.GOOGLE)
+            parameters = list(inspect.signature(method).parameters.values())[1:]
+            bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+            yield f"### {kind.__name__}.{name}"
+            yield f"`{name}{bare}`"
+            yield (doc.description or "").strip()
+            yield table(
+                ["argument", "meaning"], ([f"`{each.arg_name}`", each.description or ""] for each in doc.params)
+            )
+
+
 def describe(name: str) -> Iterator[str]:
     kind = getattr(lightning_flodl, name)
+    yield from overview(name, kind)
+    if name in WITH_MEMBERS:
+        yield from members(kind)
+
+
+def overview(name: str, kind: type) -> Iterator[str]:
     own, built = parse_from_object(kind, DocstringStyle.GOOGLE), parse(kind.__init__.__doc__, DocstringStyle.GOOGLE)
     docs = [own, built] if built.params else [own]
     said = {each.arg_name: each.description or "" for doc in docs for each in doc.params}

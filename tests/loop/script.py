@@ -26,11 +26,14 @@ class Model(torch.nn.Module):
 
 
 class Fuse:
+    """Kills rank 0 in the script's own save."""
+
     def __init__(self, cohort):
         self.cohort = cohort
+        self.is_armed = False
 
     def state_dict(self):
-        return {"fuse": DiesWhenSaved(self.cohort.step)} if SPEC.get("fuse") and self.cohort.rank == 0 else {}
+        return {"fuse": DiesWhenSaved(self.cohort.step)} if self.is_armed and self.cohort.rank == 0 else {}
 
     def load_state_dict(self, state):
         pass
@@ -60,7 +63,7 @@ def spans_of(train):
 
 def run(cohort, train, model, optimizer, backward, save):
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.999)
-    scheduler, kept, _ = cohort.setup(scheduler, {"begun": 0, "ended": []}, Fuse(cohort))
+    scheduler, kept, fuse = cohort.setup(scheduler, {"begun": 0, "ended": []}, Fuse(cohort))
     steps = 0
     noted = 0.0
     for span in spans_of(train):
@@ -79,7 +82,9 @@ def run(cohort, train, model, optimizer, backward, save):
             cohort.log_loss(loss)
         kept["ended"].append(cohort.step)
         note(validated=evaluate(cohort), step=cohort.step, model=fingerprint(model))
+        fuse.is_armed = SPEC.get("fuse", False)
         save(Path("last.pt"))
+        fuse.is_armed = False
         fire("after save", cohort.step)
     counts = visits(model.state_dict()["visits.rows"])
     rate = optimizer.param_groups[0]["lr"]

@@ -119,6 +119,11 @@ class Cadence:
                 return spared, seconds
         return steps, DEADLINE * expected if timed else 0.0
 
+    @property
+    def window(self) -> int:
+        """The slowest rank's steps in a window, as the tuner has them for the present number of ranks."""
+        return self.tuner.alone if self._alone else self.tuner.window
+
     def plan_rest(
         self, members: Sequence[int], remaining: int, ahead: Mapping[int, int], owed: Collection[int]
     ) -> dict[int, int]:
@@ -129,7 +134,7 @@ class Cadence:
     def equal_steps(self, ranks: int, remaining: float) -> int:
         """The length of the next window, if all ranks take the same steps, of which so many remain."""
         self._alone = ranks == 1
-        window = self.tuner.alone if self._alone else self.tuner.window
+        window = self.window
         if self._pacing.window is None and not self._alone and self._last_total:
             window = min(window, max(self._covering, self._pacing.min_window, 2 * self._last_total // ranks))
         self._last_total = window * ranks
@@ -143,7 +148,7 @@ class Cadence:
             return self._pacing.max_overshoot
         cost = self._speeds[member].cost
         # Enough for the slowest rank to finish a step, and for a slow reduce, but not to lengthen the next window.
-        window = self.tuner.alone if self._alone else self.tuner.window
+        window = self.window
         seconds = self._anchor + min(2 * self._reduce_seconds, (window - 1) * self._anchor)
         return min(steps, math.ceil(seconds / cost)) if cost else 0
 

@@ -371,7 +371,7 @@ class Segment:
             time=now - fit_started,
             seconds=seconds,
             reduce_seconds=reduce_seconds,
-            window_size=1 if begin.needs.lockstep else self._cadence.tuner.window,
+            window_size=1 if begin.needs.lockstep else self._cadence.window,
             members=members,
             hosts=self._view.hosts,
             steps=tuple(steps.values()),
