@@ -23,7 +23,11 @@ _HINTS = {
     rb"You requested gpu|can not run on your system|No supported gpu backend|`devices` selected": (
         '--devices decides a host\'s ranks: use Trainer(accelerator="auto", devices="auto")'
     ),
-    TRAINS_ALONE.encode(): 'It trains outside a cohort: use strategy="elche", or lightning_flodl.Cohort',
+    # The second comes from a script that makes a process group of its own, as the Trainer of transformers does.
+    TRAINS_ALONE.encode() + rb"|MASTER_ADDR`? (expected|env was not set)": (
+        'It trains outside a cohort: use strategy="elche" with Lightning\'s Trainer or Fabric, '
+        "or lightning_flodl.Cohort in a loop"
+    ),
 }
 
 

@@ -94,10 +94,19 @@ print("trained to the end")
 """
 
 
+OWN_GROUP = """
+import torch
+torch.distributed.init_process_group("gloo")
+print("trained to the end")
+"""
+
+
 @pytest.mark.long
 @pytest.mark.usefixtures("with_transformers")
-@pytest.mark.parametrize("script", [OTHER_FABRIC, TRANSFORMERS_TRAINER], ids=["fabric", "transformers"])
-def test_under_launch_a_library_that_trains_with_no_cohort_is_stopped(processes, script):
+@pytest.mark.parametrize("devices", ["1", "2"])
+@pytest.mark.parametrize("script", [OTHER_FABRIC, TRANSFORMERS_TRAINER, OWN_GROUP], ids=["fabric", "hf", "ddp"])
+def test_under_launch_a_library_that_trains_with_no_cohort_is_stopped(processes, script, devices):
+    """The Trainer of transformers also needs the package accelerate."""
     (processes.folder / "alone.py").write_text(script)
-    output = processes.cli(*on_loopback(["launch", "--devices", "2", "alone.py"], 0)).fails("Cohort")
+    output = processes.cli(*on_loopback(["launch", "--devices", devices, "alone.py"], 0)).fails("Cohort")
     assert "trained to the end" not in output
