@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from lightning_flodl.plugin.registry import NAMES
+from lightning_flodl.core.options import STRATEGY_NAMES
 
 SCRIPT = """
 import json, os, threading, time
@@ -83,7 +83,9 @@ def test_a_trainer_for_one_device_runs_on_its_own(processes):
     assert second == [{}, [10, 10, 10, 5], 2]
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("ddp_") and "nccl_async" not in name])
+@pytest.mark.parametrize(
+    "name", [name for name in STRATEGY_NAMES if name.startswith("ddp_") and "nccl_async" not in name]
+)
 def test_names_for_libraries_that_look_for_ddp(name):
     from lightning import Trainer
 
