@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.xdist_group("loop"), *[pytest.mark.gpu] * (DEVICE != "
 
 
 @pytest.fixture(scope="module")
-def cohorts(request, tmp_path_factory):
+def outcomes(request, tmp_path_factory):
     selected = {item.callspec.params["name"] for item in request.session.items if item.module is request.module}
     folder = tmp_path_factory.mktemp("loop")
     with closing(Processes(folder)) as processes:
@@ -22,8 +22,8 @@ def cohorts(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_case(cohorts, name):
-    folder, output = cohorts
+def test_case(outcomes, name):
+    folder, output = outcomes
     files = [folder / f"{name}.{rank}" for rank in range(2)]
     assert all(file.exists() for file in files), output[-6000:]
     errors = [file.read_text() for file in files]
