@@ -138,5 +138,5 @@ def _missing(name: str, fix: str) -> UsageError:
 def _not_python(path: str) -> UsageError:
     return UsageError(
         f"{shortened(path)} is not a Python program, so it cannot be a rank. Name the Python script, the command or "
-        "the -m MODULE that calls the Trainer."
+        "the -m MODULE that trains."
     )

@@ -117,7 +117,7 @@ class Frozen:
                 continue
             if tensor is not None and name in self.opaque:
                 raise RuntimeError(
-                    f"The quantized tensor {name} has changed during the Trainer call, and has no average. Keep it "
+                    f"The quantized tensor {name} has changed during the training, and has no average. Keep it "
                     "frozen, and train adapters beside it."
                 )
             del self.prints[name]

@@ -32,7 +32,7 @@ class OneThreadCohort(Cohort):
     def meets(self, name: str, caller: Caller) -> bool:
         if not self.on_own_thread and ALLOWED[self.phase, caller] is not Verdict.LOCAL:
             raise RuntimeError(
-                f"{name} was called from another thread or process than the Trainer's, which ElCheStrategy's default "
-                f"group does not serve. Call it from a hook. For a call of torch.distributed there is a way: {USE_GLOO}"
+                f"{name} was called from another thread or process than the one that trains, which our default group "
+                f"does not serve. Call it from that one. For a call of torch.distributed there is a way: {USE_GLOO}"
             )
         return super().meets(name, caller)

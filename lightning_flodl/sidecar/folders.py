@@ -128,8 +128,8 @@ class Folders:
         if not saved.finished:
             raise UsageError(
                 f"Cannot resume: {state.path} is the state of another fit. {difference}\nRun the script as it was. "
-                f"To go on from that state with a change, pass it as ckpt_path and leave out --resume. For a "
-                f"hyperparameter that changes with every start, pass Resilience(may_differ=[...])."
+                f"To go on from that state with a change, pass it as ckpt_path or to cohort.load, and leave out "
+                f"--resume. For a hyperparameter that changes with every start, pass Resilience(may_differ=[...])."
             )
         log.warning(f"this fit starts afresh, since {state.path} is of another one, which has finished. {difference}")
         self.resume = None

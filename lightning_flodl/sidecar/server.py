@@ -358,6 +358,6 @@ class Server:
         save_path = self.core.settings.resilience.save_path
         if path := self._saves.recover(save_path, *last, order, number, self.folders.mark(number)):
             self.has_saved = True
-            words = f"no rank could save; the last average is in {path}. Pass it as ckpt_path."
+            words = f"no rank could save; the last average is in {path}. Pass it as ckpt_path, or to cohort.load."
             self._carry_out(c.Note("recovered", words))
         return path

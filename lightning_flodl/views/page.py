@@ -175,5 +175,5 @@ def render(run: str, history: History, *, phase: str = "", now: Live | None = No
         lines = [_listed(call, linked=call in sections, running=bool(running.get(call)), live=live) for call in calls]
         body += f"<p>{calls[0].number - 1} earlier calls are left out.</p>" if calls[0].number > 1 else ""
         body += _table("calls", ("call", "time", "windows", "against the fastest rank", "end"), lines)
-    body += "".join(sections.values() if live else reversed(sections.values())) or "<p>No Trainer call has begun.</p>"
+    body += "".join(sections.values() if live else reversed(sections.values())) or "<p>Training has not begun.</p>"
     return _document(run, body, live=live)

@@ -77,7 +77,7 @@ def test_status_the_live_page_the_table_and_the_report(browser, processes):
     awaited = "waiting for 1 more rank(s), to have --min-ranks 3"
     launcher.says(f"flodl: {awaited}; the run gives up in")
     launcher.until(lambda: awaited in shown(browser)["text"], "the page to say whom the run waits for")
-    assert "No Trainer call has begun" in shown(browser)["text"]
+    assert "Training has not begun" in shown(browser)["text"]
     processes.cli("join", run.address, "--name", MARKUP, "--devices", 1, *run.script)
 
     def shows_the_pace_after_the_death():

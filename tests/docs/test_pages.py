@@ -15,6 +15,7 @@ from lightning_flodl import ElCheStrategy
 from lightning_flodl.cli import cluster, main, parsing
 from lightning_flodl.core.cohort import exit_codes
 from lightning_flodl.rank import kernel_check
+from rig.processes import ROOT
 from tests.docs.pages import EVERY_PAGE, RECIPES, TUTORIAL, Page
 
 
@@ -110,3 +111,10 @@ def test_the_first_example_of_streams(inside):
         (inside / "data" / f"{file}.txt").write_text("".join(f"{file * 50 + line}\n" for line in range(50)))
     exec(Page("streams.md").blocks("python")[0], names := {})
     assert sorted(int(line) for batch in names["loader"] for line in batch) == list(range(150))
+
+
+def test_the_protocol_lists_every_record_that_ranks_exchange():
+    sources = "".join(path.read_text() for path in (ROOT / "lightning_flodl").rglob("*.py"))
+    section = Page("protocol.md").text.partition("| record |")[2].partition("\n\n")[0]
+    listed = re.findall(r"`([A-Z]\w+)`", section)
+    assert sorted(listed) == sorted(re.findall(r"^class (\w+)\(Record\)", sources, re.MULTILINE))
