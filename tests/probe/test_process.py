@@ -19,6 +19,7 @@ from lightning.pytorch.profilers import SimpleProfiler
 from lightning.pytorch.tuner import Tuner
 
 from lightning_flodl import ElCheStrategy
+from lightning_flodl.engine.lifecycle import alone
 from lightning_flodl.plugin import first_fit
 from lightning_flodl.rank.link import Link
 from lightning_flodl.sidecar import config
@@ -44,6 +45,7 @@ def as_rank(tmp_path):
         os.chdir(home)
         os.environ.update(variables, FLODL_PROBE_FOLDER=str(tmp_path))
         atexit._clear()
+        importlib.reload(alone)  # An earlier test may have trained in the process that this is a fork of.
         first_fit.install()
         try:
             script()

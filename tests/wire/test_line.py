@@ -13,6 +13,7 @@ from hypothesis import given, settings, strategies as st
 from lightning_flodl.core.protocol import messages as m
 from lightning_flodl.sidecar.bulk_store import BulkStore
 from lightning_flodl.sidecar.bulk_transfers import BulkTransfers
+from lightning_flodl.sidecar.saves import Saves
 from lightning_flodl.wire import bulk, line as lines
 from lightning_flodl.wire.endpoint import Closed, Endpoint, Opened, poll
 from lightning_flodl.wire.line import Dialer, Listener
@@ -143,7 +144,7 @@ def test_no_order_of_words_confuses_a_listener(events):
 
 def test_a_file_goes_up_and_down_in_bounded_parts_through_a_break(pair):
     told, content, most = [], os.urandom(3 * bulk.IN_FLIGHT_BYTES + 5), 0
-    bulk_store = BulkStore(None, lambda _, message: pair.listener.send(message, pair.token))
+    bulk_store = BulkStore(Saves(), lambda _, message: pair.listener.send(message, pair.token))
     bulk_transfers = BulkTransfers(pair.dialer.send, lambda asker, file, text: told.append((asker[0], file, text)))
 
     def carried():
