@@ -171,7 +171,7 @@ class ElCheStrategy(ParallelStrategy):
     def setup_environment(self) -> None:
         if not self.cohort.is_open:
             self.has_modules = False
-            self.cohort.open(self._on_new_view)
+            self.cohort.open().watch_ranks(self._on_new_view)
         super().setup_environment()
 
     def setup_module(self, module: nn.Module) -> nn.Module:

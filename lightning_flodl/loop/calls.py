@@ -29,7 +29,7 @@ from ..engine.model.trained import Trained
 from ..engine.probe.measuring import Measuring
 from ..engine.progress import FitState
 from ..rank.cohort import NO_HOOK
-from . import probing
+from . import probing, seeds
 from .checkpoints import Saved
 from .data import TrainingData
 from .objects import Objects
@@ -225,6 +225,8 @@ class Calls:
             if is_first:
                 parts.model.unify_trained()
                 parts.handover.describe()
+        if (progress := training.progress) is not None:  # The call goes on from a saved state, or from the cohort's.
+            seeds.move_on(progress.first_step + progress.tick)
         self.saved = None
         self._arrival = None
         return training
@@ -297,8 +299,8 @@ class Calls:
         if feed.is_scripts_own and own_sampler.keeps_order(data.loader):
             self._dealing.agree([own_sampler.IN_ORDER])
         must_weigh = state.micro_batch is not None or (settings.slices and request.accumulate > 1)
-        checks_rates = settings.pacing.deal == "auto"
-        stepping = Stepping(self.objects, self._optimizers, must_weigh=must_weigh, checks_rates=checks_rates)
+        checks_habits = settings.pacing.deal == "auto"
+        stepping = Stepping(self.objects, self._optimizers, must_weigh=must_weigh, checks_habits=checks_habits)
         self.training = Training(parts, data, stepping, request, position)
         return self.training
 

@@ -13,9 +13,10 @@ from typing_extensions import Self, TypeVarTuple, Unpack
 from ..core import overrides
 from ..core.options import Averaging, Pacing, Resilience, micro_batches, plain_groups
 from ..engine import options
+from ..rank.link import Halt
 from ..sidecar import config
 from ..wire import linux
-from . import checkpoints, data as training_data
+from . import checkpoints, data as training_data, script_end
 from .block import Block, Options
 from .calls import Feed
 from .position import Request, count
@@ -59,6 +60,7 @@ class Cohort:
         self._options = Options(settings, outer, options.chosen_devices(devices), sizes, options.run_folder(run_dir))
         self._last: Block | None = None
         self._is_open = False
+        self._has_no_block = False
 
     def __enter__(self) -> Self:
         self._last = Block(self._options)
@@ -67,6 +69,16 @@ class Cohort:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._close(error)
+
+    def open(self) -> Self:
+        """Open the cohort for the rest of the script, in place of a `with` block: `cohort = Cohort().open()`."""
+        self.__enter__()
+        self._has_no_block = True
+        script_end.close_with_script(self._close, self._block.session.close)
+        return self
+
+    def _close(self, error: BaseException | None) -> None:
         if self._is_open:
             block = self._block
             self._is_open = False
@@ -75,7 +87,9 @@ class Cohort:
     @property
     def _block(self) -> Block:
         if self._last is None or not self._is_open:
-            raise RuntimeError("This Cohort is not open. Make the call inside `with Cohort(...) as cohort:`.")
+            raise RuntimeError(
+                "This Cohort is not open. Make the call inside `with Cohort() as cohort:`, or after open()."
+            )
         return self._last
 
     @property
@@ -186,4 +200,15 @@ class Cohort:
         limits = (count("epochs", epochs, 0), count("max_steps", max_steps, 0), count("every", every))
         request = Request(*limits, int(count("accumulate", 1 if accumulate is None else accumulate)))
         training_data.loader_for(feed.data)
-        return self._block.calls.spans(feed, request)
+        spans = self._block.calls.spans(feed, request)
+        if not self._has_no_block:
+            return spans
+        return (span.with_batches(self._halting_in_place(iter(span))) for span in self._halting_in_place(spans))
+
+    def _halting_in_place(self, items: Iterator[_T]) -> Iterator[_T]:
+        """Turn the end of a run into the `RunAborted` that the script may catch, as the end of a `with` block does."""
+        try:
+            yield from items
+        except Halt as halt:
+            self._close(halt)
+            raise

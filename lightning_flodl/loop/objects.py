@@ -161,13 +161,17 @@ class Objects:
         self.load_dicts(rest["dicts"])
         self.load_others(rest["others"])
 
-    def load_dicts(self, states: Sequence[dict[Any, Any] | None]) -> None:
+    @staticmethod
+    def update_dict(own: MutableMapping[Any, Any], entries: dict[Any, Any]) -> None:
         """A tensor goes to the device that its namesake is on."""
+        for key, value in entries.items():
+            before = own.get(key)
+            are_tensors = isinstance(before, torch.Tensor) and isinstance(value, torch.Tensor)
+            own[key] = value.to(before.device) if are_tensors and before is not None else value
+
+    def load_dicts(self, states: Sequence[dict[Any, Any] | None]) -> None:
         for own, state in zip(self.dicts, values.copied(states), strict=False):
-            for key, value in (state or {}).items():
-                before = own.get(key)
-                are_tensors = isinstance(before, torch.Tensor) and isinstance(value, torch.Tensor)
-                own[key] = value.to(before.device) if are_tensors and before is not None else value
+            self.update_dict(own, state or {})
             for key in [key for key in own if state is not None and key not in state]:
                 del own[key]
 

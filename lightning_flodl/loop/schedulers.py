@@ -13,6 +13,18 @@ MOST_MISSED = 20
 Reading = tuple[bool, int]
 
 
+def warn_if_too_long(schedulers: Sequence[LRScheduler], steps_alone: float, steps: float) -> None:
+    """Point out a schedule that is as long as the training in one process. The cohort takes fewer `steps`."""
+    for scheduler in schedulers if steps < steps_alone else ():
+        if steps_alone in (getattr(scheduler, "total_steps", None), getattr(scheduler, "T_max", None)):
+            warnings.warn(
+                f"{type(scheduler).__name__} lasts {steps_alone:.0f} steps, and this call of train() has {steps:.0f}, "
+                "since each of its steps takes a batch for each rank. Use cohort.steps_per_epoch(loader) in place of "
+                "len(loader).",
+                stacklevel=2,
+            )
+
+
 class Schedule:
     """Keeps one scheduler at the cohort's step.
 

@@ -19,7 +19,8 @@ class Whereabouts(Protocol):
 class Span:
     """A stretch of training, after which all ranks stand still with one model.
 
-    Iterate over it to its end, for this rank's batches. A slow rank may get none.
+    Iterate over it to its end, for this rank's batches. A slow rank may get none, and no rank knows beforehand how many
+    it will get, so a span has no length.
     """
 
     def __init__(self, whereabouts: Whereabouts, batches: Iterator[Any]) -> None:

@@ -19,6 +19,7 @@ from ..engine.progress import Extent, Progress
 from ..rank.torch_internals import marks_of
 from .objects import Objects
 from .optimizer_steps import OptimizerSteps
+from .schedulers import MOST_MISSED
 
 
 class LoopClock(Clock):
@@ -45,10 +46,11 @@ class Stepping(Driver):
     """The engine's `Driver` for a loop of the user's own. It lasts for one call of `train`.
 
     While the script has a batch, `loss_weight` is that batch's part in the step. The script `must_weigh` its loss by
-    that if the parts differ. It `wants_stop` once it has asked to end the training.
+    that if the parts differ. It `wants_stop` once it has asked to end the training. With `checks_habits`, a
+    script is refused if it changes a rate or accumulates by a count of its own.
     """
 
-    def __init__(self, objects: Objects, optimizers: OptimizerSteps, *, must_weigh: bool, checks_rates: bool) -> None:
+    def __init__(self, objects: Objects, optimizers: OptimizerSteps, *, must_weigh: bool, checks_habits: bool) -> None:
         self.loss_weight = 1.0
         self.last_loss: Tensor | None = None
         self.wants_stop = False
@@ -59,12 +61,15 @@ class Stepping(Driver):
         self._objects = objects
         self._optimizers = optimizers
         self._must_weigh = must_weigh
-        self._checks_rates = checks_rates
+        self._checks_habits = checks_habits
         # The learning rates as the script's code is expected to leave them, or None if they are not checked now.
         self._rates: list[object] | None = None
         self._moved_to: list[int] = []
+        self._has_optimized = False
+        self._steps_with_optimizer = 0
+        self._steps_without = 0
         optimizers.before = self._check_rates
-        optimizers.after = self._note_rates
+        optimizers.after = self._optimizer_stepped
         optimizers.is_training = True
 
     @property
@@ -111,6 +116,8 @@ class Stepping(Driver):
                     is_first = False
                     for schedule in self._objects.schedules if has_batch else ():
                         schedule.end_step()
+                    if has_batch and not clock.is_exact and self._checks_habits:
+                        self._count_step()
                     optimizers.end_step()
                     epoch.windows.stepped()
         finally:
@@ -134,7 +141,7 @@ class Stepping(Driver):
     def _hand_out(self, step: int, *, checks_rates: bool) -> None:
         for schedule in self._objects.schedules:
             schedule.target = step
-        self._rates = [] if checks_rates and self._checks_rates else None
+        self._rates = [] if checks_rates and self._checks_habits else None
         self._note_rates()
         self._optimizers.is_engines_turn = False
         self._optimizers.is_running = True
@@ -149,6 +156,22 @@ class Stepping(Driver):
             raise RuntimeError(
                 'With micro_batch, and with deal="samples" and accumulation, the batches of a step differ in size. '
                 "Multiply each loss by span.loss_weight, and step the optimizer only `if span.ends_step`."
+            )
+
+    def _optimizer_stepped(self) -> None:
+        self._has_optimized = True
+        self._note_rates()
+
+    def _count_step(self) -> None:
+        """A step now and then may have no optimizer's step, as after an overflow. An accumulation by hand has many."""
+        self._steps_with_optimizer += self._has_optimized
+        self._steps_without += not self._has_optimized
+        self._has_optimized = False
+        if self._steps_without > max(MOST_MISSED, self._steps_with_optimizer / 2):
+            raise RuntimeError(
+                f"No optimizer has stepped after {self._steps_without} of this rank's batches, so cohort.step counts "
+                "steps that were not taken. To accumulate gradients, pass train(accumulate=...), and step only "
+                '`if span.ends_step`. Pacing(deal="batches") turns this check off.'
             )
 
     def _read_rates(self) -> list[object]:

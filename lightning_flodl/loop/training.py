@@ -15,11 +15,11 @@ from ..engine.loaders import account
 from ..engine.model import followers
 from ..engine.model.model import CohortModel
 from ..engine.progress import Extent, FitState, Progress
-from . import checkpoints
+from . import checkpoints, decisions
 from .data import TrainingData
 from .objects import Objects
 from .position import Mark, Position, Request
-from .schedulers import Reading
+from .schedulers import Reading, warn_if_too_long
 from .span import Span
 from .stepping import LoopClock, Stepping
 
@@ -27,6 +27,7 @@ UNFINISHED = (
     "A span was left unfinished, so the ranks do not hold one model. Let `for batch in span` run to its end. To end "
     "the training early, call cohort.stop() in that loop, or break out of the loop over the spans after it."
 )
+_EMPTY = "Epoch {} has no batch. Check the data, and `drop_last` with the batch size and the number of ranks."
 
 
 class SegmentNote(Struct):
@@ -189,8 +190,13 @@ class Training:
             progress.costs = earlier.costs
         is_first = self.progress is None
         self.take_up(progress, self.data.open(progress, resumed=False))
+        if not self.extent.ticks:
+            raise ValueError(_EMPTY.format(progress.epoch))
         if is_first and self.position.call == 1:
             account.announce(self.data.source, self.data.dealing, self._cohort, self._parts.model.settings)
+        if is_first and self._cohort.leads:
+            epochs = self.request.epochs
+            warn_if_too_long(self._parts.objects.schedulers, epochs * self.extent.steps, epochs * self.extent.ticks)
 
     def _batches(self) -> Generator[object, None, None]:
         parts = self._parts
@@ -233,8 +239,16 @@ class Training:
         parts.state.fall_back = parts.fall_back
 
     def _meet_before_batches(self, *, leaves: bool) -> None:
-        if len(set(self._cohort.exchange("the wishes to leave a span", leaves, regroup=True).values())) > 1:
+        cohort = self._cohort
+        objects = self._parts.objects
+        held = self._parts.held
+        own = decisions.take(objects, held.rest["dicts"] if held else ()) if cohort.leads and cohort.size > 1 else None
+        notes = cohort.exchange("the start of a span", (leaves, own), regroup=True).values()
+        if any(theirs != leaves for theirs, _ in notes):
             raise RuntimeError(f"{UNFINISHED} Only some of the ranks have left this one, before its batches.")
+        for _, decided in notes if own is None else ():
+            if decided is not None:
+                decisions.adopt(objects, decided)
 
     def _end_segment(self, *, has_stepped: bool) -> None:
         schedules = self._parts.objects.schedules
@@ -252,9 +266,7 @@ class Training:
         parts = self._parts
         progress = self._clock.progress
         if progress.finished and not progress.ledger.done:
-            raise ValueError(
-                f"Epoch {progress.epoch} has no batch. Check the data, and `drop_last` with the batch size."
-            )
+            raise ValueError(_EMPTY.format(progress.epoch))
         if (others := parts.objects.followers()) and self._cohort.size > 1 and not parts.model.settings.sync:
             followers.share(others, parts.model)
         parts.held = self.mark()

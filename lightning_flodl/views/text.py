@@ -80,7 +80,7 @@ def shares(activities: Mapping[str, float]) -> list[tuple[str, float]]:
 def _losses(figures: Figures) -> str:
     losses = [] if figures["loss"] is None else [f"{figures['loss']:.4g} in training"]
     if not losses and any(rank["steps"] for rank in figures["ranks"]):
-        losses.append("no finite value in training")
+        losses.append("not given in training or not finite")
     for name, value in figures["evaluated"].items():
         losses.append(f"{name[:_NAME_LENGTH]} {'not finite' if value is None else f'{value:.4g}'}")
     return ", ".join(losses)

@@ -6,12 +6,15 @@ Each case runs on both ranks, and leaves a file for each rank with its error, if
 import copy
 import math
 import os
+import random
 import sys
 import time
 import traceback
+import warnings
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -288,6 +291,63 @@ def a_later_call_trains_on_with_what_is_set_up_in_between():
         assert_alike(fingerprint(model))
 
 
+@case
+def what_rank_0_alone_decides_between_spans_holds_for_all():
+    with training(pacing=UNEVEN) as (cohort, model, optimizer):
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+        plateau, kept = cohort.setup(plateau, {"seen": [], "own": torch.zeros(())})
+        for span in cohort.train(DataLoader(DATA, 4), epochs=5):
+            for batch in span:
+                assert optimizer.param_groups[0]["lr"] == 0.05 * 0.5 ** max(0, span.epoch - 1)
+                assert kept["seen"] == list(range(span.epoch))
+                kept["own"] += len(batch[0])
+                take_step(model, optimizer, batch)
+            if cohort.rank == 0:
+                plateau.step(1.0)
+                kept["seen"].append(span.epoch)
+        assert plateau.best == 1.0
+        assert sum(everyones(kept["own"].item())) == 5 * len(DATA)
+        if cohort.rank == 0:
+            model.load_state_dict(net().state_dict())
+            optimizer.param_groups[0]["lr"] = 0.0
+        for span in cohort.train(DataLoader(DATA, 4), epochs=1):
+            for batch in span:
+                take_step(model, optimizer, batch)
+        torch.testing.assert_close(model.state_dict(), net().state_dict())
+
+
+@case
+def a_run_that_goes_on_draws_other_random_numbers_than_it_began_with():
+    def draws(epochs, path=None):
+        with training("cpu_sync") as (cohort, model, optimizer):
+            random.seed(cohort.rank)
+            np.random.seed(cohort.rank)
+            torch.manual_seed(cohort.rank)
+            if path:
+                cohort.load(path)
+            drawn = []
+            for span in cohort.train(range(4), epochs=epochs):
+                for _ in span:
+                    drawn += [random.random(), np.random.rand(), torch.rand(()).item()]
+                    take_step(model, optimizer, DATA[:4])
+            cohort.save(f"drawn{epochs}.pt")
+        return [each for rank in everyones(drawn) for each in rank]
+
+    assert len({*draws(1), *draws(2, "drawn1.pt"), *draws(3, "drawn2.pt")}) == 3 * 4 * 3
+
+
+@case
+def a_schedule_as_long_as_one_process_would_train_is_pointed_out():
+    with training() as (cohort, model, optimizer), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        cohort.setup(CosineAnnealingLR(optimizer, 2 * 24))
+        for span in cohort.train(DataLoader(DATA, 4), epochs=2):
+            for batch in span:
+                take_step(model, optimizer, batch)
+        texts = everyones([str(each.message) for each in caught])[0]
+    assert any("lasts 48 steps, and this call of train() has 24" in text for text in texts)
+
+
 def misuse(text, body, after=lambda *_: None, mode="cpu_cadence", train=None, **options):
     with refused(text), training(mode, **options) as (cohort, model, optimizer):
         for span in cohort.train(DataLoader(DATA, 1), epochs=2, **train or {}):
@@ -316,6 +376,9 @@ def misuse_is_refused_with_the_fix():
     misuse("before the last batch of an accumulation.*span.ends_step", step, train={"accumulate": 2})
     misuse(r"save\(\) was called inside a span", lambda cohort, *_: cohort.save("never.pt"))
     misuse("Compute the rate from cohort.step", by_own_count)
+    misuse("No optimizer has stepped.*accumulate", lambda *_: None)
+    with refused("Epoch 0 has no batch"), training() as (cohort, _, _):
+        next(cohort.train(DataLoader(range(3), 4, drop_last=True), epochs=2))
     misuse("span.loss_weight", lambda *_: None, micro_batch=1)
     with refused("has a scheduler that setup was not given"), training() as (cohort, _, optimizer):
         ExponentialLR(optimizer, 0.5)

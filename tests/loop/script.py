@@ -1,6 +1,7 @@
 """A loop of one's own with scripted faults: `python -m tests.loop.script JSON`. With "fabric", it uses Fabric."""
 
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -96,7 +97,8 @@ def optimizer_for(model):
 
 
 def with_cohort():
-    with Cohort(MODE, devices=SPEC.get("devices", "auto"), **OPTIONS) as cohort:
+    cohort = Cohort(MODE, devices=SPEC.get("devices", "auto"), **OPTIONS)
+    with nullcontext(cohort.open()) if SPEC.get("flat") else cohort:
         model = Model().to(cohort.device)
         model, optimizer = cohort.setup(model, optimizer_for(model))
         run(cohort, cohort.train, model, optimizer, torch.Tensor.backward, cohort.save)

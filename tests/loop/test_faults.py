@@ -65,11 +65,9 @@ def test_a_host_joins_and_finishes_alone(processes, spec):
     assert first["step"] > 60 and 0 < end["steps"] < 180
 
 
-@pytest.mark.parametrize("fabric", [False, pytest.param(True, marks=long)])
-def test_sigterm_in_a_span_saves_and_a_resume_on_fewer_ranks_finishes(processes, fabric):
-    run = LoopRun(
-        processes, samples=480, epochs=2, fabric=fabric, by_epoch=True, faults=[fault("SIGTERM", "step", 0, 70)]
-    )
+@pytest.mark.parametrize("spec", [{}, {"flat": True}, pytest.param({"fabric": True}, marks=long)], ids=str)
+def test_sigterm_in_a_span_saves_and_a_resume_on_fewer_ranks_finishes(processes, spec):
+    run = LoopRun(processes, samples=480, epochs=2, by_epoch=True, faults=[fault("SIGTERM", "step", 0, 70)], **spec)
     started = run.plain(2)
     assert started.wait() == 143 and "launch --resume" in started.output, started.output
     run.assert_fired()

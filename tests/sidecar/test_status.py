@@ -115,7 +115,7 @@ def test_both_show_the_latest_losses_and_no_earlier_one_in_their_place(teller):
     assert status.state()["loss"] == 0.1
     teller.window(loss=math.nan)
     teller.pause("validation", 1.0, val_loss=math.inf)
-    assert all("no finite value in training, val_loss not finite" in shown for shown in texts(status))
+    assert all("not given in training or not finite, val_loss not finite" in shown for shown in texts(status))
 
 
 def test_both_say_whom_the_run_waits_for():

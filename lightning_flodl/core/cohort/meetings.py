@@ -45,7 +45,7 @@ def complete(roster: Roster, reported: Collection[int]) -> dict[int, Request]:
     raise CannotGoOn(
         "deadlock",
         f"The ranks wait for each other in different places:{lines}\n"
-        "Every rank must make the same collective calls in the same order. Look for one under `if is_global_zero`.",
+        "Every rank must make the same collective calls in the same order. Look for one that only rank 0 makes.",
     )
 
 

@@ -18,7 +18,7 @@ def announce(source: Source | None, dealing: Dealing, cohort: Cohort, settings: 
     is_equal = dealing.is_equal
     how = "in slices by speed" if settings.slices else "in turn" if is_equal else "by speed"
     if isinstance(source, Dealt):
-        text = f"the training data are dealt {how}: {len(source.steps):,} steps an epoch."
+        text = f"the training data are dealt {how}: {len(source.steps):,} steps an epoch, over all ranks."
     elif isinstance(source, LeasedSources):
         text = f"the training data are dealt {how}: {source.sources:,} sources."
     else:
