@@ -2,7 +2,7 @@
 
 from ..core.probe.advice import NEARLY, Advice
 from ..core.probe.findings import Findings
-from ..core.probe.loss import MEAN, OTHER, SUM, TOKEN_MEAN
+from ..core.probe.loss import MEAN, OTHER, SUM, TOKEN_MEAN, UNKNOWN
 
 _SAMPLES = 'deal="samples"'
 _LOSSES = {
@@ -39,6 +39,8 @@ def _sign(findings: Findings, advice: Advice) -> str:
     fixes = ["change that in the script", 'set deal="batches" if the script is right without equal steps']
     if advice.advised.slices:
         fixes.insert(0, f"set {_SAMPLES}")
+    elif findings.loss.kind == UNKNOWN and not findings.obstacle:
+        fixes.insert(0, f"set {_SAMPLES} if you know that each loss is a mean over samples")
     return (
         f'deal="auto" will give every rank equal steps, at the slowest one\'s pace, because {findings.sign}. '
         f"To get the speed back, {', or '.join(fixes)}."

@@ -27,7 +27,7 @@ LEAST_SECONDS_RUNNING = 30.0
 _MOST_OF_FEW = 0.4
 _TOO_EARLY = "It is too early to tell what limits the run."
 _TOO_SHORT = "The fit trained too briefly to tell what limited it."
-_SLICES = 'use Pacing(deal="samples"), if `flodl-lightning probe` finds that it fits the script'
+_SLICES = 'use Pacing(deal="samples"), if each loss of the script is a mean over samples'
 _SMALLER_WIRE = {"int4": "", "int8": 'wire_dtype="int4"'}
 
 

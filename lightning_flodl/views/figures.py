@@ -67,6 +67,7 @@ class Figures(TypedDict):
     ranks: list[RankFigures]
     lost_hosts: list[LostHostFigures]
     loss: float | None
+    has_had_loss: bool
     evaluated: dict[str, float | None]
     steps_per_second: float | None
     speedup: float | None
@@ -192,6 +193,7 @@ def figures(call: Call, live: Live | None = None) -> Figures:
         ranks=ranks,
         lost_hosts=[LostHostFigures(name=host.name, time=host.time, cause=host.cause) for host in lost_hosts],
         loss=call.loss,
+        has_had_loss=call.has_had_loss,
         evaluated=dict(call.evaluated),
         steps_per_second=rate.steps_per_second,
         speedup=rate.speedup,

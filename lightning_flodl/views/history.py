@@ -97,6 +97,7 @@ class Call:
         self.gone: set[int] = set()
         self.lost_hosts: dict[str, LostHost] = {}
         self.loss: float | None = None
+        self.has_had_loss = False
         self.evaluated: dict[str, float | None] = {}
         self.end = 0.0
         self.finished = False
@@ -225,6 +226,7 @@ class Call:
         self._is_settled = not self.error
         self._is_starting = False
         self.loss = row["loss"] if any(row["steps"]) else self.loss
+        self.has_had_loss |= self.loss is not None
         epochs_ended = row["epoch"] + 1 if row.get("ends") == "epoch" else 0
         self.outlook.add_window(slices.steps_of(row), row.get("done", 0.0), epochs_ended=epochs_ended)
         self.outlook.deadline = row.get("deadline")

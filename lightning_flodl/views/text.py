@@ -79,8 +79,8 @@ def shares(activities: Mapping[str, float]) -> list[tuple[str, float]]:
 
 def _losses(figures: Figures) -> str:
     losses = [] if figures["loss"] is None else [f"{figures['loss']:.4g} in training"]
-    if not losses and any(rank["steps"] for rank in figures["ranks"]):
-        losses.append("not given in training or not finite")
+    if not losses and figures["has_had_loss"]:
+        losses.append("no finite value in training")
     for name, value in figures["evaluated"].items():
         losses.append(f"{name[:_NAME_LENGTH]} {'not finite' if value is None else f'{value:.4g}'}")
     return ", ".join(losses)

@@ -68,12 +68,12 @@ def teller(tmp_path):
     teller.records.close()
 
 
-def training(teller):
+def training(teller, **fields):
     core = Coordinator(Admission(2), "the-run", 0.0)
     core.handle(Received(0, Hello(name=teller.view.hosts[0], devices=("auto", "auto"))), 0.0)
     teller.open()
     for window in range(1, 11):
-        teller.window(reduce=0.25, done=window / 40)
+        teller.window(reduce=0.25, done=window / 40, **fields)
     return Status(core, teller.records)
 
 
@@ -115,7 +115,12 @@ def test_both_show_the_latest_losses_and_no_earlier_one_in_their_place(teller):
     assert status.state()["loss"] == 0.1
     teller.window(loss=math.nan)
     teller.pause("validation", 1.0, val_loss=math.inf)
-    assert all("not given in training or not finite, val_loss not finite" in shown for shown in texts(status))
+    assert all("no finite value in training, val_loss not finite" in shown for shown in texts(status))
+
+
+def test_a_script_that_gives_no_loss_is_not_said_to_have_diverged(teller):
+    status = training(teller, loss=None)
+    assert not any("finite" in shown for shown in texts(status))
 
 
 def test_both_say_whom_the_run_waits_for():
