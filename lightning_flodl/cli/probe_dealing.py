@@ -40,7 +40,7 @@ def _sign(findings: Findings, advice: Advice) -> str:
     if advice.advised.slices:
         fixes.insert(0, f"set {_SAMPLES}")
     elif findings.loss.kind == UNKNOWN and not findings.obstacle:
-        fixes.insert(0, f"set {_SAMPLES} if you know that each loss is a mean over samples")
+        fixes.insert(0, "deal samples if you know that each loss is a mean over samples")
     return (
         f'deal="auto" will give every rank equal steps, at the slowest one\'s pace, because {findings.sign}. '
         f"To get the speed back, {', or '.join(fixes)}."

@@ -72,7 +72,7 @@ def test_equal_steps_go_at_the_slowest_pace_and_slices_get_the_speed_back(settin
 
 def test_a_loss_that_cannot_be_judged_is_left_to_the_user():
     _, text, _ = answer(Settings(), kind=UNKNOWN, sign=SIGN)
-    assert 'To get the speed back, set deal="samples" if you know that each loss is a mean' in text
+    assert "To get the speed back, deal samples if you know that each loss is a mean" in text
 
 
 @pytest.mark.parametrize(
