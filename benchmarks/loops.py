@@ -6,6 +6,7 @@ Each is given as a share of its own ranks' summed solo throughput too, since the
 from __future__ import annotations
 
 import argparse
+import os
 import time
 from collections.abc import Iterable
 
@@ -35,6 +36,7 @@ def solo_steps() -> int:
 
 def with_cohort(mode: str, device: str, steps: int) -> tuple[float, float]:
     """The batches per second of the cohort, and of its ranks alone in sum."""
+    os.environ["WORLD_SIZE"] = str(harness.ranks())  # Without it, each process would start a cohort of its own.
     with Cohort(mode, devices=["cuda:0" if device == "cuda" else "cpu"] * 2) as cohort:
         alone = throughput.Model().to(cohort.device)
         for _ in range(2):  # The first round warms up.

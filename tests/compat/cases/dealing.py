@@ -1,7 +1,7 @@
 """Code that counts steps, under each way to deal."""
 
 import logging
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from logging.handlers import BufferingHandler
 from types import MappingProxyType
 
@@ -17,6 +17,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 from lightning_flodl import RunAborted
 from tests.compat.cases.optimization import Gan
 from tests.compat.kit import ON_GPU, Counting, Net, case, dataset, everyone, lag, loader, sgd
+from tests.support import sync_batch_norm
 
 ONE_EPOCH = {"val": None, "max_epochs": 1}
 
@@ -114,8 +115,9 @@ def slices_end_at_ddps_parameters(kit):
     values += weights_of(kit.model)
     trace += kit.fit(Accumulating(), train=loader(80), elche={"pacing": {"deal": "samples"}}, **ONE_EPOCH)
     values += weights_of(kit.model)
-    if ON_GPU and not kit.windowed:
-        kit.fit(Net(), train=loader(96), sync_batchnorm=True, elche=sliced(kit))
+    if not kit.windowed:
+        with nullcontext() if ON_GPU else sync_batch_norm.on_the_cpu():
+            kit.fit(Net(), train=loader(96), sync_batchnorm=True, elche=sliced(kit))
         values += weights_of(kit.model)
     return {"all": trace, "sync": values}
 
