@@ -18,7 +18,7 @@ from . import harness
 from .pace import Pace, Recording, calibrate
 
 SYSTEMS = ("ddp", "cpu_sync", "nccl_sync", "cpu_cadence", "nccl_cadence", "cpu_async")
-PARTS = ("uneven", "equal", "hook", "adaptation", "one")
+PARTS = ("uneven", "equal", "windows", "hook", "adaptation", "one")
 
 
 class Model(L.LightningModule):
@@ -64,6 +64,26 @@ def cohort(device: str, slowdown: float, steps: int) -> list[str]:
         speeds = harness.everyone((before + after) / 2)
         lines.append(f"{system:13} {rate / sum(speeds):6.1%} of summed solo, {ddp / rate:.2f} of DDP's time")
     return [f"steps of {' and '.join(f'{1000 / speed:.1f}' for speed in speeds)} ms", *lines]
+
+
+def windows(device: str, steps: int) -> list[str]:
+    """What the averages cost at 2.5:1, by making them rarer. The loss that remains is that of following the clock."""
+    sleep = 0.024 if harness.rank() else 0.009
+
+    def solo() -> float:
+        return 1 / fit("solo", device, round(2 / sleep), lambda _: sleep).step
+
+    solo()  # Warm-up.
+    after = solo()
+    lines = []
+    for window in (None, 80, 320):
+        pacing = {"window": window} if window else {}
+        rate = 2 * steps / fit("cpu_cadence", device, steps, lambda _: sleep, **pacing).seconds
+        before = after
+        after = solo()
+        name = f"windows of {window} slow steps" if window else "tuned windows"
+        lines.append(f"{name}: {rate / sum(harness.everyone((before + after) / 2)):.1%} of summed solo")
+    return lines
 
 
 def hooked(device: str, prints: bool, window: int | None) -> float:
@@ -127,6 +147,7 @@ def main() -> None:
     parts = {
         "uneven": ("cohort", 2, options.device, 2.5, options.steps),
         "equal": ("cohort", 2, options.device, 1, options.steps),
+        "windows": ("windows", 2, options.device, options.steps),
         "adaptation": ("adaptation", 2, options.device),
         "one": ("one_rank", 1, options.device, options.device == "cuda"),
     }
