@@ -67,7 +67,7 @@ def cohort(device: str, slowdown: float, steps: int) -> list[str]:
 
 
 def windows(device: str, steps: int) -> list[str]:
-    """What the averages cost at 2.5:1, by making them rarer. The loss that remains is that of following the clock."""
+    """What the averages cost at 2.5:1, found by making them rarer."""
     sleep = 0.024 if harness.rank() else 0.009
 
     def solo() -> float:
@@ -75,9 +75,11 @@ def windows(device: str, steps: int) -> list[str]:
 
     solo()  # Warm-up.
     after = solo()
+    speeds = harness.everyone(after)
     lines = []
     for window in (None, 80, 320):
-        pacing = {"window": window} if window else {}
+        # With no ratios, the first of the long windows would give both ranks the same steps.
+        pacing: dict[str, Any] = {"window": window, "ratios": speeds} if window else {}
         rate = 2 * steps / fit("cpu_cadence", device, steps, lambda _: sleep, **pacing).seconds
         before = after
         after = solo()
