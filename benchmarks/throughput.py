@@ -75,11 +75,10 @@ def windows(device: str, steps: int) -> list[str]:
 
     solo()  # Warm-up.
     after = solo()
-    speeds = harness.everyone(after)
     lines = []
     for window in (None, 80, 320):
         # With no ratios, the first of the long windows would give both ranks the same steps.
-        pacing: dict[str, Any] = {"window": window, "ratios": speeds} if window else {}
+        pacing: dict[str, Any] = {"window": window, "ratios": [2.5, 1]} if window else {}
         rate = 2 * steps / fit("cpu_cadence", device, steps, lambda _: sleep, **pacing).seconds
         before = after
         after = solo()
