@@ -2,7 +2,8 @@
 
 `v1` holds the output of 0.1.0 for tests/faults/train.py. `release-0.2.0` holds that of 0.2.0, with 480 samples and
 outer="nesterov"; the paths in its death record were shortened. `release-0.3.0` holds two run folders of that
-release's `launch`, with 480 samples on two ranks.
+release's `launch`, with 480 samples on two ranks. `loop-v1` is the folder of tests/loop/script.py with 240 samples on
+two ranks, stopped by SIGTERM; its paths were shortened.
 """
 
 import json
@@ -19,6 +20,7 @@ from lightning_flodl.cli.cluster import Cluster, RemoteHost
 from lightning_flodl.sidecar.records import Records
 from lightning_flodl.views.record import read_rows
 from tests.faults.runs import Run
+from tests.loop.runs import LoopRun
 
 V1 = Path(__file__).parent / "v1"
 V020 = Path(__file__).parent / "release-0.2.0"
@@ -121,3 +123,11 @@ def test_a_death_and_a_save_are_described_as_they_were(processes):
             for folder in (V020 / "checkpoint", processes.folder / "run")
         )
         assert old.items() <= new.items()
+
+
+def test_a_loops_run_folder_resumes(processes):
+    shutil.copytree(V1.with_name("loop-v1"), processes.folder / "run")
+    run = LoopRun(processes, samples=240)
+    run.assert_saved("sigterm")
+    run.resume(1, nominal=2)
+    assert min(note["step"] for note in run.notes("ranks")) == 19
