@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import SupportsIndex
 
 import torch
 from torch.optim import Optimizer
@@ -14,6 +13,7 @@ from ..loop import checkpoints
 from ..loop.calls import Feed
 from ..loop.checkpoints import Saved
 from ..loop.cohort import Cohort
+from ..loop.position import Request
 from ..loop.span import Span
 
 
@@ -35,15 +35,8 @@ class FabricCohort(Cohort):
     def close(self, error: BaseException | None) -> None:
         self._close(error)
 
-    def spans(
-        self,
-        feed: Feed,
-        epochs: SupportsIndex | None,
-        max_steps: SupportsIndex | None,
-        every: SupportsIndex | None,
-        accumulate: SupportsIndex,
-    ) -> Iterator[Span]:
-        return self._train(feed, epochs, max_steps, every, accumulate)
+    def spans(self, feed: Feed, request: Request) -> Iterator[Span]:
+        return self._train(feed, request)
 
     def save_with(self, path: str, write: Callable[[Checkpoint], None], optimizers: list[Optimizer]) -> None:
         """Have rank 0 `write` the script's own state, together with the entries that this passes to it.

@@ -30,6 +30,7 @@ from ..engine.checkpoint.types import Checkpoint
 from ..engine.lifecycle import devices, entering, session as sessions
 from ..loop import checkpoints
 from ..loop.calls import Feed
+from ..loop.position import Request
 from ..loop.span import Span
 from .cohort import FabricCohort
 
@@ -125,7 +126,7 @@ class ElCheStrategy(ParallelStrategy):
             feed = Feed(loader._dataloader, move, is_scripts_own=False)
         # A rank's GradScaler is off if it has no use for one, so that all ranks have the same objects.
         self.cohort.setup(self._scaler)
-        return self.cohort.spans(feed, epochs, max_steps, every, accumulate)
+        return self.cohort.spans(feed, Request.of(epochs, max_steps, every, accumulate))
 
     @property
     def root_device(self) -> torch.device:

@@ -4,7 +4,6 @@ Beside the objects' own states, such a file has under our key all that is needed
 """
 
 import logging
-import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -85,7 +84,7 @@ def read_everywhere(
 
 
 def load_file(path: str | Path, *, weights_only: bool) -> Checkpoint:
-    with fsspec.open(os.fspath(files.local_path(path) or path), "rb") as file:
+    with reading.opened(path) as file:
         checkpoint: Checkpoint = torch.load(file, "cpu", weights_only=weights_only)
     return checkpoint
 

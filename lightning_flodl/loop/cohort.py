@@ -155,7 +155,7 @@ class Cohort:
             every: End a span at each multiple of this `step`. One ends with each epoch in any case.
             accumulate: The batches in each optimizer step.
         """
-        return self._train(Feed(loader), epochs, max_steps, every, accumulate)
+        return self._train(Feed(loader), Request.of(epochs, max_steps, every, accumulate))
 
     def stop(self) -> None:
         """End the training on all ranks. A span that is running ends after this step, and is the last."""
@@ -187,18 +187,7 @@ class Cohort:
         """
         self._block.files.load(os.fspath(path), weights_only=weights_only)
 
-    def _train(
-        self,
-        feed: Feed,
-        epochs: SupportsIndex | None,
-        max_steps: SupportsIndex | None,
-        every: SupportsIndex | None,
-        accumulate: SupportsIndex,
-    ) -> Iterator[Span]:
-        if epochs is None and max_steps is None:
-            raise ValueError("train() needs to know when to end. Pass epochs, max_steps, or both.")
-        limits = (count("epochs", epochs, 0), count("max_steps", max_steps, 0), count("every", every))
-        request = Request(*limits, int(count("accumulate", 1 if accumulate is None else accumulate)))
+    def _train(self, feed: Feed, request: Request) -> Iterator[Span]:
         training_data.loader_for(feed.data)
         spans = self._block.calls.spans(feed, request)
         if not self._has_no_block:

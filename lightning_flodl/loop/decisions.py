@@ -6,12 +6,9 @@ part of the data on each rank. Either way the ranks would go on with different r
 
 from collections.abc import Mapping, Sequence
 from itertools import chain, repeat
-from typing import Any, cast
+from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten
 
 from ..core.protocol.messages import Struct
 from ..engine.checkpoint import values
@@ -30,41 +27,23 @@ class Decisions(Struct):
     entries: list[dict[Any, Any]]
 
 
-def _groups(objects: Objects) -> list[dict[str, Any]]:
-    return [group for optimizer in objects.optimizers for group in optimizer.param_groups]
-
-
-def _is_same_leaf(first: object, second: object) -> bool:
-    if isinstance(first, Tensor) and isinstance(second, Tensor):
-        return torch.equal(first.cpu(), second.cpu())
-    if isinstance(first, Tensor) or isinstance(second, Tensor):
-        return False
-    return np.array_equal(cast(Any, first), cast(Any, second))
-
-
-def _is_same(first: object, second: object) -> bool:
-    leaves, shape = tree_flatten(first)
-    other_leaves, other_shape = tree_flatten(second)
-    return shape == other_shape and all(map(_is_same_leaf, leaves, other_leaves))
-
-
 def _changed(now: Mapping[Any, Any], before: Mapping[Any, Any]) -> dict[Any, Any]:
     """An entry that changes only inside spans, such as a running sum, is each rank's own."""
     small = {key: value for key, value in now.items() if values.size_of(value) <= MOST_BYTES}
-    return {key: value for key, value in small.items() if key not in before or not _is_same(value, before[key])}
+    return {key: value for key, value in small.items() if key not in before or not values.are_same(value, before[key])}
 
 
 def take(objects: Objects, dicts_before: Sequence[Mapping[Any, Any]]) -> Decisions:
     """`dicts_before` are copies from the last span's end."""
     return Decisions(
-        options=[{name: group[name] for name in _OPTIONS if name in group} for group in _groups(objects)],
-        schedulers=[cast(StateDict, values.plain(each.state_dict())) for each in objects.schedulers],
+        options=[{name: group[name] for name in _OPTIONS if name in group} for group in objects.groups],
+        schedulers=objects.scheduler_states(),
         entries=list(map(_changed, objects.dicts, chain(dicts_before, repeat({})))),
     )
 
 
 def adopt(objects: Objects, decisions: Decisions) -> None:
-    for group, options in zip(_groups(objects), decisions.options, strict=False):
+    for group, options in zip(objects.groups, decisions.options, strict=False):
         for name, value in options.items():
             if isinstance(own := group.get(name), Tensor):
                 own.fill_(float(value))  # A compiled step holds on to this tensor.

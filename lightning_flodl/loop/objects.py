@@ -2,7 +2,7 @@
 
 from collections.abc import MutableMapping, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -109,6 +109,14 @@ class Objects:
     def schedulers(self) -> list[LRScheduler]:
         return [schedule.scheduler for schedule in self.schedules]
 
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        """The parameter groups of all optimizers."""
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    def scheduler_states(self) -> list[StateDict]:
+        return [cast(StateDict, values.plain(each.state_dict())) for each in self.schedulers]
+
     def counts(self) -> dict[str, int]:
         return {kind: len(getattr(self, kind)) for kind in KINDS}
 
@@ -121,7 +129,7 @@ class Objects:
         return {
             "modules": [each.state_dict() for each in self.modules],
             "optimizers": [each.state_dict() for each in self.optimizers],
-            "schedulers": [values.plain(each.state_dict()) for each in self.schedulers],
+            "schedulers": self.scheduler_states(),
             "dicts": [_storable(dict(each)) for each in self.dicts],
             "others": [each.state_dict() for each in self.others],
         }
@@ -139,7 +147,7 @@ class Objects:
             "counts": self.counts(),
             "tuning": asdict(tuning),
             "optimizers": _storable(list(map(moments.without, saved, tuning.groups))),
-            "schedulers": [values.plain(each.state_dict()) for each in self.schedulers],
+            "schedulers": self.scheduler_states(),
             "moved_to": [schedule.moved_to for schedule in self.schedules],
             "dicts": [_storable(dict(each)) for each in self.dicts],
             "others": [_storable(each) if values.size_of(each) <= MOST_BYTES else None for each in others],

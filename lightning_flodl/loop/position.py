@@ -9,8 +9,10 @@ from ..core.errors import quoted
 from ..engine.checkpoint.types import StateDict
 from ..engine.progress import Extent, Progress
 
+Number = SupportsIndex | None
 
-def count(name: str, value: SupportsIndex | None, least: int = 1) -> float:
+
+def count(name: str, value: Number, least: int = 1) -> float:
     """One of the numbers that `train` takes. None stands for no limit."""
     if value is None:
         return math.inf
@@ -27,6 +29,14 @@ class Request:
     max_steps: float
     every: float
     accumulate: int
+
+    @classmethod
+    def of(cls, epochs: Number, max_steps: Number, every: Number, accumulate: Number) -> "Request":
+        """Check the arguments as the script has given them."""
+        if epochs is None and max_steps is None:
+            raise ValueError("train() needs to know when to end. Pass epochs, max_steps, or both.")
+        limits = (count("epochs", epochs, 0), count("max_steps", max_steps, 0), count("every", every))
+        return cls(*limits, int(count("accumulate", 1 if accumulate is None else accumulate)))
 
 
 @dataclass

@@ -175,7 +175,7 @@ class Stepping(Driver):
             )
 
     def _read_rates(self) -> list[object]:
-        groups = (group for optimizer in self._objects.optimizers for group in optimizer.param_groups)
+        groups = self._objects.groups
         return [marks_of(rate) if isinstance(rate := group.get("lr"), Tensor) else rate for group in groups]
 
     def _note_rates(self) -> None:

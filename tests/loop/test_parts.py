@@ -3,10 +3,12 @@
 import math
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
 from lightning_flodl import Cohort
+from lightning_flodl.engine.checkpoint import values
 from lightning_flodl.loop.position import Position, Request, count
 from lightning_flodl.loop.schedulers import MOST_MISSED, Schedule, SchedulerProxy
 
@@ -85,3 +87,8 @@ def test_a_scheduler_that_cannot_follow_the_cohort_is_refused():
 def test_a_cohort_that_is_not_open_says_so():
     with pytest.raises(RuntimeError, match="inside `with Cohort"):
         Cohort().setup(torch.nn.Linear(1, 1))
+
+
+def test_an_array_that_has_grown_counts_as_changed():
+    assert not values.are_same({"seen": np.array([1.0])}, {"seen": np.array([])})
+    assert values.are_same({"seen": np.array([1.0]), "best": np.float64(2)}, {"seen": np.array([1.0]), "best": 2.0})

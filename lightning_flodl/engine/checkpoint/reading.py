@@ -84,12 +84,12 @@ class Loaded:
 
 def _is_recovery(path: str | Path) -> bool:
     """What cannot be opened is for the CheckpointIO to read, or to complain of."""
-    with suppress(Exception), _opened(path) as file:
+    with suppress(Exception), opened(path) as file:
         return recovery.is_recovery(file)
     return False
 
 
-def _opened(path: str | Path) -> AbstractContextManager[BinaryIO]:
+def opened(path: str | Path) -> AbstractContextManager[BinaryIO]:
     if local := files.local_path(path):
         return open(local, "rb")
     return cast(AbstractContextManager[BinaryIO], fsspec.open(os.fspath(path), "rb"))
@@ -100,7 +100,7 @@ def read(path: str | Path, load: Callable[[str | Path], Checkpoint]) -> Checkpoi
     if is_file := files.local_path(path) is not None and os.path.isfile(path):
         files.check_metadata(path)
     if _is_recovery(path):
-        with _opened(path) as file:
+        with opened(path) as file:
             layout, stored, average = recovery.read(file, str(path))
         return Recovered(str(path), layout, stored, torch.from_numpy(average))
     try:

@@ -75,4 +75,5 @@ def are_same(ours: object, theirs: object) -> bool:
 def _is_same_leaf(ours: object, theirs: object) -> bool:
     if isinstance(ours, Tensor) and isinstance(theirs, Tensor):
         return ours.cpu().equal(theirs.cpu())
-    return bool(np.all(ours == theirs))
+    is_same_shape = getattr(ours, "shape", ()) == getattr(theirs, "shape", ())  # A comparison would broadcast.
+    return is_same_shape and bool(np.all(ours == theirs))
