@@ -26,7 +26,7 @@ def _set(states: _States) -> None:
 
 
 @contextmanager
-def _put_back() -> Iterator[None]:
+def put_back() -> Iterator[None]:
     states = _states()
     try:
         yield
@@ -47,7 +47,7 @@ def forked_rng(*entropy: int) -> Iterator[Callable[[], None]]:
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
 
-    with _put_back():
+    with put_back():
         start()
         yield start
 
@@ -64,7 +64,7 @@ def borrowed_rng(states: str) -> Iterator[None]:
         yield
         return
     (version, words, gauss), numpy_state, torch_state = json.loads(states)
-    with _put_back():
+    with put_back():
         random.setstate((version, tuple(words), gauss))
         np.random.set_state(numpy_state)
         torch.set_rng_state(torch.frombuffer(bytearray.fromhex(torch_state), dtype=torch.uint8))
@@ -80,7 +80,7 @@ class OwnGenerators:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        with _put_back():
+        with put_back():
             _set(self._states)
             yield
             self._states = _states()

@@ -22,8 +22,9 @@ class Overrides(ExitStack):
         own = vars(base).get("stock class", base)
         stock: Callable[..., tuple[object, ...] | str] = base.__reduce_ex__
         names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
+        inherited = (each for each in mixin.__mro__[1:] if not issubclass(base, each))
         # The first base gives the class its layout in memory, which must stay the owner's.
-        bases = (type(base.__name__, (base,), dict(names)), mixin, base)
+        bases = (type(base.__name__, (base,), dict(names)), mixin, *inherited, base)
         static = {name: staticmethod(part) for name, part in parts.items()}  # type: ignore[arg-type,var-annotated]
         owner.__class__ = type(base.__name__, bases, names | static | {"__reduce_ex__": reduce, "stock class": own})
         self.callback(setattr, owner, "__class__", base)

@@ -31,6 +31,7 @@ from ..engine.model.model import CohortModel
 from ..engine.model.trained import Trained
 from ..engine.overrides import Overrides
 from ..engine.progress import FitState
+from ..rank.cohort import NO_HOOK
 from ..wire import files
 from .checkpoint import identity, saving, top_k
 from .checkpoint.continuing import Continuing
@@ -42,15 +43,22 @@ from .lifecycle.earlier import Earlier
 from .lifecycle.joining import TrainerState
 from .lifecycle.saver import TrainerSaver
 from .lifecycle.trainer_session import TrainerSession
-from .lightning import callers, connectors, eval_loop, metrics
+from .lightning import callers, connectors
 from .lightning.callbacks import Callbacks
 from .lightning.flavor import Flavor
 from .lightning.loaders import wrapped_sampler
-from .lightning.micro_batches import MicroBatches
 from .lightning.train_loop import TrainLoop
-from .lightning.types import Trainer
-from .lightning.whereabouts import HookNames, around_loop
+from .lightning.types import Callback, Trainer
 from .loaders.data import TrainingData
+from .patches.script.late_starts import LateStarts
+from .patches.script.step_calls import StepCalls
+from .patches.trainer import subclasses
+from .patches.trainer.callbacks import adapt
+from .patches.trainer.loggers import Loggers
+from .patches.trainer.metric_sync import sync_metrics_with
+from .patches.trainer.micro_batches import MicroBatches
+from .patches.trainer.parts import FitParts, Parts
+from .patches.trainer.trainer import save_as_lightning
 from .sync.collectives import Collectives
 from .sync.settings import of_setup
 
@@ -72,7 +80,7 @@ class Setup:
 class Call:
     """Runs one `fit`, `validate`, `test` or `predict` on this rank, from its opening at the coordinator to its end.
 
-    It is the driver of `lightning.connectors`. `model` exists once the strategy is set up, and in a `fit` so does
+    It is the `CallDriver` of our subclasses. `model` exists once the strategy is set up, and in a `fit` so does
     `data`.
     """
 
@@ -84,6 +92,7 @@ class Call:
         self._overrides = Overrides()
         self._led = session.cohort.leads
         self._fitting: Fitting | None = None
+        self._evaluation: Evaluation | None = None
         self._injected: CohortSampler | None = None
         self._log_dir: str | None = None
         self.arguments: Sequence[object] = ()
@@ -93,13 +102,21 @@ class Call:
         self.collectives = Collectives(session.cohort)
         self._start_up = StartUp(session)
         self.callbacks = Callbacks(trainer, setup.flavor, self._overrides)
+        self.callbacks.adapt = self._adapt
+        self._late_starts = LateStarts(trainer, self._overrides)
+        self._late_starts.watch(trainer.lightning_module)
+        self._loggers = Loggers(trainer, setup.flavor)
+        self.micro = MicroBatches(trainer, setup.flavor)
+        self.step_calls = StepCalls(trainer.lightning_module, self._overrides)
+        self.slicing: Slicing | None = None
+        self._outcome: Callable[[], object] | None = None
         # The run folder is written by a sidecar, which knows no remote file system.
         root = files.local_path(trainer.default_root_dir) or Path.cwd()
         folder = files.local_path(setup.run_dir) or root / "elche" / session.run
         self._job = Job(session, setup.settings, setup.state, getattr(trainer.state.fn, "value", ""), folder)
         self._journal = Journal(session.cohort)
         self._halting = Halting(TrainerSaver(trainer, session), session, setup.state, self._job.target)
-        self.on_requeue = self._halting.on_requeue
+        self._parts = Parts(self, setup.flavor, self.micro)
 
     def run(self, function: Callable[[], _T]) -> _T:
         if (ended := self._session.ended) is not None:
@@ -120,6 +137,14 @@ class Call:
             finally:
                 self._close()
         raise tuner_exit
+
+    def set_up_callbacks(self) -> None:
+        """By now the Trainer has the module's callbacks too, and none has run."""
+        self.callbacks.adopt()
+
+    def _adapt(self, callback: Callback) -> None:
+        self._late_starts.watch(callback)
+        adapt(callback, self.callbacks)
 
     def set_up_model(self) -> None:
         """Check that the ranks match, and give them rank 0's state."""
@@ -145,22 +170,22 @@ class Call:
         session.has_resumed |= self._job.place.is_resumed or bool(fits and trainer.ckpt_path)
         described |= self._check_devices(settings)
         self._journal.watch(trainer.strategy.root_device)
-        evaluation = Evaluation(self.callbacks, self.collectives, state, settings, self._journal)
-        eval_loop.hand_to(evaluation, trainer, self._overrides)
+        self._evaluation = Evaluation(self.callbacks, self.collectives, state, settings, self._journal)
+        subclasses.for_evaluation(trainer, self._parts, self._evaluation, self._overrides)
         state.micro_batch = devices.micro_batch(self._setup.micro_batches, session)
         if state.micro_batch is not None:
-            MicroBatches(trainer, self._setup.flavor, state.micro_batch).take_over(self._overrides)
+            self.micro.use(state.micro_batch, self._overrides)
         if fits:
             self._tell_of_loggers()
             data = self.data = TrainingData(TrainLoop(self.callbacks), cohort, state, settings)
             joinable = TrainerState(data, model, described)
             handover = Handover(joinable, model, self._start_up)
-            self._fitting = Fitting(state, data, model, handover, joinable, self._journal)
-            data.loop.hand_to(self._fitting, self._overrides)
-            data.loop.call_before_steps(model.starts.before_step, self._overrides)
+            self._fitting = Fitting(state, data, model, handover, joinable, self._journal, self._loggers)
+            data.loop.before_step = model.starts.before_step
+            subclasses.for_fit(trainer, self._parts, FitParts(self._fitting, data.loop, data), self._overrides)
             if settings.slices:
-                Slicing(data, settings).take_over(self.collectives, self._overrides)
-            connectors.load_within(data.loading, data.requesting, trainer, self._overrides)
+                self.slicing = Slicing(data, settings)
+                self.slicing.take_over(self.collectives, self.step_calls)
         if not cohort.joining and (fits or cohort.size > 1):
             model.unify(None if fits else ())
 
@@ -171,16 +196,15 @@ class Call:
         overrides = self._overrides
         cohort.watchers.append(self._on_new_view)
         devices.take(trainer.strategy.root_device, self._session)
-        connectors.hand_to(self, trainer, setup.flavor, overrides)
-        callers.mark_callers(trainer, overrides)
+        subclasses.for_any_call(trainer, self._parts, overrides)
         raise_only_in_fetches(overrides)
-        metrics.sync_metrics_with(overrides, partial(self.collectives.pool, "a torchmetrics sync", Caller.METRIC))
+        sync_metrics_with(overrides, partial(self.collectives.pool, "a torchmetrics sync", Caller.METRIC))
         fits = trainer.state.fn == "fit"
         if fits:
             self._job.identity = identity.of_fit(trainer, setup.settings, self.arguments)
             self._spreading().undo_moves()
         if self._job.is_passed_over:
-            self._earlier().pass_over(overrides)
+            self._outcome = self._earlier().in_place_of_loop()
         self._attend_start_up()
         self._job.open(rank_zero_info, is_folder_chosen=setup.run_dir is not None, sampler_seed=sampler_seed())
         if fits and cohort.leads and not cohort.joining and (save_path := setup.settings.resilience.save_path):
@@ -191,11 +215,10 @@ class Call:
         self._place_loggers()
 
     def _attend_start_up(self) -> None:
-        """Call this before the call's first hook, and after anything that replaces its loop."""
-        trainer = self._trainer
+        """Call this before the call's first hook."""
         overrides = self._overrides
-        overrides.patch(self._cohort, "running_hook", HookNames(trainer, overrides).running)
-        around_loop(trainer, overrides, lambda loop: self._start_up.run_loop(loop, trains=trainer.state.fn == "fit"))
+        overrides.callback(setattr, self._cohort, "running_hook", self._cohort.running_hook)
+        self._cohort.running_hook = lambda: self._parts.loader_hook or callers.running_hook(self._trainer) or NO_HOOK
         overrides.callback(self._start_up.begin_next)  # A Tuner ends the call before its loop.
         self._start_up.begin()
 
@@ -206,7 +229,7 @@ class Call:
     def _place_loggers(self) -> None:
         """All ranks' loggers get rank 0's folders. In a fit that an earlier start has begun, those are the old ones."""
         cohort = self._cohort
-        loggers = self.callbacks.loggers
+        loggers = self._loggers
         place = self._job.place
         if place.continues:
             self.callbacks.spare_saved_config()
@@ -218,7 +241,7 @@ class Call:
         loggers.use_folders(cohort.agree("the loggers' folders", loggers.folders()))
 
     def _tell_of_loggers(self) -> None:
-        self._job.loggers = self.callbacks.loggers.places()
+        self._job.loggers = self._loggers.places()
         if self._cohort.leads and not self._cohort.alone:
             self._cohort.link.send(Logging(self._job.loggers))
 
@@ -275,6 +298,16 @@ class Call:
         whole = self._setup.state.fall_back is not None and "optimizer_states" in checkpoint
         return whole and self.callbacks.saving
 
+    def run_loop(self, stock: Callable[[], object]) -> object:
+        """Run what comes between the call's set-up and its teardown."""
+        return self._start_up.run_loop(self._outcome or stock, trains=self._trainer.state.fn == "fit")
+
+    def moving_to_device(self, batch: object) -> None:
+        """The strategy shows each batch or piece here. Only a probe looks at it."""
+
+    def on_requeue(self) -> None:
+        self._halting.on_requeue()
+
     def log_dir(self, ask: Callable[[], str | None]) -> str | None:
         if self._log_dir is None or self._setup.state.fall_back is None:
             self._log_dir = self.collectives.log_dir(ask)
@@ -284,7 +317,7 @@ class Call:
         if not (self._fitting and self._fitting.epoch and self._fitting.epoch.takes(request)):
             together = self._cohort.meets("save_checkpoint", Caller.SAVE)
             with self._journal.doing("checkpoint"), self._cohort.during(Phase.TOGETHER if together else Phase.ALONE):
-                connectors.save(self._trainer, request)
+                save_as_lightning(self._trainer, request)
 
     def choose_checkpoint(self, path: FilePath | None) -> tuple[FilePath | None, bool]:
         """Hosts may resolve "last" differently, or not at all. A joining rank gets its state from the cohort."""
@@ -304,7 +337,7 @@ class Call:
         place = self._job.place
         self.callbacks.leftovers = top_k.Leftovers(self.callbacks, place.run, place.fit, 0)
         if self._cohort.leads:
-            self.callbacks.loggers.go_back_to(0, self._overrides)
+            self._loggers.go_back_to(0, self._overrides)
 
     def continue_from(self, checkpoint: Checkpoint, *, trusted: bool) -> None:
         own = self._setup.state.is_own
@@ -332,5 +365,8 @@ class Call:
 
     def _on_new_view(self) -> None:
         if self._cohort.leads and not self._led:
-            self.callbacks.take_over(in_epoch=self._setup.state.progress is not None and not self._cohort.alone)
+            self._loggers.take_over()
+            if self._setup.state.progress is not None and not self._cohort.alone:
+                self.callbacks.start_bars()
+            self._late_starts.catch_up(has_trained=self._setup.state.fall_back is not None)
         self._led = self._cohort.leads

@@ -11,6 +11,7 @@ from ..engine.probe import hydra_folder, process
 from ..sidecar import config
 from .lightning.tuner import only_tunes
 from .lightning.types import Trainer
+from .patches.trainer.calls import wrap_calls
 
 # The Trainers that are in a call. A fit that one of their hooks runs is not the script's first.
 _running: list[Trainer] = []
@@ -47,8 +48,7 @@ def _guarded(stock: Callable[..., object], name: str, package: str) -> Callable[
 
 
 def _guard(tree: ModuleType) -> None:
-    for name in ("fit", "validate", "test", "predict"):
-        setattr(tree.Trainer, name, _guarded(getattr(tree.Trainer, name), name, tree.__name__))
+    wrap_calls(tree.Trainer, functools.partial(_guarded, package=tree.__name__))
     if process.is_probed():
         from .probe.script import take_over
 

@@ -13,8 +13,8 @@ from wrapt import register_post_import_hook
 
 from ..core.options import STRATEGY_NAMES
 from . import public
-from .lightning import reuse
 from .lightning.types import Strategy
+from .patches.trainer import building
 
 _TREES = ("lightning.pytorch", "pytorch_lightning")
 
@@ -35,5 +35,5 @@ def _register(tree: str, strategies: ModuleType) -> None:
 def install() -> None:
     for tree in _TREES:
         register_post_import_hook(partial(_register, tree), f"{tree}.strategies")
-        take_part = partial(reuse.take_part_in_building, build_named=partial(_build_if_named, tree))
+        take_part = partial(building.take_part_in_building, build_named=partial(_build_if_named, tree))
         register_post_import_hook(take_part, f"{tree}.trainer.connectors.accelerator_connector")

@@ -11,7 +11,7 @@ from lightning_flodl.core.errors import UsageError
 from lightning_flodl.core.options import micro_batches
 from lightning_flodl.data.joining import Join
 from lightning_flodl.data.pieces import Splitting
-from lightning_flodl.plugin.lightning.piece_logs import Entry, weights_of
+from lightning_flodl.plugin.patches.trainer.piece_logs import Entry, weights_of
 
 
 def refuse(what):

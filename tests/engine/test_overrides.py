@@ -80,3 +80,22 @@ def test_patches_are_undone_in_reverse():
         overrides.patch(module, "name", "second")
         assert module.name == "second"
     assert module.name == "stock"
+
+
+def test_what_a_mixin_inherits_overrides_too():
+    class Stock:
+        def name(self):
+            return "stock"
+
+    class Shared:
+        def name(self):
+            return f"shared, {super().name()}"
+
+    class Mixin(Shared):
+        pass
+
+    owner = Stock()
+    with Overrides() as overrides:
+        overrides.mix_in(owner, Mixin)
+        assert owner.name() == "shared, stock"
+    assert owner.name() == "stock"

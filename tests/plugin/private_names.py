@@ -75,12 +75,15 @@ def stock_classes(tree):
     return classes | {"Trainer": classes["StockTrainer"]}
 
 
-def mixins_in(module):
-    """The classes that a module defines and gives to `mix_in`."""
-    calls = [node for node in ast.walk(module) if isinstance(node, ast.Call)]
-    given = [call.args[1] for call in calls if getattr(call.func, "attr", None) == "mix_in"]
-    names = {node.id for argument in given for node in ast.walk(argument) if isinstance(node, ast.Name)}
-    return [node for node in module.body if isinstance(node, ast.ClassDef) and node.name in names]
+def subclasses_in(module, classes):
+    """Each class in a module that derives from some of these `classes`, with those. It may do so through another."""
+    stocks = {}
+    for node in (node for node in module.body if isinstance(node, ast.ClassDef)):
+        bases = [ast.unparse(base) for base in node.bases]
+        own = [classes[base.removeprefix("pl.")] for base in bases if base.startswith("pl.")]
+        stocks[node.name] = own or [each for base in bases for each in stocks.get(base, ())]
+        if stocks[node.name]:
+            yield node, stocks[node.name]
 
 
 def overriding_nothing(mixin, stock):

@@ -13,12 +13,13 @@ from torchmetrics import CatMetric, MetricCollection, PearsonCorrCoef, SumMetric
 from torchmetrics.wrappers import MultioutputWrapper
 
 from lightning_flodl.engine.overrides import Overrides
-from lightning_flodl.plugin.fit import metric_copies, metric_lives
+from lightning_flodl.plugin.fit import metric_copies
 from lightning_flodl.plugin.fit.metric_backups import MetricBackups
 from lightning_flodl.plugin.fit.metric_copies import MOST_BYTES, rebuild
-from lightning_flodl.plugin.fit.metric_search import find_metrics
-from lightning_flodl.plugin.lightning import metrics
-from lightning_flodl.plugin.lightning.piece_metrics import copy_without_graph
+from lightning_flodl.plugin.patches.script import metric_lives
+from lightning_flodl.plugin.patches.script.metric_search import find_metrics
+from lightning_flodl.plugin.patches.trainer import metric_sync
+from lightning_flodl.plugin.patches.trainer.piece_metrics import copy_without_graph
 
 GLOBAL = SumMetric()
 
@@ -35,7 +36,7 @@ class Rank:
         self.link = SimpleNamespace(backups=[])
         trainer = SimpleNamespace(lightning_module=module, callbacks=[])
         loop = SimpleNamespace(trainer=trainer, results=None, callbacks=SimpleNamespace(overrides=overrides))
-        metrics.sync_metrics_with(overrides, lambda part: [part])
+        metric_sync.sync_metrics_with(overrides, lambda part: [part])
         self.backups = MetricBackups.of_fit(loop, SimpleNamespace(link=self.link, member=1, size=2, leads=True))
 
     def report(self):
@@ -184,7 +185,7 @@ def test_an_update_after_the_average_is_told_to_be_lacking(caplog):
 
 def test_another_trainers_metrics_are_left_alone(monkeypatch):
     with surviving(backup_of(100)) as rank:
-        for module in (metrics, metric_lives):
+        for module in (metric_sync, metric_lives):
             monkeypatch.setattr(module, "another_is_running", lambda: True)
         rank.module.probe = SumMetric()
         rank.module.probe.update(1)

@@ -1,14 +1,20 @@
 """The installed Lightning has every private name that the plugin uses, and every method that a mixin overrides."""
 
 import ast
+import inspect
 from pathlib import Path
 
 import pytest
-import torch
+from torch.nn import SyncBatchNorm
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import Sampler
 from torch.utils.data._utils import signal_handling
 
 from lightning_flodl.engine.loaders import dataloaders
-from lightning_flodl.plugin.lightning import callbacks
+from lightning_flodl.plugin.patches.script.own_schedulers import _Counted
+from lightning_flodl.plugin.patches.script.step_calls import MaySynchronize
+from lightning_flodl.plugin.patches.script.watch import _LookedAt
+from lightning_flodl.plugin.patches.trainer import callbacks
 from tests.plugin import private_names
 from tests.plugin.private_names import FABRIC, PLUGIN
 
@@ -45,7 +51,8 @@ class _Kind:
 
 @each_tree
 def test_the_libraries_define_every_private_name(tree):
-    modules = [*private_names.parse(PLUGIN / "lightning"), ast.parse(Path(dataloaders.__file__).read_text())]
+    modules = [*private_names.parse(PLUGIN / "lightning"), *private_names.parse(PLUGIN / "patches" / "trainer")]
+    modules.append(ast.parse(Path(dataloaders.__file__).read_text()))
     used = {name for module in modules for name in private_names.used_in(module)}
     assert {"_results", "_basic_subprocess_cmd", "_sync_dist"} <= used
     defined = [private_names.defined_by(package) for package in (tree, FABRIC[tree], *OTHER_LIBRARIES)]
@@ -65,26 +72,40 @@ def test_every_path_into_a_tree_leads_to_something(tree):
 @each_tree
 def test_every_mixin_overrides_what_the_stock_class_has(tree):
     classes = private_names.stock_classes(tree)
-    # A mixin's bases say what it is for. These are also for a class that their bases do not name.
+    # A subclass's bases say what it is for. These are also for a class that their bases do not name.
     also_for = {
         "Driven": classes["PredictionLoop"],
+        "LoadsAsLightning": classes["PredictionLoop"],
         "KeepsOutputs": classes["AutomaticOptimization"],
-        "KeepsItsTuning": private_names.look_up(tree, "callbacks:BaseFinetuning"),
-        "TellsItsHook": private_names.look_up(tree, "trainer.connectors.data_connector:_DataLoaderSource"),
-        "_Counted": torch.optim.lr_scheduler.LRScheduler,
-        "MaySynchronize": torch.nn.SyncBatchNorm,
-        "_LookedAt": torch.utils.data.Sampler,
     }
-    mixins = [mixin for module in private_names.parse(PLUGIN) for mixin in private_names.mixins_in(module)]
-    assert "DrivenFit" in {mixin.name for mixin in mixins}
-    for mixin in mixins:
-        bases = [ast.unparse(base).rpartition(".")[2] for base in mixin.bases]
-        stocks = [classes[base] for base in bases if base in classes]
-        if mixin.name in also_for:
-            stocks.append(also_for[mixin.name])
-        assert stocks, f"give {mixin.name} the class that it is for as a base, from plugin/lightning/types.py"
-        for stock in stocks:
-            assert not private_names.overriding_nothing(mixin, stock)
+    modules = private_names.parse(PLUGIN / "patches" / "trainer")
+    found = [each for module in modules for each in private_names.subclasses_in(module, classes)]
+    assert {"FitLoop", "ManualOptimization", "LoaderSource", "KeepsItsTuning"} <= {mixin.name for mixin, _ in found}
+    for mixin, stocks in found:
+        for stock in (*stocks, also_for.get(mixin.name, stocks[0])):
+            # Lightning sets that one in its constructor.
+            assert not set(private_names.overriding_nothing(mixin, stock)) - {"Driven.inference_mode"}
+    for loop in ("EvaluationLoop", "PredictionLoop"):
+        assert "inference_mode" in inspect.signature(classes[loop]).parameters
+
+
+def test_the_mixins_for_torchs_classes_override_what_those_have():
+    for mixin, stock in ((_Counted, LRScheduler), (MaySynchronize, SyncBatchNorm), (_LookedAt, Sampler)):
+        methods = [name for name, each in vars(mixin).items() if inspect.isfunction(each)]
+        assert methods and all(hasattr(stock, name) for name in methods)
+
+
+def test_objects_that_are_not_ours_are_changed_in_few_places():
+    """CONTRIBUTING.md lists them, with the reasons."""
+    package = PLUGIN.parent
+    places = [
+        str(path.relative_to(package))
+        for path in package.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] in ("patch", "mix_in")
+    ]
+    of_torch = {"rank/world.py", "rank/torch_internals.py", "engine/loaders/dataloaders.py", "engine/probe/halves.py"}
+    assert {place for place in places if not place.startswith("plugin/patches/")} == of_torch
 
 
 @each_tree
@@ -98,11 +119,10 @@ def test_the_methods_that_are_wrapped_by_name_exist(tree):
 
 def test_a_mixin_that_overrides_nothing_is_found():
     source = """
-overrides.mix_in(owner, Stale)
-class Stale:
+class Stale(pl.List):
     def append(self): ...
     @property
     def renamed(self): ...
 """
-    (mixin,) = private_names.mixins_in(ast.parse(source))
+    ((mixin, _),) = private_names.subclasses_in(ast.parse(source), {"List": list})
     assert private_names.overriding_nothing(mixin, list) == ["Stale.renamed"]

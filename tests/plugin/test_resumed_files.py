@@ -14,7 +14,7 @@ from lightning_flodl.core.protocol.messages import Identity
 from lightning_flodl.engine.overrides import Overrides
 from lightning_flodl.plugin.checkpoint import top_k
 from lightning_flodl.plugin.lightning.flavor import Flavor
-from lightning_flodl.plugin.lightning.loggers import Loggers, cut_csv
+from lightning_flodl.plugin.patches.trainer.loggers import Loggers, cut_csv
 from lightning_flodl.sidecar.folders import Folders
 from lightning_flodl.wire import stamps
 from lightning_flodl.wire.states import States

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torchmetrics import MeanMetric
 
-from lightning_flodl.plugin.evaluate.watch import _outer_variables, fingerprint
+from lightning_flodl.plugin.patches.script.watch import _outer_variables, fingerprint
 
 
 class Holder(torch.nn.Module):
@@ -59,4 +59,23 @@ def test_a_hooks_variable_may_be_unset():
 
     found = list(_outer_variables(Module()))
     never_set = None
-    assert len(found) == 1 and found[0] is outputs
+    assert found[-1] is outputs
+
+
+KEPT_BY_A_HELPER = []
+
+
+def keep(output):
+    KEPT_BY_A_HELPER.append(output)
+
+
+def test_a_global_counts_though_only_a_helper_of_the_hook_names_it():
+    class Module:
+        def validation_step(self):
+            keep(1)
+
+    module = Module()
+    before = fingerprint(_outer_variables(module), set())
+    assert fingerprint(_outer_variables(module), set()) == before
+    module.validation_step()
+    assert fingerprint(_outer_variables(module), set()) != before

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from typing import cast
 
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, dataloader
 from torch.utils.data._utils import signal_handling, worker
 
 from ...data.pieces import Collate, Splitting
@@ -71,6 +71,11 @@ def act_as_worker(loader: Loader) -> None:
             loader.worker_init_fn(0)
 
 
+def keep_loaders_from_asking() -> None:
+    """In a fork, keep DataLoaders from asking for the world size. Each does so as it starts, whatever it loads."""
+    dataloader._get_distributed_settings = lambda: (1, 0)
+
+
 def shard_batches(loader: object, rank: int, limit: float) -> list[Indices] | None:
     """The batches that another rank draws, if a DistributedSampler alone makes the difference."""
     batches = plain_batch_sampler(loader) if isinstance(loader, DataLoader) else None
@@ -89,7 +94,8 @@ def raise_only_in_fetches(overrides: Overrides) -> None:
     """Have torch raise a DataLoader worker's death only while the rank fetches a batch.
 
     By itself, torch raises it wherever the rank is, once for each worker: in a message, or in the last save. The next
-    fetch finds that death by itself. Only a fetch that is under way may need the interruption.
+    fetch finds that death by itself. Only a fetch that is under way may need the interruption, and the stack tells
+    whether one is. If that is missed, torch finds the death within five seconds, or the rank counts as stalled.
     """
 
     def check() -> None:

@@ -12,7 +12,7 @@ from ...core.training import marks
 from ...core.training.round_steps import GRAINS, Scale
 from ...core.training.window import Step
 from ...engine.progress import Extent, Progress
-from . import plain_ints
+from ..patches.script import plain_ints
 from .watched import BatchIndex, Notes, Watched
 
 # With several optimizers some steps never come, under DDP either.

@@ -1,6 +1,6 @@
 """Counts the optimizer steps and the scheduler steps that the script makes by hand, as DDP would have made them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import zip_longest
@@ -10,20 +10,11 @@ from torch.optim.lr_scheduler import LRScheduler
 from ...core.protocol.messages import Struct
 from ...engine.overrides import Overrides
 from ...engine.progress import Extent, Progress
+from ..patches.script.own_schedulers import catch_steps
 from .rhythm import Rhythm
 
 # The place of the optimizers' steps in every list of counts. The schedulers follow.
 OPTIMIZERS = 0
-
-
-class _Counted:
-    """Catches the calls of a scheduler's `step`, so that the clock can count them and hold them back."""
-
-    catch: Callable[[], bool]
-
-    def step(self, *args: object, **kwargs: object) -> None:
-        if args or kwargs or not self.catch():  # A metric or an epoch is the user's own clock.
-            super().step(*args, **kwargs)  # type: ignore[misc]
 
 
 class Estimate(Struct):
@@ -78,7 +69,7 @@ class HandCounts:
     def catching_schedulers(self) -> Overrides:
         overrides = Overrides()
         for number, scheduler in enumerate(self._schedulers, 1):
-            overrides.mix_in(scheduler, _Counted, catch=partial(self._catch, number))
+            catch_steps(scheduler, partial(self._catch, number), overrides)
         overrides.callback(setattr, self, "_is_catching", False)
         return overrides
 

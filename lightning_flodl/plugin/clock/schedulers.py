@@ -1,20 +1,13 @@
-"""Finds the schedulers that the script keeps to itself and steps by hand, so that the clock can move them too."""
+"""Lists a fit's schedulers, with those that the script keeps to itself, so that the clock can move them all."""
 
-import gc
-from collections import Counter
 from collections.abc import Mapping
 
-from torch.optim import lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler
 
 from ...engine.checkpoint.types import StateDict
 from ...rank.cohort import Cohort
-from ...rank.torch_internals import inner_schedulers
 from ..lightning.callbacks import Callbacks
-
-
-def _classes(base: type) -> set[type]:
-    return {base}.union(*map(_classes, base.__subclasses__()))
+from ..patches.script.own_schedulers import find_own
 
 
 class Schedulers:
@@ -44,7 +37,7 @@ class Schedulers:
         before = self._searched_for
         self._searched_for = self._scheduled_groups()
         if any(self._searched_for) and self._searched_for != before:
-            found = self._find()
+            found = find_own(self._trainer)
             ranks = self._cohort.exchange("the script's own schedulers", list(found)).values()
             self._callbacks.kept_schedulers = {
                 name: each for name, each in found.items() if all(name in names for names in ranks)
@@ -56,7 +49,7 @@ class Schedulers:
 
     def take_over(self, states: Mapping[str, StateDict]) -> None:
         self._searched_for = self._scheduled_groups()
-        found = self._find() if states else {}
+        found = find_own(self._trainer) if states else {}
         if missing := states.keys() - found.keys():
             raise RuntimeError(
                 f"This rank cannot join: the script steps {min(missing)} by hand, and has not built it here. Build it "
@@ -69,26 +62,3 @@ class Schedulers:
     def _scheduled_groups(self) -> list[bool]:
         """For each group of parameters, whether it has a scheduler. torch's schedulers leave `initial_lr` there."""
         return ["initial_lr" in group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
-
-    def _find(self) -> dict[str, LRScheduler]:
-        """The script's own schedulers, each named by its class and its optimizer.
-
-        Two that have both in common cannot be told apart, and are left out.
-        """
-        classes = _classes(LRScheduler) - _classes(lr_scheduler.ReduceLROnPlateau)
-        living = [each for each in gc.get_referrers(*classes) if type(each) in classes]
-        known = [config.scheduler for config in self._trainer.lr_scheduler_configs]
-        others = {id(each) for each in (*known, *(inner for each in living for inner in inner_schedulers(each)))}
-        named = [
-            (f"a {type(scheduler).__name__} of optimizer {number}", scheduler)
-            for number, optimizer in enumerate(self._trainer.optimizers)
-            for scheduler in living
-            if id(scheduler) not in others and _groups_of(scheduler) is optimizer.param_groups
-        ]
-        counts = Counter(name for name, _ in named)
-        return {name: scheduler for name, scheduler in sorted(named, key=lambda pair: pair[0]) if counts[name] == 1}
-
-
-def _groups_of(scheduler: LRScheduler) -> object:
-    """Its optimizer may be Lightning's wrapper, which has the same groups."""
-    return getattr(getattr(scheduler, "optimizer", None), "param_groups", None)

@@ -16,9 +16,9 @@ from ...rank.cohort import RankLost, Record
 from ..lightning import callers, metrics
 from ..lightning.callbacks import Callbacks
 from ..lightning.eval_loop import EvalLoop
+from ..patches.script.watch import Watch
 from ..sync.collectives import Collectives
 from .shares import Shares
-from .watch import Watch
 
 _PROBE_BATCHES = 3
 _T = TypeVar("_T")
@@ -48,6 +48,7 @@ class Evaluation:
     def __init__(
         self, callbacks: Callbacks, collectives: Collectives, state: FitState, settings: Settings, journal: Journal
     ) -> None:
+        self.is_skipped = False
         self._callbacks = callbacks
         self._collectives = collectives
         self._state = state
@@ -66,7 +67,7 @@ class Evaluation:
         loop.ddp_batches = list(loop.batches)
 
     def run(self, loop: EvalLoop, stock: Callable[[], _T]) -> _T | list[_T]:
-        if self._cohort.joining:
+        if self._cohort.joining or self.is_skipped:
             return []
         trainer = self._trainer
         with self._journal.doing("prediction" if loop.predicts else "test" if trainer.testing else "validation"):

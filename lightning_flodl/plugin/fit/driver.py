@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import cast
 
 from torch import Tensor
 
@@ -11,8 +10,6 @@ from ...core.report import WindowReport
 from ...engine.fit.driver import Backup, Driver
 from ...engine.model.model import CohortModel
 from ...engine.model.optimizers import is_foreign
-from ...engine.overrides import Overrides
-from ..lightning.types import Timer
 from . import slicing
 from .metric_backups import MetricBackups
 from .reporting import Reporting
@@ -47,7 +44,7 @@ class TrainerDriver(Driver):
         return slicing.weighs_by_loss(self._trainer.lightning_module, self._model.settings)
 
     def seconds_left(self) -> float | None:
-        left = [cast(Timer, timer).time_remaining() for timer in self._callbacks.of("Timer")]
+        left = [timer.time_remaining() for timer in self._callbacks.timers]
         return min((each for each in left if each is not None), default=None)
 
     def for_recovery(self) -> messages.Progress:
@@ -62,10 +59,13 @@ class TrainerDriver(Driver):
     @contextmanager
     def stepping(self, stepped: Callable[[], None]) -> Iterator[None]:
         self.backups.begin_segment()
-        with Overrides() as overrides, self._stepper.stepping(stepped):
-            if any(map(is_foreign, self._trainer.optimizers)):
-                self._loop.check_optimizers(self._model.optimizer_check, overrides)
-            yield
+        if any(map(is_foreign, self._trainer.optimizers)):
+            self._loop.optimizer_check = self._model.optimizer_check
+        try:
+            with self._stepper.stepping(stepped):
+                yield
+        finally:
+            self._loop.optimizer_check = None
 
     def is_stopping(self) -> bool:
         return self._loop.stopping

@@ -25,6 +25,7 @@ from ..lightning import connectors, metrics
 from ..lightning.types import Trainer
 from ..loaders.rank_streams import keep_anchors
 from ..loaders.streams import Stream
+from ..patches.trainer.trainer import save_as_lightning
 from . import callback_states
 from .driver import TrainerDriver
 from .epoch_so_far import Part
@@ -136,7 +137,7 @@ class TrainerEpoch:
         try:
             self.clock.present(in_batch_end=True)
             if together:
-                connectors.save(self._trainer, request)
+                save_as_lightning(self._trainer, request)
             else:
                 with self._cohort.during(Phase.WINDOW):
                     self._loop.save_alone(*request)
@@ -196,7 +197,8 @@ class TrainerEpoch:
         skipped = any(each.skip_epoch for each in ranks)
         self._settle_clock(ranks)
         self._engine.close_segment(skipped=skipped)
-        self._model.share_moving_averages(self._callbacks.averaged_models())
+        if self._callbacks.shares_averages:
+            self._model.share_moving_averages(self._callbacks.averaged_models())
         agreed = {name: value for each in reversed(ranks) for name, value in each.step_values.items()}
         is_at_step_early = clock.global_step >= clock.step_ceiling and self.progress.tick < self._engine.stop
         is_called_for = is_at_step_early or any(each.callback_due for each in ranks)
@@ -233,7 +235,7 @@ class TrainerEpoch:
         clock = self.clock
         self._was_skipped = boundary.skipped
         clock.present(in_batch_end=True)
-        with loop.as_batch_end(), metrics.agreed_step_values(self._trainer, agreed):
+        with loop.as_batch_end(), loop.showing_agreed(agreed):
             if has_hooks:
                 self._restarts.enter_boundary(boundary)
             self._callbacks.end_segment(loop.outputs, due=boundary.due)

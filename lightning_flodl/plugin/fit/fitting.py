@@ -20,6 +20,7 @@ from ..clock.clock import TrainerClock
 from ..clock.clockwork import Clockwork
 from ..lifecycle.joining import TrainerState
 from ..loaders.data import TrainingData
+from ..patches.trainer.loggers import Loggers
 from .epoch import TrainerEpoch, agree_on_stopping
 from .epoch_start import EpochStart
 from .reporting import Reporting
@@ -40,6 +41,7 @@ class Fitting:
         handover: Handover,
         joinable: TrainerState,
         journal: Journal,
+        loggers: Loggers,
     ) -> None:
         self.epoch: TrainerEpoch | None = None
         self._restarts = Restarts(state, model, data.loop)
@@ -49,6 +51,7 @@ class Fitting:
         self._model = model
         self.handover = handover
         self._joinable = joinable
+        self._loggers = loggers
         self._loop = data.loop
         self._trainer = data.loop.trainer
         self._cohort = model.reducer.cohort
@@ -78,9 +81,9 @@ class Fitting:
             epoch = self._earlier.epoch + (self._resume is None)
             self._is_entering = True
             # The run has had its sanity check, and the callbacks have counted it.
-            loop.callbacks.overrides.patch(self._trainer, "num_sanity_val_steps", 0)
+            loop.skips_sanity_check = True
         if self._state.is_own and self._earlier is not None and self._cohort.leads:
-            loop.callbacks.loggers.go_back_to(self._earlier.first_logged + self._earlier.tick, loop.callbacks.overrides)
+            self._loggers.go_back_to(self._earlier.first_logged + self._earlier.tick, loop.callbacks.overrides)
         self._state.progress = self._resume if stored and self._resume else self._earlier
         self._model.load_outer_state(stored)
         loop.set_epoch(epoch, within=self._resume is not None)

@@ -22,8 +22,8 @@ from ...rank.cohort import Cohort, Record
 from ...rank.tensors import is_dense
 from ..lightning import metrics
 from ..lightning.train_loop import TrainLoop
+from ..patches.script.metric_lives import MetricLives
 from .metric_copies import Copier, Copy, Piece, rebuild
-from .metric_lives import MetricLives
 
 _TOO_LARGE = "the batches of a lost rank: only a state of tensors, of up to 1 MiB, is kept"
 _ONE_BEHIND = "the last batch of a lost rank, whose step was averaged before `on_train_batch_end` updated the metric"

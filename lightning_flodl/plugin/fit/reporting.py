@@ -27,9 +27,10 @@ def _figures(report: WindowReport) -> dict[str, float]:
 
 
 class Reporting:
-    """Passes each window's report to the `on_window_end` hooks and to the loggers, and updates the journal."""
+    """Passes each window's report to a `listener`, the `on_window_end` hooks, the loggers and the journal."""
 
     def __init__(self, loop: TrainLoop, cohort: Cohort, journal: Journal, averaged: Callable[[], None]) -> None:
+        self.listener: Callable[[WindowReport], None] = lambda _: None
         self._loop = loop
         self._cohort = cohort
         self._journal = journal
@@ -40,6 +41,7 @@ class Reporting:
         return any(hasattr(each, "on_window_end") for each in (*trainer.callbacks, trainer.lightning_module))
 
     def window_ended(self, report: WindowReport, log: bool) -> None:
+        self.listener(report)
         cohort = self._cohort
         trainer = self._loop.trainer
         module = self._loop.trainer.lightning_module

@@ -1,28 +1,17 @@
 """Makes a step on a slice count as its part of DDP's step, under `deal="samples"`."""
 
 import math
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import NoReturn
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...core.options import Settings
 from ...core.pacing import spans
 from ...engine.loaders.sliced import Sliced
-from ...engine.overrides import Overrides
-from ...rank.cohort import LISTENER, listening
 from ..lightning import types as pl
 from ..loaders.data import TrainingData
+from ..patches.script.step_calls import StepCalls, synchronized_layers
 from ..sync.collectives import Collectives
-
-if TYPE_CHECKING:
-    from torch.nn import SyncBatchNorm
-else:
-    SyncBatchNorm = object
-
-
-def synchronized_layers(module: nn.Module) -> list[nn.Module]:
-    """The module's SyncBatchNorm layers, whose backward pass mixes the ranks' gradients."""
-    return [layer for layer in module.modules() if isinstance(layer, nn.SyncBatchNorm)]
 
 
 def weighs_by_loss(module: pl.LightningModule, settings: Settings) -> bool:
@@ -49,17 +38,14 @@ class Slicing:
         self._data = data
         self._is_mixed = weighs_by_loss(data.loop.trainer.lightning_module, settings)
 
-    def take_over(self, collectives: Collectives, overrides: Overrides) -> None:
-        trainer = self._data.loop.trainer
+    def take_over(self, collectives: Collectives, step_calls: StepCalls) -> None:
         collectives.slice_size = self._slice_size
         collectives.mass = self._mass
-        overrides.mix_in(trainer.strategy, StepsOnSlices, slicing=self)
-        for layer in synchronized_layers(trainer.lightning_module):
-            overrides.mix_in(layer, MaySynchronize)
+        step_calls.pass_to(_refuse_collective)
 
-    @property
-    def scale(self) -> float:
-        return 1.0 if (source := self._stepping_on()) is None else source.slice.scale
+    def scaled(self, loss: Tensor) -> Tensor:
+        scale = 1.0 if (source := self._stepping_on()) is None else source.slice.scale
+        return loss if math.isclose(scale, 1) else loss * scale
 
     def _slice_size(self) -> int:
         source = self._stepping_on()
@@ -71,25 +57,3 @@ class Slicing:
     def _stepping_on(self) -> Sliced | None:
         source = self._data.source
         return source if self._data.loop.stepping and isinstance(source, Sliced) else None
-
-
-class StepsOnSlices(pl.DDPStrategy):
-    """Makes the strategy scale the loss for the rank's slice, and refuse collective calls in `training_step`."""
-
-    slicing: Slicing
-
-    def training_step(self, *args: object, **kwargs: object) -> pl.Outputs:
-        with listening(LISTENER.get() or _refuse_collective):
-            return super().training_step(*args, **kwargs)
-
-    def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        scale = self.slicing.scale
-        return super().backward(closure_loss if math.isclose(scale, 1) else closure_loss * scale, *args, **kwargs)
-
-
-class MaySynchronize(SyncBatchNorm):
-    """Lets a SyncBatchNorm layer make its collective calls on a slice, since it weights the ranks by their samples."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        with listening(None if LISTENER.get() is _refuse_collective else LISTENER.get()):
-            return super().forward(input)

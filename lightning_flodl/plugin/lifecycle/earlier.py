@@ -4,6 +4,7 @@ It gets their outcomes from the cohort, and does not run their loops.
 """
 
 import pickle
+from collections.abc import Callable
 from contextlib import suppress
 
 from torch import Tensor
@@ -12,14 +13,12 @@ from ...core.cohort.meetings import CALL
 from ...core.protocol.messages import Discard
 from ...engine.checkpoint import held
 from ...engine.checkpoint.types import StateDict
-from ...engine.overrides import Overrides
 from ...rank import bulk, unpickling
 from ...rank.cohort import Cohort, Record
 from ..checkpoint.spreading import KeptFiles, Spreading
 from ..lightning import connectors
 from ..lightning.callbacks import Callbacks
 from ..lightning.types import Callback
-from ..lightning.whereabouts import around_loop
 
 # The coordinator keeps each outcome for the rest of the run, and the weights that so many of the last fits ended with.
 MOST_BYTES = 2**20
@@ -73,10 +72,10 @@ class Earlier:
                 data = pickle.dumps(Outcome(self._kind, result, metrics, states, counters, files))
                 link.store("set", f"{CALL}{self._call}", data if len(data) < MOST_BYTES else b"")
 
-    def pass_over(self, overrides: Overrides) -> None:
-        """Replace the call's loop by its recorded outcome.
+    def in_place_of_loop(self) -> Callable[[], object]:
+        """A function that takes over the call's recorded outcome, and runs in place of its loop.
 
-        Its set-up and teardown run as ever, since later calls may need what they build.
+        The call's set-up and teardown run as ever, since later calls may need what they build.
         """
         data = self._cohort.link.store("get", f"{CALL}{self._call}")
         outcome: Outcome | None = unpickling.loads(data) if data else None
@@ -85,7 +84,7 @@ class Earlier:
                 f"This rank cannot join in a later Trainer call: the cohort has no result for the script's call "
                 f"{self._call}, `{self._kind}`. Predictions are not kept, and every host must run the same script."
             )
-        around_loop(self._trainer, overrides, lambda _: self._take(outcome))
+        return lambda: self._take(outcome)
 
     def _stateful(self) -> list[Callback]:
         return self._callbacks.of("ModelCheckpoint", "EarlyStopping")

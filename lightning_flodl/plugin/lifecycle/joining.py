@@ -13,6 +13,7 @@ from ...engine.model.tuning import Tuning
 from ..clock.schedulers import Schedulers
 from ..lightning import connectors
 from ..loaders.data import TrainingData
+from ..patches.trainer.callbacks import start_epoch
 
 _OPTIMIZERS = "optimizer_states"
 
@@ -82,7 +83,7 @@ class TrainerState:
                 loop.drop_data()
                 trainer.fit_loop.setup_data()
             loop.set_epoch(progress.epoch, within=True)
-            connectors.start_epoch(trainer, loop.flavor)
+            start_epoch(trainer, loop.flavor)
             undo()
             self._callbacks.call("on_fit_start", "BaseFinetuning")
             rest.tuning.apply(trainer.lightning_module, trainer.optimizers)

@@ -8,6 +8,8 @@ import torch
 from ...engine.lifecycle.session import Session
 from ..lightning import connectors
 from ..lightning.types import DDPStrategy, Trainer
+from ..patches.trainer.connectors import requeue_as_lightning
+from ..patches.trainer.trainer import save_as_lightning
 
 
 class TrainerSaver:
@@ -22,7 +24,7 @@ class TrainerSaver:
         return self._trainer.current_epoch, self._trainer.global_step
 
     def write(self, path: str) -> None:
-        connectors.save(self._trainer, connectors.SaveRequest(path, weights_only=False))
+        save_as_lightning(self._trainer, connectors.SaveRequest(path, weights_only=False))
         connectors.finish_writing(self._strategy.checkpoint_io)
 
     def advice(self) -> str:
@@ -38,4 +40,4 @@ class TrainerSaver:
         return getattr(environment, "requeue_signal", None) if requeues else None
 
     def requeue(self) -> None:
-        connectors.requeue(self._trainer)
+        requeue_as_lightning(self._trainer)

@@ -5,9 +5,9 @@ from lightning_utilities.core.rank_zero import rank_zero_only
 from ...engine.lifecycle import session as sessions
 from ...engine.lifecycle.sidecars import Access, Sidecars
 from ..checkpoint.spreading import OwnFiles
-from ..lightning import other_trainers
 from ..lightning.flavor import Flavor
-from ..sync import nested
+from ..patches.script import all_gather
+from ..patches.trainer import other_trainers
 
 
 class TrainerSession(sessions.Session):
@@ -30,8 +30,7 @@ class TrainerSession(sessions.Session):
         other_trainers.notice_them(self.overrides, self._noticed_trees)
         if flavor not in self._flavors:
             self._flavors.add(flavor)
-            module = flavor.get(":LightningModule")
-            self.overrides.patch(module, "all_gather", nested.checked(module.all_gather))
+            all_gather.check(flavor.get(":LightningModule"), self.overrides)
 
     def _tell_lightning_the_rank(self) -> None:
         rank_zero_only.rank = self.cohort.rank  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""Holds every use of a private name of Lightning, torchmetrics or the DataLoader.
+"""Reads and sets what Lightning and torchmetrics keep private. To change their behaviour is the job of `patches/`.
 
 Our own names here never start with an underscore, so tests/plugin/test_private_names.py can check all of theirs.
 """

@@ -1,13 +1,9 @@
-"""Adapts Lightning's own callbacks and loggers, where they assume that ranks move in step or that rank 0 stays."""
+"""Runs the hooks of Lightning's own callbacks at the cohort's steps, and reads and sets their private state."""
 
 import math
-import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import wraps
-from pathlib import Path
-from typing import Any, Protocol, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol, cast
 
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
@@ -15,11 +11,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from ...core.training.phase import Caller
 from ...engine.overrides import Overrides
 from . import types as pl
-from .callers import called_as, calling_as
+from .callers import calling_as
 from .flavor import Flavor
-from .late_starts import LateStarts
-from .loggers import Loggers
-from .other_trainers import another_is_running
 
 # What the Trainer, its loops and ModelCheckpoint decide by, and leave out of a checkpoint.
 UNSAVED: tuple[str, ...] = ("should_stop", "val_check_batch", "_last_train_dl_reload_epoch", "_batches_that_stepped")
@@ -30,13 +23,6 @@ VERDICTS = (
     *("should_stop", "_has_run", "_last_global_step_saved", "_last_checkpoint_saved"),
     *("_defer_save_until_validation", "current_score"),
 )
-# For each of Lightning's callbacks, the methods in which it makes collective calls.
-STOCK = {
-    "ModelCheckpoint": ("setup", "file_exists", "check_monitor_top_k", "_link_checkpoint"),
-    "EarlyStopping": ("_run_early_stopping_check",),
-    "Timer": ("_check_time_remaining",),
-    "SpikeDetection": ("on_train_batch_end",),
-}
 
 
 class Leftovers(Protocol):
@@ -46,74 +32,8 @@ class Leftovers(Protocol):
     def remove_replaced(self) -> None: ...
 
 
-class HeldBack(pl.Callback):
-    """A mixin that holds back a callback's `on_train_batch_end` until `Callbacks.end_batch` calls it.
-
-    So the hook runs where DDP's clock has a batch's end, and not after each of this rank's batches.
-    """
-
-    cohort: "Callbacks"
-
-    def on_train_batch_end(self, *args: Any) -> None:
-        if self.cohort.ending or another_is_running():
-            super().on_train_batch_end(*args)
-
-
-class HeldAtStops(pl.Callback):
-    """A mixin for the user's subclass of ModelCheckpoint or Timer that has its own `on_train_batch_end`.
-
-    The subclass's hook runs after every batch, with Lightning's part of it switched off. After the last batch before a
-    stop, the whole hook waits for the average.
-    """
-
-    cohort: "Callbacks"
-
-    def on_train_batch_end(self, *args: Any) -> None:
-        if self.cohort.ending or another_is_running():
-            super().on_train_batch_end(*args)
-        elif not self.cohort.at_stop():
-            with self.cohort.without_stock_batch_end(self):
-                super().on_train_batch_end(*args)
-
-
-class Saving(pl.ModelCheckpoint):
-    """A mixin for ModelCheckpoint that notes each save, and lets a resumed run replace its own earlier files."""
-
-    cohort: "Callbacks"
-
-    def _save_checkpoint(self, trainer: pl.StockTrainer, filepath: str) -> None:
-        self.cohort.saving = True
-        try:
-            super()._save_checkpoint(trainer, filepath)
-        finally:
-            self.cohort.saving = False
-        self.cohort.saved.add(filepath)
-        self.cohort.saves += 1
-
-    def file_exists(self, filepath: str | Path, trainer: pl.StockTrainer) -> bool:
-        is_leftover = trainer.is_global_zero and os.fspath(filepath) in (self.cohort.leftovers or ())
-        # The other ranks wait for rank 0's answer, so it asks about a name that no file has.
-        return super().file_exists(f"{filepath}.leftover" if is_leftover else filepath, trainer)
-
-    def _should_remove_checkpoint(self, trainer: pl.StockTrainer, previous: str, current: str) -> bool:
-        """Lightning spares the file that the user resumed from. One that `--resume` chose goes like any other."""
-        with Overrides() as overrides:
-            if not self.cohort.keeps_resumed_file:
-                overrides.patch(trainer._checkpoint_connector, "_ckpt_path", None)
-            return super()._should_remove_checkpoint(trainer, previous, current)
-
-
-class OnCohortTime(pl.Callback):
-    """A mixin that gives a progress bar the cohort's batch index in place of this rank's."""
-
-    cohort: "Callbacks"
-
-    def on_train_batch_end(self, *args: Any) -> None:
-        super().on_train_batch_end(*args[:4], self.cohort.batches() - 1)  # type: ignore[call-arg]
-
-
 class Callbacks:
-    """Adapts a Trainer's callbacks to the cohort, and reads and sets the state that they keep private.
+    """Calls a Trainer's callbacks at the cohort's steps, and reads and sets the state that they keep private.
 
     `batches` gives the cohort's count of this epoch's batches. `at_stop` says if a batch ends its segment.
 
@@ -130,62 +50,33 @@ class Callbacks:
         self.ending = self.saving = False
         self.batch: object = None
         self.subclassed: list[pl.Callback] = []
-        self.late = LateStarts(trainer, overrides)
-        self.late.watch(trainer.lightning_module)
+        self.adapt: Callable[[pl.Callback], None] = lambda _: None
         self.adopted: dict[int, pl.Callback] = {}
         self.stock_bars: list[pl.Callback] = []
         self.tried = 0.0
-        self.loggers = Loggers(trainer, flavor)
         self.saved: set[str] = set()
         self.saves = 0
+        self.shares_averages = True
         self.leftovers: Leftovers | None = None
         self.keeps_resumed_file = True
         # Schedulers that the script steps by hand and does not give to the Trainer, so that no checkpoint has them.
         self.kept_schedulers: dict[str, LRScheduler] = {}
-
-    @contextmanager
-    def without_stock_batch_end(self, callback: pl.Callback) -> Iterator[None]:
-        """Switch off Lightning's own `on_train_batch_end` for this one callback, for one call of its subclass's hook.
-
-        A subclass may reach Lightning's hook by `super()` or by naming the class, so Lightning's class is patched.
-        """
-        kind = self.flavor.get("callbacks:Timer" if self.is_a(callback, "Timer") else "callbacks:ModelCheckpoint")
-        stock = kind.on_train_batch_end
-
-        @wraps(stock)
-        def on_train_batch_end(this: pl.Callback, *args: object, **kwargs: object) -> None:
-            if this is not callback:
-                stock(this, *args, **kwargs)
-
-        with Overrides() as overrides:
-            overrides.patch(kind, "on_train_batch_end", on_train_batch_end)
-            yield
 
     def keep(self, batch: object) -> None:
         """Keep the batch for a later `end_batch`, but only if the user's code may read it: it takes device memory."""
         self.batch = batch if self.subclassed else None
 
     def adopt(self) -> None:
-        """Take in the callbacks that have come since the last time."""
+        """Take in the callbacks that have come since the last time, and pass each to `adapt`."""
         for callback in (each for each in self.trainer.callbacks if id(each) not in self.adopted):
             self.adopted[id(callback)] = callback
             own = not callback.on_train_batch_end.__module__.startswith(self.flavor.package)
-            self.late.watch(callback)
-            if self.is_a(callback, "ProgressBar"):
-                # A bar of the user's own may look at the batch, and at a segment's end there is none.
-                self.stock_bars += [] if own else [callback]
-                self.overrides.mix_in(callback, OnCohortTime, cohort=self)
-            if self.is_a(callback, "WeightAveraging"):
-                self.overrides.mix_in(callback, HeldBack, cohort=self)
-            if self.is_a(callback, "ModelCheckpoint"):
-                self.overrides.mix_in(callback, Saving, cohort=self)
-            if self.is_a(callback, "ModelCheckpoint", "Timer"):
-                self.overrides.mix_in(callback, HeldAtStops if own else HeldBack, cohort=self)
+            # A bar of the user's own may look at the batch, and at a segment's end there is none.
+            if not own and self.is_a(callback, "ProgressBar"):
+                self.stock_bars.append(callback)
             if own and self.is_a(callback, "ModelCheckpoint", "Timer", "WeightAveraging"):
                 self.subclassed.append(callback)
-            for kind, names in STOCK.items():
-                if self.is_a(callback, kind):
-                    self.overrides.mix_in(callback, called_as(Caller.STOCK, *names))
+            self.adapt(callback)
 
     def is_a(self, callback: object, *names: str) -> bool:
         return isinstance(callback, tuple(self.flavor.get(f"callbacks:{name}") for name in names))
@@ -196,6 +87,10 @@ class Callbacks:
     @property
     def savers(self) -> list[pl.ModelCheckpoint]:
         return cast("list[pl.ModelCheckpoint]", self.of("ModelCheckpoint"))
+
+    @property
+    def timers(self) -> list[pl.Timer]:
+        return cast("list[pl.Timer]", self.of("Timer"))
 
     @property
     def averagers(self) -> list[pl.WeightAveraging]:
@@ -269,7 +164,7 @@ class Callbacks:
         for saver in self.savers:
             if saver._train_time_interval is not None and saver._last_time_checked is not None:
                 times.append(max(saver._last_time_checked, self.tried) + saver._train_time_interval.total_seconds())
-        for timer in cast("list[pl.Timer]", self.of("Timer")):
+        for timer in self.timers:
             left = timer.time_remaining()
             if left is not None and timer._interval == "step" and not self.trainer.should_stop:
                 times.append(time.monotonic() + left)
@@ -305,7 +200,7 @@ class Callbacks:
         """What the Trainer and its ModelCheckpoints have decided so far, and leave out of a checkpoint."""
         owners = self.deciders()
         verdicts = [{name: vars(each)[name] for name in VERDICTS if name in vars(each)} for each in owners]
-        times_left = (timer.time_remaining() for timer in cast("list[pl.Timer]", self.of("Timer")))
+        times_left = (timer.time_remaining() for timer in self.timers)
         if any(left is not None and left <= 0 for left in times_left):  # A Timer decides anew, and may have more time.
             verdicts[0]["should_stop"] = False
         return verdicts
@@ -320,12 +215,10 @@ class Callbacks:
             if any(kind.__name__ == "SaveConfigCallback" for kind in type(callback).__mro__):
                 vars(callback)["already_saved"] = True
 
-    def take_over(self, *, in_epoch: bool) -> None:
-        """This rank has become rank 0: go on with the logs and the progress bar, and start what only rank 0 starts."""
+    def start_bars(self) -> None:
+        """This rank has become rank 0 within an epoch, so its progress bars have missed their start."""
         trainer = self.trainer
-        self.loggers.take_over()
-        for bar in cast("list[pl.ProgressBar]", self.of("ProgressBar")) if in_epoch else ():
+        for bar in cast("list[pl.ProgressBar]", self.of("ProgressBar")):
             bar.enable()
             bar.on_train_start(trainer, trainer.lightning_module)
             bar.on_train_epoch_start(trainer, trainer.lightning_module)
-        self.late.catch_up()

@@ -1,11 +1,9 @@
 """Pools logged values and torchmetrics states over ranks that ran different batches."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import fields
-from functools import partial
-from itertools import zip_longest
 from typing import Any, Protocol, cast
 
 import torch
@@ -13,16 +11,13 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
-from torchmetrics.utilities.distributed import gather_all_tensors
 
 from ...core.protocol.messages import Struct
-from ...engine.overrides import Overrides
-from ...rank.cohort import LISTENER, Record, listening
+from ...rank.cohort import Record
 from ...rank.group import portable
 from . import types as pl
 from .callers import LogSync
 from .flavor import Flavor
-from .other_trainers import another_is_running
 
 State = dict[str, Tensor | list[Tensor]]
 
@@ -177,78 +172,5 @@ def inherited_by(metric: Metric) -> dict[int, State]:
     return {member: for_sending(metric, state) for member, state in states.items()}
 
 
-def sync_metrics_with(overrides: Overrides, collect: Callable[[MetricPart], list[MetricPart]]) -> None:
-    """Have torchmetrics trade a metric's whole state at once, along with the states that lost ranks left.
-
-    Its own way takes a collective per tensor, and so needs lists of one length on all ranks, and all ranks alive.
-    A script may make a metric anywhere, so this changes the class. Another Trainer's calls pass straight through.
-    """
-
-    def sync_dist(
-        metric: Metric, dist_sync_fn: Callable[..., object] = gather_all_tensors, process_group: object = None
-    ) -> None:
-        if another_is_running():
-            return stock_dist(metric, dist_sync_fn, process_group)
-        if refuse := REFUSE_SYNC.get():
-            refuse("a torchmetrics sync")
-        if dist_sync_fn is not gather_all_tensors or (process_group or metric.process_group) is not None:
-            return stock_dist(metric, dist_sync_fn, process_group)
-        own = state_of(metric)
-        ranks = collect(MetricPart(own and for_sending(metric, own), inherited_by(metric)))
-        inherited = inherited_by(metric)  # A rank may have been lost in this very sync.
-        for rank in ranks:  # One that has joined since a loss does not know of it.
-            inherited |= rank.inherited
-        states = [*(rank.own for rank in ranks), *(inherited[member] for member in sorted(inherited))]
-        if None in states:
-            return stock_dist(metric, dist_sync_fn, process_group)
-        moved: list[State] = apply_to_collection(states, Tensor, lambda tensor: tensor.to(metric.device))
-        for name, reduction in metric._reductions.items():
-            parts = [each[name] for each in moved]
-            if isinstance(parts[0], Tensor):
-                joined: Tensor | list[Tensor] = torch.stack(cast(list[Tensor], parts))
-            else:  # Interleaved by rank, as torchmetrics does it: a subclass may gather other lists to match.
-                joined = [each for row in zip_longest(*parts) for each in row if each is not None]
-                if len(lengths := [len(part) for part in parts]) * min(lengths) < len(joined):
-                    LISTENER.set(partial(refuse_own_gather, metric, lengths))
-            setattr(metric, name, reduction(joined) if callable(reduction) and len(joined) else joined)
-
-    def sync(*args: Any, **kwargs: Any) -> None:
-        with listening(None):
-            stock_sync(*args, **kwargs)
-
-    stock_dist = Metric._sync_dist
-    stock_sync = Metric.sync
-    overrides.patch(Metric, "_sync_dist", sync_dist)
-    overrides.patch(Metric, "sync", sync)
-
-
-def refuse_own_gather(metric: Metric, lengths: list[int], call: str) -> None:
-    raise RuntimeError(
-        f"{type(metric).__name__} syncs some of its state itself, by {call}, which needs as many updates on each rank, "
-        f'and the ranks have made {lengths}. Use it in validation only, or use mode="cpu_sync" or "nccl_sync".'
-    )
-
-
 def step_values(trainer: pl.Trainer) -> dict[str, float]:
     return {name: float(value) for name, value in trainer.callback_metrics.items() if value.numel() == 1}
-
-
-class ShowsAgreed(pl.LoggerConnector):
-    """A mixin for the logger connector that shows the values which the ranks agreed on as `callback_metrics`."""
-
-    agreed: dict[str, Tensor]
-
-    @property
-    def callback_metrics(self) -> dict[str, Tensor]:
-        return self.agreed
-
-
-def agreed_step_values(trainer: pl.Trainer, values: Mapping[str, float]) -> Overrides:
-    """Show all ranks the same `callback_metrics`, so that a callback that monitors one takes the same branch."""
-    connector = trainer._logger_connector
-    overrides = Overrides()
-    agreed = {name: torch.tensor(value, device=trainer.strategy.root_device) for name, value in values.items()}
-    for name, value in agreed.items():
-        connector._callback_metrics.setdefault(name, value)
-    overrides.mix_in(connector, ShowsAgreed, agreed=agreed)
-    return overrides

@@ -5,12 +5,9 @@ later one a copy. A copy or a pickle holds only what the user gave, and the rest
 """
 
 import copy
-import functools
-import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any, cast
 
 from typing_extensions import Self
@@ -143,28 +140,3 @@ class InUse:
         self.strategy, attributes = state
         vars(self.strategy).update(attributes)
         self.strategy.optimizers = self.strategy.optimizers
-
-
-def take_part_in_building(connectors: ModuleType, build_named: Callable[[object], object]) -> None:
-    """Have a Trainer that is given our strategy, or one of its names, call `for_a_trainer` and `being_connected`.
-
-    Lightning has no hook for that, and does not keep the `devices` that it was given. Any other Trainer passes through.
-    """
-    connector = getattr(connectors, "_AcceleratorConnector", None)
-    if connector is None:  # An unsupported Lightning, which the strategy refuses when it is built.
-        return
-    stock = connector.__init__
-
-    @functools.wraps(stock)
-    def build(self: Any, *args: object, **kwargs: object) -> None:
-        given = build_named(kwargs.get("strategy"))
-        if not isinstance(given, Reusable):
-            stock(self, *args, **kwargs)
-            return
-        own = given.for_a_trainer()
-        is_imposed = kwargs.get("strategy") == os.environ.get("PL_TRAINER_STRATEGY")
-        with own.being_connected(kwargs.get("devices"), is_imposed=is_imposed):
-            stock(self, *args, **kwargs | {"strategy": own})
-        self.in_use = InUse(own)
-
-    connector.__init__ = build

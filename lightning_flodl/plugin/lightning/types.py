@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from lightning.fabric.loggers.csv_logs import _ExperimentWriter as CSVWriter
     from lightning.pytorch import Callback, LightningModule, Trainer as StockTrainer
     from lightning.pytorch.accelerators import Accelerator
-    from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar, Timer, WeightAveraging
+    from lightning.pytorch.callbacks import BaseFinetuning, ModelCheckpoint, ProgressBar, Timer, WeightAveraging
     from lightning.pytorch.loggers import CSVLogger
     from lightning.pytorch.loops import (
         _AutomaticOptimization as AutomaticOptimization,
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         _TrainingEpochLoop as EpochLoop,
     )
     from lightning.pytorch.loops.fetchers import _DataFetcher as Fetcher
+    from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult
     from lightning.pytorch.loops.progress import _ProcessedTracker as Tracker, _ReadyCompletedTracker as ShortTracker
     from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision
     from lightning.pytorch.profilers import Profiler
@@ -28,7 +29,10 @@ if TYPE_CHECKING:
     from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher as WorkerLauncher
     from lightning.pytorch.strategies.launchers.launcher import _Launcher as StockLauncher
     from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector as CheckpointConnector
-    from lightning.pytorch.trainer.connectors.data_connector import _DataConnector as DataConnector
+    from lightning.pytorch.trainer.connectors.data_connector import (
+        _DataConnector as DataConnector,
+        _DataLoaderSource as LoaderSource,
+    )
     from lightning.pytorch.trainer.connectors.logger_connector import _LoggerConnector as LoggerConnector
     from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection as Results
     from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector as SignalConnector

@@ -30,7 +30,8 @@ from ...rank.cohort import Cohort
 from ..lightning import loaders
 from ..lightning.other_trainers import another_is_running
 from ..lightning.train_loop import TrainLoop
-from . import following
+from ..patches.script import following
+from ..patches.trainer.fit_loop import put_off_interval_check
 from .rank_streams import RankStreams
 from .streams import Stream
 
@@ -67,6 +68,7 @@ class TrainingData:
         self._randomness = self._owed_randomness = ""
         self._stated = 0.0
         self._resharded = False
+        loop.callbacks.overrides.callback(setattr, Shards, "epoch_seed", Shards.epoch_seed)
 
     @property
     def _padded(self) -> bool:
@@ -92,8 +94,7 @@ class TrainingData:
         self._seed_shards()
         with borrowed_rng(self._randomness), self._muting:
             if isinstance(self._validation_interval, int):
-                # Lightning would hold it against this rank's shard, which may be shorter than the clock's epoch.
-                self._muting.patch(self._trainer, "val_check_interval", 1)
+                put_off_interval_check(self._trainer, self._muting)
             yield
 
     @contextmanager
@@ -245,7 +246,7 @@ class TrainingData:
 
     def _seed_shards(self) -> None:
         seed = self._state.basis.seed + self._trainer.current_epoch
-        self.loop.callbacks.overrides.patch(Shards, "epoch_seed", lambda: None if another_is_running() else seed)
+        Shards.epoch_seed = lambda: None if another_is_running() else seed
 
     @property
     def _validation_interval(self) -> float | None:

@@ -12,7 +12,7 @@ from ...engine.progress import Anchor, Progress
 from ...rank.cohort import Cohort
 from ..lightning import loaders
 from ..lightning.train_loop import TrainLoop
-from . import following
+from ..patches.script import following
 from .streams import Stream, anchor_for, still_needed
 
 

@@ -17,9 +17,11 @@ from ...engine.progress import FitState
 from ..call import Call, Setup
 from ..lifecycle.saver import TrainerSaver
 from ..lifecycle.trainer_session import TrainerSession
-from ..lightning import dry_run
 from ..lightning.types import Trainer
+from ..patches.trainer import dry_run
+from .cutting import Cutting
 from .other_sizes import try_other_sizes
+from .shrinking import Shrinking
 from .sizing import Sizing
 from .timing import Timing
 
@@ -41,22 +43,22 @@ class ProbedCall(Call):
 
     @override
     def run(self, function: Callable[[], _T]) -> _T:
-        trainer = self._trainer
-        overrides = self._overrides
-        set_up = trainer.strategy.setup_environment
-
-        def setup_environment() -> None:
-            """By now the Trainer has the module's callbacks too, and none has run."""
-            set_up()
-            dry_run.mute_callbacks(self.callbacks, overrides)
-            self._measuring.introduce_ranks()
-
         def run_dry() -> _T:
-            dry_run.shorten(trainer, overrides)
-            overrides.patch(trainer.strategy, "setup_environment", setup_environment)
+            dry_run.shorten(self._trainer, self._overrides)
             return function()
 
         return super().run(run_dry)
+
+    @override
+    def set_up_callbacks(self) -> None:
+        super().set_up_callbacks()
+        dry_run.mute_callbacks(self.callbacks, self._overrides)
+        self._measuring.introduce_ranks()
+
+    @override
+    def moving_to_device(self, batch: object) -> None:
+        if self._timing is not None:
+            self._timing.shrinking.note(batch)
 
     @override
     def _open(self) -> None:
@@ -82,12 +84,15 @@ class ProbedCall(Call):
             overrides.callback(measures.take_back_into_average, module)
         super().set_up_model()
         self._has_own_pieces = self._setup.state.micro_batch is not None
-        if self._fitting is not None and self.data is not None and self.model is not None:
-            self._timing = Timing(self._fitting, self.data, self._cohort, self._setup.state, overrides)
+        if self._fitting and self._evaluation and self.data:
+            state = self._setup.state
+            cutting = Cutting(self.data, self.step_calls)
+            shrinking = Shrinking(self.data.loop, state, self.micro, overrides)
+            self._timing = Timing(self._fitting, self.data, self._cohort, state, cutting, shrinking)
             dry_run.hand_to(self._timing, self._trainer, self._setup.flavor, overrides)
             self.data.dealing.is_binding = False
-            if not measures.is_averaged:
-                overrides.patch(self.model, "share_moving_averages", dry_run.nothing)
+            self._evaluation.is_skipped = True  # Its hooks are where scripts save.
+            self.callbacks.shares_averages = measures.is_averaged
 
     @override
     def choose_checkpoint(self, path: FilePath | None) -> tuple[FilePath | None, bool]:

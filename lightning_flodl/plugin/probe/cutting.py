@@ -5,11 +5,9 @@ from typing import cast
 from ...engine.loaders.batch_list import EpochList
 from ...engine.loaders.sliced import SampleOrder
 from ...engine.loaders.sources import Dealt
-from ...engine.overrides import Overrides
 from ...engine.progress import Progress
-from ...rank.cohort import LISTENER, listening
-from ..fit.slicing import synchronized_layers
 from ..loaders.data import TrainingData
+from ..patches.script.step_calls import StepCalls
 
 
 class Cutting:
@@ -18,22 +16,11 @@ class Cutting:
     `obstacle` is a clause that gives the reason, or is empty.
     """
 
-    def __init__(self, data: TrainingData, overrides: Overrides) -> None:
+    def __init__(self, data: TrainingData, step_calls: StepCalls) -> None:
         self.obstacle = ""
         self._data = data
         self._has_seen_loaders = False
-        self._in_batch_norm = False
-        trainer = data.loop.trainer
-        stock = trainer.strategy.training_step
-
-        def training_step(*args: object, **kwargs: object) -> object:
-            with listening(LISTENER.get() or self._hear):
-                return stock(*args, **kwargs)
-
-        overrides.patch(trainer.strategy, "training_step", training_step)
-        for layer in synchronized_layers(trainer.lightning_module):
-            overrides.enter_context(layer.register_forward_pre_hook(lambda *_: self._set_in_batch_norm(True)))
-            overrides.enter_context(layer.register_forward_hook(lambda *_: self._set_in_batch_norm(False)))
+        step_calls.pass_to(self._hear)
 
     def look_at_loaders(self, progress: Progress) -> None:
         """Call this in an epoch, while its list of batches exists. Only the first call does anything."""
@@ -49,9 +36,6 @@ class Cutting:
         except ValueError as refusal:
             self.obstacle = str(refusal).partition(". ")[0].replace('Pacing(deal="samples")', "it")
 
-    def _set_in_batch_norm(self, is_inside: bool) -> None:
-        self._in_batch_norm = is_inside
-
     def _hear(self, name: str) -> None:
-        if not (self._in_batch_norm or self.obstacle):
+        if not self.obstacle:
             self.obstacle = f"`training_step` calls {name}, and the ranks' batches would differ in size"

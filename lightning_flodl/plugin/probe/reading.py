@@ -9,9 +9,9 @@ from ...core.probe.findings import Work
 from ...engine.loaders.leased import LeasedSources
 from ...engine.loaders.sampler import sampler_of
 from ...engine.progress import Progress
-from ..loaders import following
 from ..loaders.data import TrainingData
 from ..loaders.streams import Stream
+from ..patches.script import following
 
 
 class Reading:

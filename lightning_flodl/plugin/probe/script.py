@@ -11,10 +11,11 @@ from ...engine.lifecycle.session import Session
 from ...engine.probe import measuring, process
 from ...engine.probe.process import is_probed as is_probed
 from ...engine.probe.scratch import scratch
-from ..lightning import dry_run
 from ..lightning.flavor import Flavor
 from ..lightning.tuner import only_tunes
 from ..lightning.types import Trainer
+from ..patches.trainer import dry_run
+from ..patches.trainer.calls import wrap_calls
 
 # The Trainer calls that are running, the script's own first. A hook may make more, whose errors are its own to handle.
 _calls: list[str] = []
@@ -26,9 +27,7 @@ def take_over(package: str) -> None:
     dry_run.mute_loggers(flavor, scratch)
     dry_run.move_checkpoints(flavor, scratch)
     dry_run.before_exception_hooks(flavor, _fail_unless_nested)
-    trainer_class = flavor.get(":Trainer")
-    for name in ("fit", "validate", "test", "predict"):
-        setattr(trainer_class, name, _probed(getattr(trainer_class, name), name, flavor))
+    wrap_calls(flavor.get(":Trainer"), functools.partial(_probed, flavor=flavor))
 
 
 def _fail_unless_nested(error: BaseException) -> None:

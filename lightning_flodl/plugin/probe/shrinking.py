@@ -8,8 +8,8 @@ import torch
 from ...data.pieces import count_samples
 from ...engine.overrides import Overrides
 from ...engine.progress import FitState
-from ..lightning.micro_batches import MicroBatches
 from ..lightning.train_loop import TrainLoop
+from ..patches.trainer.micro_batches import MicroBatches
 
 
 class Shrinking:
@@ -18,20 +18,18 @@ class Shrinking:
     `wanted` is the size to try next. It is set from a step that did not fit until the loaders are built again.
     """
 
-    def __init__(self, loop: TrainLoop, state: FitState, overrides: Overrides) -> None:
+    def __init__(self, loop: TrainLoop, state: FitState, micro: MicroBatches, overrides: Overrides) -> None:
         self.wanted: int | None = None
         self._loop = loop
         self._trainer = loop.trainer
         self._state = state
+        self._micro = micro
         self._overrides = overrides
         self._latest = 1
-        convert = loop.trainer.precision_plugin.convert_input
 
-        def counting(batch: object) -> object:
-            self._latest = count_samples(batch)
-            return convert(batch)
-
-        overrides.patch(loop.trainer.precision_plugin, "convert_input", counting)
+    def note(self, batch: object) -> None:
+        """Note the size of a batch or piece that is about to run, for a loader that states none."""
+        self._latest = count_samples(batch)
 
     @property
     def batch_size(self) -> int | None:
@@ -58,11 +56,8 @@ class Shrinking:
         self.wanted = None
         if size is None:
             return
-        if self._state.micro_batch is None:
-            MicroBatches(trainer, self._loop.flavor, size).take_over(self._overrides)
-        micro: MicroBatches = trainer.strategy.micro  # type: ignore[attr-defined]
-        self._state.micro_batch = micro.size = size
-        micro.workers.clear()
+        self._state.micro_batch = size
+        self._micro.use(size, self._overrides)
         if (device := trainer.strategy.root_device).type == "cuda":
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats(device)

@@ -18,9 +18,8 @@ from ...engine.lifecycle.faults import is_out_of_memory
 from ...engine.overrides import Overrides
 from ...engine.probe import halves
 from ...rank.cohort import Cohort, Record, listening
-from ..fit.slicing import synchronized_layers
-from ..lightning import dry_run
 from ..lightning.train_loop import TrainLoop
+from ..patches.trainer import dry_run
 from .samples import Samples
 
 # Each size is timed for about this long, after one step that may compile.
@@ -111,9 +110,7 @@ class Sizing:
     def _alone(self) -> Iterator[None]:
         self._cohort.link.pulse.beat(PATIENT)
         with Overrides() as overrides, self._cohort.during(Phase.ALONE), listening(_refuse_collective):
-            overrides.patch(self._module, "log", dry_run.nothing)
-            for layer in synchronized_layers(self._module):
-                overrides.patch(layer, "training", False)
+            dry_run.steady(self._module, overrides)
             yield
 
     def _batch(self, numbers: range) -> object:

@@ -5,14 +5,12 @@ import time
 from collections import deque
 from collections.abc import Callable
 from statistics import median_low
-from typing import Any
 
 from ...core.probe.findings import Work
 from ...core.probe.trial import Trial
 from ...core.report import WindowReport
 from ...core.training.phase import Phase
 from ...engine.lifecycle.faults import is_out_of_memory
-from ...engine.overrides import Overrides
 from ...engine.probe.measuring import FAILURE
 from ...engine.progress import FitState
 from ...rank.cohort import Cohort
@@ -29,18 +27,27 @@ _LOADS_KEPT = 100
 class Timing:
     """Drives the dry run of a probed `fit`: it times the windows, shrinks batches that do not fit, and ends the run.
 
-    It is the `Driver` of `lightning.dry_run`. `clock` is set once the `trial` has a window.
+    It is the `Driver` of `dry_run`. `clock` is set once the `trial` has a window.
     """
 
-    def __init__(self, fitting: Fitting, data: TrainingData, cohort: Cohort, state: FitState, parts: Overrides) -> None:
+    def __init__(
+        self,
+        fitting: Fitting,
+        data: TrainingData,
+        cohort: Cohort,
+        state: FitState,
+        cutting: Cutting,
+        shrinking: Shrinking,
+    ) -> None:
         loop = data.loop
         self.reading = Reading(data)
-        self.cutting = Cutting(data, parts)
+        self.cutting = cutting
+        self._fitting = fitting
         self._data = data
         self._loading: deque[float] = deque(maxlen=_LOADS_KEPT)
         self._state = state
         self.trial = Trial(cohort.member)
-        self.shrinking = Shrinking(loop, state, parts)
+        self.shrinking = shrinking
         self.clock: TrainerClock | None = None
         self._loop = loop
         self._trainer = loop.trainer
@@ -51,16 +58,13 @@ class Timing:
         self._computed = False
         self._stepped = False
         self._steps_before = 0
-        stock = fitting.reporting.window_ended
-
-        def window_ended(report: WindowReport, *rest: Any) -> None:
-            self.trial.add(report, time.monotonic(), self._waited)
-            self._waited = 0.0
-            self.clock = fitting.epoch.clock if fitting.epoch else self.clock
-            stock(report, *rest)
-
         # Not by `on_window_end`, which would make each window dearer than it is in the script.
-        parts.patch(fitting.reporting, "window_ended", window_ended)
+        fitting.reporting.listener = self._window_ended
+
+    def _window_ended(self, report: WindowReport) -> None:
+        self.trial.add(report, time.monotonic(), self._waited)
+        self._waited = 0.0
+        self.clock = self._fitting.epoch.clock if self._fitting.epoch else self.clock
 
     def batch(self, advance: Callable[[], None]) -> None:
         """Run a batch. One that runs out of memory passes for done, so that the window can end as any other."""
@@ -135,16 +139,13 @@ class Timing:
         extent = clock.extent
         rate = clock.steps_per_tick() or 1.0
         interval = getattr(trainer, "val_check_interval", 1.0) if trainer.enable_validation else 1.0
-        timers: list[Any] = clock.callbacks.of("Timer")
+        durations = [left + each.time_elapsed() for each in clock.callbacks.timers if (left := each.time_remaining())]
         periods = filter(None, [*clock.callbacks.step_periods(), align_every])
         return Work(
             epoch_steps=extent.steps,
             epochs=self._max_epochs if self._max_epochs >= 0 else math.inf,
             ticks=math.ceil(self._max_steps / rate) if self._max_steps >= 0 else math.inf,
-            seconds=min(
-                (each.time_remaining() + each.time_elapsed() for each in timers if each.time_remaining()),
-                default=math.inf,
-            ),
+            seconds=min(durations, default=math.inf),
             validation=max(1, interval // clock.progress.accumulate) if isinstance(interval, int) else float(interval),
             periods=tuple(math.ceil(each / rate) for each in periods),
         )

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torchmetrics import MeanMetric, Metric
 
-from ...engine.overrides import Overrides
+from ....engine.overrides import Overrides
 
 
 def is_plain_mean(metric: Metric) -> bool:

@@ -1,6 +1,8 @@
 """Runs the start hooks that act only on rank 0 again when another rank becomes rank 0.
 
-That rank's later hooks rely on what the start hooks set up.
+That rank's later hooks rely on what the start hooks set up, such as a file to write to. Such a hook is told by its
+decorator or by its source. If one is missed, those later hooks fail with their own error, and the run stops with a
+save. Once training has begun, what a late hook does to the model, the optimizers or the random numbers is undone.
 """
 
 import ast
@@ -8,12 +10,15 @@ import inspect
 import re
 import textwrap
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 
 from lightning_utilities.core.rank_zero import rank_zero_only
 
-from ...engine.overrides import Overrides
-from . import types as pl
+from ....data.randomness import put_back
+from ....engine.model.keeping import keeping
+from ....engine.overrides import Overrides
+from ...lightning import types as pl
 
 FOR_THE_CALL = ("setup", "on_fit_start")
 STAGES = ("train", "validation", "test", "predict")
@@ -64,15 +69,21 @@ class LateStarts:
         if names:
             self.overrides.mix_in(owner, mixin)
 
-    def catch_up(self) -> None:
+    def catch_up(self, *, has_trained: bool) -> None:
         """Run the missed hooks, each in the Trainer stage that it had. An evaluation that is over needs no start."""
         state = self.trainer.state
         now = self.trainer.state.stage
         missed = self.missed
         self.missed = {}
+        if not missed:
+            return
         try:
-            for (_, name), (call, state.stage) in missed.items():
-                if state.stage in (now, "train") or name in FOR_THE_CALL:
-                    call()
+            with ExitStack() as afterwards:
+                if has_trained:
+                    afterwards.enter_context(keeping(self.trainer.lightning_module, self.trainer.optimizers))
+                    afterwards.enter_context(put_back())
+                for (_, name), (call, state.stage) in missed.items():
+                    if state.stage in (now, "train") or name in FOR_THE_CALL:
+                        call()
         finally:
             state.stage = now

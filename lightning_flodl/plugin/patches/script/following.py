@@ -1,22 +1,21 @@
 """Finds out whether a stream is sharded anew when ranks come or go.
 
-A stream is taken to be so if it asks how many ranks there are.
+A stream is taken to be so if it asks how many ranks there are. If that is not seen, a change of ranks ends the run with
+a save, and with an error that names the fix.
 """
 
 import copy
-import inspect
 import os
-import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from ...engine.loaders.dataloaders import act_as_worker
-from ...engine.loaders.forking import run_in_fork
-from ...engine.overrides import Overrides
-from ...rank.cohort import Cohort
-from ..lightning.other_trainers import another_is_running
+from ....engine.loaders.dataloaders import act_as_worker, keep_loaders_from_asking
+from ....engine.loaders.forking import run_in_fork
+from ....engine.overrides import Overrides
+from ....rank.cohort import SIZE_LISTENER
+from ...lightning.other_trainers import another_is_running
 
 _SECONDS = 30.0
 _MOST_PARTS = 100
@@ -32,12 +31,7 @@ def noting(asked: Callable[[], None]) -> Iterator[None]:
 
     The Trainer and `torch.distributed` both ask the cohort.
     """
-    size = vars(Cohort)["size"].fget
     look_up = type(os.environ).__getitem__
-
-    def noted_size(cohort: Cohort) -> object:
-        asked()
-        return size(cohort)
 
     def noted_variable(environment: "os._Environ[str]", name: str) -> str:
         if name == "WORLD_SIZE" and not another_is_running():
@@ -45,7 +39,7 @@ def noting(asked: Callable[[], None]) -> Iterator[None]:
         return look_up(environment, name)
 
     with Overrides() as overrides:
-        overrides.patch(Cohort, "size", property(noted_size))
+        overrides.callback(SIZE_LISTENER.reset, SIZE_LISTENER.set(asked))
         overrides.patch(type(os.environ), "__getitem__", noted_variable)
         yield
 
@@ -67,12 +61,11 @@ def asks_as_it_starts(loader: Iterable[object]) -> bool:
     """
 
     def asked() -> None:
-        callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(inspect.currentframe()))
-        if "_get_distributed_settings" not in callers:  # Every DataLoader asks there.
-            raise _Asked
+        raise _Asked
 
     def begin() -> bool:
         own = loader
+        keep_loaders_from_asking()
         try:
             with noting(asked), suppress(Exception):
                 if isinstance(loader, DataLoader):

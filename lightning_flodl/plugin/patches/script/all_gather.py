@@ -13,9 +13,10 @@ import numpy as np
 import torch.distributed as dist
 from torch import Tensor
 
-from ...rank.group import UNEQUAL_STEPS
-from ..lightning.other_trainers import is_in_cohort
-from ..lightning.types import LightningModule, Trainer
+from ....engine.overrides import Overrides
+from ....rank.group import UNEQUAL_STEPS
+from ...lightning.other_trainers import is_in_cohort
+from ...lightning.types import LightningModule, Trainer
 
 # The keys under which a collection holds something to gather, each with its own outline. None stands for a leaf.
 Outline = dict[str, "Outline"] | None
@@ -42,8 +43,9 @@ def difference(outlines: Sequence[Outline], path: str = "data") -> str:
     return next(filter(None, inner), "")
 
 
-def checked(stock: Callable[..., object]) -> Callable[..., object]:
-    """`LightningModule.all_gather`, after the ranks have compared their collections."""
+def check(module_class: type[LightningModule], overrides: Overrides) -> None:
+    """Have the ranks compare their collections before `all_gather`. Another Trainer's modules pass through."""
+    stock: Callable[..., object] = module_class.all_gather
 
     @functools.wraps(stock)
     def all_gather(
@@ -57,4 +59,4 @@ def checked(stock: Callable[..., object]) -> Callable[..., object]:
                 raise RuntimeError(f"self.all_gather needs collections that match, and {text}. {UNEQUAL_STEPS}")
         return stock(self, data, group, sync_grads)
 
-    return all_gather
+    overrides.patch(module_class, "all_gather", all_gather)

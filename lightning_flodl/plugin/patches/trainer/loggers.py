@@ -10,10 +10,10 @@ from typing import Any, cast
 import fsspec
 from torch import Tensor
 
-from ...engine.overrides import Overrides
-from ...wire import files, stamps
-from . import types as pl
-from .flavor import Flavor
+from ....engine.overrides import Overrides
+from ....wire import files, stamps
+from ...lightning import types as pl
+from ...lightning.flavor import Flavor
 
 # A file in a log folder that names the run which writes there.
 OWNER = ".elche-run"

@@ -1,4 +1,7 @@
-"""Watches for what makes the user's code depend on DDP's shards, other than a collective call."""
+"""Watches for what makes the user's code depend on DDP's shards, other than a collective call.
+
+A false alarm keeps the validation on DDP's shards, and so costs speed. Whatever cannot be looked through is an alarm.
+"""
 
 import zlib
 from collections import deque
@@ -12,16 +15,17 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from ...engine.loaders.sampler import sampler_of
-from ...engine.overrides import Overrides
-from ...rank.tensors import is_dense
-from ..lightning import metrics
-from ..lightning.callbacks import Callbacks
+from ....engine.loaders.sampler import sampler_of
+from ....engine.overrides import Overrides
+from ....rank.tensors import is_dense
+from ...lightning import metrics
+from ...lightning.callbacks import Callbacks
 
 # Of a longer container only the length counts, and of a larger array a spread of its values.
 _MOST_ITEMS = 1000
 _MOST_VALUES = 2**20
 _MOST_DEPTH = 32
+_MOST_OBJECTS = 100_000
 _BATCH_HOOKS = ("validation_step", "on_validation_batch_start", "on_validation_batch_end")
 _FRAMEWORKS = ("lightning.", "pytorch_lightning.", "lightning_fabric.", "lightning_flodl.", "logging")
 _TORCH_OWN = set(vars(nn.Module())) - {"_modules", "_buffers"}
@@ -62,6 +66,8 @@ def fingerprint(roots: Iterable[object], framework: set[str]) -> list[object]:
             yield tuple(value.shape) if dense else value.ndim
             yield _checksum(value) if dense and not isinstance(value, nn.Parameter) else 0
         elif id(value) not in seen and depth < _MOST_DEPTH:
+            if len(seen) == _MOST_OBJECTS:
+                raise OverflowError("There are too many objects to look through.")
             seen[id(value)] = value
             for part in _parts(value, framework):
                 yield from walk(part, depth + 1)
@@ -70,10 +76,10 @@ def fingerprint(roots: Iterable[object], framework: set[str]) -> list[object]:
 
 
 def _outer_variables(owner: object) -> Iterator[object]:
-    """The globals and closure variables that the owner's validation batch hooks name."""
+    """The closure variables of the owner's validation batch hooks, and the globals of the files that they stand in."""
     for hook in (unwrap(getattr(type(owner), name, int)) for name in _BATCH_HOOKS):
         if isfunction(hook) and not hook.__module__.startswith(_FRAMEWORKS):
-            yield from (hook.__globals__[name] for name in hook.__code__.co_names if name in hook.__globals__)
+            yield from [value for name, value in hook.__globals__.items() if not name.startswith("__")]
             for cell in hook.__closure__ or ():
                 with suppress(ValueError):  # The variable is not set.
                     yield cell.cell_contents
@@ -116,4 +122,8 @@ class Watch(Overrides):
 
     def _state(self) -> list[object]:
         owners, framework = self._callbacks.users_objects()
-        return fingerprint([*owners, *(each for owner in owners for each in _outer_variables(owner))], framework)
+        try:
+            return fingerprint([*owners, *(each for owner in owners for each in _outer_variables(owner))], framework)
+        except Exception:  # A global may be anything, such as a proxy that raises when it is looked at.
+            self.noticed = True
+            return []

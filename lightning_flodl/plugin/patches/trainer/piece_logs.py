@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from ...data.pieces import weighted_mean
-from . import types as pl
+from ....data.pieces import weighted_mean
+from ...lightning import types as pl
 from .piece_metrics import PieceMetrics
 
 

@@ -10,10 +10,12 @@ from typing import Any, NoReturn, Protocol
 
 from torch import Tensor
 
-from ...engine.overrides import Overrides
-from . import types as pl
-from .callbacks import Callbacks
-from .flavor import Flavor
+from ....engine.overrides import Overrides
+from ...lightning import types as pl
+from ...lightning.callbacks import Callbacks
+from ...lightning.flavor import Flavor
+from ..script.step_calls import synchronized_layers
+from .subclasses import give
 
 WRITING = ("log_hyperparams", "log_metrics", "log_graph", "save", "finalize", "after_save_checkpoint")
 # How many batches a `validate` or `test` runs, as in Lightning's sanity check.
@@ -145,19 +147,25 @@ def mute_callbacks(callbacks: Callbacks, overrides: Overrides) -> None:
     """
     for callback in callbacks.of("Checkpoint", "LearningRateFinder", "ModelSummary"):
         hooks = (name for name in vars(callbacks.flavor.get(":Callback")) if name.startswith("on_"))
-        overrides.mix_in(callback, type("Muted", (), dict.fromkeys(hooks, nothing)))
+        give([(callback, type("Muted", (), dict.fromkeys(hooks, nothing)))], overrides)
     for bar in callbacks.of("ProgressBar"):
         bar.disable()  # type: ignore[attr-defined]
 
 
 def shorten(trainer: pl.Trainer, overrides: Overrides) -> None:
-    """Cut a `validate` or `test` to a few batches. A `fit` runs no validation, whose hooks are where scripts save."""
+    """Cut a `validate` or `test` to a few batches, and leave out the sanity check of a `fit`."""
     if trainer.state.fn == "fit":
         trainer.num_sanity_val_steps = 0
-        overrides.patch(trainer.fit_loop.epoch_loop.val_loop, "run", list)
         return
     for name in ("limit_val_batches", "limit_test_batches"):
         overrides.patch(trainer, name, EVALUATED_BATCHES if getattr(trainer, name) else 0)
+
+
+def steady(module: pl.LightningModule, overrides: Overrides) -> None:
+    """Let the module's step run outside the loop and without the other ranks: it logs nothing, and syncs no norm."""
+    changes = [(module, "log", nothing), *((layer, "training", False) for layer in synchronized_layers(module))]
+    for owner, name, value in changes:
+        overrides.patch(owner, name, value)
 
 
 def step_on(batch: object, trainer: pl.Trainer, flavor: Flavor) -> Tensor | float:
@@ -189,8 +197,8 @@ def hand_to(driver: Driver, trainer: pl.Trainer, flavor: Flavor, overrides: Over
         raise flavor.tuner_exit
 
     trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
-    overrides.mix_in(trainer.fit_loop, EndsUnseen, end=end)
-    overrides.mix_in(trainer.fit_loop.epoch_loop, RepeatsEpoch, dry_run=driver, end=end)
+    subclasses = [(trainer.fit_loop, EndsUnseen), (trainer.fit_loop.epoch_loop, RepeatsEpoch)]
+    give(subclasses, overrides, dry_run=driver, end=end)
 
 
 class EndsUnseen(pl.FitLoop):

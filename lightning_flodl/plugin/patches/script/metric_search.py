@@ -11,8 +11,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import partial
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import cast
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import NamedTuple, cast
 
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
@@ -32,6 +32,12 @@ _METRIC_OWN = {"update", "compute"}
 Parts = Iterator[tuple[str, object]]
 
 
+class _Globals(NamedTuple):
+    """The global variables of one file."""
+
+    variables: Mapping[str, object]
+
+
 def _package(module_name: object) -> str:
     return str(module_name).partition(".")[0]
 
@@ -41,29 +47,16 @@ def is_lightnings(kind: type) -> bool:
     return _package(kind.__module__) in _LIGHTNING
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
-
-
-def _variables_of(function: FunctionType) -> Parts:
-    """What a function can reach by name: its closure, and the globals that it uses, also those of imported modules."""
+def _closure_of(function: FunctionType) -> Parts:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # The variable is not set yet.
             yield f".{name}", cell.cell_contents
-    is_installed = any(folder in function.__code__.co_filename for folder in ("site-packages", "dist-packages"))
-    if is_installed or _package(function.__globals__.get("__name__")) in _LIBRARIES:
-        return  # A large library's globals lead on to all of it.
-    yield ".defaults", function.__defaults__
-    used = dict.fromkeys(_names_in(function.__code__))
-    for name in (name for name in used if name in function.__globals__):
-        value = function.__globals__[name]
-        if not issubclass(type(value), ModuleType):
-            yield f".{name}", value
-        elif _package(vars(value).get("__name__")) not in _LIBRARIES:
-            yield from ((f".{name}.{each}", vars(value)[each]) for each in used if each in vars(value))
+
+
+def _is_the_scripts(variables: Mapping[str, object]) -> bool:
+    """Whether these globals are of one of the script's own files. A large library's lead on to all of it."""
+    is_installed = any(folder in str(variables.get("__file__")) for folder in ("site-packages", "dist-packages"))
+    return not is_installed and _package(variables.get("__name__")) not in _LIBRARIES
 
 
 def _attributes_of(value: object) -> Parts:
@@ -87,8 +80,15 @@ def _attributes_of(value: object) -> Parts:
 def _parts(value: object) -> Parts:
     """What a value holds, each with the text that adds to the value's name."""
     kind = type(value)
-    if kind is FunctionType:
-        yield from _variables_of(cast(FunctionType, value))
+    if kind is _Globals:
+        yield from (
+            (f".{name}", each) for name, each in cast(_Globals, value).variables.items() if not name.startswith("__")
+        )
+    elif kind is FunctionType:
+        function = cast(FunctionType, value)
+        yield from _closure_of(function)
+        if _is_the_scripts(function.__globals__):
+            yield ".defaults", function.__defaults__
     elif kind in (MethodType, staticmethod, classmethod, property, partial):
         for name in ("__self__", "__func__", "fget", "func", "args", "keywords"):
             yield f".{name}", getattr(value, name, None)
@@ -108,12 +108,28 @@ def _parts(value: object) -> Parts:
         yield from _attributes_of(value)
 
 
+def _globals_behind(value: object) -> Mapping[str, object] | None:
+    """The globals that a function or a module of the script's own leads to."""
+    if type(value) not in (FunctionType, ModuleType):
+        return None
+    variables = value.__globals__ if isinstance(value, FunctionType) else vars(value)
+    return variables if _is_the_scripts(variables) else None
+
+
 def find_metrics(roots: Mapping[str, object]) -> Iterator[tuple[str, Metric | MetricCollection]]:
-    """Each metric and collection that the roots lead to, by its shortest name first. Lightning's are passed by."""
+    """Each metric and collection that the roots lead to, by its shortest name first. Lightning's are passed by.
+
+    Globals are searched only when nothing nearer is left, since they lead to much that is no part of the model.
+    """
     waiting = deque(roots.items())
+    files: deque[tuple[str, object]] = deque()
     seen = {id(root): root for root in roots.values()}
-    while waiting and len(seen) < MOST_OBJECTS:
-        name, value = waiting.popleft()
+    while (waiting or files) and len(seen) < MOST_OBJECTS:
+        name, value = (waiting or files).popleft()
+        variables = _globals_behind(value)
+        if variables is not None and id(variables) not in seen:
+            seen[id(variables)] = variables
+            files.append((name, _Globals(variables)))
         for step, part in list(_parts(value)):
             kind = type(part)
             if issubclass(kind, _PLAIN) or is_lightnings(kind):

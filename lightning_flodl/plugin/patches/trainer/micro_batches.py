@@ -4,28 +4,27 @@ The batch's transfer hooks run for each piece too, and its other hooks once.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial, wraps
-from typing import Any, NoReturn, cast
+from typing import NoReturn, cast
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from torch.utils.data import DataLoader
 
-from ...data.joining import Join
-from ...data.pieces import Pieces
-from ...engine.loaders import dataloaders
-from ...engine.overrides import Overrides
-from ...rank.cohort import listening
-from ...rank.tensors import is_dense
-from ...rank.torch_internals import marks_of
-from . import types as pl
-from .flavor import Flavor
-from .metrics import REFUSE_SYNC
-from .other_trainers import another_is_running
+from ....data.joining import Join
+from ....data.pieces import Pieces
+from ....engine.loaders import dataloaders
+from ....engine.overrides import Overrides
+from ....rank.cohort import listening
+from ....rank.tensors import is_dense
+from ....rank.torch_internals import marks_of
+from ...lightning import types as pl
+from ...lightning.flavor import Flavor
+from ...lightning.metrics import REFUSE_SYNC
+from ...lightning.other_trainers import another_is_running
 from .piece_logs import PieceLogs
 from .piece_metrics import PieceMetrics
 
@@ -40,40 +39,41 @@ def state_of(batch: object) -> list[object]:
 class MicroBatches:
     """Has the loaders of one Trainer call split each batch into pieces, and runs the step on each piece.
 
-    `parts` has the pieces of the running batch, and the first `moved` of them are on the device.
+    Without a `size` it does nothing. `pieces` has the pieces of the running batch, and the first `moved` of them are on
+    the device. While they run, `logs` takes the place of the loop's results.
     """
 
-    def __init__(self, trainer: pl.Trainer, flavor: Flavor, size: int) -> None:
+    def __init__(self, trainer: pl.Trainer, flavor: Flavor, size: int | None = None) -> None:
         self.trainer = trainer
         self.flavor = flavor
         self.size = size
-        self.parts: list[object] = []
+        self.pieces: list[object] = []
         self.sizes: list[int] = []
         self.moved = self.loader = 0
         self.metrics = PieceMetrics(trainer.lightning_module)
+        self.logs: PieceLogs | None = None
         self.shown: tuple[object, list[object]] | None = None
         self.workers: WeakKeyDictionary[dataloaders.Loader, object] = WeakKeyDictionary()
 
-    def take_over(self, overrides: Overrides) -> None:
-        trainer = self.trainer
-        epochs = self.trainer.fit_loop.epoch_loop
-        if trainer.state.fn == "fit" and not trainer.lightning_module.automatic_optimization:
+    def use(self, size: int, overrides: Overrides) -> None:
+        """Split the batches of all loaders that start from now on into pieces of at most `size` samples."""
+        is_first_use = self.size is None
+        self.size = size
+        self.workers.clear()
+        if self.trainer.state.fn == "fit" and not self.trainer.lightning_module.automatic_optimization:
             self.refuse("manual optimization, whose `training_step` would step the optimizers for each piece")
-        fetcher = self.flavor.get("loops.fetchers:_DataFetcher")
-        for name in ("__iter__", "__next__"):
-            overrides.patch(fetcher, name, self.splitting(getattr(fetcher, name)))
-        overrides.callback(self.workers.clear)
-        overrides.mix_in(trainer.strategy, StepsInPieces, micro=self)
-        overrides.mix_in(epochs, AdvancesInPieces, micro=self)
-        overrides.mix_in(epochs.automatic_optimization, OptimizesInPieces, micro=self)
-        overrides.mix_in(trainer.predict_loop, PredictsInPieces, micro=self)
-        for loop in (trainer.validate_loop, trainer.test_loop, epochs.val_loop):
-            overrides.mix_in(loop, EvaluatesInPieces, micro=self)
+        if is_first_use:
+            fetcher = self.flavor.get("loops.fetchers:_DataFetcher")
+            for name in ("__iter__", "__next__"):
+                overrides.patch(fetcher, name, self.splitting(getattr(fetcher, name)))
+            overrides.callback(self.workers.clear)
 
     def refuse(self, what: str, fix: str = "Leave it out, and give every rank a batch size that fits.") -> NoReturn:
         raise ValueError(f"micro_batch={self.size} cannot work with {what}. {fix}")
 
     def check(self, loader: object) -> None:
+        if self.size is None:
+            return
         module = self.trainer.lightning_module
         stage = self.stage
         step = getattr(module, "training_step" if stage == "train" else "_".join((stage, "step")))
@@ -109,9 +109,13 @@ class MicroBatches:
                 return stock(fetcher)
             with Overrides() as overrides:
                 for loader in set(fetcher.combined_loader.flattened):
-                    overrides.patch(loader, "collate_fn", dataloaders.collate_of(loader, self.size))
-                    if loader.persistent_workers and not hasattr(loader, "load_state_dict"):
-                        overrides.patch(loader, "_iterator", self.workers.get(loader))
+                    changes: dict[str, object] = {"collate_fn": dataloaders.collate_of(loader, self.size)}
+                    keeps_workers = loader.persistent_workers and not hasattr(loader, "load_state_dict")
+                    if keeps_workers:
+                        changes["_iterator"] = self.workers.get(loader)
+                    for name, value in changes.items():
+                        overrides.patch(loader, name, value)
+                    if keeps_workers:
                         overrides.callback(self.keep_workers, loader)
                 return stock(fetcher)
 
@@ -122,9 +126,11 @@ class MicroBatches:
 
     def take(self, batch: object, loader: int) -> object:
         """Keeps the pieces of a fetched batch, and returns the first for Lightning. A whole batch passes through."""
+        if self.size is None:
+            return batch
         leaves, spec = tree_flatten(batch)
         split = [leaf for leaf in leaves if isinstance(leaf, Pieces)]
-        self.parts = []
+        self.pieces = []
         self.moved = 0
         self.loader = loader
         self.shown = None
@@ -133,22 +139,22 @@ class MicroBatches:
         self.sizes = split[0].sizes
         if any(leaf is not None and (not isinstance(leaf, Pieces) or leaf.sizes != self.sizes) for leaf in leaves):
             self.refuse("several loaders whose batches differ in size", "Give them one batch size, with drop_last.")
-        self.parts = [tree_unflatten([e and e.parts[at] for e in leaves], spec) for at in range(len(self.sizes))]
-        return self.parts[0]
+        self.pieces = [tree_unflatten([e and e.parts[at] for e in leaves], spec) for at in range(len(self.sizes))]
+        return self.pieces[0]
 
     def arrived(self, first: object) -> object:
         """Takes the first piece once it is on the device, and returns what the batch's hooks get.
 
         The whole batch is put together only if a hook may look at it, as the user's own do.
         """
-        self.parts[0] = first
+        self.pieces[0] = first
         self.moved = 1
         shown = first
         if self.is_looked_at():
-            self.parts = [self.on_device(at) for at in range(len(self.parts))]
-            self.moved = len(self.parts)
+            self.pieces = [self.on_device(at) for at in range(len(self.pieces))]
+            self.moved = len(self.pieces)
             with torch.inference_mode(False):  # A change to a tensor of that mode would leave no mark.
-                shown = Join(self.sizes, "batch", self.refuse_use)(self.parts)
+                shown = Join(self.sizes, "batch", self.refuse_use)(self.pieces)
             self.shown = (shown, state_of(shown))
         return shown
 
@@ -166,7 +172,7 @@ class MicroBatches:
 
     def on_device(self, at: int) -> object:
         trainer = self.trainer
-        part = self.parts[at]
+        part = self.pieces[at]
         if at < self.moved:
             return part
         part = trainer.precision_plugin.convert_input(part)
@@ -184,8 +190,8 @@ class MicroBatches:
         outputs = []
         with Overrides() as overrides, listening(self.refuse_collective):
             overrides.callback(REFUSE_SYNC.reset, REFUSE_SYNC.set(self.refuse_collective))
-            if results is not None:
-                overrides.patch(results, "log", torch.compiler.disable(logs.log))
+            self.logs = logs
+            overrides.callback(setattr, self, "logs", None)
             self.metrics.begin_batch(overrides)
             for at, samples in enumerate(self.sizes):
                 piece = self.on_device(at)
@@ -202,11 +208,37 @@ class MicroBatches:
         self.refuse(f"{name} in a step, once for each piece", "Move that call to the batch's or the epoch's end.")
 
     def evaluate(self, step: Callable[..., object], batch: object, *rest: object) -> object:
-        if not self.parts:
+        if not self.pieces:
             return step(batch, *rest)
         outputs = self.run(lambda _, piece: step(piece, *rest))
-        self.parts = []
+        self.pieces = []
         return Join(self.sizes, "predictions" if self.stage == "predict" else "outputs", self.refuse_use)(outputs)
+
+    def closure(self, loop: pl.AutomaticOptimization, whole: pl.Closure, kwargs: Mapping[str, object]) -> pl.Closure:
+        """A closure for the optimizer, in place of `whole`, that runs the step and the backward pass on each piece.
+
+        Each piece's loss is weighted by its share of the batch's samples.
+        """
+        shares = [size / sum(self.sizes) for size in self.sizes]
+
+        def step(at: int, piece: object) -> dict[str, object]:
+            result = loop._training_step(OrderedDict(kwargs, batch=piece))
+            if not at and whole._zero_grad_fn is not None:
+                whole._zero_grad_fn()
+            hooks = ["on_before_backward"] * (at > 0) + ["on_after_backward"] * (at < len(shares) - 1)
+            if result.closure_loss is not None and whole._backward_fn is not None:
+                with self.without_hooks(*hooks):
+                    whole._backward_fn(result.closure_loss * shares[at])
+            return result.asdict()
+
+        def steps() -> pl.ClosureResult:
+            outputs = cast(list[dict[str, Tensor | None]], self.run(step))
+            losses = [each.pop("loss") for each in outputs]
+            terms = [loss * share for loss, share in zip(losses, shares, strict=True) if loss is not None]
+            extra = cast(dict[str, object], Join(self.sizes, "outputs", self.refuse_use)(outputs))
+            return loop.output_result_cls(torch.stack(terms).sum(0) if terms else None, extra=extra)
+
+        return type(whole)(steps)
 
     def without_hooks(self, *names: str) -> Overrides:
         overrides = Overrides()
@@ -230,90 +262,3 @@ class FirstPieces:
     def __next__(self) -> tuple[object, int, int]:
         batch, index, loader = next(self.fetcher)
         return self.micro.take(batch, 0), index, loader
-
-
-class Given:
-    """Declares the attribute that `Overrides.mix_in` gives to this module's mixins."""
-
-    micro: MicroBatches
-
-
-class StepsInPieces(Given, pl.DDPStrategy):
-    """A mixin for the strategy that checks each loader, and runs evaluation and prediction steps on each piece."""
-
-    def process_dataloader(self, dataloader: object) -> object:
-        self.micro.check(dataloader)
-        return super().process_dataloader(dataloader)
-
-    def batch_to_device(self, *args: Any, **kwargs: Any) -> object:
-        batch = super().batch_to_device(*args, **kwargs)
-        return self.micro.arrived(batch) if self.micro.parts and not self.micro.moved else batch
-
-    def validation_step(self, *args: Any) -> Any:
-        return self.micro.evaluate(super().validation_step, *args)
-
-    def test_step(self, *args: Any) -> Any:
-        return self.micro.evaluate(super().test_step, *args)
-
-    def predict_step(self, *args: object) -> object:
-        return self.micro.evaluate(super().predict_step, *args)
-
-
-class AdvancesInPieces(Given, pl.EpochLoop):
-    """A mixin for the training epoch loop that reads its batches through `FirstPieces`."""
-
-    def advance(self, data_fetcher: pl.Fetcher) -> None:
-        try:
-            super().advance(cast(pl.Fetcher, FirstPieces(data_fetcher, self.micro)))
-        finally:
-            self.micro.parts = []
-
-
-class OptimizesInPieces(Given, pl.AutomaticOptimization):
-    """A mixin that makes the optimizer's closure run `training_step` and the backward pass on each piece.
-
-    Each piece's loss is weighted by its share of the batch's samples.
-    """
-
-    def _make_closure(self, kwargs: OrderedDict[str, object], optimizer: Optimizer, batch_idx: int) -> Any:
-        whole = super()._make_closure(kwargs, optimizer, batch_idx)
-        micro = self.micro
-
-        def step(at: int, piece: object) -> dict[str, object]:
-            result = self._training_step(OrderedDict(kwargs, batch=piece))
-            if not at and whole._zero_grad_fn is not None:
-                whole._zero_grad_fn()
-            hooks = ["on_before_backward"] * (at > 0) + ["on_after_backward"] * (at < len(micro.sizes) - 1)
-            if result.closure_loss is not None and whole._backward_fn is not None:
-                with micro.without_hooks(*hooks):
-                    whole._backward_fn(result.closure_loss * (micro.sizes[at] / sum(micro.sizes)))
-            return result.asdict()
-
-        def steps() -> Any:
-            outputs = cast(list[dict[str, Any]], micro.run(step))
-            losses = [
-                (each.pop("loss"), size / sum(micro.sizes)) for each, size in zip(outputs, micro.sizes, strict=True)
-            ]
-            terms = [loss * share for loss, share in losses if loss is not None]
-            extra = cast(dict[str, object], Join(micro.sizes, "outputs", micro.refuse_use)(outputs))
-            return self.output_result_cls(torch.stack(terms).sum(0) if terms else None, extra=extra)
-
-        return type(whole)(steps) if micro.parts else whole
-
-
-class EvaluatesInPieces(Given, pl.EvaluationLoop):
-    """A mixin for a validation or test loop that hands each batch's pieces to `MicroBatches` before the step."""
-
-    def _evaluation_step(
-        self, batch: object, batch_idx: int, dataloader_idx: int, dataloader_iter: Iterator[object] | None
-    ) -> None:
-        super()._evaluation_step(self.micro.take(batch, dataloader_idx), batch_idx, dataloader_idx, dataloader_iter)
-
-
-class PredictsInPieces(Given, pl.PredictionLoop):
-    """A mixin for the prediction loop that hands each batch's pieces to `MicroBatches` before the step."""
-
-    def _predict_step(
-        self, batch: object, batch_idx: int, dataloader_idx: int, dataloader_iter: Iterator[object] | None
-    ) -> None:
-        super()._predict_step(self.micro.take(batch, dataloader_idx), batch_idx, dataloader_idx, dataloader_iter)

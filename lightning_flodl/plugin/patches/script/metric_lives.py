@@ -10,12 +10,11 @@ import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import wraps
-from typing import Any
 
 from torchmetrics import Metric, MetricCollection
 
-from ...engine.overrides import Overrides
-from ..lightning.other_trainers import another_is_running
+from ....engine.overrides import Overrides
+from ...lightning.other_trainers import another_is_running
 from .metric_search import find_metrics, is_lightnings
 
 BEFORE_THE_FIT = -1
@@ -133,14 +132,18 @@ class MetricLives:
         stock_forward = Metric.forward
 
         @wraps(stock_forward)
-        def forward(metric: Metric, /, *args: object, **kwargs: object) -> Any:
+        def forward(metric: Metric, /, *args: object, **kwargs: object) -> object:
             self._in_forward.add(id(metric))
             try:
                 return stock_forward(metric, *args, **kwargs)
             finally:
                 self._in_forward.discard(id(metric))
 
-        overrides.patch(Metric, "__init__", followed_by(Metric.__init__, self._was_made))
-        overrides.patch(Metric, "__setstate__", followed_by(Metric.__setstate__, self._was_made))
-        overrides.patch(Metric, "reset", followed_by(Metric.reset, self._was_reset))
-        overrides.patch(Metric, "forward", forward)
+        methods = {
+            "__init__": followed_by(Metric.__init__, self._was_made),
+            "__setstate__": followed_by(Metric.__setstate__, self._was_made),
+            "reset": followed_by(Metric.reset, self._was_reset),
+            "forward": forward,
+        }
+        for name, method in methods.items():
+            overrides.patch(Metric, name, method)
