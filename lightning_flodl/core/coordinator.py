@@ -84,6 +84,11 @@ class Coordinator:
         return self._stopping is not None or self.survival.shutdown is not None
 
     @property
+    def shown_phase(self) -> str:
+        """The phase for `status` and the page, where a run that is on its way to a stop is "stopping"."""
+        return "stopping" if self.stopping and not self.over else self.phase
+
+    @property
     def gathering(self) -> bool:
         return self.phase in ("waiting", "staging")
 

@@ -150,8 +150,6 @@ class Saves:
         if self._restart is not None and self._restart.step == wrote.step:
             self.states.keep_restart(wrote.fit, wrote.step, self._restart.record)
         self.states.add(str(place), wrote.fit, wrote.step)
-        # Once the ranks go on, they may delete the checkpoint before this one. A resume must know of this one by then.
-        self.states.writer.wait()
 
     def drop(self, path: str, *, local: bool) -> None:
         """Forget a checkpoint and delete our copy. Rank 0's CheckpointIO has seen to the file on its own host."""
@@ -187,25 +185,30 @@ class Saves:
         order: Recover,
         fit: int,
         mark: str = "",
-    ) -> str | None:
-        """Write a recovery file, at the first place that takes it. It never replaces a checkpoint, which is richer."""
+    ) -> Future[str | None]:
+        """Begin to write a recovery file, at the first place that takes it. The result is its path.
+
+        It never replaces a checkpoint, which is richer.
+        """
+        run = self.states.run
         facts = {"epoch": progress["epoch"], "step": progress["global_step"], "ranks": progress["ranks"], "fit": fit}
-        for place in filter(None, map(files.local_path, files.places(save_path, self.folder, mark))):
-            path = place if _replaceable(place) else place.with_name(f"shutdown{mark}.recovery")
-            try:
-                earlier_runs.make_room(str(path), self.states.run, progress["global_step"])
-                recovery.write(path, layout, progress, average)
-            except OSError as error:
-                log.error("cannot write the recovery file %s: %s", path, error)
-                continue
-            with suppress(OSError):
-                files.write_record(
-                    files.metadata_path(path), kind="recovery", **asdict(order), **facts, run=self.states.run
-                )
-            self.states.add(str(path), fit, progress["global_step"], whole=False)
-            self.states.writer.wait()
-            return str(path)
-        return None
+        places = list(filter(None, map(files.local_path, files.places(save_path, self.folder, mark))))
+
+        def write() -> str | None:
+            for place in places:
+                path = place if _replaceable(place) else place.with_name(f"shutdown{mark}.recovery")
+                try:
+                    earlier_runs.make_room(str(path), run, progress["global_step"])
+                    recovery.write(path, layout, progress, average)
+                except OSError as error:
+                    log.error("cannot write the recovery file %s: %s", path, error)
+                    continue
+                with suppress(OSError):
+                    files.write_record(files.metadata_path(path), kind="recovery", **asdict(order), **facts, run=run)
+                return str(path)
+            return None
+
+        return self.states.writer.submit(write)
 
     def _target(self, put: Put) -> Path:
         return self.folder / Path(put.keys[0]).name if put.shutdown else self._place(put.keys[0])

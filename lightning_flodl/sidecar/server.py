@@ -7,6 +7,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import zmq
@@ -27,6 +28,7 @@ from ..wire.output import encoded
 from ..wire.shared import SharedMemoryShortage
 from ..wire.states import State
 from .bulk_store import BulkStore
+from .disk_waits import POLL_SECONDS, DiskWaits
 from .folders import Folders, OpenedFit
 from .other_hosts import OtherHosts
 from .records import Records
@@ -64,6 +66,7 @@ class Server:
         self.folders = folders or Folders(run)
         self.records = Records(self.folders.own, self._clock.now, self.folders.claim_again)
         self._saves = Saves()
+        self._disk = DiskWaits()
         self._fit: Fit | None = None
         self.has_saved = False
         if self.folders.own is not None:
@@ -97,7 +100,8 @@ class Server:
     def serve(self, watch: Callable[[], Event | None]) -> bool:
         """Serve until the run is over, and say whether it finished. `watch` is asked for an event on every tick."""
         while not self.core.over:
-            poll([self._listener.endpoint], (), TICK_SECONDS)
+            poll([self._listener.endpoint], (), POLL_SECONDS if self._disk.is_waiting else TICK_SECONDS)
+            self._disk.run_due()
             self._on_events(self._listener.events(self._clock.now()))
             self._bulk_store.pump(lambda host: self._listener.lines.get(self._data.get(host, b"")))
             if self._clock.tick_is_due():
@@ -107,6 +111,7 @@ class Server:
                     if line := self._listener.lines.get(self._control[host.id]):
                         host.heard = max(host.heard, line.heard)
                 self.handle(watch() or Tick())
+        self._disk.finish()
         return self.core.phase == "done"
 
     def announce_pause(self) -> None:
@@ -210,7 +215,7 @@ class Server:
         if verb != "start":
             return m.Finish(False, f"The coordinator has no command {verb!r}. Install the same release on both hosts.")
         if not core.gathering:
-            return m.Finish(False, f"The run is already {core.phase}.")
+            return m.Finish(False, f"The run is already {core.shown_phase}.")
         ranks = core.roster.slots
         least = core.admission.min_ranks
         if ranks < least:
@@ -223,11 +228,14 @@ class Server:
         roster = self.core.roster
         outbox = self.core.outbox
         match command:
+            case c.Send(host, m.Beat() as beat):
+                self._send(self._control, host, beat)
             case c.Send(host, message):
-                self._send(self._control, host, message)
+                self._disk.in_turn(partial(self._send, self._control, host, message))
             case c.OpenRoot():
                 self._roots[command.reduce.lane].open(command)
             case c.CloseRoot():
+                self._disk.finish()
                 self._roots.clear()
                 self._bulk_store.clear()
                 self.records.close_job()
@@ -247,6 +255,7 @@ class Server:
             case m.Account():
                 self.records.epoch(command)
             case c.Disconnect(host):
+                self._disk.finish()  # The host's last messages may be among those that wait.
                 for peers in (self._control, self._data):
                     if peer := peers.pop(host, None):
                         del self._hosts[peer]
@@ -262,7 +271,7 @@ class Server:
             case c.RecordWork(member, m.Device() | m.Doing() | m.Evaluated() as told) if member in roster.active:
                 self.records.told(told, member, roster.active.index(member), roster.host_of(member).name)
             case c.Recover():
-                outbox.tell(roster.active, m.Released(self._recover(command)))
+                self._recover(command)
 
     def _open_job(self, configure: m.Configure) -> None:
         roster = self.core.roster
@@ -340,6 +349,8 @@ class Server:
             case m.Wrote():
                 self.has_saved |= request.fit > 0
                 self._saves.wrote(request, local=local)
+                if request.fit:  # Once the ranks go on, they may delete the state before. A resume must know this one.
+                    self._disk.after(self.folders.states.writer.so_far())
             case m.Restart() if self._fit is not None:
                 self._saves.restart(request, self._fit.number)
                 self._roots[0].move_on(request.progress)
@@ -351,13 +362,26 @@ class Server:
             case m.Discard(key):
                 self._bulk_store.discard(key)
 
-    def _recover(self, order: c.Recover) -> str | None:
+    def _recover(self, order: c.Recover) -> None:
+        """Write the last average, since no rank could save, and then release the ranks."""
         if (last := self._roots[0].last_average()) is None or self._fit is None:
-            return None
+            return self._release(None)
         number = self._fit.number
+        step = last[1]["global_step"]
         save_path = self.core.settings.resilience.save_path
-        if path := self._saves.recover(save_path, *last, order, number, self.folders.mark(number)):
-            self.has_saved = True
-            words = f"no rank could save; the last average is in {path}. Pass it as ckpt_path, or to cohort.load."
-            self._carry_out(c.Note("recovered", words))
-        return path
+
+        def written(path: str | None) -> None:
+            if path:
+                self.has_saved = True
+                self.folders.states.add(path, number, step, whole=False)
+                self._disk.after(self.folders.states.writer.so_far())
+                words = f"no rank could save; the last average is in {path}. Pass it as ckpt_path, or to cohort.load."
+                self._carry_out(c.Note("recovered", words))
+            self._release(path)
+
+        self._disk.after(self._saves.recover(save_path, *last, order, number, self.folders.mark(number)), written)
+
+    def _release(self, path: str | None) -> None:
+        self.core.outbox.tell(self.core.roster.active, m.Released(path))
+        for command in self.core.outbox.take():
+            self._carry_out(command)

@@ -54,8 +54,8 @@ class Status:
             return _response("404 Not Found", "text/plain", b"Try / or /state.json.\n")
         if not any(hmac.compare_digest(part, self._proof) for part in query.split(b"&")):
             if path == b"/":
-                return _response("200 OK", "text/html", page.render_phase(self._core.phase).encode())
-            return _response("200 OK", "application/json", json.dumps({"phase": self._core.phase}).encode())
+                return _response("200 OK", "text/html", page.render_phase(self._core.shown_phase).encode())
+            return _response("200 OK", "application/json", json.dumps({"phase": self._core.shown_phase}).encode())
         until, response = self._cache.get(path, (0.0, b""))
         started = time.monotonic()
         if started >= until:
@@ -83,10 +83,10 @@ class Status:
             "version": RECORD_FORMAT,
             "release": __version__,
             "run": core.run,
-            "phase": core.phase,
+            "phase": core.shown_phase,
             "waiting_for": core.awaited or None,
             "page": self.link,
-            "mode": core.settings.mode if core.job else None,
+            "mode": call.settings.mode if call.settings else None,
             "call": call.kind or None,
             "doing": call.doing or None,
             "hosts": [{"name": host.name, "devices": devices[host.id]} for host in roster.hosts.values()],
@@ -116,7 +116,7 @@ class Status:
     def _page(self) -> str:
         core = self._core
         live = self._live(self._last_call())
-        return page.render(core.run, self._records.history, phase=core.phase, now=live, awaited=core.awaited)
+        return page.render(core.run, self._records.history, phase=core.shown_phase, now=live, awaited=core.awaited)
 
     def _live(self, call: Call) -> Live:
         return Live(self._records.elapsed, self._cohort(call), self._core.window_steps())

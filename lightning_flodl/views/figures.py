@@ -74,6 +74,7 @@ class Figures(TypedDict):
     done: float | None
     seconds: float
     seconds_left: float | None
+    awaits_validation: bool
     activities: dict[str, float]
     steady_activities: dict[str, float]
 
@@ -200,6 +201,7 @@ def figures(call: Call, live: Live | None = None) -> Figures:
         done=call.outlook.done or None,
         seconds=seconds,
         seconds_left=_seconds_left(call, live),
+        awaits_validation=call.awaits_validation and not call.is_over,
         activities=whole.account(),
         steady_activities=steady_time(call, live).costs(),
     )

@@ -105,7 +105,9 @@ def _time(figures: Figures) -> str:
     left = figures["seconds_left"]
     done = figures["done"]
     time = f"{duration(figures['seconds'])} taken"
-    if left is not None:
+    if left and figures["awaits_validation"]:
+        time += f", about {duration(left)} left plus validations, of which none is timed yet"
+    elif left is not None:
         time += f", about {duration(left)} left" if left else ", none left"
     elif figures["steps_per_second"] or done:
         time += ", unknown how much is left"

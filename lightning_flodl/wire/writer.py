@@ -17,9 +17,12 @@ class Writer:
         future.set_result(write())
         return future
 
+    def so_far(self) -> Future[None]:
+        """A future that is done when every write so far is."""
+        return self.submit(lambda: None)
+
     def wait(self) -> None:
-        """Return when every write so far is done."""
-        self.submit(lambda: None).result()
+        self.so_far().result()
 
 
 class BackgroundWriter(Writer):

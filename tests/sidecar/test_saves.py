@@ -126,14 +126,6 @@ def test_the_states_hold_up_nothing_and_are_written_before_the_folder_is_let_go(
     assert States.read(tmp_path).hosts == ["late"] and restart_path(tmp_path, 1, 5).read_text() == "the record"
 
 
-def test_a_checkpoint_is_listed_before_the_ranks_may_delete_the_one_before(saves, disk, tmp_path):
-    path = tmp_path / "new.ckpt"
-    path.write_bytes(b"new")
-    threading.Timer(0.05, disk.set).start()
-    saves.wrote(m.Wrote(path=str(path), file=str(path), fit=1, step=5), local=True)
-    assert States.read(tmp_path).newest().path == str(path)
-
-
 def test_checkpoints_of_one_name_are_kept_apart_and_served(saves):
     assert send(saves, "/one/last.ckpt", b"one") != send(saves, "/two/last.ckpt", b"two")
     assert [saves.open(f"/{name}/last.ckpt").read() for name in ("one", "two")] == [b"one", b"two"]
@@ -169,7 +161,7 @@ def test_a_recovery_file_replaces_only_its_like(saves, tmp_path):
         progress = {"epoch": 0, "global_step": 7, "ranks": 2}
         return saves.recover(
             save_path, lay_out((), momentum=False), progress, np.zeros(999, np.uint8), Recover("", ""), 1
-        )
+        ).result()
 
     (whole := tmp_path / "stop.ckpt").write_bytes(b"a checkpoint")
     assert recover(whole) == recover(whole) == str(tmp_path / "shutdown.recovery")

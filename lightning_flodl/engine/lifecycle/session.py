@@ -13,6 +13,7 @@ import torch
 
 from ...core.cohort import exit_codes
 from ...core.protocol.messages import Abort, Bye, Fail
+from ...rank import forks
 from ...rank.link import Halt, Link
 from ...rank.threads import OneThreadCohort
 from ...rank.world import World
@@ -74,6 +75,7 @@ class Session:
         self._world = World(self.cohort, patience, self.overrides.patch)
         self._on_new_view()
         atexit.register(self.close)
+        forks.leave_garbage_to_parent()
 
     @property
     def can_be_joined(self) -> bool:
