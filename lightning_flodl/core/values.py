@@ -99,7 +99,7 @@ class Choice:
 class Name:
     """Accepts text that is not empty, not too long, and has no NUL character."""
 
-    def read(self, value: Any) -> str:
+    def read(self, value: object) -> str:
         _require(isinstance(value, str) and 0 < len(value) <= MOST_CHARACTERS and "\0" not in value)
         return str(value)
 

@@ -6,7 +6,7 @@ import reprlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from itertools import islice
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -95,7 +95,7 @@ class Reading(Generic[Sample]):
     runs in a worker, or a library in it would split the source again.
     """
 
-    def __init__(self, shards: Shards[Any, Sample], number: int, seed: int) -> None:
+    def __init__(self, shards: Shards[Source, Sample], number: int, seed: int) -> None:
         self.count = 0
         self.has_ended = False
         self._shards = shards

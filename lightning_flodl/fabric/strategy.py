@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, SupportsIndex, TypeVar, cast
+from typing import SupportsIndex, TypeVar, cast
 from weakref import WeakSet
 
 import torch
@@ -35,6 +35,8 @@ from ..loop.span import Span
 from .cohort import FabricCohort
 
 _T = TypeVar("_T")
+# For some keys of a state, a function that says which of that object's entries to save.
+_Filters = dict[str, Callable[[str, object], bool]]
 
 
 class _Launch(_Launcher):
@@ -47,7 +49,7 @@ class _Launch(_Launcher):
     def is_interactive_compatible(self) -> bool:
         return len(self._strategy.parallel_devices or ()) == 1
 
-    def launch(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def launch(self, function: Callable[..., _T], *args: object, **kwargs: object) -> _T:
         """With no function from the script, the job lasts until the script ends."""
         cohort = self._strategy.cohort
         try:
@@ -73,13 +75,13 @@ class _Given(CheckpointIO):
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
 
-    def load_checkpoint(self, *_: Any, **__: Any) -> Checkpoint:
+    def load_checkpoint(self, *_: object, **__: object) -> Checkpoint:
         return self._checkpoint
 
-    def save_checkpoint(self, *_: Any, **__: Any) -> None:
+    def save_checkpoint(self, *_: object, **__: object) -> None:
         raise NotImplementedError
 
-    def remove_checkpoint(self, *_: Any) -> None:
+    def remove_checkpoint(self, *_: object) -> None:
         raise NotImplementedError
 
 
@@ -88,9 +90,9 @@ class ElCheStrategy(ParallelStrategy):
         self,
         mode: str = "cpu_cadence",
         *,
-        pacing: Pacing | Mapping[str, Any] | None = None,
-        averaging: Averaging | Mapping[str, Any] | None = None,
-        resilience: Resilience | Mapping[str, Any] | None = None,
+        pacing: Pacing | Mapping[str, object] | None = None,
+        averaging: Averaging | Mapping[str, object] | None = None,
+        resilience: Resilience | Mapping[str, object] | None = None,
         micro_batch: int | Sequence[int | None] | None = None,
         run_dir: str | os.PathLike[str] | None = None,
         parallel_devices: Sequence[str | torch.device] | None = None,
@@ -108,11 +110,11 @@ class ElCheStrategy(ParallelStrategy):
         self.has_modules = False
         self._given_devices = given
         self._backward_sync_control = _NothingToSkip()
-        self._samplers: WeakSet[DistributedSampler[Any]] = WeakSet()
+        self._samplers: WeakSet[DistributedSampler[object]] = WeakSet()
 
     def train(
         self,
-        loader: DataLoader[Any] | Sequence[Any],
+        loader: DataLoader[object] | Sequence[object],
         *,
         epochs: SupportsIndex | None = None,
         max_steps: SupportsIndex | None = None,
@@ -183,20 +185,22 @@ class ElCheStrategy(ParallelStrategy):
         return self.cohort.setup(optimizer)
 
     def setup_module_and_optimizers(
-        self, module: nn.Module, optimizers: list[Optimizer], scheduler: Any = None
-    ) -> tuple[nn.Module, list[Optimizer], Any]:
+        self, module: nn.Module, optimizers: list[Optimizer], scheduler: _T | None = None
+    ) -> tuple[nn.Module, list[Optimizer], _T | None]:
         module, optimizers, _ = super().setup_module_and_optimizers(module, optimizers)
         return module, optimizers, None if scheduler is None else self.cohort.setup(scheduler)
 
     def module_to_device(self, module: nn.Module) -> None:
         module.to(self.root_device)
 
-    def process_dataloader(self, dataloader: DataLoader[Any]) -> DataLoader[Any]:
+    def process_dataloader(self, dataloader: DataLoader[_T]) -> DataLoader[_T]:
         if isinstance(sampler := dataloader.sampler, DistributedSampler) and sampler.num_replicas == self.world_size:
             self._samplers.add(sampler)
         return dataloader
 
-    def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+    def all_reduce(
+        self, tensor: object, group: object = None, reduce_op: dist.ReduceOp | str | None = "mean"
+    ) -> object:
         return _sync_ddp_if_available(tensor, group, reduce_op) if isinstance(tensor, Tensor) else tensor
 
     def barrier(self, name: str | None = None) -> None:
@@ -211,7 +215,7 @@ class ElCheStrategy(ParallelStrategy):
         return objects[0]
 
     def save_checkpoint(
-        self, path: str | Path, state: dict[str, Any], storage_options: Any = None, filter: Any = None
+        self, path: str | Path, state: Checkpoint, storage_options: object = None, filter: _Filters | None = None
     ) -> None:
         def write(ours: Checkpoint) -> None:
             checkpoint = self._convert_stateful_objects_in_state(state, filter=filter or {}) | ours
@@ -228,8 +232,12 @@ class ElCheStrategy(ParallelStrategy):
             write({})
 
     def load_checkpoint(
-        self, path: str | Path, state: Any = None, strict: bool = True, weights_only: bool | None = None
-    ) -> dict[str, Any]:
+        self,
+        path: str | Path,
+        state: nn.Module | Optimizer | Checkpoint | None = None,
+        strict: bool = True,
+        weights_only: bool | None = None,
+    ) -> Checkpoint:
         own = self.checkpoint_io
         if self.cohort.is_open:
             continues = isinstance(state, dict) and any(isinstance(each, Optimizer) for each in state.values())

@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import fsspec
 import torch
@@ -126,7 +125,7 @@ class Saved:
                 f"{path} was not written by a Cohort. To start from its weights, read it with torch.load, and call "
                 "the model's load_state_dict before train()."
             )
-        loop: dict[str, Any] = decode(stored[LOOP], trusted=not weights_only) if recovered else stored[LOOP]
+        loop: StateDict = decode(stored[LOOP], trusted=not weights_only) if recovered else stored[LOOP]
         check_format(loop.get("version"), LOOP_FORMAT, f"The checkpoint {path}")
         point = loop.get("before", loop) if is_own else loop
         position = Position(**point["position"]) if "position" in point else None

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from types import TracebackType
-from typing import Any, SupportsIndex, TypeVar, overload
+from typing import SupportsIndex, TypeVar, overload
 
 import torch
 from torch.utils.data import DataLoader
@@ -34,9 +34,9 @@ class Cohort:
         mode: str = "cpu_cadence",
         *,
         devices: int | str | Sequence[str | torch.device] = "auto",
-        pacing: Pacing | Mapping[str, Any] | None = None,
-        averaging: Averaging | Mapping[str, Any] | None = None,
-        resilience: Resilience | Mapping[str, Any] | None = None,
+        pacing: Pacing | Mapping[str, object] | None = None,
+        averaging: Averaging | Mapping[str, object] | None = None,
+        resilience: Resilience | Mapping[str, object] | None = None,
         micro_batch: int | Sequence[int | None] | None = None,
         run_dir: str | os.PathLike[str] | None = None,
     ) -> None:
@@ -115,7 +115,7 @@ class Cohort:
             training.stepping.has_read_step = True
         return block.position()[1]
 
-    def steps_per_epoch(self, loader: DataLoader[Any] | Sequence[Any], accumulate: int = 1) -> int:
+    def steps_per_epoch(self, loader: DataLoader[object] | Sequence[object], accumulate: int = 1) -> int:
         """By how much `step` rises in an epoch of this loader. Use it for the length of a schedule."""
         block = self._block
         block.files.has_used_basis = True
@@ -139,7 +139,7 @@ class Cohort:
 
     def train(
         self,
-        loader: DataLoader[Any] | Sequence[Any],
+        loader: DataLoader[object] | Sequence[object],
         *,
         epochs: SupportsIndex | None = None,
         max_steps: SupportsIndex | None = None,

@@ -4,9 +4,8 @@ Many scripts evaluate on rank 0 alone, and then lower a learning rate or note a 
 part of the data on each rank. Either way the ranks would go on with different rates, for the rest of the run.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import chain, repeat
-from typing import Any
 
 from torch import Tensor
 
@@ -24,16 +23,16 @@ class Decisions(Struct):
 
     options: list[StateDict]
     schedulers: list[StateDict]
-    entries: list[dict[Any, Any]]
+    entries: list[dict[Hashable, object]]
 
 
-def _changed(now: Mapping[Any, Any], before: Mapping[Any, Any]) -> dict[Any, Any]:
+def _changed(now: Mapping[Hashable, object], before: Mapping[Hashable, object]) -> dict[Hashable, object]:
     """An entry that changes only inside spans, such as a running sum, is each rank's own."""
     small = {key: value for key, value in now.items() if values.size_of(value) <= MOST_BYTES}
     return {key: value for key, value in small.items() if key not in before or not values.are_same(value, before[key])}
 
 
-def take(objects: Objects, dicts_before: Sequence[Mapping[Any, Any]]) -> Decisions:
+def take(objects: Objects, dicts_before: Sequence[Mapping[Hashable, object]]) -> Decisions:
     """`dicts_before` are copies from the last span's end."""
     return Decisions(
         options=[{name: group[name] for name in _OPTIONS if name in group} for group in objects.groups],

@@ -1,8 +1,8 @@
 """Holds the objects that the script has given to `setup`, and takes and restores their state."""
 
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Hashable, MutableMapping, Sequence
 from dataclasses import asdict
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -33,7 +33,7 @@ def _has(objects: Sequence[object] | nn.ModuleList, wanted: object) -> bool:
     return any(each is wanted for each in objects)
 
 
-def _storable(state: Any) -> Any:
+def _storable(state: object) -> object:
     """A copy with Python's numbers in place of numpy's, which a plain `torch.load` refuses."""
     return tree_map_only(np.generic, lambda number: number.item(), values.copied(state))
 
@@ -48,7 +48,7 @@ class Objects:
         self.modules = nn.ModuleList()
         self.optimizers: list[Optimizer] = []
         self.schedules: list[Schedule] = []
-        self.dicts: list[MutableMapping[Any, Any]] = []
+        self.dicts: list[MutableMapping[Hashable, object]] = []
         self.others: list[Stateful] = []
         self._device = device
 
@@ -110,7 +110,7 @@ class Objects:
         return [schedule.scheduler for schedule in self.schedules]
 
     @property
-    def groups(self) -> list[dict[str, Any]]:
+    def groups(self) -> list[StateDict]:
         """The parameter groups of all optimizers."""
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
@@ -170,14 +170,15 @@ class Objects:
         self.load_others(rest["others"])
 
     @staticmethod
-    def update_dict(own: MutableMapping[Any, Any], entries: dict[Any, Any]) -> None:
+    def update_dict(own: MutableMapping[Hashable, object], entries: dict[Hashable, object]) -> None:
         """A tensor goes to the device that its namesake is on."""
         for key, value in entries.items():
             before = own.get(key)
-            are_tensors = isinstance(before, torch.Tensor) and isinstance(value, torch.Tensor)
-            own[key] = value.to(before.device) if are_tensors and before is not None else value
+            if isinstance(before, torch.Tensor) and isinstance(value, torch.Tensor):
+                value = value.to(before.device)
+            own[key] = value
 
-    def load_dicts(self, states: Sequence[dict[Any, Any] | None]) -> None:
+    def load_dicts(self, states: Sequence[dict[Hashable, object] | None]) -> None:
         for own, state in zip(self.dicts, values.copied(states), strict=False):
             self.update_dict(own, state or {})
             for key in [key for key in own if state is not None and key not in state]:

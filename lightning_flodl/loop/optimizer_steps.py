@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
 from weakref import WeakSet
 
 from torch import Tensor, nn
@@ -14,7 +13,7 @@ from ..engine.model.model import CohortModel
 from ..engine.model.optimizers import is_foreign
 from .objects import Objects
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Arguments = tuple[tuple[object, ...], dict[str, object]]
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:
@@ -62,7 +61,7 @@ class OptimizerSteps:
         """Under DDP the next optimizer, such as a GAN's generator, sees this one's step from all ranks."""
         return self.model is not None and self.model.settings.sync and len(self._objects.optimizers) > 1
 
-    def _on_start(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+    def _on_start(self, optimizer: Optimizer, args: tuple[object, ...], kwargs: dict[str, object]) -> Arguments | None:
         if self.is_engines_turn:
             return None
         if self._nested and self.is_running:  # A step may call that of its base class, or of an optimizer inside.

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 from wrapt import ObjectProxy
@@ -98,5 +97,5 @@ class SchedulerProxy(ObjectProxy[LRScheduler]):
         super().__init__(schedule.scheduler)
         self._self_schedule = schedule
 
-    def step(self, *args: Any, **kwargs: Any) -> None:
+    def step(self, *args: object, **kwargs: object) -> None:
         self._self_schedule.call(*args, **kwargs)

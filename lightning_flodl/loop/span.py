@@ -23,14 +23,14 @@ class Span:
     it will get, so a span has no length.
     """
 
-    def __init__(self, whereabouts: Whereabouts, batches: Iterator[Any]) -> None:
+    def __init__(self, whereabouts: Whereabouts, batches: Iterator[object]) -> None:
         self._whereabouts = whereabouts
         self._batches = batches
 
     def __iter__(self) -> Iterator[Any]:
         return self._batches
 
-    def with_batches(self, batches: Iterator[Any]) -> "Span":
+    def with_batches(self, batches: Iterator[object]) -> "Span":
         return Span(self._whereabouts, batches)
 
     @property

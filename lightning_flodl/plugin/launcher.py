@@ -75,9 +75,9 @@ class Launcher(StockLauncher):
     def kill(self, signum: int) -> None:
         """Do nothing, since the agent ends the ranks that it started."""
 
-    def launch(self, function: Callable[..., object], *args: object, **kwargs: Any) -> object:
+    def launch(self, function: Callable[..., object], *args: object, **kwargs: object) -> object:
         strategy = self._strategy
-        trainer = kwargs.pop("trainer")
+        trainer = cast(Trainer, kwargs.pop("trainer"))
         session = trainer_session.current()
         if session is None and sessions.current() is not None:
             raise ValueError(

@@ -1,8 +1,8 @@
 """The part of the strategy that runs a batch's step: whole, in pieces for `micro_batch`, or as a slice."""
 
-from typing import Any
-
+import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from .call import Call
 from .launcher import Launcher
@@ -17,12 +17,12 @@ class Stepping(Reusable):
     def call(self) -> Call | None:
         return self.launcher.call if isinstance(self.launcher, Launcher) else None
 
-    def batch_to_device(self, batch: object, *args: Any, **kwargs: Any) -> object:
+    def batch_to_device(self, batch: object, device: torch.device | None = None, dataloader_idx: int = 0) -> object:
         call = self.call
         if call is None:
-            return super().batch_to_device(batch, *args, **kwargs)
+            return super().batch_to_device(batch, device, dataloader_idx)
         call.moving_to_device(batch)
-        moved = super().batch_to_device(batch, *args, **kwargs)
+        moved = super().batch_to_device(batch, device, dataloader_idx)
         return call.micro.arrived(moved) if call.micro.pieces and not call.micro.moved else moved
 
     def training_step(self, *args: object, **kwargs: object) -> pl.Outputs:
@@ -32,16 +32,16 @@ class Stepping(Reusable):
         with call.step_calls.in_step():
             return super().training_step(*args, **kwargs)
 
-    def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: object, **kwargs: object) -> Tensor:
         call = self.call
         loss = call.slicing.scaled(closure_loss) if call and call.slicing else closure_loss
-        return super().backward(loss, *args, **kwargs)
+        return super().backward(loss, optimizer, *args, **kwargs)
 
-    def validation_step(self, *args: object) -> Any:
+    def validation_step(self, *args: object) -> pl.Outputs:
         step = super().validation_step
         return self.call.micro.evaluate(step, *args) if self.call else step(*args)
 
-    def test_step(self, *args: object) -> Any:
+    def test_step(self, *args: object) -> pl.Outputs:
         step = super().test_step
         return self.call.micro.evaluate(step, *args) if self.call else step(*args)
 

@@ -1,14 +1,14 @@
 """The strategy, for either of Lightning's class trees: what the Trainer calls, passed on to the running call."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..core import overrides
@@ -242,8 +242,10 @@ class StrategyBase(Stepping):
             self.call.data.rng_before_iter = torch.get_rng_state()
         return dataloader
 
-    def optimizer_step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> object:
-        result = super().optimizer_step(optimizer, *args, **kwargs)
+    def optimizer_step(
+        self, optimizer: Optimizer, closure: Callable[[], object], model: nn.Module | None = None, **kwargs: object
+    ) -> object:
+        result = super().optimizer_step(optimizer, closure, model, **kwargs)
         if self.settings.sync and len(self.optimizers) > 1 and self.call and self.call.model:
             # Under DDP the next optimizer, such as a GAN's generator, sees this one's step from all ranks.
             self.call.model.average_step_of(optimizer, self.call.collectives.mass())

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -130,7 +130,7 @@ def ranges_of(tensors: Sequence[Tensor]) -> Tensor:
     return torch.stack([end.to(ends[0].device) for end in ends]) if ends else torch.zeros(0)
 
 
-def _bind(root: nn.Module, spec: TensorSpec, device: torch.device) -> tuple[dict[str, Any], str]:
+def _bind(root: nn.Module, spec: TensorSpec, device: torch.device) -> tuple[torch_internals.Table, str]:
     """Find a tensor. If another rank has made it and this one has not yet, make room for it."""
     path, _, key = spec.name.rpartition(".")
     problem = (

@@ -15,6 +15,8 @@ BackendOptions = torch._C._distributed_c10d._DistributedBackendOptions
 BatchNorm = nn.modules.batchnorm._BatchNorm
 subtract_all = torch._foreach_sub_
 load_storage = torch.storage._load_from_bytes
+# A module's parameters, buffers or children, by name.
+Table = dict[str, Any]
 PIECE_BYTES = 2**25
 # Replaces an attribute of a class or a module for a while.
 Patch = Callable[[object, str, object], None]
@@ -136,7 +138,7 @@ def nccl_group(store: dist.Store, rank: int, size: int, timeout: timedelta, devi
     return cast(dist.ProcessGroup, group)
 
 
-def tables_of(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+def tables_of(module: nn.Module) -> tuple[Table, Table, Table]:
     """A module's own parameters, buffers and children, live."""
     return module._parameters, module._buffers, module._modules
 

@@ -9,9 +9,9 @@ import pytest
 from lightning_flodl.cli import remote
 from lightning_flodl.core.cohort.commands import Note
 from lightning_flodl.core.cohort.membership import Admission
-from lightning_flodl.core.coordinator import Coordinator, Received
+from lightning_flodl.core.coordinator import Coordinator, Lost, Received, Tick
 from lightning_flodl.core.options import Pacing, Settings
-from lightning_flodl.core.protocol.messages import Device, Hello, View
+from lightning_flodl.core.protocol.messages import Device, Hello, Stop, View
 from lightning_flodl.sidecar.records import Records
 from lightning_flodl.sidecar.status import Status
 from lightning_flodl.views import text
@@ -55,6 +55,15 @@ def test_a_stranger_gets_what_any_run_in_that_phase_would_say(query):
         get(status, path + status.link[1:])  # What was built for a viewer is kept for a while.
         assert get(status, path + query) == get(other, path) and "waiting" in get(other, path)
     assert json.loads(get(status, f"/state.json{query}")) == {"phase": "waiting"}
+
+
+def test_a_run_that_is_asked_to_stop_says_so_until_it_is_over():
+    status = make()
+    status._core._stopping = (Stop("stop", "Asked."), 0.0)
+    assert status.state()["phase"] == json.loads(get(status, "/state.json"))["phase"] == "stopping"
+    status._core.handle(Tick(), 1.0)
+    status._core.handle(Lost(0, "its link ended"), 1.0)
+    assert status.state()["phase"] == "stopped"
 
 
 def test_a_token_is_good_for_one_coordinator():

@@ -7,6 +7,7 @@ import pytest
 from lightning_flodl.core.cohort.commands import Note
 from lightning_flodl.core.cohort.progress import Steps
 from lightning_flodl.core.protocol.messages import Doing
+from lightning_flodl.views import text
 from lightning_flodl.views.figures import figures
 from tests.views.recording import Teller
 
@@ -148,3 +149,16 @@ def test_max_time_ends_a_fit_sooner(teller):
     assert figures(teller.call, teller.live())["seconds_left"] == 20
     teller.now += 25
     assert figures(teller.call, teller.live())["seconds_left"] == 0
+
+
+def test_the_time_left_says_that_it_lacks_the_validations_until_it_has_timed_one(teller):
+    teller.open()
+    for activity in ("validation", ""):  # The sanity check.
+        teller.records.told(Doing(activity), 0, 0, "")
+    for window in range(1, 5):
+        teller.window(done=window / 100)
+    assert "left plus validations" in dict(text.facts(figures(teller.call, teller.live())))["time"]
+    for activity in ("validation", ""):
+        teller.records.told(Doing(activity), 0, 0, "")
+        teller.now += 1.0
+    assert dict(text.facts(figures(teller.call, teller.live())))["time"].endswith("left (4% done)")

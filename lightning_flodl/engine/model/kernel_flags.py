@@ -4,11 +4,12 @@ These choose the optimizer's kernels. They suit one device, yet travel in the op
 """
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+
+from ..checkpoint.types import StateDict
 
 _FLAGS = ("fused", "foreach", "capturable")
 
@@ -43,7 +44,7 @@ class KernelFlags:
                     _move_step_counts(optimizer, group)
 
 
-def _move_step_counts(optimizer: Optimizer, group: Mapping[str, Any]) -> None:
+def _move_step_counts(optimizer: Optimizer, group: StateDict) -> None:
     for parameter in group["params"]:
         state = optimizer.state.get(parameter, {})
         if isinstance(state.get("step"), Tensor):

@@ -240,7 +240,7 @@ class CohortModel:
     def _trained(self, stepped: Collection[int] | None) -> set[str]:
         return {spec.name for spec in describe(self.module, stepped, self.frozen.opaque) if spec.kind == TRAINED}
 
-    def _groups(self) -> list[dict[str, Any]]:
+    def _groups(self) -> list[StateDict]:
         return [group for optimizer in self.optimizers() for group in optimizer.param_groups]
 
     def _layout(self, stepped: Collection[int] | None) -> Layout:

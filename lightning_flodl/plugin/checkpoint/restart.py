@@ -3,13 +3,14 @@
 import logging
 import math
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any, cast
+from typing import cast
 
 from torch import Tensor
 
 from ...core.version import CHECKPOINT_FORMAT, check_format
 from ...engine.checkpoint import values
 from ...engine.checkpoint.types import StateDict
+from ...engine.model.followers import Stateful
 from ...engine.progress import decode, encode
 from ..lightning.callbacks import Callbacks
 from . import schedule
@@ -126,9 +127,9 @@ class Restart:
         return cls.from_dict(stored | {"states": states})
 
 
-def owners(callbacks: Callbacks) -> dict[str, Any]:
+def owners(callbacks: Callbacks) -> dict[str, Stateful]:
     """The callbacks and the datamodule, by the keys that their states have in a record."""
-    found: dict[str, Any] = {callback.state_key: callback for callback in callbacks.trainer.callbacks}
+    found: dict[str, Stateful] = {callback.state_key: callback for callback in callbacks.trainer.callbacks}
     datamodule = getattr(callbacks.trainer, "datamodule", None)
     return found if datamodule is None else found | {DATAMODULE: datamodule}
 

@@ -51,7 +51,7 @@ class Origin:
     """
 
     options: Mapping[str, object]
-    plugins: dict[str, Any]
+    plugins: dict[str, object]
     names: frozenset[str]
     taken: bool = False
 
@@ -70,7 +70,7 @@ class Reusable(DDPStrategy):
     def alone_in_a_call(self) -> AbstractContextManager[None]:
         raise NotImplementedError
 
-    def rebuild(self, **arguments: Any) -> None:
+    def rebuild(self, **arguments: object) -> None:
         raise NotImplementedError
 
     def being_connected(self, asked: object, *, is_imposed: bool) -> AbstractContextManager[None]:
@@ -84,7 +84,7 @@ class Reusable(DDPStrategy):
         """Call this at the end of the constructor. `earlier` names the attributes that a subclass had set before."""
         self.origin = Origin(options, self.plugins_now(), frozenset({"origin", *vars(self)} - earlier))
 
-    def plugins_now(self) -> dict[str, Any]:
+    def plugins_now(self) -> dict[str, object]:
         return {
             "accelerator": self._accelerator,
             "parallel_devices": [str(device) for device in self.parallel_devices or ()],
@@ -99,7 +99,7 @@ class Reusable(DDPStrategy):
             self.origin.taken = True
             return self
         other = copy.copy(self)
-        other.cluster_environment = self.origin.plugins["cluster_environment"]
+        other.cluster_environment = cast("ClusterEnvironment | None", self.origin.plugins["cluster_environment"])
         return other
 
     def __getstate__(self) -> dict[str, object]:
@@ -132,11 +132,11 @@ class InUse:
         self.strategy = strategy
         strategy.origin.taken = True
 
-    def __getstate__(self) -> tuple[Reusable, dict[str, Any]]:
+    def __getstate__(self) -> tuple[Reusable, dict[str, object]]:
         names = self.strategy.origin.names - {"_lightning_optimizers"}  # Lightning's wrappers cannot be pickled.
         return self.strategy, {name: value for name, value in vars(self.strategy).items() if name in names}
 
-    def __setstate__(self, state: tuple[Reusable, dict[str, Any]]) -> None:
+    def __setstate__(self, state: tuple[Reusable, dict[str, object]]) -> None:
         self.strategy, attributes = state
         vars(self.strategy).update(attributes)
         self.strategy.optimizers = self.strategy.optimizers

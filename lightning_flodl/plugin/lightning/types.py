@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from lightning.pytorch import Callback, LightningModule, Trainer as StockTrainer
     from lightning.pytorch.accelerators import Accelerator
     from lightning.pytorch.callbacks import BaseFinetuning, ModelCheckpoint, ProgressBar, Timer, WeightAveraging
-    from lightning.pytorch.loggers import CSVLogger
+    from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
     from lightning.pytorch.loops import (
         _AutomaticOptimization as AutomaticOptimization,
         _EvaluationLoop as EvaluationLoop,

@@ -6,7 +6,7 @@ import tempfile
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NoReturn, Protocol
+from typing import NoReturn, Protocol
 
 from torch import Tensor
 
@@ -102,7 +102,7 @@ def move_checkpoints(flavor: Flavor, scratch: Callable[[], str]) -> None:
     def is_in_scratch(path: object) -> bool:
         return os.path.abspath(str(path)).startswith(scratch() + os.sep)
 
-    def setup(self: Any, trainer: pl.Trainer, pl_module: object, stage: str) -> None:
+    def setup(self: pl.ModelCheckpoint, trainer: pl.Trainer, pl_module: object, stage: str) -> None:
         if stage == "fit" and runs_alone(trainer.strategy):
             self.dirpath = tempfile.mkdtemp(dir=scratch())
         stock_setup(self, trainer, pl_module, stage)

@@ -51,7 +51,7 @@ class Loggers:
         return [logger for logger in self.trainer.loggers if isinstance(logger, kinds)]
 
     @property
-    def with_folders(self) -> list[Any]:
+    def with_folders(self) -> "list[pl.CSVLogger | pl.TensorBoardLogger]":
         return self.of("CSVLogger", "TensorBoardLogger")
 
     def folders(self) -> list[dict[str, object]]:
@@ -110,7 +110,7 @@ class Loggers:
             elif "id" in place:
                 self.return_to_service(logger, place["id"])
 
-    def return_to_folder(self, logger: Any, place: Place, run: str, fit: int) -> None:
+    def return_to_folder(self, logger: "pl.CSVLogger | pl.TensorBoardLogger", place: Place, run: str, fit: int) -> None:
         """The run's folder is under the script's root if the project has moved, and else where it was."""
         own = {name: vars(logger)[name] for name in (*FOLDER_ATTRIBUTES, "_version") if name in vars(logger)}
         version = {"_version": int(place["number"]) if "number" in place else place["version"]}
@@ -128,7 +128,7 @@ class Loggers:
         if logger in self.of("CSVLogger"):
             stamps.put_back(os.path.join(logger.log_dir, ROWS), fit)
             self.rows_before[id(logger)] = int(place.get("earlier rows", 0))
-            self.continue_csv(logger)
+            self.continue_csv(cast(pl.CSVLogger, logger))
 
     def return_to_service(self, logger: Any, run_id: str) -> None:
         """Continue the service's run `run_id`. A logger that was used before `fit` keeps the run that it has begun."""

@@ -6,7 +6,7 @@ The batch's transfer hooks run for each piece too, and its other hooks once.
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from functools import partial, wraps
-from typing import NoReturn, cast
+from typing import NoReturn, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -28,6 +28,7 @@ from ...lightning.other_trainers import another_is_running
 from .piece_logs import PieceLogs
 from .piece_metrics import PieceMetrics
 
+T = TypeVar("T")
 STAGES = {"train": "train", "sanity_check": "validation", "validate": "validation", "test": "test"}
 
 
@@ -207,12 +208,13 @@ class MicroBatches:
     def refuse_collective(self, name: str) -> NoReturn:
         self.refuse(f"{name} in a step, once for each piece", "Move that call to the batch's or the epoch's end.")
 
-    def evaluate(self, step: Callable[..., object], batch: object, *rest: object) -> object:
+    def evaluate(self, step: Callable[..., T], batch: object, *rest: object) -> T:
         if not self.pieces:
             return step(batch, *rest)
         outputs = self.run(lambda _, piece: step(piece, *rest))
         self.pieces = []
-        return Join(self.sizes, "predictions" if self.stage == "predict" else "outputs", self.refuse_use)(outputs)
+        join = Join(self.sizes, "predictions" if self.stage == "predict" else "outputs", self.refuse_use)
+        return cast(T, join(outputs))
 
     def closure(self, loop: pl.AutomaticOptimization, whole: pl.Closure, kwargs: Mapping[str, object]) -> pl.Closure:
         """A closure for the optimizer, in place of `whole`, that runs the step and the backward pass on each piece.

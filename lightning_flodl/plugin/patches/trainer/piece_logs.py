@@ -17,7 +17,7 @@ from .piece_metrics import PieceMetrics
 class Entry(NamedTuple):
     """One `self.log` call by a piece of `samples` samples. `guessed` is the size that Lightning would infer, or 0."""
 
-    value: Any
+    value: object
     options: dict[str, Any]
     samples: int
     guessed: int = 0
@@ -63,7 +63,7 @@ class PieceLogs:
 
     def pass_on(self, results: pl.Results) -> None:
         for (fx, name, _), entries in self.entries.items():
-            values = [entry.value for entry in entries]
+            values = [entry.value for entry in entries if isinstance(entry.value, Tensor)]
             (value, options, *_) = entries[-1]
             weights, size = weights_of(entries)
             how = reduction_of(options)

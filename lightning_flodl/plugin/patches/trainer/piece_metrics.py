@@ -6,7 +6,6 @@ They add samples up themselves, but know nothing of batches.
 from collections.abc import Callable
 from copy import deepcopy
 from functools import cached_property, partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -58,7 +57,9 @@ class PieceMetrics:
         self.share = share
         self.calls = {}
 
-    def update_mean(self, update: Callable[..., None], value: Any, weight: Any = None) -> None:
+    def update_mean(
+        self, update: Callable[..., None], value: Tensor | float, weight: Tensor | float | None = None
+    ) -> None:
         """One number, such as the loss, counts once for the batch."""
         is_one = weight is None and not getattr(value, "ndim", 0)
         update(value, self.share if is_one else 1.0 if weight is None else weight)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ....engine.checkpoint.types import FilePath
 from ...lightning import types as pl
 from ...lightning.connectors import SaveRequest
 from .parts import InCall
@@ -18,8 +19,10 @@ class Trainer(InCall, pl.Trainer):
         if fit is None or not fit.steering.skips_sanity_check:
             super()._run_sanity_check()
 
-    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        self.parts.driver.save(SaveRequest(*args, **kwargs))
+    def save_checkpoint(
+        self, filepath: FilePath, weights_only: bool | None = None, storage_options: object = None
+    ) -> None:
+        self.parts.driver.save(SaveRequest(filepath, weights_only, storage_options))
 
     @property
     def log_dir(self) -> str | None:
