@@ -28,7 +28,8 @@ class _Loader(yaml.BaseLoader):
             if odd := re.search("[\u00a0\u200b\u2018\u2019\u201c\u201d]", line.partition("#")[0]):
                 character = f"U+{ord(odd[0]):04X}, a typographic quote or space"
                 raise UsageError(f"line {number}, has the character {character}. Type a plain one.")
-        self._depth = self._expanded = 0
+        self._depth = 0
+        self._expanded = 0
         self._sizes: dict[yaml.Node, int] = {}
         self._aliased: set[yaml.Node] = set()
 

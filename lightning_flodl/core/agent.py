@@ -94,7 +94,8 @@ class Agent:
         self.ranks: dict[int, Rank] = {}
         self.verdict: m.Finish | None = None
         self.lost_coordinator = False
-        self.leaving = self._ended_cleanly = False
+        self.leaving = False
+        self._ended_cleanly = False
         self._admitted = admitted
         self._children = children
         self._vital = vital
@@ -109,7 +110,9 @@ class Agent:
         self._following: m.Reduce | None = None
         self._held: list[tuple[int, m.Message]] = []
         self.timeout = Resilience().heartbeat_timeout
-        self._heard = self._last_beat = self._last_message = now
+        self._heard = now
+        self._last_beat = now
+        self._last_message = now
         self._data_came = False
 
     @property
@@ -153,7 +156,8 @@ class Agent:
                 self._following = None
 
     def from_coordinator(self, message: m.Message, now: float) -> None:
-        self._heard = self._last_message = now
+        self._heard = now
+        self._last_message = now
         if not (states.PAST if self.verdict else states.AGENT).accepts(message):
             return
         match message:

@@ -62,7 +62,9 @@ class Coordinator:
         self.outbox = c.Outbox(self.roster)
         self.survival = Survival(self.roster, self.outbox, self._on_loss, supervised)
         self.job: Job | None = None
-        self._now = self._opened = self._last_beat = now
+        self._now = now
+        self._opened = now
+        self._last_beat = now
         self._numbers = itertools.count(1)
         self._store = meetings.Store()
         self._description: m.Describe | None = None
@@ -339,7 +341,8 @@ class Coordinator:
             case m.Gather():
                 self._gather(cast(dict[int, m.Gather], requests), first)
             case m.Configure(settings):
-                self._is_training = self._fault_is_lasting = False
+                self._is_training = False
+                self._fault_is_lasting = False
                 self._saving = None
                 self.survival.open_job(settings, fits=first.fit > 0)
                 self.settings = settings

@@ -20,7 +20,8 @@ Sample = TypeVar("Sample")
 MOST_SOURCES = 10**7
 _AT_ONCE = 8
 _BRIEF = reprlib.Repr()
-_BRIEF.maxstring = _BRIEF.maxother = 300
+_BRIEF.maxstring = 300
+_BRIEF.maxother = 300
 
 
 class ReadFailed(RuntimeError):

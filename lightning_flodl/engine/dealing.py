@@ -83,7 +83,8 @@ class Dealing:
         """Adopt any rank's wish for equal steps. Returns whether the wish is new to the fit."""
         is_new = any(wishes) and not self._has_wished
         if is_new:
-            self.wishes_equal = self._has_wished = True
+            self.wishes_equal = True
+            self._has_wished = True
         return is_new
 
     def check_start(self, nominal: int) -> None:

@@ -93,6 +93,16 @@ class Progress:
     costs: tuple[float, ...] = ()
 
     @property
+    def step(self) -> int:
+        """The step that the run has reached, if each tick is one step."""
+        return self.first_step + self.tick
+
+    @property
+    def logged_step(self) -> int:
+        """The ticks since the run's start, by which loggers and schedulers count."""
+        return self.first_logged + self.tick
+
+    @property
     def basis(self) -> Basis:
         return Basis(self.nominal, self.seed, self.sampler_seed)
 

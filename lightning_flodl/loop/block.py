@@ -122,7 +122,7 @@ class Block:
 
     def position(self) -> tuple[int, int]:
         progress = self.state.progress
-        return (0, 0) if progress is None else (progress.epoch, progress.first_step + progress.tick)
+        return (0, 0) if progress is None else (progress.epoch, progress.step)
 
     def write(self, path: str) -> None:
         checkpoints.write(self.files.checkpoint(is_after_span=False), path)

@@ -226,7 +226,7 @@ class Calls:
                 parts.model.unify_trained()
                 parts.handover.describe()
         if (progress := training.progress) is not None:  # The call goes on from a saved state, or from the cohort's.
-            seeds.move_on(progress.first_step + progress.tick)
+            seeds.move_on(progress.step)
         self.saved = None
         self._arrival = None
         return training
@@ -239,7 +239,7 @@ class Calls:
             state.basis = self._cohort.agree("the seeds of train()", own)
         else:
             position.first_epoch = earlier.epoch + 1
-            position.first_step = earlier.first_step + earlier.tick
+            position.first_step = earlier.step
         for schedule in self.objects.schedules:
             schedule.begin_training(position.first_step)
         return self._make_training(parts, feed, request, position)

@@ -46,7 +46,7 @@ def build(objects: Objects, state: FitState, outer: StateDict, mark: Mark | None
         loop["position"] = asdict(mark.position)
     stamp = stamps.Stamp(state.fit).text(state.run)
     own = progress.to_dict() | outer | {RUN: state.run, FIT: state.fit, stamps.KEY: stamp, LOOP: loop}
-    return objects.states() | {"step": progress.first_step + progress.tick, "epoch": progress.epoch, KEY: own}
+    return objects.states() | {"step": progress.step, "epoch": progress.epoch, KEY: own}
 
 
 def write(checkpoint: Checkpoint, path: str) -> None:

@@ -51,7 +51,7 @@ class Files:
             if not self._around.session.local:
                 copies.send(link, path)
             if is_whole and is_average and state.progress is not None:
-                copies.announce(link, path, state.fit, state.progress.first_step + state.progress.tick)
+                copies.announce(link, path, state.fit, state.progress.step)
             else:
                 copies.announce(link, path)
 

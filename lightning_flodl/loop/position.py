@@ -56,7 +56,7 @@ class Position:
     setup: dict[str, str] = field(default_factory=dict)
 
     def next_stop(self, request: Request, progress: Progress, extent: Extent) -> float:
-        step = progress.first_step + progress.tick
+        step = progress.step
         multiple = math.inf if request.every == math.inf else (step // request.every + 1) * request.every
         return min(extent.ticks, min(multiple, self.first_step + request.max_steps) - progress.first_step)
 
@@ -69,7 +69,7 @@ class Position:
         if progress is None:
             return not (request.epochs and request.max_steps)
         epochs = progress.epoch + progress.finished - self.first_epoch
-        steps = progress.first_step + progress.tick - self.first_step
+        steps = progress.step - self.first_step
         return epochs >= request.epochs or steps >= request.max_steps
 
     def share_done(self, request: Request, progress: Progress, extent: Extent, tick: float) -> float:

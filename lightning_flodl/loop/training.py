@@ -185,7 +185,7 @@ class Training:
         progress = Progress(**vars(state.basis), accumulate=self.request.accumulate, sign=self.data.dealing.sign)
         if (earlier := state.progress) is not None:
             progress.epoch = earlier.epoch + 1
-            progress.first_step = progress.first_logged = earlier.first_step + earlier.tick
+            progress.first_step = progress.first_logged = earlier.step
             progress.window = earlier.window
             progress.costs = earlier.costs
         is_first = self.progress is None

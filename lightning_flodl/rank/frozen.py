@@ -74,7 +74,8 @@ class Frozen:
 
     def __init__(self, root: nn.Module, names: Collection[str]) -> None:
         self.thawed: set[str] = set()
-        self.steps = self._windows = 0
+        self.steps = 0
+        self._windows = 0
         self._thorough_at = 1
         self._root = root
         tensors = {name: tensor for name, tensor, *_ in walk(root) if name in names}

@@ -274,7 +274,9 @@ class CohortGroup(LocalGroup):
         """torch asks the backend what it supports."""
         return self
 
-    supports_coalescing = supports_splitting = supports_shrinking = False
+    supports_coalescing = False
+    supports_splitting = False
+    supports_shrinking = False
 
     def get_backend(self, device: torch.device) -> NoReturn:
         raise RuntimeError(f"This call needs NCCL or gloo itself, and ElCheStrategy's group is neither. {USE_GLOO}")

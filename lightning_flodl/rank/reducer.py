@@ -45,7 +45,8 @@ class Reducer(ABC):
         self.lane = lane
         self.device = device
         self.finite = True
-        self.seeded = self.extrapolates = False
+        self.seeded = False
+        self.extrapolates = False
         self.start: Start | None = None
         self.matrices: frozenset[str] = frozenset()
         self.outer_values: TrainedValues | None = None

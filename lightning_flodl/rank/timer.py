@@ -22,13 +22,17 @@ class WindowTimer:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.fetch = self.copy = self.blocked = self.collectives = 0.0
+        self.fetch = 0.0
+        self.copy = 0.0
+        self.blocked = 0.0
+        self.collectives = 0.0
         self._device = device
         self._cuda = device.type == "cuda"
         self._spans: list[tuple[_Mark, _Mark]] = []
         self._first: tuple[_Mark, _Mark] | None = None
         self._start: _Mark | None = None
-        self._host_start = self._host_busy = 0.0
+        self._host_start = 0.0
+        self._host_busy = 0.0
         self._events: list[torch.cuda.Event] = []
         if self._cuda:
             weakref.finalize(self, _spare_events[device].extend, self._events)

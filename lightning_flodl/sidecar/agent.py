@@ -50,7 +50,8 @@ class AgentShell:
     held: Held
 
     def __init__(self, config: AgentConfig) -> None:
-        self.leave_asked = self.launcher_gone = False
+        self.leave_asked = False
+        self.launcher_gone = False
         self._config = config
         self._clock = AwakeClock()
         self._processes: dict[int, Process] = {}

@@ -50,7 +50,8 @@ class Relay:
         self._reduce: Reduce | None = None
         self._staged: Reduce | None = None
         self._pieces: list[Piece] = []
-        self._sent = self._received = 0
+        self._sent = 0
+        self._received = 0
         self._began = 0.0
         self._scratch = [np.empty(LOCAL_BYTES, np.uint8) for _ in range(MAX_THREADS + 1)]
         self._pool = ThreadPoolExecutor(MAX_THREADS)
@@ -78,7 +79,8 @@ class Relay:
         """The member is done with this lane, or with its Trainer call. The averages are freed with the last member."""
         self.forget(member)
         if not self._slots:
-            self._average = self._next = None
+            self._average = None
+            self._next = None
             vars(self).pop("_packer", None)
 
     def reduce(self, reduce: Reduce) -> None:
@@ -93,7 +95,8 @@ class Relay:
         self._packer.open()
         self._pieces = self._next.open(reduce)
         self._reduce = reduce
-        self._sent = self._received = 0
+        self._sent = 0
+        self._received = 0
         self._guarded(self._send_more if reduce.hosts else self._reduce_alone)
 
     def chunk(self, chunk: Chunk) -> None:

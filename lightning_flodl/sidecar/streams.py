@@ -26,7 +26,8 @@ class Output:
         self.fd = fd
         self._target = target
         self._prefix = prefix
-        self.tail = self._rest = b""
+        self.tail = b""
+        self._rest = b""
         self.ended = False
 
     def pump(self) -> int:

@@ -114,7 +114,8 @@ class Call:
         self.events: deque[Row] = deque(maxlen=MOST_EVENTS)
         self.all_events = 0
         self.outlook = Outlook()
-        self._slice_seconds = self._evaluated_at = 0.0
+        self._slice_seconds = 0.0
+        self._evaluated_at = 0.0
         self._is_settled = False
         self._is_starting = True
 
@@ -177,7 +178,8 @@ class Call:
     def resume(self, row: Row) -> "Resumed":
         """`row` opens a job that goes on with this call. The time between the two is left out."""
         self.finished = False
-        self.error = self.doing = ""
+        self.error = ""
+        self.doing = ""
         self._is_settled = False
         self._is_starting = True
         self.gone.clear()

@@ -45,7 +45,8 @@ class Channel:
         self._key: X25519PrivateKey | None = None
         self._greeting = b""
         self._ciphers: tuple[AESGCM, AESGCM] | None = None
-        self._sent = self._received = 0
+        self._sent = 0
+        self._received = 0
         self._buffer = bytearray()
         self._parts: list[bytes] = []
         self._reply = self._greet() if dialer else b""

@@ -35,8 +35,13 @@ class Line:
     """
 
     def __init__(self, now: float) -> None:
-        self.received = self.in_flight = self.fruitless = self._confirmed = self._owed = 0
-        self.heard = self._told = now
+        self.received = 0
+        self.in_flight = 0
+        self.fruitless = 0
+        self._confirmed = 0
+        self._owed = 0
+        self.heard = now
+        self._told = now
         self.closed_at: float | None = None
         self._unconfirmed: deque[bytes] = deque()
         self._connection: tuple[Endpoint, bytes] | None = None

@@ -24,7 +24,10 @@ class Guard:
     def __init__(self) -> None:
         self.backed_off = 0.0
         self.cause = ""
-        self._scatter = self._for_loss = self._level = self._change = 0.0
+        self._scatter = 0.0
+        self._for_loss = 0.0
+        self._level = 0.0
+        self._change = 0.0
         self._recent: deque[float] = deque(maxlen=RISEN_WINDOWS)
         self._seen = 0
 

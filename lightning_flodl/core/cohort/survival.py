@@ -31,8 +31,10 @@ class Survival:
         self._supervised = supervised
         self._settings = Settings()
         self._failures = 0
-        self._any_finished = self._script_ended = False
-        self._failed = self._killed = ""
+        self._any_finished = False
+        self._script_ended = False
+        self._failed = ""
+        self._killed = ""
 
     @property
     def unfinished(self) -> str:

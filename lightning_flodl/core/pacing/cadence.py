@@ -59,11 +59,15 @@ class Cadence:
         self._ratios = dict(enumerate(pacing.ratios or ()))
         self._carry: dict[int, float] = {}
         self._idle: dict[int, float] = {}
-        self._last_total = self._covering = 0
+        self._last_total = 0
+        self._covering = 0
         self._reduces: deque[float] = deque(maxlen=3)
         self._slacks: deque[float] = deque(maxlen=20)
-        self._full = self._alone = False
-        self._stalled = self._reduce_seconds = self._anchor = 0.0
+        self._full = False
+        self._alone = False
+        self._stalled = 0.0
+        self._reduce_seconds = 0.0
+        self._anchor = 0.0
 
     def costs(self, members: Iterable[int]) -> dict[int, float]:
         """Seconds per step; 0 for a member that has not been measured."""
@@ -186,7 +190,10 @@ class Cadence:
         longest = max([timings[member].busy for member in samples])
         # `fill`, `slack` and `stalled` first count the steps that the cohort lost to each cause. Divided by its `rate`,
         # they become the seconds that the cohort needs for those steps.
-        rate = fill = slack = stalled = 0.0
+        rate = 0.0
+        fill = 0.0
+        slack = 0.0
+        stalled = 0.0
         for member, cost in costs.items():
             timing = timings[member]
             rate += 1 / cost

@@ -45,7 +45,8 @@ class Trial:
 
     def __init__(self, member: int) -> None:
         self._member = member
-        self._deadline = self._latest = math.inf
+        self._deadline = math.inf
+        self._latest = math.inf
         self._reports: list[WindowReport] = []
         # Each member's windows, by the steps that it had behind it: none, fewer than WARM_UP, and more.
         self._timed: dict[int, list[Timed]] = defaultdict(lambda: [Timed(), Timed(), Timed()])

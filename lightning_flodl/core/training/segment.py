@@ -66,7 +66,8 @@ class Segment:
         self._tallies = begin.ticks.tallies
         self._view = roster.view()
         self._ahead: dict[int, int] = {}
-        self._was_cut = self._is_cut = True
+        self._was_cut = True
+        self._is_cut = True
 
     @property
     def is_in_step(self) -> bool:

@@ -21,7 +21,7 @@ class Clock:
 
     @property
     def global_step(self) -> int:
-        return self.progress.first_step + self.progress.tick
+        return self.progress.step
 
     @property
     def can_pause(self) -> bool:

@@ -142,9 +142,12 @@ class LeasedSources(Source):
         self._stepped = {}
         self._unreported = {}
         self._tickets = {}
-        self._next = self._latest = None
-        self._last = self._repeats = False
-        self._samples = self._step_ends_at = 0
+        self._next = None
+        self._latest = None
+        self._last = False
+        self._repeats = False
+        self._samples = 0
+        self._step_ends_at = 0
         self._assign()
 
     def _assign(self) -> None:

@@ -18,7 +18,8 @@ class Source(ABC):
     `fetch_seconds` is how long a step's batches took to come.
     """
 
-    depth = consumed = 0
+    depth = 0
+    consumed = 0
     fetch_seconds = 0.0
     sized = True
     # Whether the ledger keeps the offset of a stream that has ended.

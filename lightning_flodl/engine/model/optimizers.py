@@ -59,7 +59,8 @@ class OptimizerCheck:
         self._steps: dict[int, int] = {}
         self._histories: dict[int, _History] = {}
         self._traces: list[_Trace] = []
-        self._planted = self._reduced = False
+        self._planted = False
+        self._reduced = False
 
     @contextmanager
     def stepping(self, optimizer: Optimizer) -> Iterator[None]:

@@ -81,6 +81,6 @@ def load(trainer: Trainer, text: str) -> bool:
 
 def _replay(trainer: Trainer, progress: Progress) -> None:
     for config in trainer.lr_scheduler_configs:
-        steps = progress.first_logged + progress.tick if config.interval == "step" else progress.epoch
+        steps = progress.logged_step if config.interval == "step" else progress.epoch
         for _ in range(0 if config.reduce_on_plateau else steps // config.frequency):
             config.scheduler.step()  # type: ignore[call-arg]

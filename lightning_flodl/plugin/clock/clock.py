@@ -49,7 +49,7 @@ class TrainerClock(Clock):
         self._has_moved = False
         self._is_awaited = False
         self._averagers = loop.callbacks.averagers
-        self._logged = progress.first_logged + progress.tick
+        self._logged = progress.logged_step
         loop.callbacks.batches = self.batches
         self.hand.begin_epoch(progress, extent, work.schedulers.all())
         self.dial.begin_epoch(progress, extent, self.global_step)
@@ -141,7 +141,8 @@ class TrainerClock(Clock):
         self._show()
 
     def end_segment(self) -> None:
-        self._in_segment = self._in_step = False
+        self._in_segment = False
+        self._in_step = False
         self._show()
 
     def set_grain(self, grain: int) -> None:
@@ -209,7 +210,8 @@ class TrainerClock(Clock):
 
     def begin_step(self, step: Step, *, is_first: bool) -> bool:
         """Returns whether the step is logged: it is if it crosses a multiple of the interval."""
-        self._in_step = self._has_stepped = True
+        self._in_step = True
+        self._has_stepped = True
         self._step = step
         self._has_moved = False
         self._is_awaited = is_first or self._is_at_awaited_tick()

@@ -30,7 +30,7 @@ class Clockwork:
         The number is negative if the process was resumed within that epoch.
         """
         if self._first_tick is None:
-            self._first_tick = progress.first_logged + progress.tick
+            self._first_tick = progress.logged_step
         return progress.first_logged - self._first_tick
 
 

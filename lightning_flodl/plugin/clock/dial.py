@@ -45,7 +45,9 @@ class Dial:
         self._with_round: list[int] = []
         self._round_until = -1
         self._stop = math.inf
-        self._begun = self._from_start = self._has_run_eagerly = False
+        self._begun = False
+        self._from_start = False
+        self._has_run_eagerly = False
 
     def begin_epoch(self, progress: Progress, extent: Extent, global_step: int) -> None:
         self._progress = progress
@@ -143,7 +145,9 @@ class Dial:
     def _current_marks(self) -> list[int]:
         has_news = self.steps.changed or self.batches.changed or self.totals.changed
         if has_news or (self._marks and self._marks[0] < self.shown):
-            self.steps.changed = self.batches.changed = self.totals.changed = False
+            self.steps.changed = False
+            self.batches.changed = False
+            self.totals.changed = False
             of_totals = self._of_batches(self.totals, self._progress.first_batch)
             sources = (self._of_steps(), self._of_batches(self.batches, 0), of_totals)
             found = {tick for ticks in sources for tick in islice(ticks, marks.MOST + 3)}

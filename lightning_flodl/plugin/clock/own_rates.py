@@ -35,7 +35,8 @@ class OwnRates:
 
     def begin_epoch(self) -> None:
         self.run = None
-        self._last_step = self._last_end = (-1, [])
+        self._last_step = (-1, [])
+        self._last_end = (-1, [])
         self._quiet_steps = 0
 
     def begin_step(self) -> None:

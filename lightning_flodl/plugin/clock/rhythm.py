@@ -34,7 +34,8 @@ class Rhythm:
     def set(self, count: int, tick: int) -> None:
         self._count = count
         self.tick = tick
-        self._open_ticks = self._open_calls = 0
+        self._open_ticks = 0
+        self._open_calls = 0
 
     @property
     def pace(self) -> int:
@@ -62,7 +63,8 @@ class Rhythm:
             self.tick = tick
         if calls == self.usual:
             self._count += max(0, calls * self._open_ticks - self._open_calls)
-            self._open_ticks = self._open_calls = 0
+            self._open_ticks = 0
+            self._open_calls = 0
         self._last = calls
 
     def add_late(self, calls: int, *, is_awaited: bool) -> None:

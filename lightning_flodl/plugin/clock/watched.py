@@ -55,7 +55,8 @@ class Notes:
         # Code that compares with the last value that it saw waits for nothing.
         if period and (period, value % period) not in self.periods:
             self.periods.add((period, value % period))
-            self.changed = self.has_waited = True
+            self.changed = True
+            self.has_waited = True
         elif not period and (value > self.now or not value) and value not in self.points:
             self.points.add(value)
             self.changed = True

@@ -56,7 +56,9 @@ class Evaluation:
         self._trainer = callbacks.trainer
         self._cohort = collectives.cohort
         self._journal = journal
-        self._observed = self._noticed = self._shared = False
+        self._observed = False
+        self._noticed = False
+        self._shared = False
         self._watch: Watch | None = None
         self._batches = 0
         self._cost = 0.0

@@ -83,7 +83,7 @@ class Fitting:
             # The run has had its sanity check, and the callbacks have counted it.
             loop.skips_sanity_check = True
         if self._state.is_own and self._earlier is not None and self._cohort.leads:
-            self._loggers.go_back_to(self._earlier.first_logged + self._earlier.tick, loop.callbacks.overrides)
+            self._loggers.go_back_to(self._earlier.logged_step, loop.callbacks.overrides)
         self._state.progress = self._resume if stored and self._resume else self._earlier
         self._model.load_outer_state(stored)
         loop.set_epoch(epoch, within=self._resume is not None)
@@ -93,7 +93,7 @@ class Fitting:
         if self._replay:
             loop.set_steps(0, checkpoint["global_step"])
         elif self._resume is None and self._earlier:
-            loop.logged = max(loop.logged, self._earlier.first_logged + self._earlier.tick)
+            loop.logged = max(loop.logged, self._earlier.logged_step)
 
     def _is_over(self, record: Restart, progress: Progress, checkpoint: Checkpoint) -> bool:
         """Whether the checkpoint's epoch is over. One that a limit has ended goes on if the limit has been raised."""

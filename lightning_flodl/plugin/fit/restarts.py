@@ -102,7 +102,8 @@ class Restarts:
             self._tell(self._record(), complete=True)
         if self.is_replaying and callbacks.leftovers is not None and self._cohort.leads:
             callbacks.leftovers.remove_replaced()
-        self.is_replaying = self._state.at_boundary = False
+        self.is_replaying = False
+        self._state.at_boundary = False
 
     @contextmanager
     def standing_still(self) -> Iterator[None]:

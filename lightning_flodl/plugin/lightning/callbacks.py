@@ -47,7 +47,8 @@ class Callbacks:
         self.overrides = overrides
         self.batches: Callable[[], int] = int
         self.at_stop: Callable[[], bool] = bool
-        self.ending = self.saving = False
+        self.ending = False
+        self.saving = False
         self.batch: object = None
         self.subclassed: list[pl.Callback] = []
         self.adapt: Callable[[pl.Callback], None] = lambda _: None

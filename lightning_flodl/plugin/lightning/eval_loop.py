@@ -67,7 +67,8 @@ class EvalLoop:
     def drop_data(self) -> None:
         if self.loop._combined_loader is not None:
             self.loop._combined_loader.reset()
-        self.loop._combined_loader = self.loop._data_fetcher = None
+        self.loop._combined_loader = None
+        self.loop._data_fetcher = None
 
     def run_further(self, batches: Further, micro_batch: int | None) -> None:
         """Run more batches of loaders that have ended."""

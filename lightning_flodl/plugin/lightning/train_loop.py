@@ -63,7 +63,11 @@ class TrainLoop:
         self.results = self.epochs._results
         self.global_step: int | None = None
         self.batch_idx: int | None = None
-        self.stepping = self.log_now = self.epoch_complete = self.is_last = self.skipped = False
+        self.stepping = False
+        self.log_now = False
+        self.epoch_complete = False
+        self.is_last = False
+        self.skipped = False
         self.gradient_is_spent = True
         self.is_last_batch_read = False
         self.watch_total: Callable[[int], int] = int
@@ -126,7 +130,8 @@ class TrainLoop:
         """Have the next `setup_data` ask for the loaders again."""
         if self.fit._data_fetcher is not None:
             self.fit._data_fetcher.teardown()
-        self.fit._combined_loader = self.fit._data_fetcher = None
+        self.fit._combined_loader = None
+        self.fit._data_fetcher = None
 
     def load_with(self, states: list[StateDict]) -> None:
         """What the next `setup_data` gives to the stateful loaders."""

@@ -65,7 +65,8 @@ class TrainingData:
         self._beat = partial(cohort.link.pulse.beat, PATIENT)
         self._loaded_for: tuple[int, ...] = ()
         self._samples: dict[str, str] = {}
-        self._randomness = self._owed_randomness = ""
+        self._randomness = ""
+        self._owed_randomness = ""
         self._stated = 0.0
         self._resharded = False
         loop.callbacks.overrides.callback(setattr, Shards, "epoch_seed", Shards.epoch_seed)

@@ -43,11 +43,15 @@ class Stream(Source):
         self.fetcher = fetcher if loaders.fetches_itself(fetcher) else cast(Fetcher, self)
         self.is_stateful = loaders.is_stateful(fetcher.combined_loader, any)
         self.number: int | None = None
-        self.sized = self._idle = False
-        self._step_ends_at = self._samples = self._base = 0
+        self.sized = False
+        self._idle = False
+        self._step_ends_at = 0
+        self._samples = 0
+        self._base = 0
         self._stepped: Read | None = None
         self._states: list[StateDict] = []
-        self._must_load = self._has_run_out = False
+        self._must_load = False
+        self._has_run_out = False
 
     @property
     def exhausted(self) -> bool:
@@ -161,7 +165,8 @@ class Stream(Source):
             loaders.load_states(self._own.combined_loader, self._states)
         if not self._started:
             iter(self._own)
-        self._must_load = self._has_run_out = False
+        self._must_load = False
+        self._has_run_out = False
         self._started = False
         self._base = base
         self.consumed = offset

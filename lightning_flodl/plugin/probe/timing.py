@@ -54,7 +54,8 @@ class Timing:
         self._cohort = cohort
         self._max_steps = loop.trainer.max_steps
         self._max_epochs = loop.trainer.max_epochs or -1
-        self._waited = self._waited_before = 0.0
+        self._waited = 0.0
+        self._waited_before = 0.0
         self._computed = False
         self._stepped = False
         self._steps_before = 0

@@ -196,7 +196,8 @@ def hand_to(driver: Driver, trainer: pl.Trainer, flavor: Flavor, overrides: Over
     def end() -> NoReturn:
         raise flavor.tuner_exit
 
-    trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
+    trainer.fit_loop.min_epochs = None
+    trainer.fit_loop.epoch_loop.min_steps = None
     subclasses = [(trainer.fit_loop, EndsUnseen), (trainer.fit_loop.epoch_loop, RepeatsEpoch)]
     give(subclasses, overrides, dry_run=driver, end=end)
 

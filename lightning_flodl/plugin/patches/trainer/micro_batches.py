@@ -50,7 +50,8 @@ class MicroBatches:
         self.size = size
         self.pieces: list[object] = []
         self.sizes: list[int] = []
-        self.moved = self.loader = 0
+        self.moved = 0
+        self.loader = 0
         self.metrics = PieceMetrics(trainer.lightning_module)
         self.logs: PieceLogs | None = None
         self.shown: tuple[object, list[object]] | None = None
