@@ -232,7 +232,7 @@ class StrategyBase(Stepping):
 
     def training_step(self, *args: object, **kwargs: object) -> pl.Outputs:
         if self._unsynchronized is not None:
-            self._unsynchronized.check(self.world_size)
+            self._unsynchronized.check(lambda: self.world_size)
         return super().training_step(*args, **kwargs)
 
     def process_dataloader(self, dataloader: object) -> object:

@@ -245,8 +245,8 @@ class HandCounts:
 
     def _raise_counts(self, counts: Sequence[int]) -> None:
         before = self._padded(self._progress.counts)
-        with self.letting_through():
-            for scheduler, old, new in zip(self._schedulers, before[1:], counts[1:], strict=True):
-                for _ in range(new - old):
+        for scheduler, old, new in zip(self._schedulers, before[1:], counts[1:], strict=True):
+            for _ in range(new - old):
+                with self.letting_through():
                     scheduler.step()
         self._progress.counts = tuple(map(max, before, counts))

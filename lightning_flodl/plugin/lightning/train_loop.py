@@ -41,8 +41,8 @@ class Driver(Protocol):
 
 
 def fill(tracker: pl.ShortTracker, count: int, lag: int = 0) -> None:
-    for name in vars(tracker):
-        setattr(tracker, name, max(0, count - lag) if name == "completed" else count)
+    counts = vars(tracker)
+    counts.update(dict.fromkeys(counts, count), completed=max(0, count - lag))
 
 
 class TrainLoop:

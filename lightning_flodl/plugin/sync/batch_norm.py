@@ -3,6 +3,8 @@
 `sync_batchnorm=True` is honoured only where every step is shared and runs on a GPU.
 """
 
+from collections.abc import Callable
+
 from torch import nn
 
 from ...rank.torch_internals import BatchNorm
@@ -20,10 +22,10 @@ class Unsynchronized:
         self._asked = asked
         self._windowed = windowed
 
-    def check(self, ranks: int) -> None:
+    def check(self, ranks: Callable[[], int]) -> None:
         """Raise if such a layer is in training mode. It runs before each step, since hooks freeze and thaw layers."""
         name = next((name for name, layer in self._layers if layer.training), None)
-        if name is None or ranks == 1:
+        if name is None or ranks() == 1:
             return
         wish = "sync_batchnorm=True" if self._asked else "SyncBatchNorm"
         why = "ranks take different numbers of steps" if self._windowed else "torch synchronizes it only on GPUs"
