@@ -48,6 +48,9 @@ def outer_step(
 ) -> None:
     """Write the next average to `new`, from the `last` one and the mean `step`, which may be overwritten.
 
+    Here `step` is the start less the average, as a gradient would be. This runs on every region, on numpy's arrays and
+    on torch's tensors, so a rule must leave alone any region that is not TRAINED.
+
     `new` may share memory with `step` or with `last`. `sub` is numpy's or torch's subtraction.
     """
     if new.velocity is not None and last.velocity is not None and rule.has_momentum:

@@ -1,4 +1,4 @@
-"""Drives Lightning's fit loop from outside: its own `advance` runs each batch, and we say what the counters show."""
+"""Reads and sets the state of Lightning's fit loop, such as the counters that each batch's hooks see."""
 
 import copy
 import time
@@ -26,7 +26,7 @@ class OptimizerCheck(Protocol):
 
 
 class Driver(Protocol):
-    """The object that runs each epoch in place of Lightning, and that the fit loop tells how far it has come."""
+    """Runs each epoch in place of Lightning, and hears how far the fit loop has come. `Fitting` implements it."""
 
     def restored(self, checkpoint: Checkpoint) -> None: ...
     def loading_model(self) -> AbstractContextManager[None]: ...
