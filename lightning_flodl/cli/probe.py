@@ -31,6 +31,7 @@ class _Server(Server):
     @override
     def _recover(self, order: Recover) -> None:
         """Nothing that a probe has trained is worth a file."""
+        self._release(None)
 
     @override
     def _announce(self, mode: str, view: View, folder: Path) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from lightning_utilities.core.rank_zero import rank_zero_info
+from torch import Tensor
 from torch.utils.data import DistributedSampler
 
 from ..core.cohort import exit_codes
@@ -108,7 +109,7 @@ class Call:
         self._loggers = Loggers(trainer, setup.flavor)
         self.micro = MicroBatches(trainer, setup.flavor)
         self.step_calls = StepCalls(trainer.lightning_module, self._overrides)
-        self.slicing: Slicing | None = None
+        self._slicing: Slicing | None = None
         self._outcome: Callable[[], object] | None = None
         # The run folder is written by a sidecar, which knows no remote file system.
         root = files.local_path(trainer.default_root_dir) or Path.cwd()
@@ -116,7 +117,7 @@ class Call:
         self._job = Job(session, setup.settings, setup.state, getattr(trainer.state.fn, "value", ""), folder)
         self._journal = Journal(session.cohort)
         self._halting = Halting(TrainerSaver(trainer, session), session, setup.state, self._job.target)
-        self._parts = Parts(self, setup.flavor, self.micro)
+        self._parts = Parts(self, setup.flavor, self.micro, self.step_calls)
 
     def run(self, function: Callable[[], _T]) -> _T:
         if (ended := self._session.ended) is not None:
@@ -173,6 +174,8 @@ class Call:
         self._evaluation = Evaluation(self.callbacks, self.collectives, state, settings, self._journal)
         subclasses.for_evaluation(trainer, self._parts, self._evaluation, self._overrides)
         state.micro_batch = devices.micro_batch(self._setup.micro_batches, session)
+        if self._may_split_batches():
+            subclasses.for_pieces_and_slices(trainer, self._parts, self._overrides)
         if state.micro_batch is not None:
             self.micro.use(state.micro_batch, self._overrides)
         if fits:
@@ -184,10 +187,13 @@ class Call:
             data.loop.before_step = model.starts.before_step
             subclasses.for_fit(trainer, self._parts, FitParts(self._fitting, data.loop, data), self._overrides)
             if settings.slices:
-                self.slicing = Slicing(data, settings)
-                self.slicing.take_over(self.collectives, self.step_calls)
+                self._slicing = Slicing(data, settings)
+                self._slicing.take_over(self.collectives, self.step_calls)
         if not cohort.joining and (fits or cohort.size > 1):
             model.unify(None if fits else ())
+
+    def _may_split_batches(self) -> bool:
+        return self._setup.state.micro_batch is not None or self._setup.settings.slices
 
     def _open(self) -> None:
         trainer = self._trainer
@@ -304,6 +310,9 @@ class Call:
 
     def moving_to_device(self, batch: object) -> None:
         """The strategy shows each batch or piece here. Only a probe looks at it."""
+
+    def scaled_loss(self, loss: Tensor) -> Tensor:
+        return loss if self._slicing is None else self._slicing.scaled(loss)
 
     def on_requeue(self) -> None:
         self._halting.on_requeue()

@@ -24,7 +24,7 @@ from ..rank import visibility
 from ..rank.group import Op
 from ..sidecar import config
 from ..wire import stamps
-from .call import Setup
+from .call import Call, Setup
 from .checkpoint import continuing, restart, resuming, saving
 from .environment import EnvironmentBase
 from .launcher import Launcher
@@ -33,8 +33,7 @@ from .lifecycle.trainer_session import TrainerSession
 from .lightning import types as pl
 from .lightning.connectors import finish_writing
 from .lightning.flavor import Flavor
-from .lightning.reuse import Place
-from .steps import Stepping
+from .lightning.reuse import Place, Reusable
 from .sync.batch_norm import Unsynchronized
 from .sync.collectives import Collectives
 
@@ -42,7 +41,7 @@ _T = TypeVar("_T")
 _START_METHODS = ("popen", "spawn", "fork", "forkserver")
 
 
-class StrategyBase(Stepping):
+class StrategyBase(Reusable):
     flavor: ClassVar[Flavor]
     environment_class: ClassVar[type[EnvironmentBase]]
     _environment: pl.ClusterEnvironment | None
@@ -164,6 +163,10 @@ class StrategyBase(Stepping):
         return None if self.runs_alone else trainer_session.current()
 
     @property
+    def call(self) -> Call | None:
+        return self.launcher.call if isinstance(self.launcher, Launcher) else None
+
+    @property
     def cluster_environment(self) -> pl.ClusterEnvironment | None:
         return self._environment
 
@@ -236,8 +239,6 @@ class StrategyBase(Stepping):
         return super().training_step(*args, **kwargs)
 
     def process_dataloader(self, dataloader: object) -> object:
-        if self.call is not None:
-            self.call.micro.check(dataloader)
         if self.call is not None and self.call.data is not None:
             self.call.data.rng_before_iter = torch.get_rng_state()
         return dataloader

@@ -20,8 +20,8 @@ EVERY_RANK = -1
 # Where a call is made if no hook is known to be running.
 NO_HOOK = "the script or a datamodule"
 LISTENER: ContextVar[Callable[[str], None] | None] = ContextVar("listener", default=None)
-# Called whenever the number of ranks is read, to learn whether the script shards its data by that.
-SIZE_LISTENER: ContextVar[Callable[[], None] | None] = ContextVar("size_listener", default=None)
+# These are called whenever any thread reads the number of ranks, to learn whether the script shards its data by that.
+SIZE_LISTENERS: list[Callable[[], None]] = []
 _LIBRARIES = {
     *("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "lightning_flodl"),
     *("torch", "torchmetrics", "contextlib"),
@@ -95,7 +95,7 @@ class Cohort:
 
     @property
     def size(self) -> int:
-        if listener := SIZE_LISTENER.get():
+        for listener in SIZE_LISTENERS:
             listener()
         return len(self.view.members)
 

@@ -90,18 +90,23 @@ def test_metrics_are_found_wherever_a_script_holds_them():
     module.slotted = Slotted()
     module.slotted.metric = SumMetric()
     found = dict(find_metrics({"": module, "Counting": SimpleNamespace(metric=SumMetric())}))
-    assert set(found) == {
-        *(
-            "plain['train'][0]",
-            "collection",
-            "collection.sum",
-            "wrapper",
-            "wrapper.metrics.0",
-            "slotted.metric",
-            "shared",
-        ),
-        *("shared", "training_step.enclosed", "training_step.GLOBAL", "Counting.metric"),
+    assert {name for name in found if not name.startswith("tests.")} == {
+        *("plain['train'][0]", "collection", "collection.sum", "wrapper", "wrapper.metrics.0", "slotted.metric"),
+        *("shared", "training_step.enclosed", "Counting.metric"),
     }
+    assert found[f"{__name__}.GLOBAL"] is GLOBAL
+
+
+def test_a_global_has_one_name_whichever_callbacks_a_rank_has():
+    class OnOneRank:
+        def on_train_end(self): ...
+
+    class Updating:
+        def on_train_batch_end(self):
+            GLOBAL.update(1)
+
+    for roots in ({"Updating": Updating()}, {"OnOneRank": OnOneRank(), "Updating": Updating()}):
+        assert next(name for name, each in find_metrics(roots) if each is GLOBAL) == f"{__name__}.GLOBAL"
 
 
 def test_a_lost_ranks_state_counts_until_a_reset_and_forward_is_none():

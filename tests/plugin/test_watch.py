@@ -8,7 +8,7 @@ import pytest
 import torch
 from torchmetrics import MeanMetric
 
-from lightning_flodl.plugin.patches.script.watch import _outer_variables, fingerprint
+from lightning_flodl.plugin.patches.script.watch import Watch, _outer_variables, fingerprint
 
 
 class Holder(torch.nn.Module):
@@ -79,3 +79,26 @@ def test_a_global_counts_though_only_a_helper_of_the_hook_names_it():
     assert fingerprint(_outer_variables(module), set()) == before
     module.validation_step()
     assert fingerprint(_outer_variables(module), set()) != before
+
+
+def test_a_file_that_a_global_stands_for_is_not_read(tmp_path):
+    np.savez(tmp_path / "data.npz", values=np.ones(3))
+    with np.load(tmp_path / "data.npz") as closed:
+        pass
+    assert fingerprint([closed], set()) == fingerprint([closed], set())
+
+
+def test_what_cannot_be_looked_through_is_noticed_and_not_tried_again():
+    class Proxy:
+        looks = 0
+
+        @property
+        def __dict__(self):
+            Proxy.looks += 1
+            raise RuntimeError("not now")
+
+    with Watch(SimpleNamespace(users_objects=lambda: ([Proxy()], set())), [], str) as watch:
+        for _ in range(3):
+            watch.batches_begin()
+        watch.batches_end()
+    assert watch.noticed and Proxy.looks == 1

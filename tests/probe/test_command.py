@@ -51,7 +51,6 @@ def test_a_crash_saves_nothing_and_runs_no_more_of_the_script(processes):
     assert "as ckpt_path" not in probe.started.output
 
 
-@pytest.mark.long
 def test_ctrl_c(processes):
     probe = Probe(processes, seconds=[1, 1])
     started = probe.start("--devices", 2)

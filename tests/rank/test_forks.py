@@ -2,6 +2,10 @@
 
 import gc
 import os
+import subprocess
+import sys
+
+import pytest
 
 from lightning_flodl.rank import forks
 
@@ -29,3 +33,31 @@ def test_a_fork_collects_its_own_garbage_and_not_its_parents():
     assert os.waitpid(child, 0)[1] == 0
     gc.collect()
     assert freed == ["the parent's"]
+
+
+COLLECTS_IN_A_FORK = """
+import gc, os, sys, torch
+from lightning_flodl.rank import forks
+
+if sys.argv[1] == "with":
+    forks.leave_garbage_to_parent()
+gc.disable()
+cycle = [torch.ones(8, device="cuda")]
+cycle[0].record_stream(torch.cuda.Stream())
+cycle.append(cycle)
+del cycle
+if (child := os.fork()) == 0:
+    gc.collect()
+    os._exit(0)
+sys.exit(os.waitpid(child, 0)[1] != 0)
+"""
+
+
+@pytest.mark.gpu
+def test_a_fork_would_abort_over_a_tensor_that_another_stream_has_used():
+    with_it, without = (
+        subprocess.run([sys.executable, "-c", COLLECTS_IN_A_FORK, word], capture_output=True, text=True, timeout=120)
+        for word in ("with", "without")
+    )
+    assert with_it.returncode == 0, with_it.stderr
+    assert without.returncode == 1 and "initialization error" in without.stderr

@@ -56,6 +56,10 @@ class ProbedCall(Call):
         self._measuring.introduce_ranks()
 
     @override
+    def _may_split_batches(self) -> bool:
+        return True
+
+    @override
     def moving_to_device(self, batch: object) -> None:
         if self._timing is not None:
             self._timing.shrinking.note(batch)

@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 from torchmetrics import MeanMetric, MeanSquaredError
 
+from lightning_flodl import ElCheStrategy
 from tests.compat.kit import Counting, Net, case, dataset, everyone, loader, sgd
 
 
@@ -48,6 +49,21 @@ def pieces_end_at_ddps_parameters(kit):
     assert model.largest == (3 if is_small(kit, model) else 7)
     values = [*torch.cat([each.flatten() for each in model.parameters()]).tolist(), kit.last.callback_metrics["val"]]
     return {"all": trace, "sync": list(map(float, values))}
+
+
+@case(ddp=False)
+def a_subclass_of_the_strategy_steps_on_each_piece(kit):
+    class Scaling(ElCheStrategy):
+        def validation_step(self, batch, *rest):
+            return super().validation_step(batch * 100, *rest)
+
+    class Mean(Net):
+        def validation_step(self, batch):
+            self.log("mean", batch.mean())
+
+    trainer = kit.trainer(strategy=Scaling(kit.system, micro_batch=2))
+    values = torch.arange(8.0).repeat_interleave(kit.ranks)
+    assert trainer.validate(Mean(), torch.utils.data.DataLoader(values, 8), verbose=False) == [{"mean": 350}]
 
 
 @case

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from ....engine.loaders.dataloaders import act_as_worker, keep_loaders_from_asking
 from ....engine.loaders.forking import run_in_fork
 from ....engine.overrides import Overrides
-from ....rank.cohort import SIZE_LISTENER
+from ....rank.cohort import SIZE_LISTENERS
 from ...lightning.other_trainers import another_is_running
 
 _SECONDS = 30.0
@@ -39,7 +39,8 @@ def noting(asked: Callable[[], None]) -> Iterator[None]:
         return look_up(environment, name)
 
     with Overrides() as overrides:
-        overrides.callback(SIZE_LISTENER.reset, SIZE_LISTENER.set(asked))
+        SIZE_LISTENERS.append(asked)
+        overrides.callback(SIZE_LISTENERS.remove, asked)
         overrides.patch(type(os.environ), "__getitem__", noted_variable)
         yield
 

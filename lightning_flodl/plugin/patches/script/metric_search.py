@@ -119,17 +119,24 @@ def _globals_behind(value: object) -> Mapping[str, object] | None:
 def find_metrics(roots: Mapping[str, object]) -> Iterator[tuple[str, Metric | MetricCollection]]:
     """Each metric and collection that the roots lead to, by its shortest name first. Lightning's are passed by.
 
-    Globals are searched only when nothing nearer is left, since they lead to much that is no part of the model.
+    Globals are searched only when nothing nearer is left, since they lead to much that is no part of the model. They
+    are named by their file, and not by the function that led there, which one rank alone may have.
     """
     waiting = deque(roots.items())
-    files: deque[tuple[str, object]] = deque()
+    files: dict[str, _Globals] = {}
     seen = {id(root): root for root in roots.values()}
-    while (waiting or files) and len(seen) < MOST_OBJECTS:
-        name, value = (waiting or files).popleft()
+
+    def note_globals_behind(value: object) -> None:
         variables = _globals_behind(value)
         if variables is not None and id(variables) not in seen:
             seen[id(variables)] = variables
-            files.append((name, _Globals(variables)))
+            # A spawned rank runs the script under another name.
+            files[str(variables.get("__name__")).replace("__mp_main__", "__main__")] = _Globals(variables)
+
+    note_globals_behind(sys.modules.get("__main__"))
+    while (waiting or files) and len(seen) < MOST_OBJECTS:
+        name, value = waiting.popleft() if waiting else (min(files), files.pop(min(files)))
+        note_globals_behind(value)
         for step, part in list(_parts(value)):
             kind = type(part)
             if issubclass(kind, _PLAIN) or is_lightnings(kind):

@@ -5,7 +5,7 @@ A false alarm keeps the validation on DDP's shards, and so costs speed. Whatever
 
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from inspect import isfunction, unwrap
 from numbers import Number
@@ -38,8 +38,9 @@ def _checksum(values: Tensor | np.ndarray) -> float:
 
 
 def _parts(value: object, framework: set[str]) -> Iterable[object]:
-    if isinstance(value, Mapping | list | tuple | set | deque):
-        items = value.values() if isinstance(value, Mapping) else value
+    # Another kind of mapping may read its values from a file, so only its attributes are looked at.
+    if isinstance(value, dict | list | tuple | set | deque):
+        items = value.values() if isinstance(value, dict) else value
         return [len(value), *(items if len(value) <= _MOST_ITEMS else ())]
     if isinstance(value, DataLoader | Dataset | type) or type(value).__module__.startswith(_FRAMEWORKS):
         return ()
@@ -111,10 +112,12 @@ class Watch(Overrides):
             self.mix_in(sampler, _LookedAt, tell=self._on_look)
 
     def batches_begin(self) -> None:
-        self._before = self._before or self._state()
+        if self._before is None and not self.noticed:
+            self._before = self._state()
 
     def batches_end(self) -> None:
-        self.noticed |= self._before is not None and self._before != self._state()
+        if self._before is not None and not self.noticed and self._before != self._state():
+            self.noticed = True
         self._before = None
 
     def _on_look(self) -> None:

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
+from torch import Tensor
 from torch.utils.data import DistributedSampler
 
 from ....engine.checkpoint.types import FilePath
@@ -12,6 +13,7 @@ from ....engine.loaders.dataloaders import Loader
 from ...lightning import train_loop
 from ...lightning.connectors import SaveRequest
 from ...lightning.flavor import Flavor
+from ..script.step_calls import StepCalls
 from .micro_batches import MicroBatches
 
 
@@ -24,6 +26,8 @@ class CallDriver(Protocol):
     def wrap_sampler(self, injected: DistributedSampler[int], loader: Loader, training: bool) -> Iterable[int]: ...
     def training_loader_prepared(self, loader: Loader) -> Loader: ...
     def choose_checkpoint(self, path: FilePath | None) -> tuple[FilePath | None, bool]: ...
+    def moving_to_device(self, batch: object) -> None: ...
+    def scaled_loss(self, loss: Tensor) -> Tensor: ...
     def data_prepared(self) -> None: ...
     def on_requeue(self) -> None: ...
 
@@ -57,6 +61,7 @@ class Parts:
     driver: CallDriver
     flavor: Flavor
     micro: MicroBatches
+    step_calls: StepCalls
     fit: FitParts | None = None
     loader_hook: str = ""
 

@@ -10,6 +10,7 @@ from ....engine.overrides import Overrides
 from ...lightning import eval_loop, types as pl
 from . import connectors, eval_loops, fit_loop
 from .parts import FitParts, Parts
+from .strategy import Strategy
 from .trainer import Trainer
 
 
@@ -41,6 +42,10 @@ def for_any_call(trainer: pl.Trainer, parts: Parts, overrides: Overrides) -> Non
         *((loop._results, connectors.Results) for loop in logging),
     ]
     give(subclasses, overrides, parts=parts)
+
+
+def for_pieces_and_slices(trainer: pl.Trainer, parts: Parts, overrides: Overrides) -> None:
+    give([(trainer.strategy, Strategy)], overrides, parts=parts)
 
 
 def for_evaluation(trainer: pl.Trainer, parts: Parts, driver: eval_loop.Driver, overrides: Overrides) -> None:
