@@ -9,6 +9,7 @@ import torch
 
 from lightning_flodl import Cohort
 from lightning_flodl.engine.checkpoint import values
+from lightning_flodl.engine.progress import Progress
 from lightning_flodl.loop.position import Position, Request, count
 from lightning_flodl.loop.schedulers import MOST_MISSED, Schedule, SchedulerProxy
 
@@ -16,7 +17,7 @@ EPOCH = SimpleNamespace(ticks=10)
 
 
 def at(epoch, tick):
-    return SimpleNamespace(epoch=epoch, first_step=10 * epoch, tick=tick, finished=tick == 10)
+    return Progress(1, 0, 0, epoch=epoch, first_step=10 * epoch, tick=tick, finished=tick == 10)
 
 
 @pytest.mark.parametrize("value", [0, -1, 2.5, "3", True])

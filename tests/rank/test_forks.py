@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from lightning_flodl.rank import forks
 
@@ -54,6 +55,7 @@ sys.exit(os.waitpid(child, 0)[1] != 0)
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_a_fork_would_abort_over_a_tensor_that_another_stream_has_used():
     with_it, without = (
         subprocess.run([sys.executable, "-c", COLLECTS_IN_A_FORK, word], capture_output=True, text=True, timeout=120)
