@@ -2,7 +2,7 @@
 
 from .errors import UsageError, quoted
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # As in pyproject.toml. The range of Lightning holds for `pytorch_lightning` too.
 SUPPORTED_LIGHTNING = ">=2.6.0,<2.7"
