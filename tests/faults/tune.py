@@ -62,6 +62,7 @@ class Model(L.LightningModule):
         self.visits, self.head = Visits(SAMPLES, EPOCHS), torch.nn.Linear(4, 1)
         self.backbone, self.late = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4).requires_grad_(False)
         self.begun, self.noted = 0, None
+        self.is_under_way = False
 
     def setup(self, stage):
         self.vocabulary = [os.urandom(2**17)]
@@ -94,9 +95,13 @@ class Model(L.LightningModule):
             self.noted = place
             note(epoch=self.current_epoch, step=self.global_step, ranks=trainer.world_size)
         # Until the test lets go, training crawls, so that it is still going when a slow start-up has ended.
-        held = self.current_epoch == SPEC.get("hold") and self.global_step % 50 > 5 and not (OUT / "go").exists()
+        held = self.current_epoch == SPEC.get("hold") and self.is_under_way and not (OUT / "go").exists()
         time.sleep(2 if held else 0)
         return self.head(self.late(self.backbone(batch[0]))).square().mean() + self.visits(batch[1], self.current_epoch)
+
+    def on_window_end(self, report):
+        """All ranks begin to crawl together. One that began later would seem to be hundreds of times faster."""
+        self.is_under_way = report.global_step % 50 > 5
 
     def validation_step(self, batch):
         pass
