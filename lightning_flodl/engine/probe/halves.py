@@ -156,10 +156,10 @@ def _steady(module: nn.Module) -> Overrides:
     """Switches dropout off, and BatchNorm to its running statistics. The rest of the module goes on training."""
     overrides = Overrides()
     for layer in module.modules():
-        if isinstance(layer, (*_BATCH_NORMS, *_DROPOUTS, nn.MultiheadAttention, nn.RNNBase)):
-            # cuDNN has no backward pass for an RNN that does not train.
-            name, value = ("dropout", 0.0) if isinstance(layer, nn.RNNBase) else ("training", False)
-            overrides.patch(layer, name, value)
+        if isinstance(layer, (*_BATCH_NORMS, *_DROPOUTS, nn.MultiheadAttention)):
+            overrides.patch(layer, "training", False)
+        elif isinstance(layer, nn.RNNBase):  # cuDNN has no backward pass for one that does not train.
+            overrides.patch(layer, "dropout", 0.0)
     return overrides
 
 

@@ -126,7 +126,9 @@ class Watch(Overrides):
     def _state(self) -> list[object]:
         owners, framework = self._callbacks.users_objects()
         try:
-            return fingerprint([*owners, *(each for owner in owners for each in _outer_variables(owner))], framework)
+            # Hooks in one file share its globals, and each is looked through once.
+            outer = {id(each): each for owner in owners for each in _outer_variables(owner)}
+            return fingerprint([*owners, *outer.values()], framework)
         except Exception:  # A global may be anything, such as a proxy that raises when it is looked at.
             self.noticed = True
             return []

@@ -39,21 +39,21 @@ def adapt(callback: pl.Callback, callbacks: Callbacks) -> None:
         subclasses.append(Saving)
     if callbacks.is_a(callback, "ModelCheckpoint", "Timer"):
         subclasses.append(HeldAtStops if callback in callbacks.subclassed else HeldBack)
-    subclasses += [called_as(Caller.STOCK, *names) for kind, names in STOCK.items() if callbacks.is_a(callback, kind)]
+    subclasses += [calling_as_lightning(names) for kind, names in STOCK.items() if callbacks.is_a(callback, kind)]
     give(((callback, subclass) for subclass in subclasses), callbacks.overrides, cohort=callbacks)
 
 
-def called_as(caller: Caller, *names: str) -> type:
-    """A mixin under which the named methods make their collective calls as `caller`."""
+def calling_as_lightning(names: tuple[str, ...]) -> type:
+    """A mixin under which the named methods make their collective calls as Lightning's own."""
 
     def scoped(name: str) -> Callable[..., object]:
         def method(self: object, *args: object, **kwargs: object) -> object:
-            with calling_as(caller):
+            with calling_as(Caller.STOCK):
                 return getattr(super(mixin, self), name)(*args, **kwargs)
 
         return method
 
-    mixin: type = type(caller.name, (), {name: scoped(name) for name in names})
+    mixin: type = type("CallsAsLightning", (), {name: scoped(name) for name in names})
     return mixin
 
 

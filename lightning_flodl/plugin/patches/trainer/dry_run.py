@@ -147,7 +147,7 @@ def mute_callbacks(callbacks: Callbacks, overrides: Overrides) -> None:
     """
     for callback in callbacks.of("Checkpoint", "LearningRateFinder", "ModelSummary"):
         hooks = (name for name in vars(callbacks.flavor.get(":Callback")) if name.startswith("on_"))
-        give([(callback, type("Muted", (), dict.fromkeys(hooks, nothing)))], overrides)
+        overrides.mix_in(callback, type("Muted", (), dict.fromkeys(hooks, nothing)))
     for bar in callbacks.of("ProgressBar"):
         bar.disable()  # type: ignore[attr-defined]
 
@@ -163,9 +163,9 @@ def shorten(trainer: pl.Trainer, overrides: Overrides) -> None:
 
 def steady(module: pl.LightningModule, overrides: Overrides) -> None:
     """Let the module's step run outside the loop and without the other ranks: it logs nothing, and syncs no norm."""
-    changes = [(module, "log", nothing), *((layer, "training", False) for layer in synchronized_layers(module))]
-    for owner, name, value in changes:
-        overrides.patch(owner, name, value)
+    overrides.patch(module, "log", nothing)
+    for layer in synchronized_layers(module):
+        overrides.patch(layer, "training", False)
 
 
 def step_on(batch: object, trainer: pl.Trainer, flavor: Flavor) -> Tensor | float:

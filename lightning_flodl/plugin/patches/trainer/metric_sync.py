@@ -58,8 +58,8 @@ def sync_metrics_with(overrides: Overrides, collect: Callable[[MetricPart], list
 
     stock_dist = Metric._sync_dist
     stock_sync: Callable[..., None] = Metric.sync
-    for name, method in (("_sync_dist", sync_dist), ("sync", sync)):
-        overrides.patch(Metric, name, method)
+    overrides.patch(Metric, "_sync_dist", sync_dist)
+    overrides.patch(Metric, "sync", sync)
 
 
 def refuse_own_gather(metric: Metric, lengths: list[int], call: str) -> None:

@@ -111,13 +111,9 @@ class MicroBatches:
                 return stock(fetcher)
             with Overrides() as overrides:
                 for loader in set(fetcher.combined_loader.flattened):
-                    changes: dict[str, object] = {"collate_fn": dataloaders.collate_of(loader, self.size)}
-                    keeps_workers = loader.persistent_workers and not hasattr(loader, "load_state_dict")
-                    if keeps_workers:
-                        changes["_iterator"] = self.workers.get(loader)
-                    for name, value in changes.items():
-                        overrides.patch(loader, name, value)
-                    if keeps_workers:
+                    overrides.patch(loader, "collate_fn", dataloaders.collate_of(loader, self.size))
+                    if loader.persistent_workers and not hasattr(loader, "load_state_dict"):
+                        overrides.patch(loader, "_iterator", self.workers.get(loader))
                         overrides.callback(self.keep_workers, loader)
                 return stock(fetcher)
 

@@ -45,7 +45,7 @@ def for_any_call(trainer: pl.Trainer, parts: Parts, overrides: Overrides) -> Non
 
 
 def for_pieces_and_slices(trainer: pl.Trainer, parts: Parts, overrides: Overrides) -> None:
-    give([(trainer.strategy, Strategy)], overrides, parts=parts)
+    overrides.mix_in(trainer.strategy, Strategy, parts=parts)
 
 
 def for_evaluation(trainer: pl.Trainer, parts: Parts, driver: eval_loop.Driver, overrides: Overrides) -> None:
@@ -54,7 +54,7 @@ def for_evaluation(trainer: pl.Trainer, parts: Parts, driver: eval_loop.Driver, 
         (trainer.predict_loop, eval_loops.PredictionLoop),
     ]
     for loop, subclass in subclasses:
-        give([(loop, subclass)], overrides, parts=parts, driver=driver, steering=eval_loop.EvalLoop(loop))
+        overrides.mix_in(loop, subclass, parts=parts, driver=driver, steering=eval_loop.EvalLoop(loop))
 
 
 def for_fit(trainer: pl.Trainer, parts: Parts, fit: FitParts, overrides: Overrides) -> None:
