@@ -51,11 +51,22 @@ class Output:
         return len(data)
 
     def close(self) -> None:
-        """Pass on a limited amount more, and close: a process that has outlived the rank may write without end."""
+        """Pass on a limited amount more, and close: a process that has outlived the rank may write without end.
+
+        The launcher tells of the rank's end next, from another process. So the rank's last words are flushed here, or
+        they could come after that line or be erased by it.
+        """
         left = 2 * _READ_BYTES
         while left > 0 and (count := self.pump()):
             left -= count
         os.close(self.fd)
+        outlet = output.outlet(self._target)
+        outlet.write(self._ending())
+        outlet.flush()
+
+    def _ending(self) -> bytes:
+        """What leaves the agent's stream in order after the rank's last byte."""
+        return b""
 
     def _ready(self, text: bytes) -> int:
         """How many bytes can go out now. A line waits for its end, so that no other rank's comes in its middle."""
@@ -84,10 +95,9 @@ class Terminal(Output):
         self.fit()
         return super().pump()
 
-    def close(self) -> None:
+    def _ending(self) -> bytes:
         """End the last line and show the cursor again, which a killed rank's progress bar has not done."""
-        super().close()
-        output.outlet(self._target).write(b"\n" * bool(self._unfinished) + _SHOW_CURSOR * self._cursor_hidden)
+        return b"\n" * bool(self._unfinished) + _SHOW_CURSOR * self._cursor_hidden
 
     def _ready(self, text: bytes) -> int:
         """A bar that is drawn again, or a mere move of the cursor, goes out at once: no line end may ever follow."""

@@ -19,6 +19,7 @@ CLEAN_LINE = b"\r\x1b[K"
 MOST_BYTES = 2**26
 # At the exit, a reader that takes nothing for this long loses the rest.
 PATIENCE = 30.0
+FLUSH_SECONDS = 0.5
 _PIECE_BYTES = 2**12
 _GAP = b"\nflodl: output is missing here, since more than %d MiB of it went unread\n" % (MOST_BYTES >> 20)
 
@@ -52,6 +53,11 @@ class Outlet:
             while self._held and self._changed.wait(PATIENCE):
                 pass
 
+    def flush(self) -> None:
+        """Wait a moment for what is queued to be written, but not for a reader that takes nothing."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._held or _would_block(self._fd), FLUSH_SECONDS)
+
     def _pass_on(self) -> None:
         while True:
             with self._changed:
@@ -77,8 +83,12 @@ def outlet(fd: int) -> Outlet:
 
 def is_blocked() -> bool:
     """Whether a write to this process's streams would wait for their reader."""
+    return _would_block(STDOUT) or _would_block(STDERR)
+
+
+def _would_block(fd: int) -> bool:
     with suppress(OSError):
-        return len(select.select([], [STDOUT, STDERR], [], 0)[1]) < 2
+        return not select.select([], [fd], [], 0)[1]
     return False
 
 

@@ -1,6 +1,7 @@
 """The sidecars' parts that need no process and no socket."""
 
 import os
+import time
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from lightning_flodl.core.protocol import messages as m
 from lightning_flodl.sidecar.config import AgentConfig
 from lightning_flodl.sidecar.pieces import cut, round_to_bfloat16
 from lightning_flodl.sidecar.ranks import Output, environment
+from lightning_flodl.sidecar.streams import Terminal
+from lightning_flodl.wire import linux
 from lightning_flodl.wire.output import outlet
 
 
@@ -34,6 +37,26 @@ def test_output_is_prefixed_by_whole_lines(tmp_path):
         output.pump()
         outlet(target.fileno()).drain()
     assert output.ended and (tmp_path / "out").read_bytes() == b"> one\n> two\r\n\n> rest\n"
+
+
+def test_a_ranks_last_words_are_out_once_its_stream_is_closed(tmp_path, monkeypatch):
+    """The launcher tells of the rank's end right afterwards. The thread that writes is late here, as on a busy host."""
+    delays = []
+
+    def open_late(*words, **options):
+        time.sleep(0.05)
+        delays.append(words)
+        return open(*words, **options)
+
+    monkeypatch.setattr("lightning_flodl.wire.output.open", open_late, raising=False)
+    monkeypatch.setattr("lightning_flodl.wire.output.FLUSH_SECONDS", 60)
+    near, far = linux.open_terminal()
+    os.write(far, b"\x1b[?25l\rlast words")
+    os.close(far)
+    with open(tmp_path / "out", "wb") as target:
+        Terminal(near, target.fileno(), lambda: b"> ").close()
+        assert (tmp_path / "out").read_bytes().endswith(b"> last words\n\x1b[?25h")
+    assert delays
 
 
 def test_a_rank_learns_its_place_and_not_the_secret(monkeypatch):

@@ -1,9 +1,11 @@
 """Output to a reader that blocks or is gone."""
 
 import os
+import select
 import threading
 
 from lightning_flodl.wire import output
+from rig.processes import wait_until
 
 
 def test_a_blocked_reader_gets_all_that_fits_and_word_of_the_rest(monkeypatch):
@@ -29,3 +31,16 @@ def test_a_closed_reader_costs_only_the_output():
     outlet.drain()
     os.close(write)
     assert not outlet._held
+
+
+def test_a_flush_does_not_wait_for_a_reader_that_takes_nothing(monkeypatch):
+    monkeypatch.setattr(output, "FLUSH_SECONDS", 3600)
+    read, write = os.pipe()
+    outlet = output.Outlet(write)
+    outlet.write(b"x" * 2**20)
+    wait_until(lambda: not select.select([], [write], [], 0)[1], "a full pipe")
+    outlet.flush()
+    assert outlet._held
+    os.close(read)
+    outlet.drain()
+    os.close(write)
