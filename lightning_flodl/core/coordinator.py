@@ -248,7 +248,7 @@ class Coordinator:
             case m.Doing(activity):
                 self._saving = member if activity == "checkpoint" else None
                 self.outbox.put(c.RecordWork(member, item))
-            case m.Device() | m.Evaluated() | m.SumUp():
+            case m.Device() | m.Evaluated() | m.WillValidate() | m.ValidationCost() | m.SumUp():
                 self.outbox.put(c.RecordWork(member, item))
             case m.Stop():
                 self._on_event(item)

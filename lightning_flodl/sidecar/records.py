@@ -104,6 +104,10 @@ class Records:
                 self._tell("doing", activity=activity)
             case m.Evaluated(values):
                 self._tell("evaluated", values={name: _finite(value) for name, value in values.items()})
+            case m.WillValidate(every):
+                self._tell("will_validate", every=every)
+            case m.ValidationCost():
+                self._tell("validation_cost", member=member, **asdict(message))
 
     def epoch(self, account: m.Account) -> None:
         self._append(EPOCHS, {"version": RECORD_FORMAT, "job": self._job, **asdict(account)})

@@ -268,7 +268,7 @@ class Server:
                 self._on_file(member, request)
             case c.RecordWork(member, m.SumUp()):
                 outbox.tell({member} & roster.members.keys(), m.Answer(encoded(self.status.sum_up())))
-            case c.RecordWork(member, m.Device() | m.Doing() | m.Evaluated() as told) if member in roster.active:
+            case c.RecordWork(member, told) if isinstance(told, m.ForRecord) and member in roster.active:
                 self.records.told(told, member, roster.active.index(member), roster.host_of(member).name)
             case c.Recover():
                 self._recover(command)

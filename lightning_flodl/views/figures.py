@@ -6,7 +6,8 @@ from typing import NamedTuple, TypedDict
 
 from ..core.cohort.progress import Steps
 from .history import Call, Member
-from .slices import IN_WINDOW, Slice, Work, merged
+from .slices import IN_WINDOW, VALIDATION, Slice, Work, merged
+from .validations import Expected
 
 _IDLE = Work(*[0.0] * len(Work._fields))
 
@@ -155,6 +156,18 @@ def _of_ranks(call: Call, live: Live | None, whole: Slice, paced: Slice) -> list
     return ranks
 
 
+def _expected_validations(call: Call) -> Expected | None:
+    speeds = {member: work.speed for member, work in merged(call.lately).by_member().items()}
+    shares_first = call.settings is not None and bool(call.settings.pacing.share_evaluation)
+    return call.validations.expected(speeds, shares_first=shares_first)
+
+
+def _awaits_validation(call: Call) -> bool:
+    """Whether the time left lacks the validations, since none has been timed and nothing else tells their length."""
+    is_known = call.outlook.has_had(VALIDATION) or _expected_validations(call) is not None
+    return call.validates and not call.is_over and not is_known
+
+
 def _seconds_left(call: Call, live: Live | None) -> float | None:
     """None if the fit has no known end, or has not yet shown its pace on the ranks that it has."""
     if call.finished:
@@ -164,10 +177,13 @@ def _seconds_left(call: Call, live: Live | None) -> float | None:
     estimates = [] if outlook.deadline is None else [outlook.deadline - now]
     rate = call.recent_rate() if live is None or _has_measured_ranks(call, live) else None
     shares_validation = call.settings is None or call.settings.pacing.share_evaluation is not False
-    if rate and (needed := outlook.seconds_needed(rate, shares_validation=shares_validation)) is not None:
+    expected = _expected_validations(call)
+    if rate and (needed := outlook.seconds_needed(rate, expected, shares_validation=shares_validation)) is not None:
         # The time since the last row counts only as far as work explains it. So a stall does not bring the end nearer.
         stepped = sum(steps.taken for steps in live.steps.values()) if live else 0
         paused = outlook.usual_seconds(call.between) if call.last.get("ends") else 0.0
+        if expected and call.between == VALIDATION and not outlook.has_had(VALIDATION):
+            paused = expected.first
         estimates.append(needed - min(now - call.end, stepped / rate + paused))
     elif outlook.done:
         return None  # The fit may well end before its deadline.
@@ -201,7 +217,7 @@ def figures(call: Call, live: Live | None = None) -> Figures:
         done=call.outlook.done or None,
         seconds=seconds,
         seconds_left=_seconds_left(call, live),
-        awaits_validation=call.awaits_validation and not call.is_over,
+        awaits_validation=_awaits_validation(call),
         activities=whole.account(),
         steady_activities=steady_time(call, live).costs(),
     )

@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 
 from ..core.errors import shortened
 from ..core.options import Settings
+from ..core.protocol.messages import ValidationCost
 from . import slices
 from .outlook import Outlook
 from .record import Row
 from .series import Series
-from .slices import END, EPOCH, EVALUATIONS, MOST_SLICES, OTHER, START, VALIDATION, Slice
+from .slices import END, EPOCH, EVALUATIONS, MOST_SLICES, OTHER, START, Slice
+from .validations import Validations
 
 RECENT_PIECES = 100
 # The speeds of a running fit come from about its last minute in windows, which is kept in so many parts.
@@ -80,8 +82,8 @@ class Call:
     of ranks. `lately` has the last windows of this cohort.
 
     `cohort` lists the members of the last window, of which some may be `gone` since. `loss` is the last training loss
-    and `evaluated` has the last losses of an evaluation, each None if it was not a finite number. A fit
-    `awaits_validation` if it is known to validate, and no validation has been timed yet.
+    and `evaluated` has the last losses of an evaluation, each None if it was not a finite number. `validations` has
+    what is known of a fit's validations in advance, if it `validates`.
 
     A record of a release up to 0.2.0 has no `settings`, and does not say whether the call `finished`.
     """
@@ -104,7 +106,8 @@ class Call:
         self.finished = False
         self.error = ""
         self.doing = ""
-        self.awaits_validation = False
+        self.validates = False
+        self.validations = Validations()
         self.slices: list[Slice] = []
         self.settled = [Slice(0.0, 0.0), Slice(0.0, 0.0)]
         self.recent: deque[Slice] = deque(maxlen=RECENT_PIECES)
@@ -162,8 +165,12 @@ class Call:
                 self._pause(row["time"], self.between)
                 self._evaluated_at = self.end if self.doing in EVALUATIONS else self._evaluated_at
                 self.doing = row["activity"]
-                if self.doing == VALIDATION:  # One in the start is the sanity check, which runs only a few batches.
-                    self.awaits_validation = self._is_starting
+            case "will_validate":
+                self.validates = True
+                self.validations.every = row["every"]
+            case "validation_cost":
+                told = {key: row[key] for key in ("seconds", "timed", "batches", "is_shared")}
+                self.validations.costs[row["member"]] = ValidationCost(**told)
             case "evaluated":
                 for name, value in row["values"].items():
                     if name in self.losses or len(self.losses) < MOST_LOSSES:
@@ -185,7 +192,6 @@ class Call:
         self.gone.clear()
         self.lately.clear()
         self.outlook = Outlook()
-        self.awaits_validation |= bool(self.evaluated)
         seats = zip(row["members"], row["hosts"], strict=True)
         is_same_cohort = all(member in self.members and self.members[member].host == host for member, host in seats)
         first_member = 0 if is_same_cohort else max(self.members, default=-1) + 1

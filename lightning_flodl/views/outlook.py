@@ -1,12 +1,16 @@
 """Estimates the time that a fit has left, from the steps that remain and the pauses that will come between them."""
 
+import math
 from collections import defaultdict, deque
 from typing import NamedTuple
 
 from .slices import OTHER, VALIDATION
+from .validations import Expected
 
 # A kind of pause is expected to go on as it did the last so many times.
 REMEMBERED_PAUSES = 8
+# A fit's length is measured. So a validation that seems to fall this share of its interval beyond the end still counts.
+_SLACK = 0.05
 
 
 class _Point(NamedTuple):
@@ -66,6 +70,10 @@ class _Recurring:
     @property
     def usual_seconds(self) -> float:
         return sum(pause.seconds for pause in self._pauses) / max(1, len(self._pauses))
+
+    @property
+    def has_had_only_one(self) -> bool:
+        return self._first_gap is not None
 
     def add(self, seconds: float, at: float, likely_gap: float) -> None:
         """Note a pause `at` a count of steps.
@@ -137,19 +145,31 @@ class Outlook:
     def usual_seconds(self, activity: str) -> float:
         return self._recurring[activity].usual_seconds if activity in self._recurring else 0.0
 
-    def seconds_needed(self, rate: float, *, shares_validation: bool = True) -> float | None:
+    def has_had(self, activity: str) -> bool:
+        return activity in self._recurring
+
+    def seconds_needed(self, rate: float, expected: Expected | None, *, shares_validation: bool) -> float | None:
         """The time from the last window or pause to the fit's end, at `rate` steps per second.
 
-        It is None until the fit's length is known. A validation that the ranks share follows their speed.
+        It is None until the fit's length is known. A validation that the ranks share follows their speed. What is
+        `expected` of validations counts until two have been timed.
         """
         if self._length is None or not (length := self._length.steps()):
             return None
         last = self._length.last
         steps_left = max(0.0, (1 - last.done) * length - (self._steps - last.steps))
         seconds = steps_left / rate
+        if expected and not self.has_had(VALIDATION):
+            at_start = length - steps_left - self._steps
+            count = math.floor(length / expected.every + _SLACK) - math.floor(at_start / expected.every + _SLACK)
+            seconds += expected.first + (count - 1) * expected.later if count > 0 else 0.0
         for activity, recurring in self._recurring.items():
             to_come = recurring.seconds_to_come(self._steps, steps_left, length)
-            if activity == VALIDATION and shares_validation and recurring.earlier_rate:
+            if activity == VALIDATION and to_come and expected and recurring.has_had_only_one:
+                # The first has also shown what the hooks around the batches take, unless it was on other ranks.
+                hooks = 0.0 if recurring.earlier_rate else max(0.0, recurring.usual_seconds - expected.first)
+                to_come *= (expected.later + hooks) / recurring.usual_seconds
+            elif activity == VALIDATION and shares_validation and recurring.earlier_rate:
                 to_come *= recurring.earlier_rate / rate
             seconds += to_come
         return seconds

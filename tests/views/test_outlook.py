@@ -6,7 +6,7 @@ import pytest
 
 from lightning_flodl.core.cohort.commands import Note
 from lightning_flodl.core.cohort.progress import Steps
-from lightning_flodl.core.protocol.messages import Doing
+from lightning_flodl.core.protocol.messages import Doing, ValidationCost, WillValidate
 from lightning_flodl.views import text
 from lightning_flodl.views.figures import figures
 from tests.views.recording import Teller
@@ -71,8 +71,11 @@ class Fit:
         self.teller.window(steps=tuple(steps), epoch=epoch, done=done, ends=ends, **facts)
         self._look()
 
+    def _validation_seconds(self):
+        return self._validation / self.rate
+
     def _validate(self):
-        seconds = self._validation / self.rate
+        seconds = self._validation_seconds()
         self.teller.records.told(Doing("validation"), 0, 0, "")
         self._look(seconds / 2)
         self.teller.now += seconds
@@ -151,10 +154,44 @@ def test_max_time_ends_a_fit_sooner(teller):
     assert figures(teller.call, teller.live())["seconds_left"] == 0
 
 
-def test_the_time_left_says_that_it_lacks_the_validations_until_it_has_timed_one(teller):
+class SlowFit(Fit):
+    """A fit whose epochs take minutes. A validation batch takes half a step, and the first validation is not shared."""
+
+    def __init__(self, teller, ranks, *, is_shared):
+        self._is_shared, self._validations = is_shared, 0
+        super().__init__(teller, {member: 10 * cost for member, cost in ranks.items()}, validation=1500)
+        teller.records.told(WillValidate(EPOCH_STEPS), 0, 0, "")
+        for member, cost in zip(teller.view.members, teller.costs, strict=True):
+            told = ValidationCost(seconds=cost / 2, timed=1, batches=2 * self._validation, is_shared=is_shared)
+            teller.records.told(told, member, member, "")
+
+    def _validation_seconds(self):
+        self._validations += 1
+        if self._is_shared and self._validations > 1:
+            return super()._validation_seconds()
+        return self._validation / len(self.teller.costs) * max(self.teller.costs)
+
+
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_validations_count_long_before_the_first(teller, is_shared):
+    SlowFit(teller, {0: 0.01, 1: 0.04}, is_shared=is_shared).assert_right(since=0.0)
+
+
+@pytest.mark.parametrize("epochs", [0.3, 1.3])
+@pytest.mark.parametrize("after", [{0: 0.1}, {0: 0.1, 1: 0.2, 2: 0.1}], ids=["loss", "join"])
+def test_early_validations_count_after_a_change_of_ranks(teller, after, epochs):
+    fit = SlowFit(teller, BOTH, is_shared=True)
+    fit.run(epochs)
+    fit.change_ranks(after, after=30.0)
+    fit.assert_right(since=teller.now - 8.0)
+
+
+@pytest.mark.parametrize("sanity_batch", [None, 20.0], ids=["no sanity check", "a batch that compiled"])
+def test_the_time_left_says_so_while_it_lacks_the_validations(teller, sanity_batch):
     teller.open()
-    for activity in ("validation", ""):  # The sanity check.
-        teller.records.told(Doing(activity), 0, 0, "")
+    teller.records.told(WillValidate(1000), 0, 0, "")
+    if sanity_batch:
+        teller.records.told(ValidationCost(seconds=sanity_batch, timed=1, batches=100, is_shared=True), 0, 0, "")
     for window in range(1, 5):
         teller.window(done=window / 100)
     assert "left plus validations" in dict(text.facts(figures(teller.call, teller.live())))["time"]

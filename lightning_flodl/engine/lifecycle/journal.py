@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...core.protocol import states
-from ...core.protocol.messages import Device, Doing, Evaluated, SumUp
+from ...core.protocol.messages import Device, Doing, Evaluated, SumUp, ValidationCost, WillValidate
 from ...rank import gauges
 from ...rank.cohort import Cohort
 
@@ -78,6 +78,14 @@ class Journal:
             cards = [value.device for value in values.values() if value.is_cuda]
             self._copied = torch.cuda.current_stream(cards[0]).record_event() if cards else None
         self.update()
+
+    def will_validate(self, every: float | None) -> None:
+        if self._cohort.leads and not self._cohort.alone:
+            self._cohort.link.send(WillValidate(every))
+
+    def validation_costs(self, cost: ValidationCost) -> None:
+        if not self._cohort.alone:
+            self._cohort.link.send(cost)
 
     def summary(self) -> str:
         """On rank 0, the table that ends a `fit`."""

@@ -9,6 +9,19 @@ def _next_multiple(value: int, period: int) -> int:
     return (value // period + 1) * period
 
 
+def steps_between_validations(clock: TrainerClock) -> float | None:
+    """The cohort's mean steps from one validation to the next. It is None if they go by time or by a stream's end."""
+    trainer = clock.loop.trainer
+    extent = clock.extent
+    batches = trainer.val_check_batch
+    if clock.loop.validates_by_time or not batches or batches == math.inf:
+        return None
+    epochs = trainer.check_val_every_n_epoch
+    if epochs is None or extent.batches == math.inf:
+        return batches / clock.progress.accumulate * clock.progress.nominal
+    return epochs * extent.steps / max(1, extent.batches // batches)
+
+
 class Stops:
     """Works out the tick at which the next segment ends, and whether a validation is due.
 

@@ -1,5 +1,6 @@
 """Runs validation, test and prediction on a rank: on DDP's shards, or shared by speed where no code can notice."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import TypeVar, cast
@@ -7,7 +8,7 @@ from typing import TypeVar, cast
 import torch
 
 from ...core.options import Settings
-from ...core.protocol.messages import PATIENT, STEPPING
+from ...core.protocol.messages import PATIENT, STEPPING, ValidationCost
 from ...core.training.phase import Phase
 from ...engine.lifecycle.journal import Journal
 from ...engine.loaders import dataloaders
@@ -62,6 +63,7 @@ class Evaluation:
         self._watch: Watch | None = None
         self._batches = 0
         self._cost = 0.0
+        self._last_cost = 0.0
         self._first_done = 0.0
 
     def data_loaded(self, loop: EvalLoop) -> None:
@@ -72,11 +74,28 @@ class Evaluation:
         if self._cohort.joining or self.is_skipped:
             return []
         trainer = self._trainer
+        is_early = trainer.state.fn == "fit" and not self._observed
         with self._journal.doing("prediction" if loop.predicts else "test" if trainer.testing else "validation"):
             outputs = self._run(loop, stock)
+        if is_early:
+            self._tell_cost(loop)
         if not (loop.predicts or trainer.sanity_checking):
             self._journal.evaluated(cast(list[dict[str, object]], outputs))
         return outputs
+
+    def _tell_cost(self, loop: EvalLoop) -> None:
+        """The estimate of the time left goes by this until a fit has had two validations."""
+        batches = sum(loop.ddp_batches) * self._cohort.size
+        if self._last_cost and batches < math.inf:
+            is_shared = bool(self._settings.pacing.share_evaluation) or self._may_share_unasked()
+            timed = self._batches - 1
+            cost = ValidationCost(seconds=self._last_cost, timed=timed, batches=int(batches), is_shared=is_shared)
+            self._journal.validation_costs(cost)
+
+    def _may_share_unasked(self) -> bool:
+        """Whether the choice is ours, and nothing so far speaks against sharing."""
+        is_open = self._settings.pacing.share_evaluation is None and self._trainer.state.fn == "fit"
+        return is_open and not (self._settings.sync or self._noticed)
 
     def _run(self, loop: EvalLoop, stock: Callable[[], _T]) -> _T:
         cohort = self._cohort
@@ -111,7 +130,7 @@ class Evaluation:
         self._batches = 0
         self._shared = False
         cohort.phase = Phase.EQUAL_HOOKS
-        undecided = asked is None and trainer.state.fn == "fit" and not (self._settings.sync or self._noticed)
+        undecided = self._may_share_unasked()
         if undecided and not self._observed:
             self._watch = Watch(self._callbacks, loop.combined.flattened, lambda: callers.running_hook(trainer))
         wanted = asked or (undecided and self._observed)
@@ -148,8 +167,9 @@ class Evaluation:
         cohort = self._cohort
         trainer = self._trainer
         shares = self._shares
+        self._last_cost = self._measure()
         if self._batches >= _PROBE_BATCHES and not trainer.sanity_checking:
-            self._cost = self._measure()
+            self._cost = self._last_cost
         if self._watch and loop.results is not None:
             self._watch.batches_end()
             self._watch.noticed |= metrics.depends_on_shard(loop.results)

@@ -18,6 +18,7 @@ from ..checkpoint.restart import Restart
 from ..checkpoint.schedule import Schedule
 from ..clock.clock import TrainerClock
 from ..clock.clockwork import Clockwork
+from ..clock.stops import steps_between_validations
 from ..lifecycle.joining import TrainerState
 from ..loaders.data import TrainingData
 from ..patches.trainer.loggers import Loggers
@@ -51,6 +52,7 @@ class Fitting:
         self._model = model
         self.handover = handover
         self._joinable = joinable
+        self._journal = journal
         self._loggers = loggers
         self._loop = data.loop
         self._trainer = data.loop.trainer
@@ -211,6 +213,8 @@ class Fitting:
         if self._replay:
             self._replay.restore(clock)
             self._replay = None
+        if self._state.fall_back is None and self._trainer.enable_validation:
+            self._journal.will_validate(steps_between_validations(clock))
         self._restarts.begin_epoch(clock)
         epoch = self.epoch = TrainerEpoch(self._state, self._data.source, self._model, self.reporting, self._restarts)
         self._state.progress = progress

@@ -107,8 +107,12 @@ class TrainLoop:
         return self.trainer._last_val_time + interval if interval is not None and self.validates_this_epoch else inf
 
     @property
+    def validates_by_time(self) -> bool:
+        return self.trainer._val_check_time_interval is not None
+
+    @property
     def validates_by_batches(self) -> bool:
-        return self.validates_this_epoch and self.trainer._val_check_time_interval is None
+        return self.validates_this_epoch and not self.validates_by_time
 
     @property
     def manual_steps(self) -> int:

@@ -35,7 +35,7 @@ from .hosts import (
     Welcome,
 )
 from .line import Confirm, Connect, Hangup
-from .record import Account, Device, Doing, Evaluated, ForRecord, SumUp
+from .record import Account, Device, Doing, Evaluated, ForRecord, SumUp, ValidationCost, WillValidate
 from .rounds import Broken, Chunk, Commit, Pool, Reduce, Seed, Share, Spoiled, Staged
 from .stopping import Abort, Fail, Halted, Released, Save, Saved, Stop
 from .windows import (
@@ -145,9 +145,11 @@ __all__ = [
     "Upload",
     "Uploaded",
     "Vacancy",
+    "ValidationCost",
     "View",
     "Wanted",
     "Welcome",
+    "WillValidate",
     "WindowEnd",
     "Wrote",
 ]

@@ -37,7 +37,25 @@ class Evaluated(Message):
     values: dict[str, float]
 
 
-ForRecord = Device | Doing | Evaluated
+class WillValidate(Message):
+    """Says that the fit validates after `every` so many steps of the cohort, which is None if steps do not tell."""
+
+    every: float | None
+
+
+class ValidationCost(Message, kw_only=True):
+    """Reports a rank's mean `seconds` for a validation batch, from the `timed` batches of a fit's early validation.
+
+    A validation has so many `batches` on all ranks together. If it `is_shared`, the later ones are shared out by speed.
+    """
+
+    seconds: float
+    timed: int
+    batches: int
+    is_shared: bool
+
+
+ForRecord = Device | Doing | Evaluated | WillValidate | ValidationCost
 
 
 class SumUp(Message):
