@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 
 from ..core.errors import needs_its_ranks
 from ..core.options import Settings
-from ..rank.cohort import Cohort
+from ..rank.cohort import CohortHandle
 
 
 class Dealing:
@@ -22,7 +22,7 @@ class Dealing:
     A sign `is_binding` except in a dry run: it ties the fit to its number of ranks. `say` prints a line on rank 0.
     """
 
-    def __init__(self, settings: Settings, cohort: Cohort, say: Callable[[str], None]) -> None:
+    def __init__(self, settings: Settings, cohort: CohortHandle, say: Callable[[str], None]) -> None:
         self.is_binding = True
         self.sign = ""
         self.seen = ""

@@ -22,7 +22,7 @@ from torch.optim import Optimizer
 from ..core.cohort.handshake import ANY, EXISTS, HYPERPARAMETER, SOFT, differences, mismatch
 from ..core.options import Settings
 from ..core.version import __version__
-from ..rank.cohort import Cohort
+from ..rank.cohort import CohortHandle
 from ..rank.tensors import describe
 
 _OPTIMIZER_OPTIONS = {"lr": "the learning rate of ", "weight_decay": "", "momentum": "", "betas": ""}
@@ -140,7 +140,7 @@ def of_code() -> dict[str, str]:
     return signature
 
 
-def compare(cohort: Cohort, signature: Mapping[str, str]) -> None:
+def compare(cohort: CohortHandle, signature: Mapping[str, str]) -> None:
     """Every rank raises the same error if one of them differs."""
     (first, ours), *others = cohort.exchange("the ranks' settings", signature).items()
     for member, theirs in others:

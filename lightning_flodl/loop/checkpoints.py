@@ -21,7 +21,7 @@ from ..engine.checkpoint.types import FIT, FROZEN, RUN, Checkpoint, StateDict
 from ..engine.model.model import CohortModel
 from ..engine.model.moments import Moments
 from ..engine.progress import KEY, FitState, Progress, decode, encode
-from ..rank.cohort import Cohort
+from ..rank.cohort import CohortHandle
 from ..wire import files, stamps
 from .objects import MOST_BYTES, Objects
 from .position import Mark, Position
@@ -65,7 +65,7 @@ def for_recovery(mark: Mark, model: CohortModel) -> messages.Progress:
 
 
 def read_everywhere(
-    cohort: Cohort, objects: Objects, path: str, load: Callable[[str | Path], Checkpoint]
+    cohort: CohortHandle, objects: Objects, path: str, load: Callable[[str | Path], Checkpoint]
 ) -> Checkpoint:
     """Give every rank what rank 0 has at this path. A rank 0 that lacks the file may find it at the coordinator."""
     local = files.local_path(path)
@@ -108,7 +108,7 @@ class Saved:
     loaded: Loaded = field(default_factory=Loaded)
 
     @classmethod
-    def read(cls, cohort: Cohort, objects: Objects, path: str, *, is_own: bool, weights_only: bool) -> "Saved":
+    def read(cls, cohort: CohortHandle, objects: Objects, path: str, *, is_own: bool, weights_only: bool) -> "Saved":
         """The state `is_own` if `--resume` has chosen it. A file from after a span then goes back to its end."""
         checkpoint = read_everywhere(cohort, objects, path, partial(load_file, weights_only=weights_only))
         return cls.of(checkpoint, path, is_own=is_own, weights_only=weights_only)

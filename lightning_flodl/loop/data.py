@@ -31,7 +31,7 @@ from ..engine.loaders.pooling import Endless
 from ..engine.loaders.sampler import CohortSampler
 from ..engine.loaders.sources import Dealt
 from ..engine.progress import Basis, Extent, Progress
-from ..rank.cohort import Cohort
+from ..rank.cohort import CohortHandle
 
 Data = Loader | Sequence[object]
 log = logging.getLogger(__name__)
@@ -106,7 +106,13 @@ class TrainingData:
     source: Dealt | LeasedSources
 
     def __init__(
-        self, given: object, cohort: Cohort, basis: Basis, dealing: Dealing, settings: Settings, micro_batch: int | None
+        self,
+        given: object,
+        cohort: CohortHandle,
+        basis: Basis,
+        dealing: Dealing,
+        settings: Settings,
+        micro_batch: int | None,
     ) -> None:
         self.given = given
         self._length = dataloaders.sized_len(getattr(given, "dataset", given))

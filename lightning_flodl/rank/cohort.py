@@ -63,7 +63,7 @@ def user_site() -> str:
     return ""
 
 
-class Cohort:
+class CohortHandle:
     """Tells one rank who the other ranks are, and exchanges small pickled values with them through the coordinator.
 
     `phase` decides which collectives are allowed, and `noted` has the phases in which one was made. The `fresh` members

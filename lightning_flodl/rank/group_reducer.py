@@ -19,7 +19,7 @@ from ..core.averaging.outer import Side, keep_within, outer_step
 from ..core.options import OuterRule
 from ..core.protocol import states
 from ..core.protocol.messages import Broken, Commit, Reduce, Staged
-from .cohort import Cohort
+from .cohort import CohortHandle
 from .peer_group import PeerGroup, Superseded
 from .reducer import Reducer, bits_of
 from .tensors import in_pieces, on_grid, region_of, views_of
@@ -42,7 +42,7 @@ class GroupReducer(Reducer):
     `flat` holds this rank's step, `average - model`, and after the collective the mean step.
     """
 
-    def __init__(self, cohort: Cohort, device: torch.device, group: PeerGroup, lane: int = 0) -> None:
+    def __init__(self, cohort: CohortHandle, device: torch.device, group: PeerGroup, lane: int = 0) -> None:
         """All lanes use one `group`, which the model's reducer closes."""
         super().__init__(cohort, device, lane)
         self._group = group

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from ..core.averaging.layout import CARRIED, lay_out
 from ..core.options import Settings
 from . import unpickling
-from .cohort import Cohort, Record
+from .cohort import CohortHandle, Record
 from .reducer import Reducer
 from .tensors import Tensors, describe
 
@@ -63,7 +63,7 @@ class Lanes:
     `make` builds the reducer for a lane. Every call is a meeting of all ranks.
     """
 
-    def __init__(self, cohort: Cohort, settings: Settings, make: Callable[[int], Reducer]) -> None:
+    def __init__(self, cohort: CohortHandle, settings: Settings, make: Callable[[int], Reducer]) -> None:
         self._cohort = cohort
         self._settings = settings
         self._make = make

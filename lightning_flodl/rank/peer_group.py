@@ -21,7 +21,7 @@ import torch.distributed as dist
 from ..core.protocol import states
 from ..core.protocol.messages import PATIENT, WAITING, Reduce, StoreOp
 from . import torch_internals
-from .cohort import Cohort
+from .cohort import CohortHandle
 
 log = logging.getLogger("lightning_flodl.collectives")
 _ADDRESS_KEY = "the coordinator's address"
@@ -60,7 +60,9 @@ def _in_background(work: Callable[[], _T]) -> Future[_T]:
 class PeerGroup:
     """Holds the NCCL or gloo group over which the ranks average, and forms it anew if it fails or they change."""
 
-    def __init__(self, cohort: Cohort, device: torch.device, far_address: str, timeouts: tuple[float, float]) -> None:
+    def __init__(
+        self, cohort: CohortHandle, device: torch.device, far_address: str, timeouts: tuple[float, float]
+    ) -> None:
         """`timeouts` bound one try at forming the group, and one collective."""
         self._cohort = cohort
         self._device = device

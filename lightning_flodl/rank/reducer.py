@@ -13,7 +13,7 @@ from torch import Tensor
 from ..core.averaging.layout import TRAINED, Layout, Region
 from ..core.averaging.outer import Lead
 from ..core.protocol.messages import Commit, Pool, Seed
-from .cohort import Cohort
+from .cohort import CohortHandle
 from .frozen import fingerprint
 from .start import Start, TrainedValues
 from .tensors import Tensors, in_pieces, on_grid, ranges_of, region_of
@@ -40,7 +40,7 @@ class Reducer(ABC):
     average: Tensor
     average_views: list[Tensor]
 
-    def __init__(self, cohort: Cohort, device: torch.device, lane: int = 0) -> None:
+    def __init__(self, cohort: CohortHandle, device: torch.device, lane: int = 0) -> None:
         self.cohort = cohort
         self.lane = lane
         self.device = device

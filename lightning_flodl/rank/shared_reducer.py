@@ -17,7 +17,7 @@ from ..core.protocol import states
 from ..core.protocol.messages import Commit, Handle, Share, Struct
 from ..wire.shared import Memory
 from . import torch_internals
-from .cohort import Cohort
+from .cohort import CohortHandle
 from .reducer import Reducer
 from .tensors import in_pieces, on_grid, ranges_of, region_of, views_of
 
@@ -41,7 +41,7 @@ class SharedReducer(Reducer):
     A rank that steps on while its snapshot travels keeps a copy of the snapshot on its device. Any other needs none.
     """
 
-    def __init__(self, cohort: Cohort, device: torch.device, lane: int = 0, *, in_place: bool) -> None:
+    def __init__(self, cohort: CohortHandle, device: torch.device, lane: int = 0, *, in_place: bool) -> None:
         """With `in_place` the rank never steps while its snapshot is read.
 
         On the CPU the snapshot and the model can then share their memory.

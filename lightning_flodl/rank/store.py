@@ -8,7 +8,7 @@ from typing import NoReturn, TypeVar
 import torch.distributed as dist
 
 from ..core.training.phase import Caller
-from .cohort import Cohort, RankLost, user_site
+from .cohort import CohortHandle, RankLost, user_site
 
 _POLL_SECONDS = 0.005
 _LOSS_SECONDS = 0.5
@@ -23,7 +23,7 @@ class CohortStore(dist.Store):
     It lets `new_group` rendezvous, and carries `send` and `recv`. `prefix` keeps its keys apart from all others.
     """
 
-    def __init__(self, cohort: Cohort, prefix: str, timeout: float) -> None:
+    def __init__(self, cohort: CohortHandle, prefix: str, timeout: float) -> None:
         super().__init__()
         self.cohort = cohort
         self._prefix = prefix

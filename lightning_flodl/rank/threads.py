@@ -6,14 +6,14 @@ import threading
 from ..core.protocol.messages import Seat
 from ..core.training.phase import ALLOWED, Caller, Verdict
 from . import torch_internals
-from .cohort import Cohort
+from .cohort import CohortHandle
 from .link import Link
 
 USE_GLOO = 'Make a group with torch.distributed.new_group(backend="gloo") on every rank, and pass it to this call.'
 
 
-class OneThreadCohort(Cohort):
-    """A `Cohort` that refuses collective calls from any `thread` but the one that runs the Trainer, or from a fork."""
+class OneThreadHandle(CohortHandle):
+    """A handle that refuses collective calls from any `thread` but the one that runs the Trainer, or from a fork."""
 
     def __init__(self, link: Link, seat: Seat) -> None:
         super().__init__(link, seat)

@@ -10,7 +10,7 @@ from ..core.training.phase import Caller
 from . import torch_internals, unpickling, visibility
 from .group import BACKEND, CohortGroup, LocalGroup
 from .store import CohortStore
-from .threads import OneThreadCohort
+from .threads import OneThreadHandle
 from .visibility import Sight
 
 _CALLS = {name for name in (*vars(LocalGroup), "send", "recv", "recv_anysource") if not name.startswith("__")}
@@ -26,7 +26,7 @@ class World:
     `patch` replaces an attribute for as long as this process is in the cohort.
     """
 
-    def __init__(self, cohort: OneThreadCohort, timeout: float, patch: torch_internals.Patch) -> None:
+    def __init__(self, cohort: OneThreadHandle, timeout: float, patch: torch_internals.Patch) -> None:
         self._cohort = cohort
         self._timeout = timeout
         # C++ holds no reference to the Python side of these objects.

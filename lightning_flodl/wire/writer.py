@@ -21,9 +21,6 @@ class Writer:
         """A future that is done when every write so far is."""
         return self.submit(lambda: None)
 
-    def wait(self) -> None:
-        self.so_far().result()
-
 
 class BackgroundWriter(Writer):
     """Carries out writes on a thread of its own, so that the coordinator goes on answering while the disk is busy."""

@@ -19,7 +19,7 @@ from lightning_flodl.engine.fit.driver import Driver
 from lightning_flodl.engine.fit.epoch import Epoch
 from lightning_flodl.engine.loaders.sources import Dealt
 from lightning_flodl.engine.progress import Extent, Progress
-from lightning_flodl.rank.cohort import Cohort
+from lightning_flodl.rank.cohort import CohortHandle
 
 TICKS = 10
 
@@ -31,7 +31,7 @@ class Rank:
         self.sent = []
         self.answers = deque()
         link = MagicMock(send=self.sent.append, wait=lambda _: self.answers.popleft(), closed=None, waited=0.0)
-        cohort = Cohort(link, m.Seat(member=0, slot=0, view=m.View((0, 1), ("host", "host"), (0, 0))))
+        cohort = CohortHandle(link, m.Seat(member=0, slot=0, view=m.View((0, 1), ("host", "host"), (0, 0))))
         self.reducer = MagicMock(cohort=cohort, device=torch.device("cpu"), start=None, wait=self.answers.popleft)
         settings = Settings(mode)
         self.model = MagicMock(reducer=self.reducer, settings=settings, module=torch.nn.Linear(1, 1))

@@ -12,7 +12,7 @@ from lightning_utilities.core.rank_zero import rank_zero_only
 from lightning_flodl import ElCheEnvironment, ElCheStrategy
 from lightning_flodl.core.protocol.messages import Seat, View
 from lightning_flodl.engine.lifecycle import session as sessions
-from lightning_flodl.rank.cohort import Cohort
+from lightning_flodl.rank.cohort import CohortHandle
 
 PLACE = {"RANK": 4, "WORLD_SIZE": 5, "LOCAL_RANK": 1}
 AGENT = PLACE | {"FLODL_SLOT": 1, "NODE_RANK": 2}
@@ -65,7 +65,7 @@ def test_a_launcher_says_who_the_rank_is_whatever_lightning_works_out(started, v
 
 def test_once_the_cohort_has_formed_the_rank_follows_it(started, monkeypatch):
     environment = started(AGENT)
-    cohort = Cohort(None, Seat(member=7, slot=1, view=View((3, 7), ("a", "b"), (0, 1))))
+    cohort = CohortHandle(None, Seat(member=7, slot=1, view=View((3, 7), ("a", "b"), (0, 1))))
     monkeypatch.setattr(sessions, "current", lambda: SimpleNamespace(cohort=cohort, slot=1))
     assert place(environment) == (1, 2, 1, 1)
     cohort.adopt(View((7,), ("b",), (0,)))

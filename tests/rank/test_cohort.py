@@ -8,7 +8,7 @@ import pytest
 from lightning_flodl.core.protocol.messages import Gathered, Seat, View
 from lightning_flodl.core.training.phase import Caller, Phase
 from lightning_flodl.rank.broadcasts import Replay
-from lightning_flodl.rank.cohort import Cohort, RankLost
+from lightning_flodl.rank.cohort import CohortHandle, RankLost
 
 VIEW, SHRUNK = View((4, 2, 9), ("a", "b", "b"), (0, 1, 1)), View((2, 9), ("b", "b"), (0, 0))
 
@@ -30,7 +30,7 @@ class Others:
 
 
 def cohort_of(*answers, member=2, **seat):
-    return Cohort(Others(answers), Seat(member=member, slot=0, view=VIEW, **seat))
+    return CohortHandle(Others(answers), Seat(member=member, slot=0, view=VIEW, **seat))
 
 
 def test_an_exchange_names_what_it_is_about():

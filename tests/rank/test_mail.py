@@ -8,7 +8,7 @@ import torch
 from lightning_flodl.core.cohort.meetings import Store
 from lightning_flodl.core.protocol.messages import Seat, StoreOp, View
 from lightning_flodl.core.training.phase import Phase
-from lightning_flodl.rank.cohort import Cohort, RankLost
+from lightning_flodl.rank.cohort import CohortHandle, RankLost
 from lightning_flodl.rank.group import CohortGroup
 from lightning_flodl.rank.store import CohortStore
 
@@ -17,7 +17,7 @@ from lightning_flodl.rank.store import CohortStore
 def ranks():
     kept, view = Store(), View((4, 7), ("a", "b"), (0, 1))
     link = SimpleNamespace(store=lambda *op: kept.apply(StoreOp(*op)))
-    cohorts = [Cohort(link, Seat(member=member, slot=0, view=view)) for member in view.members]
+    cohorts = [CohortHandle(link, Seat(member=member, slot=0, view=view)) for member in view.members]
     groups = [CohortGroup(CohortStore(cohort, "", 5.0), "0", "") for cohort in cohorts]
     return SimpleNamespace(link=link, cohorts=cohorts, groups=groups)
 

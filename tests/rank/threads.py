@@ -22,7 +22,7 @@ from lightning_flodl.core.cohort.membership import Admission
 from lightning_flodl.core.coordinator import Coordinator, Received
 from lightning_flodl.core.options import OuterRule
 from lightning_flodl.core.protocol import messages as m
-from lightning_flodl.rank.cohort import Cohort
+from lightning_flodl.rank.cohort import CohortHandle
 from lightning_flodl.rank.group_reducer import GroupReducer
 from lightning_flodl.rank.link import Halt, Link
 from lightning_flodl.rank.shared_reducer import SharedReducer
@@ -131,7 +131,7 @@ class Ranks:
             send=partial(self._hear, member), wait=partial(self._wait, member), descriptor_socket=own
         )
         view = m.View(self.members, ("host",) * len(self.members), self.members)
-        cohort = Cohort(link, m.Seat(member=member, slot=0, view=view))
+        cohort = CohortHandle(link, m.Seat(member=member, slot=0, view=view))
         if self._way == "group":
             return GroupReducer(cohort, CPU, self.groups[member])
         return SharedReducer(cohort, CPU, in_place=in_place)
@@ -239,7 +239,7 @@ class Run:
         self._downloads = []
         self._threads = ThreadPoolExecutor(8)
         self._tell(m.Hello(name="host", devices=("cpu",) * size, local=True))
-        self.cohorts = [Cohort(link, link.seat) for link in self._links.values()]
+        self.cohorts = [CohortHandle(link, link.seat) for link in self._links.values()]
         for cohort in self.cohorts:
             cohort.link.send(m.Configure(settings, "run", fit=1))
 
@@ -268,7 +268,7 @@ class Run:
         self._tell(m.Vacancy(len(self._links)))
         link = self._links[max(self._links)]
         assert link.seat.joining, "the coordinator has given no seat"
-        return Cohort(link, link.seat)
+        return CohortHandle(link, link.seat)
 
     def kill(self, cohort):
         with self.changed:

@@ -33,7 +33,7 @@ def test_ranks_go_on_only_when_their_checkpoint_is_listed_and_heartbeats_pass_me
     is_free = threading.Event()
     sent = []
     try:
-        folders.states.writer.wait()
+        folders.states.writer.so_far().result()
         monkeypatch.setattr(os, "fsync", lambda _: is_free.wait(20))
         monkeypatch.setattr(server, "_send", lambda _, host, message: sent.append(type(message)))
         (path := tmp_path / "a.ckpt").write_bytes(b"weights")

@@ -50,7 +50,7 @@ def disk(folders, monkeypatch):
 def keep(saves, put, file, error):
     places = []
     saves.keep(put, file, error, places.append)
-    saves.states.writer.wait()
+    saves.states.writer.so_far().result()
     saves.finish_copies()
     (place,) = places
     return place
@@ -85,7 +85,7 @@ def test_a_copy_holds_up_nothing_and_is_confirmed_once_it_is_on_the_disk(saves, 
     store.pump({}.get)
     assert not sent and not path.exists()
     disk.set()
-    saves.states.writer.wait()
+    saves.states.writer.so_far().result()
     store.pump({}.get)
     assert sent == [(1, m.Uploaded(7, str(path)))] and path.read_bytes() == b"abc"
 
@@ -111,7 +111,7 @@ def test_a_second_copy_of_a_checkpoint_does_not_spoil_the_first(saves, disk, tmp
     upload(store, 2, b"half", last=False)
     store.lose(2)
     disk.set()
-    saves.states.writer.wait()
+    saves.states.writer.so_far().result()
     assert {path.name: path.read_bytes() for path in (tmp_path / "checkpoints").iterdir()} == {"a.ckpt": b"whole"}
 
 

@@ -9,14 +9,14 @@ import torch
 
 from ...core.protocol.messages import Discard
 from ...rank import bulk
-from ...rank.cohort import Cohort
+from ...rank.cohort import CohortHandle
 from ...wire import files
 from . import held
 from .types import Checkpoint
 
 
 def load_everywhere(
-    cohort: Cohort, module: torch.nn.Module, path: str | Path, load: Callable[[str | Path], Checkpoint]
+    cohort: CohortHandle, module: torch.nn.Module, path: str | Path, load: Callable[[str | Path], Checkpoint]
 ) -> Checkpoint:
     """Every rank gets what rank 0's file holds. Unless all have that file, they are sent what their modules lack."""
     local = files.local_path(path)

@@ -7,12 +7,12 @@ import torch
 import torch.distributed as dist
 
 from ...core.training.phase import Phase
-from ...rank.cohort import Cohort, user_site
+from ...rank.cohort import CohortHandle, user_site
 from ...wire import files
 from .types import Checkpoint
 
 
-def write_once(cohort: Cohort, write: Callable[[], None], tell: Callable[[], None]) -> None:
+def write_once(cohort: CohortHandle, write: Callable[[], None], tell: Callable[[], None]) -> None:
     """Rank 0 writes, and the next rank if that one dies over it. The writer then has to `tell` the coordinator."""
     if cohort.phase is Phase.WINDOW:  # No rank waits for another here, so each that asks writes its own model.
         return write()

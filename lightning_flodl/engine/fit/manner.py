@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...core.pacing.slices import GlobalBatches
-from ...rank.cohort import Cohort
+from ...rank.cohort import CohortHandle
 from ..loaders.sliced import Sliced
 from ..loaders.sources import Source
 from .clock import Clock
@@ -35,7 +35,7 @@ class Manner:
 class Manners:
     """Chooses the `Manner` of each segment in one epoch, and follows a `catch_up` if there is one."""
 
-    def __init__(self, clock: Clock, source: Source, cohort: Cohort) -> None:
+    def __init__(self, clock: Clock, source: Source, cohort: CohortHandle) -> None:
         self._clock = clock
         self._source = source
         self._cohort = cohort

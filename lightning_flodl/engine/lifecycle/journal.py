@@ -13,7 +13,7 @@ from torch import Tensor
 from ...core.protocol import states
 from ...core.protocol.messages import Device, Doing, Evaluated, SumUp, ValidationCost, WillValidate
 from ...rank import gauges
-from ...rank.cohort import Cohort
+from ...rank.cohort import CohortHandle
 
 # How often a rank looks at its memory, and the growth that it then tells of.
 GAUGE_SECONDS = 5.0
@@ -27,7 +27,7 @@ class Journal:
     Each rank tells of its own device, and rank 0 of what the cohort does.
     """
 
-    def __init__(self, cohort: Cohort) -> None:
+    def __init__(self, cohort: CohortHandle) -> None:
         self._cohort = cohort
         self._activity = ""
         self._device: torch.device | None = None

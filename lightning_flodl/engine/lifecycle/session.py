@@ -15,7 +15,7 @@ from ...core.cohort import exit_codes
 from ...core.protocol.messages import Abort, Bye, Fail
 from ...rank import forks
 from ...rank.link import Halt, Link
-from ...rank.threads import OneThreadCohort
+from ...rank.threads import OneThreadHandle
 from ...rank.world import World
 from ...sidecar.config import DEVICES, JOIN_SECONDS
 from ..overrides import Overrides
@@ -68,7 +68,7 @@ class Session:
         self.vital = welcome.vital
         self.far_address = welcome.address
         self.seat = welcome.seat
-        self.cohort = OneThreadCohort(link, welcome.seat)
+        self.cohort = OneThreadHandle(link, welcome.seat)
         self.led_at_first = self.cohort.leads
         self.cohort.watchers.append(self._on_new_view)
         _current = self

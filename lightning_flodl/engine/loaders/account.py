@@ -6,7 +6,7 @@ from typing import cast
 
 from ...core.options import Settings
 from ...core.protocol.messages import Account
-from ...rank.cohort import Cohort
+from ...rank.cohort import CohortHandle
 from ..dealing import Dealing
 from ..progress import Progress
 from .batch_list import EpochList
@@ -14,7 +14,7 @@ from .leased import LeasedSources
 from .sources import Dealt, Source
 
 
-def announce(source: Source | None, dealing: Dealing, cohort: Cohort, settings: Settings) -> None:
+def announce(source: Source | None, dealing: Dealing, cohort: CohortHandle, settings: Settings) -> None:
     is_equal = dealing.is_equal
     how = "in slices by speed" if settings.slices else "in turn" if is_equal else "by speed"
     if isinstance(source, Dealt):
@@ -32,7 +32,9 @@ def announce(source: Source | None, dealing: Dealing, cohort: Cohort, settings: 
         dealing.say(f"El Che: {text}")
 
 
-def counter(source: Source, progress: Progress, cohort: Cohort, lengths: Sequence[float] = ()) -> Callable[[], Account]:
+def counter(
+    source: Source, progress: Progress, cohort: CohortHandle, lengths: Sequence[float] = ()
+) -> Callable[[], Account]:
     """Makes a function that counts the epoch's samples. It works after the epoch, when the source's list is gone.
 
     `lengths` are those of the ranks' own streams, if they have such.
@@ -48,7 +50,7 @@ def counter(source: Source, progress: Progress, cohort: Cohort, lengths: Sequenc
     return count
 
 
-def _skipped(lengths: Sequence[float], progress: Progress, cohort: Cohort) -> int | None:
+def _skipped(lengths: Sequence[float], progress: Progress, cohort: CohortHandle) -> int | None:
     """Estimates the samples that lost ranks left unread, by the mean size of the batches that were read."""
     ledger = progress.ledger
     offsets = dict(progress.ledger.offsets)

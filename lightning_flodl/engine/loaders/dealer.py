@@ -11,7 +11,7 @@ import torch
 
 from ...core.cohort.handshake import exemption
 from ...core.coordinator import LIST
-from ...rank.cohort import Cohort
+from ...rank.cohort import CohortHandle
 from ..progress import Progress, encode
 from . import batch_list, dataloaders, packing
 from .batch_list import EpochList
@@ -61,7 +61,7 @@ class Dealer:
     `length` is the epoch's number of batches for each of the `nominal` ranks, as the loaders state it.
     """
 
-    def __init__(self, cohort: Cohort, pairs: Sequence[Pair], nominal: int, limits: Limits) -> None:
+    def __init__(self, cohort: CohortHandle, pairs: Sequence[Pair], nominal: int, limits: Limits) -> None:
         self._cohort = cohort
         self._pairs = pairs
         self._mode = limits.combination
@@ -163,7 +163,7 @@ class Dealer:
         return drawn
 
 
-def agree_on_list(cohort: Cohort, steps: EpochList) -> EpochList:
+def agree_on_list(cohort: CohortHandle, steps: EpochList) -> EpochList:
     """A sampler with randomness of its own, which we cannot seed, gets rank 0's list."""
     if set(cohort.exchange("the hashes of the epoch's list", steps.digest).values()) == {steps.digest}:
         return steps

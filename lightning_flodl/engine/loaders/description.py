@@ -11,7 +11,7 @@ from torch.utils.data import Dataset, Subset, SubsetRandomSampler, TensorDataset
 
 from ...core.cohort.handshake import ANY, BATCH_SIZE, SOURCES, SPLIT, SPLIT_FIX, alike, exemption
 from ...data.lanes import AnyShards
-from ...rank.cohort import Cohort
+from ...rank.cohort import CohortHandle
 from ..progress import Progress
 from ..signature import short_hash
 from . import overlap, samples
@@ -96,7 +96,7 @@ def fingerprint(loaders: Sequence[Loader], samplers: Samplers) -> samples.Finger
 
 
 def compare_samples(
-    cohort: Cohort, own: samples.Fingerprint, datasets: Sequence[object], *, with_start: bool
+    cohort: CohortHandle, own: samples.Fingerprint, datasets: Sequence[object], *, with_start: bool
 ) -> samples.Fingerprint:
     """Returns what later ranks must match. `with_start`, a joining rank is held to what the cohort started with."""
     (first, ours), *others = cohort.exchange("the samples' fingerprints", own).items()
@@ -115,7 +115,7 @@ def compare_samples(
     return common if own else {}
 
 
-def _check_made_up(cohort: Cohort, datasets: Sequence[object]) -> None:
+def _check_made_up(cohort: CohortHandle, datasets: Sequence[object]) -> None:
     """Ranks of one host may differ if each process makes its data up, as examples and tests do."""
     first = cohort.share("some entries of the datasets", lambda: list(map(overlap.entries, datasets)))
     own = max(map(overlap.moved, datasets, first))

@@ -12,7 +12,7 @@ from typing import Protocol, cast
 from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
 
 from ...data.randomness import forked_rng
-from ...rank.cohort import Cohort
+from ...rank.cohort import CohortHandle
 from ..progress import Basis
 from . import dataloaders, packing
 from .batch_list import Drawn, pooled
@@ -108,7 +108,7 @@ class WholeEpoch(OwnShards):
     def shards(self, *, trial: bool) -> list[packing.Batches]:
         return [self._draw_from(self._copy() if trial else self._batches)]
 
-    def is_alike_on(self, cohort: Cohort) -> bool:
+    def is_alike_on(self, cohort: CohortHandle) -> bool:
         """Whether rank 0's draw may stand for all: it is the one that each rank makes, or it has every sample."""
         digest = ""
         is_whole = False
@@ -132,7 +132,7 @@ def is_candidate(loader: dataloaders.Loader) -> bool:
     return sized and dataloaders.iterates_plainly(loader) and _sharding(dataloaders.index_sampler(loader)) is not None
 
 
-def is_dealable(loader: dataloaders.Loader, cohort: Cohort, basis: Basis) -> bool:
+def is_dealable(loader: dataloaders.Loader, cohort: CohortHandle, basis: Basis) -> bool:
     """Whether all ranks draw the same shards. Those are then the true ones, since each rank's own is among them."""
     sharding = cast(Sharding, _sharding(dataloaders.index_sampler(loader)))
     form = ""

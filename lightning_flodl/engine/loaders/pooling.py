@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import islice
 
 from ...data.randomness import forked_rng
-from ...rank.cohort import Cohort
+from ...rank.cohort import CohortHandle
 from . import packing
 from .batch_list import Drawn, copied, pooled
 from .dataloaders import Indices, Loader, index_sampler, sized_len
@@ -44,7 +44,7 @@ class Pool:
     `most` is the number of batches at which Lightning would stop this rank's loader.
     """
 
-    def __init__(self, cohort: Cohort, loader: Loader, sampler: CohortSampler, most: float) -> None:
+    def __init__(self, cohort: CohortHandle, loader: Loader, sampler: CohortSampler, most: float) -> None:
         self._cohort = cohort
         self._loader = loader
         self._sampler = sampler

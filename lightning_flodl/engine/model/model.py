@@ -11,7 +11,7 @@ from ...core.averaging.layout import CARRIED, TRAINED, Layout, TensorSpec, lay_o
 from ...core.options import OuterFactory, Settings
 from ...core.training.phase import Caller
 from ...rank import lanes
-from ...rank.cohort import Cohort, Record
+from ...rank.cohort import CohortHandle, Record
 from ...rank.frozen import Frozen, candidates, is_opaque
 from ...rank.group_reducer import GroupReducer
 from ...rank.peer_group import PeerGroup
@@ -62,7 +62,7 @@ class CohortModel:
     """
 
     def __init__(
-        self, trained: Trained, cohort: Cohort, settings: Settings, outer: OuterFactory | None, far_address: str
+        self, trained: Trained, cohort: CohortHandle, settings: Settings, outer: OuterFactory | None, far_address: str
     ) -> None:
         device = trained.device
         timeouts = (max(20.0, 1.5 * settings.resilience.heartbeat_timeout), settings.stall_timeout)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ...rank.cohort import Cohort, listening
+from ...rank.cohort import CohortHandle, listening
 
 # Lookahead goes back to its slow weights only every few steps.
 _TRACED_STEPS = 40
@@ -53,7 +53,7 @@ class OptimizerCheck:
     a few weights, the tracers, are moved once the gradient is known, and moved back after the step.
     """
 
-    def __init__(self, cohort: Cohort) -> None:
+    def __init__(self, cohort: CohortHandle) -> None:
         self._cohort = cohort
         self._generator = torch.Generator().manual_seed(0)
         self._steps: dict[int, int] = {}

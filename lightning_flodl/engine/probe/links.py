@@ -9,7 +9,7 @@ import torch
 from ...core.probe.findings import Link
 from ...core.protocol.messages import Discard, Get
 from ...rank import bulk
-from ...rank.cohort import Cohort
+from ...rank.cohort import CohortHandle
 
 # A transfer grows until it takes about this long one way.
 SECONDS = 1.5
@@ -20,19 +20,19 @@ TRIES = 4
 _PINGS = 5
 
 
-def _round_trip(cohort: Cohort) -> float:
+def _round_trip(cohort: CohortHandle) -> float:
     started = time.perf_counter()
     cohort.link.store("get", "")
     return time.perf_counter() - started
 
 
-def _fetch_seconds(cohort: Cohort, key: str) -> float:
+def _fetch_seconds(cohort: CohortHandle, key: str) -> float:
     started = time.perf_counter()
     with bulk.fetch(cohort.link, Get(key)):
         return time.perf_counter() - started
 
 
-def _time(cohort: Cohort, nbytes: int, round_trip: float, key: str) -> Link:
+def _time(cohort: CohortHandle, nbytes: int, round_trip: float, key: str) -> Link:
     """Times an upload and a download of `nbytes`.
 
     Only a fetch tells when an upload has arrived. So the first fetch times both ways, and a second the way down.
@@ -46,7 +46,7 @@ def _time(cohort: Cohort, nbytes: int, round_trip: float, key: str) -> Link:
     return Link(cohort.view.hosts[cohort.rank], nbytes / max(both - down, least), nbytes / max(down, least), round_trip)
 
 
-def measure(cohort: Cohort, *, local: bool) -> tuple[Link, ...]:
+def measure(cohort: CohortHandle, *, local: bool) -> tuple[Link, ...]:
     """Times the links. Every rank calls this, and the first rank of each host that is not `local` does the work."""
     nbytes = LEAST_BYTES
     works = not local and cohort.is_first_on_host

@@ -8,7 +8,7 @@ from ...engine.checkpoint import copies, values
 from ...engine.checkpoint.types import FIT, RESTORED, RUN, Checkpoint, StateDict
 from ...engine.progress import KEY
 from ...rank import bulk
-from ...rank.cohort import Cohort
+from ...rank.cohort import CohortHandle
 from ...wire import files
 from ...wire.states import restart_path
 from ..lightning.callbacks import Callbacks
@@ -27,7 +27,7 @@ class Continuing:
     The checkpoint is the run's `own` if `--resume` chose it. It is `trusted` if any pickle in it may be loaded.
     """
 
-    cohort: Cohort
+    cohort: CohortHandle
     callbacks: Callbacks
     place: RunPlace
     own: bool

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...engine.checkpoint import copies
-from ...rank.cohort import Cohort
+from ...rank.cohort import CohortHandle
 from ...rank.link import Link
 from ...wire import files
 from ..lightning.callbacks import Callbacks
@@ -38,7 +38,7 @@ class Spreading:
     A file goes to a folder under `spare` if its path cannot be written here, or holds a file that is not ours.
     """
 
-    def __init__(self, cohort: Cohort, callbacks: Callbacks, own: OwnFiles, spare: Path) -> None:
+    def __init__(self, cohort: CohortHandle, callbacks: Callbacks, own: OwnFiles, spare: Path) -> None:
         self._cohort = cohort
         self._callbacks = callbacks
         self._own = own

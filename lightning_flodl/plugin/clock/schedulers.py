@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torch.optim.lr_scheduler import LRScheduler
 
 from ...engine.checkpoint.types import StateDict
-from ...rank.cohort import Cohort
+from ...rank.cohort import CohortHandle
 from ..lightning.callbacks import Callbacks
 from ..patches.script.own_schedulers import find_own
 
@@ -16,7 +16,7 @@ class Schedulers:
     A scheduler that is not found here counts its rank's own steps, which is a sign for equal dealing.
     """
 
-    def __init__(self, callbacks: Callbacks, cohort: Cohort) -> None:
+    def __init__(self, callbacks: Callbacks, cohort: CohortHandle) -> None:
         self._callbacks = callbacks
         self._trainer = callbacks.trainer
         self._cohort = cohort

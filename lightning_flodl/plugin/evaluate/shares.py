@@ -9,7 +9,7 @@ from ...core.pacing.cadence import finish_together
 from ...engine.loaders.batch_list import cut
 from ...engine.loaders.dataloaders import Indices, plain_batch_sampler, shard_batches
 from ...engine.loaders.sampler import CohortSampler, sampler_of
-from ...rank.cohort import Cohort, RankLost
+from ...rank.cohort import CohortHandle, RankLost
 from ..lightning.eval_loop import EvalLoop, Further
 
 
@@ -32,7 +32,7 @@ class Shares:
     The evaluation starts on DDP's shards, and ranks keep the numbers that they had then.
     """
 
-    def __init__(self, loop: EvalLoop, cohort: Cohort) -> None:
+    def __init__(self, loop: EvalLoop, cohort: CohortHandle) -> None:
         self.lost = False
         self._loop = loop
         self._member = cohort.member

@@ -17,7 +17,7 @@ from ...engine.fit.epoch import Epoch
 from ...engine.loaders.sources import Source
 from ...engine.model.model import CohortModel
 from ...engine.progress import Anchor, FitState
-from ...rank.cohort import Cohort, Record
+from ...rank.cohort import CohortHandle, Record
 from ..checkpoint.restart import Boundary
 from ..clock.clockwork import ClockReading
 from ..clock.stops import Stops
@@ -52,7 +52,7 @@ class Wishes(Record):
     so_far: Part | None
 
 
-def agree_on_stopping(trainer: Trainer, cohort: Cohort) -> None:
+def agree_on_stopping(trainer: Trainer, cohort: CohortHandle) -> None:
     votes = cohort.exchange("the wishes to stop", trainer.should_stop, regroup=True)
     trainer.should_stop = any(votes.values())
 

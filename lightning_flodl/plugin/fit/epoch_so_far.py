@@ -15,7 +15,7 @@ from torchmetrics import Metric
 
 from ...engine.checkpoint import values
 from ...engine.checkpoint.types import StateDict
-from ...rank.cohort import Cohort
+from ...rank.cohort import CohortHandle
 from ..lightning import metrics
 from ..lightning.train_loop import TrainLoop
 from .metric_backups import MetricBackups
@@ -54,7 +54,7 @@ class EpochSoFar:
     Each rank has one for the whole fit. `earlier` has the values that were logged in this epoch before a resume.
     """
 
-    def __init__(self, loop: TrainLoop, cohort: Cohort) -> None:
+    def __init__(self, loop: TrainLoop, cohort: CohortHandle) -> None:
         self.earlier: list[metrics.EpochValues] = []
         self._loop = loop
         self._cohort = cohort

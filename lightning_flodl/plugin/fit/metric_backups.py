@@ -18,7 +18,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from ...core.protocol.messages import MetricBackup
-from ...rank.cohort import Cohort, Record
+from ...rank.cohort import CohortHandle, Record
 from ...rank.tensors import is_dense
 from ..lightning import metrics
 from ..lightning.train_loop import TrainLoop
@@ -88,7 +88,7 @@ def _pack(record: Latest | Piece) -> bytes:
 class MetricBackups:
     """Takes this rank's backups during one fit, and reads those that lost ranks have left."""
 
-    def __init__(self, loop: TrainLoop, cohort: Cohort) -> None:
+    def __init__(self, loop: TrainLoop, cohort: CohortHandle) -> None:
         self._loop = loop
         self._cohort = cohort
         self._lives = MetricLives(self._roots, loop.callbacks.overrides)
@@ -101,7 +101,7 @@ class MetricBackups:
         self._warned: set[tuple[int, str, str]] = set()
 
     @classmethod
-    def of_fit(cls, loop: TrainLoop, cohort: Cohort) -> "MetricBackups":
+    def of_fit(cls, loop: TrainLoop, cohort: CohortHandle) -> "MetricBackups":
         """The running fit's instance. The first call makes it, and later calls get the same one."""
         if not isinstance(backups := metrics.HEIR.get(), cls):
             backups = cls(loop, cohort)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ...core.report import WindowReport
 from ...engine.lifecycle.journal import Journal
-from ...rank.cohort import Cohort
+from ...rank.cohort import CohortHandle
 from ..lightning.train_loop import TrainLoop
 
 # A rank takes most of its memory in its first windows, so the journal is updated at once after each of them.
@@ -29,7 +29,7 @@ def _figures(report: WindowReport) -> dict[str, float]:
 class Reporting:
     """Passes each window's report to a `listener`, the `on_window_end` hooks, the loggers and the journal."""
 
-    def __init__(self, loop: TrainLoop, cohort: Cohort, journal: Journal, averaged: Callable[[], None]) -> None:
+    def __init__(self, loop: TrainLoop, cohort: CohortHandle, journal: Journal, averaged: Callable[[], None]) -> None:
         self.listener: Callable[[WindowReport], None] = lambda _: None
         self._loop = loop
         self._cohort = cohort

@@ -14,7 +14,7 @@ from ...core.protocol.messages import Discard
 from ...engine.checkpoint import held
 from ...engine.checkpoint.types import StateDict
 from ...rank import bulk, unpickling
-from ...rank.cohort import Cohort, Record
+from ...rank.cohort import CohortHandle, Record
 from ..checkpoint.spreading import KeptFiles, Spreading
 from ..lightning import connectors
 from ..lightning.callbacks import Callbacks
@@ -46,7 +46,7 @@ class Earlier:
     `call` is its number among the script's Trainer calls. If it is a fit, `fit` is its number among the fits.
     """
 
-    def __init__(self, cohort: Cohort, callbacks: Callbacks, spreading: Spreading, call: int, fit: int) -> None:
+    def __init__(self, cohort: CohortHandle, callbacks: Callbacks, spreading: Spreading, call: int, fit: int) -> None:
         self._cohort = cohort
         self._callbacks = callbacks
         self._spreading = spreading

@@ -26,7 +26,7 @@ from ...engine.loaders.sampler import CohortSampler, sampler_of
 from ...engine.loaders.sources import Dealt, Source
 from ...engine.overrides import Overrides
 from ...engine.progress import Extent, FitState, Progress
-from ...rank.cohort import Cohort
+from ...rank.cohort import CohortHandle
 from ..lightning import loaders
 from ..lightning.other_trainers import another_is_running
 from ..lightning.train_loop import TrainLoop
@@ -44,7 +44,7 @@ class TrainingData:
 
     _dealer: Dealer
 
-    def __init__(self, loop: TrainLoop, cohort: Cohort, state: FitState, settings: Settings) -> None:
+    def __init__(self, loop: TrainLoop, cohort: CohortHandle, state: FitState, settings: Settings) -> None:
         self.source: Source | None = None
         self.lengths: list[float] = []
         self.rank_streams = RankStreams(loop, cohort, allow_data_loss=settings.resilience.allow_data_loss)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from ...core.errors import STREAM_FIX
 from ...core.pacing.ledger import LedgerState
 from ...engine.progress import Anchor, Progress
-from ...rank.cohort import Cohort
+from ...rank.cohort import CohortHandle
 from ..lightning import loaders
 from ..lightning.train_loop import TrainLoop
 from ..patches.script import following
@@ -22,7 +22,7 @@ class RankStreams:
     `asked` says whether the last request for the loaders read the number of ranks.
     """
 
-    def __init__(self, loop: TrainLoop, cohort: Cohort, *, allow_data_loss: bool) -> None:
+    def __init__(self, loop: TrainLoop, cohort: CohortHandle, *, allow_data_loss: bool) -> None:
         self._loop = loop
         self._cohort = cohort
         self.allowed = allow_data_loss

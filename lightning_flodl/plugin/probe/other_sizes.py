@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from ...core.probe import loss, slices
 from ...core.probe.findings import Findings, Rank
-from ...rank.cohort import Cohort
+from ...rank.cohort import CohortHandle
 from .sizing import Sized, Sizing
 
 # Steps that take longer than this are run at other sizes only if the advice may depend on it.
 QUICK_STEP = 1.0
 
 
-def try_other_sizes(findings: Findings, sizing: Sizing, cohort: Cohort, members: Sequence[int]) -> Findings:
+def try_other_sizes(findings: Findings, sizing: Sizing, cohort: CohortHandle, members: Sequence[int]) -> Findings:
     """Every rank calls this, with the same findings. `members` has the member number of each of their ranks."""
     able = findings.able
     may_matter = findings.deal != "batches" or all(rank.step_seconds <= QUICK_STEP for rank in able)

@@ -17,7 +17,7 @@ from ...core.training.phase import Phase
 from ...engine.lifecycle.faults import is_out_of_memory
 from ...engine.overrides import Overrides
 from ...engine.probe import halves
-from ...rank.cohort import Cohort, Record, listening
+from ...rank.cohort import CohortHandle, Record, listening
 from ..lightning.train_loop import TrainLoop
 from ..patches.trainer import dry_run
 from .samples import Samples
@@ -55,7 +55,7 @@ class Sizing:
     No error in the script's code gets out.
     """
 
-    def __init__(self, loop: TrainLoop, cohort: Cohort, micro_batch: int | None) -> None:
+    def __init__(self, loop: TrainLoop, cohort: CohortHandle, micro_batch: int | None) -> None:
         self._loop = loop
         self._module = loop.trainer.lightning_module
         self._device = loop.trainer.strategy.root_device

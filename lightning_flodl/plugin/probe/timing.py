@@ -13,7 +13,7 @@ from ...core.training.phase import Phase
 from ...engine.lifecycle.faults import is_out_of_memory
 from ...engine.probe.measuring import FAILURE
 from ...engine.progress import FitState
-from ...rank.cohort import Cohort
+from ...rank.cohort import CohortHandle
 from ..clock.clock import TrainerClock
 from ..fit.fitting import Fitting
 from ..loaders.data import TrainingData
@@ -34,7 +34,7 @@ class Timing:
         self,
         fitting: Fitting,
         data: TrainingData,
-        cohort: Cohort,
+        cohort: CohortHandle,
         state: FitState,
         cutting: Cutting,
         shrinking: Shrinking,

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...core.training.phase import Caller
 from ...rank import group
-from ...rank.cohort import EVERY_RANK, Cohort
+from ...rank.cohort import EVERY_RANK, CohortHandle
 from ..lightning.callers import CALLER, calling_as
 
 _T = TypeVar("_T")
@@ -31,7 +31,7 @@ class Collectives:
     Where the ranks step on slices, a logged mean also counts by `slice_size`, and an average of parameters by `mass`.
     """
 
-    def __init__(self, cohort: Cohort) -> None:
+    def __init__(self, cohort: CohortHandle) -> None:
         self.weight = 1
         self.strict = False
         self.slice_size: Callable[[], int] = lambda: 1

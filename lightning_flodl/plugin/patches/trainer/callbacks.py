@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
+
+from wrapt import ObjectProxy
 
 from ....core.training.phase import Caller
 from ....engine.overrides import Overrides
@@ -106,6 +108,12 @@ class HeldAtStops(pl.Callback):
                 super().on_train_batch_end(*args)
 
 
+class NeverResumed(ObjectProxy):  # type: ignore[type-arg]
+    """Stands for a Trainer in all things, but names no checkpoint that it has resumed from."""
+
+    ckpt_path = None
+
+
 class Saving(pl.ModelCheckpoint):
     """A mixin for ModelCheckpoint that notes each save, and lets a resumed run replace its own earlier files."""
 
@@ -127,10 +135,8 @@ class Saving(pl.ModelCheckpoint):
 
     def _should_remove_checkpoint(self, trainer: pl.StockTrainer, previous: str, current: str) -> bool:
         """Lightning spares the file that the user resumed from. One that `--resume` chose goes like any other."""
-        with Overrides() as overrides:
-            if not self.cohort.keeps_resumed_file:
-                overrides.patch(trainer._checkpoint_connector, "_ckpt_path", None)
-            return super()._should_remove_checkpoint(trainer, previous, current)
+        shown = trainer if self.cohort.keeps_resumed_file else cast(pl.StockTrainer, NeverResumed(trainer))
+        return super()._should_remove_checkpoint(shown, previous, current)
 
 
 class OnCohortTime(pl.Callback):
