@@ -53,6 +53,7 @@ def test_the_fabric_example_trains_and_goes_on_from_its_file(processes):
 
 TINY_MODEL = """
 import transformers as t
+t.set_seed(0)
 t.GPT2LMHeadModel(t.GPT2Config(vocab_size=384, n_layer=1, n_embd=32, n_head=2)).save_pretrained("tiny")
 t.ByT5Tokenizer().save_pretrained("tiny")
 """
@@ -64,7 +65,7 @@ def test_the_fine_tune_example(processes, model):
     options = ["--model", model]
     if model == "tiny":
         processes.python("-c", TINY_MODEL).succeeds()
-        options += ["--lr", 1e-2]
+        options += ["--lr", 2e-3]  # At a higher rate, the model has learnt all that it can after ten steps.
     output = processes.python(ROOT / "examples" / "loop_finetune.py", *options).succeeds(500)
     first, second = re.findall(r"validation loss ([\d.]+) after [12]0 steps", output)
     assert float(second) < float(first)
