@@ -129,7 +129,12 @@ def run(options: Namespace) -> int:
         until = "until it is stopped" if options.persist else f"for up to {options.join_timeout:g} s"
         log.info(f"joining {address} with {len(devices)} rank(s); trying {until}")
     try:
-        return host.persist() if options.persist else host.take_part()
+        if options.persist:
+            return host.persist()
+        code = host.take_part()
     except Unanswered as error:  # The launcher may be up at the next try.
         log.error(error)
         return exit_codes.CUT_SHORT
+    if code and host.agent.leave_asked:
+        log.info("this host is out of the run, as it was asked")
+    return code

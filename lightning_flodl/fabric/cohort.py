@@ -1,11 +1,15 @@
 """Adapts a `Cohort` to a Fabric script, which saves a state of its own choice."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
+from lightning.fabric.utilities import move_data_to_device
+from lightning.fabric.wrappers import _FabricDataLoader
 from torch.optim import Optimizer
+from typing_extensions import override
 
 from ..engine.checkpoint.types import Checkpoint
 from ..engine.progress import KEY
@@ -13,8 +17,6 @@ from ..loop import checkpoints
 from ..loop.calls import Feed
 from ..loop.checkpoints import Saved
 from ..loop.cohort import Cohort
-from ..loop.position import Request
-from ..loop.span import Span
 
 
 class FabricCohort(Cohort):
@@ -35,8 +37,15 @@ class FabricCohort(Cohort):
     def close(self, error: BaseException | None) -> None:
         self._close(error)
 
-    def spans(self, feed: Feed, request: Request) -> Iterator[Span]:
-        return self._train(feed, request)
+    @override
+    def _feed(self, loader: object) -> Feed:
+        """A loader from `fabric.setup_dataloaders` wraps the real one, and moves its batches to the device."""
+        if not isinstance(loader, _FabricDataLoader):
+            return Feed(loader)
+        feed = Feed(loader._dataloader, is_scripts_own=False)
+        if loader.device is None:
+            return feed
+        return replace(feed, convert=partial(move_data_to_device, device=loader.device))
 
     def save_with(self, path: str, write: Callable[[Checkpoint], None], optimizers: list[Optimizer]) -> None:
         """Have rank 0 `write` the script's own state, together with the entries that this passes to it.

@@ -15,10 +15,8 @@ from lightning.fabric.plugins import CheckpointIO, MixedPrecision, TorchCheckpoi
 from lightning.fabric.strategies import ParallelStrategy
 from lightning.fabric.strategies.launchers.launcher import _Launcher
 from lightning.fabric.strategies.strategy import _BackwardSyncControl
-from lightning.fabric.utilities.apply_func import move_data_to_device
 from lightning.fabric.utilities.distributed import _sync_ddp_if_available
 from lightning.fabric.utilities.rank_zero import rank_zero_only
-from lightning.fabric.wrappers import _FabricDataLoader
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
@@ -29,8 +27,6 @@ from ..engine import options
 from ..engine.checkpoint.types import Checkpoint
 from ..engine.lifecycle import devices, entering, session as sessions
 from ..loop import checkpoints
-from ..loop.calls import Feed
-from ..loop.position import Request
 from ..loop.span import Span
 from .cohort import FabricCohort
 
@@ -122,13 +118,9 @@ class ElCheStrategy(ParallelStrategy):
         accumulate: SupportsIndex = 1,
     ) -> Iterator[Span]:
         """As `Cohort.train`. A loader from `fabric.setup_dataloaders` moves its batches to the device, as ever."""
-        feed = Feed(loader)
-        if isinstance(loader, _FabricDataLoader):
-            move = feed.convert if loader.device is None else partial(move_data_to_device, device=loader.device)
-            feed = Feed(loader._dataloader, move, is_scripts_own=False)
         # A rank's GradScaler is off if it has no use for one, so that all ranks have the same objects.
         self.cohort.setup(self._scaler)
-        return self.cohort.spans(feed, Request.of(epochs, max_steps, every, accumulate))
+        return self.cohort.train(loader, epochs=epochs, max_steps=max_steps, every=every, accumulate=accumulate)
 
     @property
     def root_device(self) -> torch.device:

@@ -119,7 +119,8 @@ class Cohort:
         """By how much `step` rises in an epoch of this loader. Use it for the length of a schedule."""
         block = self._block
         block.files.has_used_basis = True
-        return math.ceil(training_data.batches_per_epoch(loader, block.state.basis) / count("accumulate", accumulate))
+        batches = training_data.batches_per_epoch(self._feed(loader).data, block.state.basis)
+        return math.ceil(batches / count("accumulate", accumulate))
 
     @overload
     def setup(self, first: _T, /) -> _T: ...
@@ -155,7 +156,13 @@ class Cohort:
             every: End a span at each multiple of this `step`. One ends with each epoch in any case.
             accumulate: The batches in each optimizer step.
         """
-        return self._train(Feed(loader), Request.of(epochs, max_steps, every, accumulate))
+        request = Request.of(epochs, max_steps, every, accumulate)
+        feed = self._feed(loader)
+        training_data.loader_for(feed.data)
+        spans = self._block.calls.spans(feed, request)
+        if not self._has_no_block:
+            return spans
+        return (span.with_batches(self._halting_in_place(iter(span))) for span in self._halting_in_place(spans))
 
     def stop(self) -> None:
         """End the training on all ranks. A span that is running ends after this step, and is the last."""
@@ -187,12 +194,9 @@ class Cohort:
         """
         self._block.files.load(os.fspath(path), weights_only=weights_only)
 
-    def _train(self, feed: Feed, request: Request) -> Iterator[Span]:
-        training_data.loader_for(feed.data)
-        spans = self._block.calls.spans(feed, request)
-        if not self._has_no_block:
-            return spans
-        return (span.with_batches(self._halting_in_place(iter(span))) for span in self._halting_in_place(spans))
+    def _feed(self, loader: object) -> Feed:
+        """The data behind a loader that the script has passed. A subclass may know wrappers of loaders."""
+        return Feed(loader)
 
     def _halting_in_place(self, items: Iterator[_T]) -> Iterator[_T]:
         """Turn the end of a run into the `RunAborted` that the script may catch, as the end of a `with` block does."""

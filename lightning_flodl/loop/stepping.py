@@ -169,8 +169,9 @@ class Stepping(Driver):
         self._has_optimized = False
         if self._steps_without > max(MOST_MISSED, self._steps_with_optimizer / 2):
             raise RuntimeError(
-                f"No optimizer has stepped after {self._steps_without} of this rank's batches, so cohort.step counts "
-                "steps that were not taken. To accumulate gradients, pass train(accumulate=...), and step only "
+                f"No optimizer has stepped in {self._steps_without} of this rank's "
+                f"{self._steps_without + self._steps_with_optimizer} steps, so cohort.step counts steps that were not "
+                "taken. To accumulate gradients, pass train(accumulate=...), and step only "
                 '`if span.ends_step`. Pacing(deal="batches") turns this check off.'
             )
 

@@ -135,9 +135,12 @@ def test_a_script_of_several_calls_that_dies_in_a_first_window(browser, processe
     assert "Validation: val_loss" in page["charts"] and "ValueError: the <b>cause" in page["text"]
     rows = read_rows(processes.folder / "run" / "calls.jsonl")
     logged = [float(value) for value in re.findall(r"validated: (\S+)", output)]
-    assert [row["values"]["val_loss"] for row in rows if "val_loss" in row.get("values", ())] == logged and len(
-        logged
-    ) == 3
+    assert len(logged) == 3
+    assert [row["values"]["val_loss"] for row in rows if "val_loss" in row.get("values", ())] == logged
+    assert [row["every"] for row in rows if row["kind"] == "will_validate"] == [16]
+    costs = [row for row in rows if row["kind"] == "validation_cost" and row["member"] == 1]
+    assert [(row["timed"], row["batches"], row["is_shared"]) for row in costs] == [(1, 16, True), (7, 16, True)]
+    assert all(row["seconds"] >= 0.02 for row in costs)  # That is how long a batch sleeps.
     windows = read_rows(processes.folder / "run" / "windows.jsonl")
     assert [row["done"] for row in windows if row["ends"] == "epoch"] == [0.5, 1.0]
     assert {round(row["deadline"] / 3600) for row in windows} == {24}

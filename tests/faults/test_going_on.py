@@ -74,6 +74,7 @@ def test_a_host_joins_and_another_leaves(processes, mode):
     output = launcher.succeeds()
     late.succeeds()
     assert early.wait() == 128 + signal.SIGTERM and "is lost" not in output
+    assert "this host is out of the run, as it was asked" in early.output
     assert all(end["steps"] > 100 for end in run.assert_finished(ranks=2, nominal=2))
 
 

@@ -49,13 +49,16 @@ def with_fabric(mode, device, model, loader):
     def train(fabric):
         optimizer, scheduler = optimizer_and_scheduler(model)
         wrapped, optimizer, scheduler = fabric.setup(model, optimizer, scheduler=scheduler)
-        for span in fabric.strategy.train(fabric.setup_dataloaders(loader), epochs=EPOCHS):
+        wrapped_loader = fabric.setup_dataloaders(loader)
+        steps = EPOCHS * fabric.strategy.cohort.steps_per_epoch(wrapped_loader)
+        for span in fabric.strategy.train(wrapped_loader, epochs=EPOCHS):
             for inputs, targets in span:
                 optimizer.zero_grad()
                 with fabric.no_backward_sync(wrapped):
                     fabric.backward(mse_loss(wrapped(inputs), targets))
                 optimizer.step()
                 scheduler.step()
+        assert fabric.strategy.cohort.step == steps
         use_collectives_and_files(fabric, wrapped, optimizer)
 
     L.Fabric(strategy=for_fabric.ElCheStrategy(mode, pacing=PACING, parallel_devices=[device] * 2)).launch(train)
