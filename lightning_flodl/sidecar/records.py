@@ -105,7 +105,7 @@ class Records:
             case m.Evaluated(values):
                 self._tell("evaluated", values={name: _finite(value) for name, value in values.items()})
             case m.WillValidate(every):
-                self._tell("will_validate", every=every)
+                self._tell("will_validate", every=_finite(every))
             case m.ValidationCost():
                 self._tell("validation_cost", member=member, **asdict(message))
 
