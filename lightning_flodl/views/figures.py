@@ -162,13 +162,13 @@ def _expected_validations(call: Call) -> Expected | None:
     return call.validations.expected(speeds, shares_first=shares_first)
 
 
-def _awaits_validation(call: Call) -> bool:
+def _awaits_validation(call: Call, expected: Expected | None) -> bool:
     """Whether the time left lacks the validations, since none has been timed and nothing else tells their length."""
-    is_known = call.outlook.has_had(VALIDATION) or _expected_validations(call) is not None
+    is_known = call.outlook.has_had(VALIDATION) or expected is not None
     return call.validates and not call.is_over and not is_known
 
 
-def _seconds_left(call: Call, live: Live | None) -> float | None:
+def _seconds_left(call: Call, live: Live | None, expected: Expected | None) -> float | None:
     """None if the fit has no known end, or has not yet shown its pace on the ranks that it has."""
     if call.finished:
         return 0.0
@@ -177,7 +177,6 @@ def _seconds_left(call: Call, live: Live | None) -> float | None:
     estimates = [] if outlook.deadline is None else [outlook.deadline - now]
     rate = call.recent_rate() if live is None or _has_measured_ranks(call, live) else None
     shares_validation = call.settings is None or call.settings.pacing.share_evaluation is not False
-    expected = _expected_validations(call)
     if rate and (needed := outlook.seconds_needed(rate, expected, shares_validation=shares_validation)) is not None:
         # The time since the last row counts only as far as work explains it. So a stall does not bring the end nearer.
         stepped = sum(steps.taken for steps in live.steps.values()) if live else 0
@@ -206,6 +205,7 @@ def figures(call: Call, live: Live | None = None) -> Figures:
     ranks = _of_ranks(call, live, whole, paced)
     hosts_at_work = {rank["host"] for rank in ranks if rank["rank"] is not None}
     lost_hosts = [host for host in call.lost_hosts.values() if host.name not in hosts_at_work]
+    expected = _expected_validations(call)
     return Figures(
         ranks=ranks,
         lost_hosts=[LostHostFigures(name=host.name, time=host.time, cause=host.cause) for host in lost_hosts],
@@ -216,8 +216,8 @@ def figures(call: Call, live: Live | None = None) -> Figures:
         speedup=rate.speedup,
         done=call.outlook.done or None,
         seconds=seconds,
-        seconds_left=_seconds_left(call, live),
-        awaits_validation=_awaits_validation(call),
+        seconds_left=_seconds_left(call, live, expected),
+        awaits_validation=_awaits_validation(call, expected),
         activities=whole.account(),
         steady_activities=steady_time(call, live).costs(),
     )

@@ -4,7 +4,7 @@ Any other is logged, as a warning unless it may simply have come late.
 """
 
 import logging
-from typing import Generic, TypeGuard, TypeVar
+from typing import Generic, TypeGuard, TypeVar, get_args
 
 from . import messages as m
 
@@ -58,8 +58,7 @@ _HOST = (m.FromRanks, m.Beat, m.Exited, m.Fail, m.Leave)
 _ROUND = (m.Staged, m.Spoiled, m.Vacancy)
 _LOST_HOST = (*_HOST, *_ROUND, m.Chunk, m.Part, m.Upload, m.Download, m.Hello, m.DataHello, m.Holds)
 _JOINER = (m.StoreOp, m.Wrote, m.Dropped, m.Discard, m.Describe, m.Fail, m.Leave)
-_FOR_THE_RECORD = (m.Device, m.Doing, m.Evaluated, m.WillValidate, m.ValidationCost)
-_MEMBER = (*_JOINER, m.Stop, m.JobDone, m.Account, *_FOR_THE_RECORD, m.Restart, m.Logging)
+_MEMBER = (*_JOINER, m.Stop, m.JobDone, m.Account, *get_args(m.ForRecord), m.Restart, m.Logging)
 _JOB = (m.Report, m.Staged, m.Broken, m.Gather, m.Seed, m.Pool, m.Begin, m.Configure, m.SumUp)
 NEWCOMER = State[m.Message]("the coordinator, from no host,", m.Hello, m.DataHello, m.Control, late=_LOST_HOST)
 HOST = State[m.Message]("the coordinator", *_HOST, *_ROUND)

@@ -60,9 +60,9 @@ class Journal:
         before = self._activity
         self._activity = activity
         try:
-            self._tell(activity)
+            self._tell_for_cohort(Doing(activity))
             yield
-            self._tell(before)
+            self._tell_for_cohort(Doing(before))
         finally:
             self._activity = before
 
@@ -80,8 +80,7 @@ class Journal:
         self.update()
 
     def will_validate(self, every: float | None) -> None:
-        if self._cohort.leads and not self._cohort.alone:
-            self._cohort.link.send(WillValidate(every))
+        self._tell_for_cohort(WillValidate(every))
 
     def validation_costs(self, cost: ValidationCost) -> None:
         if not self._cohort.alone:
@@ -94,6 +93,6 @@ class Journal:
         self._cohort.link.send(SumUp())
         return (self._cohort.link.wait(states.ASKING).value or b"").decode()
 
-    def _tell(self, activity: str) -> None:
+    def _tell_for_cohort(self, message: Doing | WillValidate) -> None:
         if self._cohort.leads and not self._cohort.alone:
-            self._cohort.link.send(Doing(activity))
+            self._cohort.link.send(message)
